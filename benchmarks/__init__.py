@@ -1,0 +1,1 @@
+"""Speed benchmarks. Run `python -m benchmarks.suite` from the repository root."""
