@@ -1,0 +1,1 @@
+"""Runnable examples and the models they use."""
