@@ -1,0 +1,1 @@
+"""The quantization arithmetic and the weight layout, in NumPy or `jax.numpy` alike."""

@@ -1,0 +1,63 @@
+"""Activations to 8 bits. xla_ffi/kernels/quantize.h does the same uint8 arithmetic."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxint8._numerics.arrays import Array, namespace
+
+_SMALLEST_SCALE = np.float32(1e-36)  # Keeps the reciprocal finite.
+
+
+class Codes(NamedTuple):
+    """`value = scale * (code - zero_point)`, with a scale and a zero point for each row."""
+
+    values: Array
+    scale: Array
+    zero_point: Array
+
+
+def _row_ranges(x: Array, input_range: Array | None) -> tuple[Array, Array, Array]:
+    """Low and high, widened to hold zero, and which rows can be represented at all."""
+    xp = namespace(x)
+    usable = xp.isfinite(x).all(-1, keepdims=True)
+    if input_range is None:
+        low, high = x.min(-1, keepdims=True), x.max(-1, keepdims=True)
+    else:
+        low, high = (xp.broadcast_to(bound, usable.shape) for bound in input_range)
+        usable &= xp.isfinite(input_range).all() & (low <= high)
+    return xp.minimum(low, 0), xp.maximum(high, 0), usable
+
+
+def to_uint8(x: Array, input_range: Array | None) -> Codes:
+    """Asymmetric codes. A row with a NaN or an infinity gets a NaN scale."""
+    xp = namespace(x)
+    low, high, usable = _row_ranges(x, input_range)
+    # Halving first cannot overflow.
+    scale = xp.maximum((0.5 * high - 0.5 * low) * np.float32(2 / 255), _SMALLEST_SCALE)
+    inverse = 1 / scale
+    zero_point = xp.minimum(xp.round(-low * inverse), 255)
+    codes = xp.round(xp.clip(x * inverse, -zero_point, 255 - zero_point)) + zero_point
+    return Codes(
+        codes.astype(np.uint8), xp.where(usable, scale, np.nan), zero_point.astype(np.int32)
+    )
+
+
+def to_int8(x: Array, input_range: Array | None) -> Codes:
+    """Symmetric codes in [-127, 127]."""
+    xp = namespace(x)
+    low, high, usable = _row_ranges(x, input_range)
+    scale = xp.maximum(xp.maximum(-low, high) * np.float32(1 / 127), _SMALLEST_SCALE)
+    codes = xp.round(xp.clip(x * (1 / scale), -127, 127))
+    return Codes(
+        codes.astype(np.int8), xp.where(usable, scale, np.nan), xp.zeros_like(scale, np.int32)
+    )
+
+
+def to_float(codes: Codes) -> Array:
+    return (codes.values.astype(np.int32) - codes.zero_point).astype(np.float32) * codes.scale
+
+
+def smooth(x: Array, smoothing: Array | None) -> Array:
+    """Centres and rescales each channel. `smoothing` holds the centres, then the factors."""
+    return x if smoothing is None else (x - smoothing[0:1]) * smoothing[1:2]

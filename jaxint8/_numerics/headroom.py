@@ -1,0 +1,31 @@
+"""Weights to int8, on a grid that leaves headroom.
+
+Without VNNI, x86 adds neighbouring products in saturating int16. If in each aligned group of four
+weights the positive ones sum to at most 128, and the negative ones to at least -128, no uint8
+input can overflow it. That costs less precision than giving up a whole bit.
+"""
+
+import numpy as np
+
+from jaxint8._numerics.arrays import Array, namespace, pad_axis, round_up
+
+GROUP = 4
+# Rounding can raise each of the four by a half.
+_BOUND_BEFORE_ROUNDING = 128 - GROUP / 2
+
+
+def one_sided_sums(weights: Array, group: int) -> Array:
+    """For each column, the largest total of one sign within an aligned group of rows."""
+    xp = namespace(weights)
+    depth, columns = weights.shape
+    groups = pad_axis(weights, 0, round_up(depth, group)).reshape(-1, group, columns)
+    return xp.maximum(xp.maximum(groups, 0).sum(1), -xp.minimum(groups, 0).sum(1)).max(0)
+
+
+def quantize_columns(kernel: Array) -> tuple[Array, Array]:
+    """Float32 `[K, N]` to int8 values and a scale for each column."""
+    xp = namespace(kernel)
+    # Dividing by four first cannot overflow.
+    scales = one_sided_sums(kernel * 0.25, GROUP) * np.float32(4 / _BOUND_BEFORE_ROUNDING)
+    scales = xp.where(scales < 1e-36, np.float32(1), scales)
+    return xp.round(kernel / scales[None]).astype(np.int8), scales

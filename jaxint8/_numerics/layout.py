@@ -1,0 +1,153 @@
+"""The packed form of weights. xla_ffi/gemm/weights.h describes and reads it.
+
+INT8 weights are one `[rows, 4 * panel_width]` array, so its shape names its layout, and a jitted
+call pays for one argument. Float weights are `[panels, K, 64]`.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxint8._numerics.arrays import Array, namespace, pad_axis, round_up
+from jaxint8._numerics.headroom import GROUP, one_sided_sums
+
+PANEL_WIDTHS = (1, 8, 16, 64)
+MOST_DEPTH = 65536  # 255 * 128 * depth must fit int32.
+_MAGIC = 0x3138494A
+_HEADER_BYTES = 256
+_COLUMN_PADDING = 64
+_GATE_UNITS = 16
+
+
+class Layout(NamedTuple):
+    """Of a `[depth, gates * units]` matrix."""
+
+    depth: int
+    units: int
+    gates: int
+    panel_width: int
+
+    @property
+    def stored_depth(self) -> int:
+        return round_up(self.depth, max(self.panel_width, 8))
+
+    @property
+    def gate_columns(self) -> int:
+        return self.units if self.gates == 1 else round_up(self.units, _GATE_UNITS) * self.gates
+
+    @property
+    def stored_columns(self) -> int:
+        return round_up(self.gate_columns, _COLUMN_PADDING)
+
+    @property
+    def int8_shape(self) -> tuple[int, int]:
+        size = _HEADER_BYTES + self.stored_columns * (self.stored_depth + 8)
+        return size // (4 * self.panel_width), 4 * self.panel_width
+
+    @property
+    def float_shape(self) -> tuple[int, int, int]:
+        return self.stored_columns // _COLUMN_PADDING, self.depth, _COLUMN_PADDING
+
+
+def _to_stored_columns(matrix: Array, layout: Layout) -> Array:
+    """Puts the gates of each 16 units side by side, along the last axis, and pads it."""
+    lead = matrix.shape[:-1]
+    if layout.gates > 1:
+        by_gate = matrix.reshape(*lead, layout.gates, layout.units)
+        by_gate = pad_axis(by_gate, -1, layout.gate_columns // layout.gates)
+        groups = by_gate.reshape(*lead, layout.gates, -1, _GATE_UNITS)
+        matrix = groups.swapaxes(-2, -3).reshape(*lead, layout.gate_columns)
+    return pad_axis(matrix, -1, layout.stored_columns)
+
+
+def from_stored_columns(matrix: Array, layout: Layout) -> Array:
+    lead = matrix.shape[:-1]
+    matrix = matrix[..., : layout.gate_columns]
+    if layout.gates == 1:
+        return matrix
+    padded = layout.gate_columns // layout.gates
+    groups = matrix.reshape(*lead, padded // _GATE_UNITS, layout.gates, _GATE_UNITS)
+    by_gate = groups.swapaxes(-2, -3).reshape(*lead, layout.gates, padded)
+    return by_gate[..., : layout.units].reshape(*lead, layout.gates * layout.units)
+
+
+def swap_depth_order(rows: Array, layout: Layout) -> Array:
+    """Between natural and stored order along the last axis. It is its own inverse."""
+    lead = rows.shape[:-1]
+    eights = pad_axis(rows, -1, layout.stored_depth).reshape(
+        *lead, layout.stored_depth // 8, 2, 2, 2
+    )
+    return eights.swapaxes(-2, -3).reshape(*lead, layout.stored_depth)
+
+
+def pack_int8(values: Array, scales: Array, layout: Layout) -> Array:
+    xp = namespace(values, scales)
+    wide = values.astype(np.int32)
+    bounds = [one_sided_sums(wide, group).max() for group in (GROUP, layout.depth)]
+    header = xp.concatenate(
+        [xp.asarray([_MAGIC, *layout], np.int32), xp.stack(bounds).astype(np.int32)]
+    )
+    columns = swap_depth_order(_to_stored_columns(values, layout).T, layout)
+    panels = columns.reshape(-1, layout.panel_width, layout.stored_depth // 4, 4).swapaxes(1, 2)
+    sections = (
+        pad_axis(header, 0, _HEADER_BYTES // 4),
+        panels,
+        _to_stored_columns(scales, layout),
+        _to_stored_columns(wide.sum(0, dtype=np.int32), layout),
+    )
+    return xp.concatenate([s.ravel().view(np.int8) for s in sections]).reshape(layout.int8_shape)
+
+
+def stored_columns(packed: Array, layout: Layout) -> Array:
+    """The int8 values as `[stored columns, stored depth]`."""
+    panels = packed.ravel()[_HEADER_BYTES:][: layout.stored_columns * layout.stored_depth]
+    quads = panels.reshape(-1, layout.stored_depth // 4, layout.panel_width, 4)
+    return quads.swapaxes(1, 2).reshape(layout.stored_columns, layout.stored_depth)
+
+
+def scales_and_sums(packed: Array, layout: Layout) -> tuple[Array, Array]:
+    scales, sums = packed.ravel()[-8 * layout.stored_columns :].reshape(2, -1)
+    return (
+        from_stored_columns(scales.view(np.float32), layout),
+        from_stored_columns(sums.view(np.int32), layout),
+    )
+
+
+def unpack_int8(packed: Array, layout: Layout) -> tuple[Array, Array]:
+    columns = swap_depth_order(stored_columns(packed, layout), layout)[:, : layout.depth]
+    return from_stored_columns(columns.T, layout), scales_and_sums(packed, layout)[0]
+
+
+def header_matches(packed: Array, layout: Layout) -> Array:
+    expected = np.array([_MAGIC, *layout], np.int32)
+    return (packed.ravel()[: expected.nbytes].view(np.int32) == expected).all()
+
+
+def pack_float(kernel: Array, layout: Layout) -> Array:
+    columns = _to_stored_columns(kernel, layout)
+    return columns.reshape(layout.depth, -1, _COLUMN_PADDING).swapaxes(0, 1)
+
+
+def unpack_float(packed: Array, layout: Layout) -> Array:
+    return from_stored_columns(packed.swapaxes(0, 1).reshape(layout.depth, -1), layout)
+
+
+def take_columns(packed: Array, layout: Layout, ids: Array) -> Array:
+    """Float32 columns `[len(ids), depth]`, indexed as `jnp.take` does, unpacking nothing else."""
+    is_int8 = packed.dtype == np.int8
+    scales = scales_and_sums(packed, layout)[0] if is_int8 else jnp.ones(layout.units, np.float32)
+    ids = ids.astype(np.int32)
+    taken_scales = jnp.take(scales, ids)[:, None]  # NaN for an id out of range.
+    ids = jnp.clip(jnp.where(ids < 0, ids + layout.units, ids), 0, layout.units - 1)
+    if not is_int8:
+        panels = jnp.asarray(packed)
+        return panels[ids // _COLUMN_PADDING, :, ids % _COLUMN_PADDING] * taken_scales
+    width, quads = layout.panel_width, layout.stored_depth // 4
+    first_rows = _HEADER_BYTES // (4 * width) + ids // width * quads
+    stored = jax.vmap(lambda *start: jax.lax.dynamic_slice(packed, start, (quads, 4)))(
+        first_rows, ids % width * 4
+    )
+    values = swap_depth_order(stored.reshape(ids.shape[0], layout.stored_depth), layout)
+    return values[:, : layout.depth].astype(np.float32) * taken_scales

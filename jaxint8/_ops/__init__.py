@@ -1,0 +1,1 @@
+"""Operations on arrays, with no Flax in them."""

@@ -1,0 +1,141 @@
+"""Products whose whole result is stored."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxint8._numerics.arrays import Array
+from jaxint8._ops import checks
+from jaxint8._ops.custom_call import Result, Shared, custom_call
+from jaxint8._ops.operation import Products, run
+from jaxint8._ops.product import (
+    Product,
+    Rows,
+    check_depth,
+    checked_product,
+    integer_product,
+    native_operands,
+    reference_product,
+)
+from jaxint8._ops.quantized import Quantized, codes_of
+from jaxint8._ops.weights import Weights
+
+# In the order of xla_ffi/kernels/kernels.h.
+_ACTIVATIONS: dict[str | None, Callable[[Array], Array]] = {
+    None: lambda x: x,
+    "relu": jax.nn.relu,
+    "gelu": jax.nn.gelu,
+    "tanh": jnp.tanh,
+    "sigmoid": jax.nn.sigmoid,
+    "silu": jax.nn.silu,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Matmul:
+    def native(self, rows: Array, shared: Products, backend: str) -> Array:
+        (product,) = shared
+        operands = [rows, None, None, Shared(native_operands(product)[0])]
+        return custom_call("matmul", operands, [Result(product.weights.shape[1:], np.int32)], backend)[0]
+
+    def reference(self, rows: Array, shared: Products, differentiable: bool) -> Array:
+        return integer_product(rows, 0, shared[0].weights)
+
+
+@dataclasses.dataclass(frozen=True)
+class Dense:
+    activation: str | None
+
+    def native(self, rows: tuple[Rows, Array | None], shared: Products, backend: str) -> Array:
+        (x, residual), (product,) = rows, shared
+        return custom_call(
+            "dense",
+            [x.values, x.scale, x.zero_point, product, residual],
+            [Result(product.weights.shape[1:])],
+            backend,
+            activation=np.int32(list(_ACTIVATIONS).index(self.activation)),
+        )[0]
+
+    def reference(
+        self, rows: tuple[Rows, Array | None], shared: Products, differentiable: bool
+    ) -> Array:
+        x, residual = rows
+        y = _ACTIVATIONS[self.activation](reference_product(x, shared[0], differentiable))
+        return y if residual is None else y + residual
+
+
+def as_matrix(x: Array) -> Array:
+    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
+def input_rows(x: Any, product: Product) -> tuple[Rows, tuple[int, ...]]:
+    """`x` as rows, and its batch shape."""
+    if not isinstance(x, Quantized):
+        x = checks.float_array("x", x)
+        check_depth(x, product.weights)
+        return Rows(as_matrix(jnp.asarray(x, np.float32))), x.shape[:-1]
+    if product.input_range is not None:
+        raise ValueError("x is already quantized, so input_range cannot apply. Leave it out.")
+    values, scale, zero_point = codes_of(x)
+    check_depth(values, product.weights)
+    source = None if x._source is None else as_matrix(x._source)
+    rows = Rows(as_matrix(values), scale.ravel(), zero_point.ravel(), source)
+    return rows, values.shape[:-1]
+
+
+def matmul(a: Any, weights: Weights) -> jax.Array:
+    """The exact int32 product `[..., N]` of uint8 or int8 `[..., K]` and the weights' values."""
+    product = checked_product(weights, None, None)
+    a = checks.as_array("a", a)
+    if a.dtype not in (np.uint8, np.int8):
+        raise TypeError(f"a must be uint8 or int8, but is {a.dtype}. Use ops.dense for floats.")
+    check_depth(a, weights, "a")
+    sums = run(Matmul(), as_matrix(a), (product._replace(source=None),))
+    return sums.reshape(*a.shape[:-1], weights.shape[1])
+
+
+def apply_dense(
+    x: Any, product: Product, activation: str | None = None, residual: Any = None
+) -> jax.Array:
+    """`dense`, in float32."""
+    rows, batch = input_rows(x, product)
+    shape = (*batch, product.weights.shape[1])
+    residual = checks.float32("residual", residual, shape)
+    residual = None if residual is None else as_matrix(residual)
+    return run(Dense(activation), (rows, residual), (product,)).reshape(shape)
+
+
+def dense(
+    x: Any,
+    weights: Weights,
+    bias: Any = None,
+    *,
+    input_range: Any = None,
+    activation: str | None = None,
+    residual: Any = None,
+) -> jax.Array:
+    """`activation(x @ weights + bias) + residual` in one call.
+
+    Args:
+        x: Floats `[..., K]`, or the result of `quantize`.
+        weights: From `quantize_weights` or `pack`.
+        bias: `[N]`.
+        input_range: `(low, high)`, beyond which `x` is clipped. None gives each row its own range.
+        activation: "relu", "gelu" (the tanh form, as in JAX), "tanh", "sigmoid" or "silu".
+        residual: `[..., N]`.
+
+    Returns:
+        `[..., N]` in float32, or in the dtype of a half-precision `x`.
+
+    >>> dense(np.ones((2, 64)), quantize_weights(np.ones((64, 8))), activation="relu").shape
+    (2, 8)
+    """
+    if not isinstance(activation, str | None) or activation not in _ACTIVATIONS:
+        raise ValueError(f"activation must be one of {list(_ACTIVATIONS)}, but is {activation!r}.")
+    y = apply_dense(x, checked_product(weights, bias, input_range), activation, residual)
+    return y.astype(checks.result_dtype(x))

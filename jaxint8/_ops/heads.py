@@ -1,0 +1,82 @@
+"""Products over a vocabulary whose logits are reduced as they are made, and never stored."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxint8._numerics.arrays import Array
+from jaxint8._ops import checks
+from jaxint8._ops.custom_call import Result, custom_call
+from jaxint8._ops.dense import input_rows
+from jaxint8._ops.operation import Products, run
+from jaxint8._ops.product import Product, Rows, checked_product, reference_product
+from jaxint8._ops.weights import Weights
+
+
+@dataclasses.dataclass(frozen=True)
+class LogProb:
+    def native(self, rows: tuple[Rows, Array], shared: Products, backend: str) -> Array:
+        (x, targets), (product,) = rows, shared
+        operands = [x.values, x.scale, x.zero_point, product, targets]
+        columns = np.int32(product.weights.shape[1])
+        return custom_call("log_prob", operands, [Result(())], backend, columns=columns)[0]
+
+    def reference(self, rows: tuple[Rows, Array], shared: Products, differentiable: bool) -> Array:
+        x, targets = rows
+        log_probs = jax.nn.log_softmax(reference_product(x, shared[0], differentiable))
+        picked = jnp.take_along_axis(log_probs, targets[:, None], 1, mode="clip")[:, 0]
+        return jnp.where((targets >= 0) & (targets < log_probs.shape[1]), picked, np.nan)
+
+
+@dataclasses.dataclass(frozen=True)
+class TopK:
+    k: int
+
+    def native(self, rows: Rows, shared: Products, backend: str) -> Any:
+        operands = [rows.values, rows.scale, rows.zero_point, shared[0]]
+        results = [Result((self.k,)), Result((self.k,), np.int32)]
+        columns = np.int32(shared[0].weights.shape[1])
+        return tuple(custom_call("top_k", operands, results, backend, columns=columns))
+
+    def reference(self, rows: Rows, shared: Products, differentiable: bool) -> Any:
+        logits = reference_product(rows, shared[0], differentiable)
+        logits = jnp.where(jnp.isnan(logits).any(1, keepdims=True), np.nan, logits)
+        return tuple(jax.lax.top_k(logits, self.k))
+
+
+def apply_log_prob(x: Any, product: Product, targets: Any) -> jax.Array:
+    rows, batch = input_rows(x, product)
+    targets = checks.int32("targets", targets, batch)
+    return run(LogProb(), (rows, targets.ravel()), (product,)).reshape(batch)
+
+
+def apply_top_k(x: Any, product: Product, k: int) -> tuple[jax.Array, jax.Array]:
+    if isinstance(k, bool) or not isinstance(k, int | np.integer):
+        raise TypeError(f"k must be a Python int, static under jit, but is {type(k).__name__}.")
+    if not 1 <= k <= product.weights.shape[1]:
+        raise ValueError(f"k must be between 1 and N = {product.weights.shape[1]}, but is {k}.")
+    rows, batch = input_rows(x, product)
+    values, indices = run(TopK(int(k)), rows, (product,))
+    return values.reshape(*batch, k), indices.reshape(*batch, k)
+
+
+def dense_log_prob(
+    x: Any, weights: Weights, targets: Any, bias: Any = None, *, input_range: Any = None
+) -> jax.Array:
+    """`log_softmax(dense(x, weights, bias))` at the integer `targets`, which have shape `[...]`.
+
+    A target outside `[0, N)` gives NaN. The other arguments are those of `dense`.
+    """
+    log_probs = apply_log_prob(x, checked_product(weights, bias, input_range), targets)
+    return log_probs.astype(checks.result_dtype(x))
+
+
+def dense_top_k(
+    x: Any, weights: Weights, k: int, bias: Any = None, *, input_range: Any = None
+) -> tuple[jax.Array, jax.Array]:
+    """`jax.lax.top_k(dense(x, weights, bias), k)`: the logits and their indices, `[..., k]` each."""
+    values, indices = apply_top_k(x, checked_product(weights, bias, input_range), k)
+    return values.astype(checks.result_dtype(x)), indices

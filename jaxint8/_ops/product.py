@@ -1,0 +1,126 @@
+"""One matrix product: its operands, and its arithmetic in `jax.lax`."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxint8._numerics import activations
+from jaxint8._numerics import layout as layouts
+from jaxint8._numerics.arrays import Array
+from jaxint8._ops import checks
+from jaxint8._ops.quantized import straight_through
+from jaxint8._ops.weights import Weights, is_int8, layout_of, pack, to_matrix, unpack
+from jaxint8._runtime.backend import panel_width
+from jaxint8._runtime.warning import warn
+
+
+class Product(NamedTuple):
+    """`smooth(x) @ weights + bias`. Weights that were packed as floats skip quantization."""
+
+    weights: Weights
+    bias: Array | None = None
+    input_range: Array | None = None  # None gives each row its own.
+    smoothing: Array | None = None
+    source: Array | None = None  # The float kernel that receives the weights' gradient.
+
+
+class Rows(NamedTuple):
+    """`[M, K]` floats, or codes with `[M]` scales and zero points."""
+
+    values: Array
+    scale: Array | None = None
+    zero_point: Array | None = None
+    source: Array | None = None  # The floats that receive the gradient of codes.
+
+
+def checked_product(
+    weights: Weights, bias: Any, input_range: Any, gates: int = 1, prefix: str = ""
+) -> Product:
+    layout_of(weights, f"{prefix}weights")
+    if weights.gates != gates:
+        raise ValueError(
+            f"{prefix}weights were packed with gates={weights.gates}, but this operation needs "
+            f"ops.quantize_weights(kernel, gates={gates})."
+        )
+    return Product(
+        weights,
+        checks.float32("bias", bias, weights.shape[1:]),
+        checks.value_range(f"{prefix or 'input_'}range", input_range),
+        source=weights._source,
+    )
+
+
+def check_depth(x: Array, weights: Weights, name: str = "x") -> None:
+    if x.ndim == 0 or x.shape[-1] != weights.shape[0]:
+        raise ValueError(
+            f"{name} has shape {x.shape}, but the weights need {weights.shape[0]} features on its "
+            "last axis."
+        )
+
+
+def _is_foreign(weights: Weights) -> bool:
+    return is_int8(weights) and panel_width() not in (1, layout_of(weights).panel_width)
+
+
+def native_operands(product: Product) -> list[Array | None]:
+    weights = product.weights
+    if _is_foreign(weights):
+        weights = pack(*unpack(weights), gates=weights.gates)
+    return [weights.packed, product.bias, product.input_range, product.smoothing]
+
+
+def warn_if_foreign(product: Product) -> None:
+    if _is_foreign(product.weights):
+        warn(
+            "These weights were packed for another CPU or backend, so every call repacks them. "
+            "Move models with jaxint8.save and jaxint8.load, and single weights with "
+            "ops.pack(*ops.unpack(weights))."
+        )
+
+
+def integer_product(codes: Array, zero_point: Array | int, weights: Weights) -> Array:
+    """The exact `(codes - zero_point) @ values`."""
+    layout = layout_of(weights)
+    if codes.dtype == np.uint8:  # Accelerators multiply signed by signed.
+        codes, zero_point = (codes ^ np.uint8(128)).view(np.int8), zero_point - 128
+    sums = jax.lax.dot_general(
+        layouts.swap_depth_order(codes, layout),
+        layouts.stored_columns(weights.packed, layout),
+        (((1,), (1,)), ((), ())),
+        preferred_element_type=np.int32,
+    )
+    column_sums = layouts.scales_and_sums(weights.packed, layout)[1]
+    return layouts.from_stored_columns(sums, layout) - zero_point * column_sums[None]
+
+
+def reference_product(rows: Rows, product: Product, differentiable: bool) -> Array:
+    """The product in `jax.lax`. `differentiable` adds the straight-through gradient."""
+    weights = product.weights
+    if not is_int8(weights):
+        y = jnp.where(jnp.isfinite(rows.values), rows.values, np.nan) @ to_matrix(weights)
+        return y if product.bias is None else y + product.bias[None]
+
+    if rows.scale is None or rows.zero_point is None:
+        source = activations.smooth(rows.values, jax.lax.stop_gradient(product.smoothing))
+        codes = activations.to_uint8(*jax.lax.stop_gradient((source, product.input_range)))
+    else:
+        source = rows.source
+        codes = activations.Codes(rows.values, rows.scale[:, None], rows.zero_point[:, None])
+    layout = layout_of(weights)
+    scales = layouts.scales_and_sums(weights.packed, layout)[0]
+    # Weights restored into the wrong layer show as NaN. The handlers raise an error instead.
+    scales = jnp.where(layouts.header_matches(weights.packed, layout), scales, np.nan)
+    sums = integer_product(codes.values, codes.zero_point, weights)
+    y = sums.astype(np.float32) * scales[None] * codes.scale
+
+    if differentiable:
+        x, matrix = activations.to_float(codes), to_matrix(weights)
+        if source is not None:
+            x = straight_through(x, source, codes.scale)
+        if product.source is not None:
+            matrix += product.source - jax.lax.stop_gradient(product.source)
+        surrogate = x @ matrix
+        y = jax.lax.stop_gradient(y) + (surrogate - jax.lax.stop_gradient(surrogate))
+    return y if product.bias is None else y + product.bias[None]

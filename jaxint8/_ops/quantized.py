@@ -1,0 +1,98 @@
+"""Quantized activations."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxint8._numerics import activations
+from jaxint8._numerics.arrays import Array, is_traced
+from jaxint8._ops import checks
+
+
+@functools.partial(
+    jax.tree_util.register_dataclass,
+    data_fields=["values", "scale", "zero_point"],
+    meta_fields=[],
+    drop_fields=["_source"],
+)
+@dataclasses.dataclass(frozen=True, eq=False)
+class Quantized:
+    """A pytree that stands for `scale * (values - zero_point)`.
+
+    Attributes:
+        values: uint8 or int8 `[..., K]`.
+        scale: float32 `[..., 1]`. NaN for a row that held a NaN or an infinity.
+        zero_point: int32 `[..., 1]`.
+    """
+
+    values: Array
+    scale: Array
+    zero_point: Array
+    # The traced floats that this was made from, which receive the straight-through gradient.
+    _source: Array | None = dataclasses.field(default=None, repr=False)
+
+
+def codes_of(x: Quantized) -> activations.Codes:
+    """The fields, checked and broadcast to a scale and a zero point for each row."""
+    values = checks.as_array("values", x.values)
+    if values.dtype not in (np.uint8, np.int8):
+        raise TypeError(f"Quantized values must be uint8 or int8, but are {values.dtype}.")
+    shape = (*values.shape[:-1], 1)
+    return activations.Codes(
+        jnp.asarray(values),
+        jnp.broadcast_to(jnp.asarray(x.scale, np.float32), shape),
+        jnp.broadcast_to(jnp.asarray(x.zero_point, np.int32), shape),
+    )
+
+
+def straight_through(rounded: Array, source: Array, step: Array) -> Array:
+    """`rounded`, with the gradient of `source` wherever that was not clipped."""
+    rounded = jax.lax.stop_gradient(rounded)
+    kept = jnp.abs(jax.lax.stop_gradient(source) - rounded) <= step
+    return rounded + jnp.where(kept, source - jax.lax.stop_gradient(source), 0)
+
+
+_CONVERTERS = {"uint8": jax.jit(activations.to_uint8), "int8": jax.jit(activations.to_int8)}
+
+
+def quantize(x: Any, input_range: Any = None, *, dtype: Any = "auto") -> Quantized:
+    """Quantizes `[..., K]` floats. Input that is already quantized passes through.
+
+    Args:
+        x: The floats.
+        input_range: `(low, high)`, which may be traced, or None for each row's own range.
+        dtype: "int8" is symmetric, and "uint8" has a zero point. "auto" gives int8 for a known
+            range with negatives and otherwise uint8, which also holds any range found at run time.
+
+    >>> quantize(np.array([0.0, 1.0, 2.55]), (0, 2.55)).values
+    Array([  0, 100, 255], dtype=uint8)
+    """
+    name = dtype if isinstance(dtype, str) else getattr(dtype, "__name__", str(dtype))
+    if name not in ("auto", *_CONVERTERS):
+        raise ValueError(f"dtype must be 'auto', 'int8' or 'uint8', but is {dtype!r}.")
+    bounds = checks.value_range("input_range", input_range)
+    if isinstance(x, Quantized):
+        return x
+    x = checks.as_array("x", x)
+    if x.ndim == 0 or x.shape[-1] == 0:
+        raise ValueError(f"x must have shape [..., K] with K > 0, but has {x.shape}.")
+    if x.dtype in (np.uint8, np.int8):
+        return Quantized(*codes_of(Quantized(x, 1, 0)))
+    x = jnp.asarray(checks.float_array("x", x), np.float32)
+    if name == "auto":
+        name = "int8" if isinstance(bounds, np.ndarray) and bounds[0] < 0 else "uint8"
+    codes = _CONVERTERS[name](*jax.lax.stop_gradient((x, bounds)))
+    return Quantized(*codes, _source=x if is_traced(x) else None)
+
+
+def dequantize(x: Quantized) -> jax.Array:
+    """The float32 values that `x` stands for."""
+    if not isinstance(x, Quantized):
+        raise TypeError(f"x must come from ops.quantize, but is {type(x).__name__}.")
+    codes = codes_of(x)
+    floats = activations.to_float(codes)
+    return floats if x._source is None else straight_through(floats, x._source, codes.scale)

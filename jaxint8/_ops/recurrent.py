@@ -1,0 +1,203 @@
+"""The LSTM and the GRU over a whole sequence, with the semantics of `flax.linen.RNN`."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxint8._numerics.arrays import Array
+from jaxint8._ops import checks
+from jaxint8._ops.custom_call import Result, custom_call
+from jaxint8._ops.operation import Products, run
+from jaxint8._ops.product import Rows, check_depth, checked_product, reference_product
+from jaxint8._ops.weights import Weights
+
+# (c, h) for an LSTM and (h,) for a GRU.
+State = tuple[Array, ...]
+
+
+def _lstm_step(state: State, from_input: Array, from_hidden: Array) -> State:
+    i, f, g, o = jnp.split(from_input + from_hidden, 4, axis=-1)
+    c = jax.nn.sigmoid(f) * state[0] + jax.nn.sigmoid(i) * jnp.tanh(g)
+    return c, jax.nn.sigmoid(o) * jnp.tanh(c)
+
+
+def _gru_step(state: State, from_input: Array, from_hidden: Array) -> State:
+    (xr, xz, xn), (hr, hz, hn) = (jnp.split(y, 3, axis=-1) for y in (from_input, from_hidden))
+    update = jax.nn.sigmoid(xz + hz)
+    return ((1 - update) * jnp.tanh(xn + jax.nn.sigmoid(xr + hr) * hn) + update * state[0],)
+
+
+@dataclasses.dataclass(frozen=True)
+class Recurrence:
+    """Its rows are `x [B, T, K]`, the lengths or None, and the state."""
+
+    cell: str
+    time_major: bool = False
+    reverse: bool = False
+    keep_order: bool = False
+
+    def native(self, rows: tuple[Array, Array, State], shared: Products, backend: str) -> Any:
+        x, lengths, state = rows
+        units = shared[1].weights.shape[0]
+        y, *final = custom_call(
+            self.cell,
+            [x, lengths, *shared, *state],
+            [Result((x.shape[1], units)), *[Result((units,))] * len(state)],
+            backend,
+            time_major=self.time_major,
+            reverse=self.reverse,
+            keep_order=self.keep_order,
+        )
+        return tuple(final), y
+
+    def reference(
+        self, rows: tuple[Array, Array, State], shared: Products, differentiable: bool
+    ) -> Any:
+        x, lengths, initial = rows
+        batch, steps, depth = x.shape
+        if steps == 0:
+            return initial, jnp.broadcast_to(initial[-1][:, None], (batch, 0, initial[-1].shape[1]))
+        times = jnp.arange(steps, dtype=np.int32)
+        lengths = jnp.full(batch, steps, np.int32) if lengths is None else lengths
+        # Flax flips the valid steps and the padding separately.
+        flipped = ((lengths[:, None] - 1 - times[None]) % steps)[:, :, None]
+        # Flax indexes the carries with length - 1, which wraps once and then clamps.
+        last = jnp.clip(jnp.where(lengths < 1, lengths - 1 + steps, lengths - 1), 0, steps - 1)
+        if self.reverse:
+            x = jnp.take_along_axis(x, flipped, 1)
+        by_step = Rows(x.swapaxes(0, 1).reshape(steps * batch, depth))
+        projected = reference_product(by_step, shared[0], differentiable)
+        advance = _lstm_step if self.cell == "lstm" else _gru_step
+
+        def step(carry: tuple[State, State], inputs: tuple[Array, Array]) -> Any:
+            (state, kept), (time, from_input) = carry, inputs
+            from_hidden = reference_product(Rows(state[-1]), shared[1], differentiable)
+            state = advance(state, from_input, from_hidden)
+            kept = jax.tree.map(lambda a, b: jnp.where((last == time)[:, None], a, b), state, kept)
+            return (state, kept), state[-1]
+
+        projected = projected.reshape(steps, batch, projected.shape[-1])
+        (_, final), y = jax.lax.scan(step, (initial, initial), (times, projected))
+        y = y.swapaxes(0, 1)
+        return final, jnp.take_along_axis(y, flipped, 1) if self.reverse and self.keep_order else y
+
+
+def apply_recurrence(
+    recurrence: Recurrence, x: Any, products: Products, carry: Any, seq_lengths: Any
+) -> tuple[Any, jax.Array]:
+    """The carry, in the form that the cell's has, and the outputs. Both are float32."""
+    x = jnp.asarray(checks.float_array("x", x), np.float32)
+    if x.ndim < 2:
+        raise ValueError(f"x needs a time axis and a feature axis, but has shape {x.shape}.")
+    check_depth(x, products[0].weights)
+    if recurrence.time_major:
+        steps, *batch = x.shape[:-1]
+        x = x.reshape(steps, math.prod(batch), x.shape[-1]).swapaxes(0, 1)
+    else:
+        *batch, steps = x.shape[:-1]
+        x = x.reshape(math.prod(batch), steps, x.shape[-1])
+
+    is_lstm = recurrence.cell == "lstm"
+    rows, units = x.shape[0], products[1].weights.shape[0]
+    if carry is None:
+        state = [jnp.zeros((rows, units), np.float32)] * (2 if is_lstm else 1)
+    elif is_lstm != (isinstance(carry, tuple | list) and len(carry) == 2):
+        raise TypeError(f"The carry must be {'a (c, h) pair' if is_lstm else 'the array h'}.")
+    else:
+        parts = [checks.float_array("The carry", part, (*batch, units)) for part in (carry if is_lstm else [carry])]
+        state = [jnp.asarray(part, np.float32).reshape(rows, units) for part in parts]
+    if seq_lengths is not None:
+        seq_lengths = checks.int32("seq_lengths", seq_lengths, tuple(batch)).reshape(rows)
+
+    final, y = run(recurrence, (x, seq_lengths, tuple(state)), products)
+    final = tuple(part.reshape(*batch, units) for part in final)
+    if recurrence.time_major:
+        y = y.swapaxes(0, 1).reshape(steps, *batch, units)
+    else:
+        y = y.reshape(*batch, steps, units)
+    return final if is_lstm else final[0], y
+
+
+def _checked_products(gates: int, weights: Any, biases: Any, ranges: Any) -> Products:
+    products = tuple(
+        checked_product(*operands, gates, prefix)
+        for *operands, prefix in zip(weights, biases, ranges, ("input_", "hidden_"), strict=True)
+    )
+    (_, columns), (units, hidden_columns) = (product.weights.shape for product in products)
+    if not columns == hidden_columns == gates * units:
+        raise ValueError(
+            f"The weights must be [K, {gates}H] and [H, {gates}H], but are "
+            f"{list(weights[0].shape)} and {list(weights[1].shape)}."
+        )
+    return products
+
+
+def _in_dtype_of(x: Any, result: Any) -> Any:
+    return jax.tree.map(lambda part: part.astype(checks.result_dtype(x)), result)
+
+
+def lstm(
+    x: Any,
+    input_weights: Weights,
+    hidden_weights: Weights,
+    bias: Any = None,
+    *,
+    initial_carry: Any = None,
+    seq_lengths: Any = None,
+    input_range: Any = None,
+    hidden_range: Any = None,
+    time_major: bool = False,
+    reverse: bool = False,
+    keep_order: bool = False,
+) -> tuple[tuple[jax.Array, jax.Array], jax.Array]:
+    """An LSTM over a whole sequence in one call. The gates are in the order i, f, g, o.
+
+    Args:
+        x: Floats `[*batch, T, K]`, or `[T, *batch, K]` with `time_major`.
+        input_weights: `quantize_weights(kernel, gates=4)` of a `[K, 4H]` kernel.
+        hidden_weights: The same of an `[H, 4H]` kernel.
+        bias: `[4H]`.
+        initial_carry: `(c, h)`, each `[*batch, H]`. Zeros by default.
+        seq_lengths: `[*batch]`. As in Flax it masks nothing: it sets the step whose carry is
+            returned, and the part that `reverse` flips.
+        input_range: `(low, high)` of `x`. None gives each row its own range.
+        hidden_range: The same for `h`.
+        time_major, reverse, keep_order: As in `flax.linen.RNN`.
+
+    Returns:
+        `((c, h), outputs)`.
+    """
+    weights, ranges = (input_weights, hidden_weights), (input_range, hidden_range)
+    products = _checked_products(4, weights, (bias, None), ranges)
+    recurrence = Recurrence("lstm", bool(time_major), bool(reverse), bool(keep_order))
+    return _in_dtype_of(x, apply_recurrence(recurrence, x, products, initial_carry, seq_lengths))
+
+
+def gru(
+    x: Any,
+    input_weights: Weights,
+    hidden_weights: Weights,
+    bias: Any = None,
+    hidden_bias: Any = None,
+    *,
+    initial_carry: Any = None,
+    seq_lengths: Any = None,
+    input_range: Any = None,
+    hidden_range: Any = None,
+    time_major: bool = False,
+    reverse: bool = False,
+    keep_order: bool = False,
+) -> tuple[jax.Array, jax.Array]:
+    """Flax's GRU over a whole sequence, as `(h, outputs)`. The gates are in the order r, z, n.
+
+    The weights are packed with `gates=3`. `hidden_bias [3H]` is added to the hidden product before
+    the reset gate scales it. The other arguments are those of `lstm`.
+    """
+    weights, ranges = (input_weights, hidden_weights), (input_range, hidden_range)
+    products = _checked_products(3, weights, (bias, hidden_bias), ranges)
+    recurrence = Recurrence("gru", bool(time_major), bool(reverse), bool(keep_order))
+    return _in_dtype_of(x, apply_recurrence(recurrence, x, products, initial_carry, seq_lengths))

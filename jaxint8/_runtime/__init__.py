@@ -1,0 +1,1 @@
+"""The extension, the choice of backend, and facts about the machine."""

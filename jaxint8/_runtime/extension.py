@@ -1,0 +1,98 @@
+"""Loads the native extension and registers its handlers with XLA."""
+
+import contextlib
+import ctypes
+import functools
+import importlib
+import importlib.metadata
+import re
+from pathlib import Path
+from types import ModuleType
+
+import jax
+import jaxlib
+
+# Persistent caches and exported programs name the target, so a changed contract needs a new name.
+_TARGET = "jaxint8_{}_v1"
+TARGETS = tuple(
+    _TARGET.format(name) for name in ("matmul", "dense", "log_prob", "top_k", "lstm", "gru")
+)
+_NEWEST_TRIED_FFI = (0, 5)
+
+
+def target(operation: str) -> str:
+    return _TARGET.format(operation)
+
+
+def _preload_onednn() -> None:
+    # The wheel's library lies wherever the installer puts data files, which no run path can know.
+    if (Path(__file__).parent / "external_onednn").exists():
+        return
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+        for file in importlib.metadata.files("onednn-cpu-gomp") or ():
+            if file.name == "libdnnl.so.3":
+                # `pip install --target` moves data files into the target folder.
+                places = (Path(str(file.locate())), Path(__file__).parents[2] / "lib" / file.name)
+                ctypes.CDLL(str(next((p for p in places if p.exists()), file.name)))
+
+
+@functools.cache
+def _import() -> ModuleType | str:
+    try:
+        _preload_onednn()
+        return importlib.import_module("jaxint8._runtime._native")
+    except (ImportError, OSError) as error:
+        return (
+            f"its extension did not load ({error}). Reinstall jaxint8 and onednn-cpu-gomp, and "
+            "check that the system has libgomp"
+        )
+
+
+def _jaxlib_ffi_version() -> tuple[int, ...]:
+    """The FFI version in jaxlib's header, or () if it has none."""
+    with contextlib.suppress(OSError):
+        header = (Path(jax.ffi.include_dir()) / "xla/ffi/api/c_api.h").read_text()
+        return tuple(map(int, re.findall(r"#define XLA_FFI_API_M(?:AJ|IN)OR (\d+)", header)))
+    return ()
+
+
+@functools.cache
+def _register(native: ModuleType) -> None:
+    for name, handler in native.handlers().items():
+        jax.ffi.register_ffi_target(target(name), handler, platform="cpu")
+
+
+def register_early() -> None:
+    """Registers at import where that is known to be safe, so that exported programs can run.
+
+    Registration is queued until the backend starts, and a handler refused then would break all of
+    JAX. With any other jaxlib it waits for `load`.
+    """
+    native = _import()
+    if not isinstance(native, str) and (
+        native.FFI_VERSION <= _jaxlib_ffi_version() <= _NEWEST_TRIED_FFI
+    ):
+        _register(native)
+
+
+@functools.cache
+def load() -> ModuleType | str:
+    """The extension with its handlers registered, or why there is none."""
+    native = _import()
+    if isinstance(native, str):
+        return native
+    unsupported = (
+        f"jaxint8 cannot use jaxlib {jaxlib.__version__}: {{}}. Install jax 0.10 or newer and the "
+        "latest jaxint8, or set JAXINT8_BACKEND=xla."
+    )
+    if () < _jaxlib_ffi_version() < native.FFI_VERSION:
+        raise RuntimeError(unsupported.format("it is older than the headers of this build"))
+    try:
+        jax.devices("cpu")  # Once the backend runs, a refusal is raised here and harms nothing.
+    except RuntimeError:
+        return "JAX has no CPU backend"
+    try:
+        _register(native)
+    except Exception as error:
+        raise RuntimeError(unsupported.format(f"it refused the handlers ({error})")) from error
+    return native

@@ -1,0 +1,96 @@
+"""What jaxint8 runs on."""
+
+import contextlib
+import dataclasses
+import functools
+import importlib.metadata
+import os
+import platform
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from jaxint8._runtime import backend, extension
+
+
+@dataclasses.dataclass(frozen=True)
+class Info:
+    """The CPU, the backend and the versions in use. `dataclasses.asdict` gives plain data."""
+
+    version: str
+    jax_version: str
+    cpu: str
+    isa: str | None
+    backend: str
+    available_backends: tuple[str, ...]
+    onednn_version: str | None
+    onednn_kernel: str | None
+    threads: int
+    note: str | None
+
+    def __str__(self) -> str:
+        onednn = f"{self.onednn_version} ({self.onednn_kernel or 'unused'})"
+        lines = {
+            "jaxint8": f"{self.version} on jax {self.jax_version}",
+            "CPU": f"{self.cpu} ({self.isa or 'no tuned path'})",
+            "backend": f"{self.backend} (available: {', '.join(self.available_backends)})",
+            "oneDNN": onednn if self.onednn_version else "none",
+            "threads": str(self.threads),
+            "note": self.note,
+        }
+        return "\n".join(f"{name:<9}{text}" for name, text in lines.items() if text)
+
+    def _repr_pretty_(self, printer: object, cycle: bool) -> None:
+        printer.text(str(self))  # type: ignore[attr-defined]
+
+
+def _cpu_name() -> str:
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()
+
+
+@functools.cache
+def _pool_threads() -> int:
+    call = jax.ffi.ffi_call(extension.target("threads"), jax.ShapeDtypeStruct((), np.int32))
+    with jax.default_device(jax.local_devices(backend="cpu")[0]):
+        return int(jax.jit(lambda: call(backend=np.int32(0))).lower().compile()())
+
+
+def kernel_name(rows: int, depth: int, columns: int) -> str:
+    """The kernel that multiplies `[rows, depth]` by `[depth, columns]` on this CPU."""
+    name = backend.active_backend()
+    native = None if name == "xla" else backend.tuned_extension()
+    if native is None:
+        return "xla"
+    if native.uses_onednn(backend.BACKEND_CODES[name], rows, depth, columns, _pool_threads()):
+        return f"onednn {native.onednn_kernel()}"
+    return f"native {native.native_isa()}"
+
+
+def info() -> Info:
+    """The CPU, the backend, oneDNN's version and the thread count.
+
+    Under `auto`, `backend` is the one that large products get. `report` names each layer's kernel.
+    """
+    name = kernel_name(1024, 1024, 1024).split()[0]
+    try:
+        native, available = backend.tuned_extension(), backend.available_backends()
+        note = backend.shortfall()
+    except RuntimeError as unsupported_jaxlib:  # Reached only with JAXINT8_BACKEND=xla.
+        native, available, note = None, ("xla",), str(unsupported_jaxlib)
+    return Info(
+        version=importlib.metadata.version("jaxint8"),
+        jax_version=jax.__version__,
+        cpu=_cpu_name(),
+        isa=native and native.native_isa(),
+        backend=name,
+        available_backends=available,
+        onednn_version=(native and native.onednn_version()) or None,
+        onednn_kernel=(native and native.onednn_kernel()) or None,
+        threads=_pool_threads() if native else os.cpu_count() or 1,
+        note=note,
+    )

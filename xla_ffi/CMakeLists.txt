@@ -1,0 +1,58 @@
+cmake_minimum_required(VERSION 3.22)
+project(jaxint8 LANGUAGES CXX)
+
+set(JAXINT8_ONEDNN "wheel" CACHE STRING
+    "'wheel' for Intel's wheels, 'none', or the prefix of an OpenMP or sequential oneDNN 3.2+")
+option(JAXINT8_WERROR "Treat compiler warnings as errors" OFF)
+set(JAXINT8_SANITIZE "" CACHE STRING "A value for -fsanitize, such as address,undefined")
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Threads REQUIRED)
+
+function(ask_python result code)
+  execute_process(COMMAND "${Python_EXECUTABLE}" -c "${code}" OUTPUT_VARIABLE answer
+                  OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+  set(${result} "${answer}" PARENT_SCOPE)
+endfunction()
+
+ask_python(nanobind_ROOT "import nanobind; print(nanobind.cmake_dir())")
+ask_python(jaxlib_dir "import importlib.util as u; print(u.find_spec('jaxlib').submodule_search_locations[0])")
+find_package(nanobind CONFIG REQUIRED)
+
+add_library(core STATIC
+  base/scratch.cc base/team.cc
+  gemm/machine.cc gemm/multiply.cc gemm/select.cc gemm/weights.cc
+  operators/dense.cc operators/heads.cc operators/product.cc operators/recurrent.cc
+  handlers/call.cc handlers/handlers.cc)
+target_include_directories(core PUBLIC "${CMAKE_CURRENT_SOURCE_DIR}")
+target_include_directories(core SYSTEM PUBLIC "${jaxlib_dir}/include")
+target_link_libraries(core PUBLIC Threads::Threads)
+# Fusing only where the source says so keeps results the same from one compiler to the next.
+target_compile_options(core PUBLIC -Wall -Wextra -ffp-contract=off
+                       $<$<BOOL:${JAXINT8_WERROR}>:-Werror>)
+if(JAXINT8_SANITIZE)
+  target_compile_options(core PUBLIC -g -fsanitize=${JAXINT8_SANITIZE} -fno-sanitize-recover=all)
+  target_link_options(core PUBLIC -fsanitize=${JAXINT8_SANITIZE})
+endif()
+
+# Only these files get instruction-set flags, so the rest runs on any x86-64 CPU.
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  target_compile_definitions(core PRIVATE JAXINT8_X86)
+  target_sources(core PRIVATE kernels/avx2.cc kernels/avx512.cc)
+  set_source_files_properties(kernels/avx2.cc PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma")
+  set_source_files_properties(kernels/avx512.cc PROPERTIES COMPILE_OPTIONS
+    "-mfma;-mavx512f;-mavx512bw;-mavx512dq;-mavx512vl;-mavx512vnni")
+else()
+  set(JAXINT8_ONEDNN "none")
+endif()
+
+nanobind_add_module(_native NB_SUPPRESS_WARNINGS module.cc)
+target_link_libraries(_native PRIVATE core)
+install(TARGETS _native LIBRARY DESTINATION jaxint8/_runtime)
+
+include(onednn.cmake)

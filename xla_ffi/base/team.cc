@@ -1,0 +1,140 @@
+#include "base/team.h"
+
+#include <atomic>
+#include <exception>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "base/require.h"
+
+namespace jaxint8 {
+namespace {
+
+// Spins briefly, then yields: the thread that we wait for may need this core.
+class Backoff {
+ public:
+  void Wait() {
+    if (spins_ == kSpinsBeforeYield) return std::this_thread::yield();
+    ++spins_;
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#endif
+  }
+
+ private:
+  static constexpr int kSpinsBeforeYield = 256;
+  int spins_ = 0;
+};
+
+// One member's unclaimed tasks. A single word holds all of it, so a claim that succeeds is
+// always a claim on the current loop, however late the claimant is.
+class alignas(64) TaskRange {
+ public:
+  static constexpr int64_t kMostTasks = (int64_t{1} << 31) - 1;
+
+  void Assign(uint64_t begin, uint64_t end, Order order) {
+    word_.store(begin | end << 31 | (order == Order::kBackwards ? kBackwards : 0),
+                std::memory_order_release);
+  }
+
+  // Returns -1 when nothing is left.
+  int64_t Claim(bool as_owner) {
+    uint64_t word = word_.load(std::memory_order_relaxed);
+    for (;;) {
+      const int64_t begin = word & kMostTasks, end = word >> 31 & kMostTasks;
+      if (begin == end) return -1;
+      const bool from_front = as_owner != ((word & kBackwards) != 0);
+      const uint64_t rest = from_front ? word + 1 : word - (uint64_t{1} << 31);
+      if (word_.compare_exchange_weak(word, rest, std::memory_order_acquire,
+                                      std::memory_order_relaxed)) {
+        return from_front ? begin : end - 1;
+      }
+    }
+  }
+
+ private:
+  static constexpr uint64_t kBackwards = uint64_t{1} << 62;
+  std::atomic<uint64_t> word_{0};
+};
+
+}  // namespace
+
+class Team::Board {
+ public:
+  explicit Board(int size) : ranges_(size) {}
+
+  void Lead(int64_t tasks, const Loop& loop) {
+    const int64_t size = ranges_.size();
+    loop_ = loop;
+    unfinished_.store(tasks, std::memory_order_relaxed);
+    for (int64_t member = size - 1; member >= 0; --member) {
+      ranges_[member].Assign((tasks * member + size - 1) / size,
+                             (tasks * (member + 1) + size - 1) / size, loop.order);
+    }
+    Work(0);
+    for (Backoff backoff; unfinished_.load(std::memory_order_acquire) != 0;) backoff.Wait();
+    if (failed_.load(std::memory_order_relaxed)) {
+      failed_.store(false, std::memory_order_relaxed);
+      std::rethrow_exception(std::exchange(failure_, nullptr));
+    }
+  }
+
+  void Help(int member) {
+    Backoff backoff;
+    while (!dismissed_.load(std::memory_order_relaxed)) {
+      if (Work(member)) {
+        backoff = Backoff();
+      } else {
+        backoff.Wait();
+      }
+    }
+  }
+
+  void Dismiss() { dismissed_.store(true, std::memory_order_relaxed); }
+
+ private:
+  bool Work(int member) {
+    int64_t finished = 0;
+    for (size_t offset = 0; offset < ranges_.size(); ++offset) {
+      TaskRange& range = ranges_[(member + offset) % ranges_.size()];
+      for (int64_t task; (task = range.Claim(offset == 0)) >= 0; ++finished) {
+        try {
+          loop_.call(loop_.body, task, member);
+        } catch (...) {
+          if (!failed_.exchange(true)) failure_ = std::current_exception();
+        }
+      }
+    }
+    if (finished) unfinished_.fetch_sub(finished, std::memory_order_release);
+    return finished != 0;
+  }
+
+  std::vector<TaskRange> ranges_;
+  std::atomic<bool> dismissed_{false};
+  std::atomic<bool> failed_{false};
+  std::exception_ptr failure_;
+  alignas(64) Loop loop_{};
+  std::atomic<int64_t> unfinished_{0};
+};
+
+Team::Team(Pool& pool, int size) : Team() {
+  if (size <= 1) return;
+  // Delegating above makes the destructor run, and dismiss the helpers, if Schedule throws.
+  board_ = std::make_shared<Board>(size);
+  size_ = size;
+  for (int member = 1; member < size; ++member) {
+    pool.Schedule([board = board_, member] { board->Help(member); });
+  }
+}
+
+Team::~Team() {
+  if (board_) board_->Dismiss();
+}
+
+void Team::Share(int64_t tasks, const Loop& loop) {
+  Require(tasks <= TaskRange::kMostTasks, "the call needs ", tasks, " tiles. Split the batch.");
+  board_->Lead(tasks, loop);
+}
+
+}  // namespace jaxint8

@@ -1,0 +1,66 @@
+// Parallel loops on a borrowed thread pool.
+//
+// The pool is XLA's and may be busy or have one thread, so blocking on scheduled work could
+// deadlock. Instead the caller works too, and waits only for tasks that a helper has claimed.
+// Each member starts on its own share of the tasks, which keeps it on the same weights from one
+// loop to the next, and then takes from the far end of the others' shares.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+
+namespace jaxint8 {
+
+class Pool {
+ public:
+  virtual int Threads() = 0;
+  virtual void Schedule(std::function<void()> work) = 0;
+
+ protected:
+  ~Pool() = default;
+};
+
+enum class Order { kForwards, kBackwards };
+
+class Team {
+ public:
+  // The calling thread alone.
+  Team() = default;
+  // The calling thread and `size - 1` helpers, which spin between loops until the team ends.
+  Team(Pool& pool, int size);
+  ~Team();
+  Team(const Team&) = delete;
+  Team& operator=(const Team&) = delete;
+
+  int size() const { return size_; }
+
+  // Calls body(task, member) once for each task, and rethrows the first exception.
+  // `order` is the direction in which each member walks its share.
+  template <typename Body>
+  void Run(int64_t tasks, const Body& body, Order order = Order::kForwards) {
+    if (size_ == 1 || tasks <= 1) {
+      for (int64_t i = 0; i < tasks; ++i) body(order == Order::kForwards ? i : tasks - 1 - i, 0);
+      return;
+    }
+    const auto call = [](const void* context, int64_t task, int member) {
+      (*static_cast<const Body*>(context))(task, member);
+    };
+    Share(tasks, Loop{call, &body, order});
+  }
+
+ private:
+  struct Loop {
+    void (*call)(const void* body, int64_t task, int member);
+    const void* body;
+    Order order;
+  };
+  class Board;
+
+  void Share(int64_t tasks, const Loop& loop);
+
+  int size_ = 1;
+  std::shared_ptr<Board> board_;  // Shared, since a helper may start after the team has ended.
+};
+
+}  // namespace jaxint8

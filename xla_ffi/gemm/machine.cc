@@ -1,0 +1,71 @@
+#include "gemm/machine.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <chrono>
+
+#include "base/require.h"
+#include "base/scratch.h"
+
+namespace jaxint8 {
+namespace {
+
+int64_t L2Bytes() {
+#if defined(_SC_LEVEL2_CACHE_SIZE)
+  if (const int64_t bytes = sysconf(_SC_LEVEL2_CACHE_SIZE); bytes > 0) return bytes;
+#endif
+  return 512 << 10;
+}
+
+Machine Detect() {
+  Machine machine;
+  machine.l2_bytes = L2Bytes();
+#if defined(JAXINT8_X86)
+  const onednn::IsaLimit limit = onednn::AllowedIsa();
+  if (limit == onednn::IsaLimit::kBelowAvx2 || !__builtin_cpu_supports("avx2") ||
+      !__builtin_cpu_supports("fma")) {
+    return machine;
+  }
+  const bool avx512 = limit == onednn::IsaLimit::kNone && __builtin_cpu_supports("avx512vnni") &&
+                      __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+                      __builtin_cpu_supports("avx512vl");
+  machine.panel_width = avx512 ? 64 : 8;
+  if (const auto& route = onednn::FindRoute()) {
+    machine.onednn = &*route;
+    machine.panel_width = route->panel_width;
+  }
+  machine.kernels = avx512 && machine.panel_width == 64 ? &kAvx512Kernels : &kAvx2Kernels;
+#endif
+  return machine;
+}
+
+}  // namespace
+
+const Machine& ThisMachine() {
+  static const Machine machine = Detect();
+  return machine;
+}
+
+double MeasurePeak() {
+  const Machine& machine = ThisMachine();
+  Require(machine.kernels, "this CPU has no tuned kernels to measure");
+  constexpr int64_t kRows = 12, kDepth = 384, kColumns = 64, kRepeats = 200;
+  const Scratch<uint8_t> codes(kRows * kDepth);
+  const Scratch<int8_t> weights(kDepth * kColumns);
+  const Scratch<int32_t> sums(kRows * kColumns);
+  std::fill_n(codes.data(), kRows * kDepth, 3);
+  std::fill_n(weights.data(), kDepth * kColumns, 5);
+  const Int8Tile tile{codes.data(), weights.data(), machine.panel_width,
+                      kDepth * machine.panel_width, kRows, kDepth, kColumns, sums.data()};
+  double best = 0;
+  for (int round = 0; round < 200; ++round) {
+    const auto start = std::chrono::steady_clock::now();
+    for (int i = 0; i < kRepeats; ++i) machine.kernels->multiply_int8(tile);
+    const std::chrono::duration<double> took = std::chrono::steady_clock::now() - start;
+    best = std::max(best, kRepeats * kRows * kDepth * kColumns / took.count());
+  }
+  return best;
+}
+
+}  // namespace jaxint8

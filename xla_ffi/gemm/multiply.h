@@ -1,0 +1,16 @@
+// One exact INT8 tile, on either engine.
+#pragma once
+
+#include <cstdint>
+
+#include "gemm/select.h"
+#include "gemm/weights.h"
+
+namespace jaxint8 {
+
+// Fills the dense sums[rows][columns] for the weights' columns from `first_column`, which starts
+// a panel. Columns is a multiple of 16, and the codes' stride is the depth rounded up to 8.
+void MultiplyTile(Engine engine, const uint8_t* codes, int64_t rows, const Weights& weights,
+                  int64_t first_column, int64_t columns, int32_t* sums);
+
+}  // namespace jaxint8

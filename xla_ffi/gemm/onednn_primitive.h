@@ -1,0 +1,38 @@
+// One oneDNN primitive for one tile shape, with its weight layout pinned.
+#pragma once
+
+#include <cstdint>
+#include <oneapi/dnnl/dnnl.hpp>
+#include <string>
+
+#include "kernels/kernels.h"
+
+namespace jaxint8::onednn {
+
+// Panels of 64 go to matmul. Narrower ones go to a 1x1 convolution, which is the only primitive
+// that takes packed INT8 weights on a CPU without VNNI.
+constexpr int64_t kMatmulPanel = 64;
+
+struct Primitive {
+  // Throws if oneDNN has only a reference kernel for the tile.
+  explicit Primitive(const Int8Tile& tile);
+
+  dnnl::primitive primitive;
+  dnnl::memory::desc codes, weights, sums, scratchpad;
+  std::string implementation;
+};
+
+// A primitive with the argument objects of one thread. Making those costs more than a small tile.
+class BoundPrimitive {
+ public:
+  explicit BoundPrimitive(const Primitive& primitive);
+  void Run(const Int8Tile& tile);
+
+ private:
+  dnnl::primitive primitive_;
+  dnnl::stream stream_;
+  dnnl::memory codes_, weights_, sums_, scratchpad_;
+  size_t scratchpad_bytes_;
+};
+
+}  // namespace jaxint8::onednn

@@ -1,0 +1,69 @@
+#include "gemm/weights.h"
+
+#include <cstring>
+
+#include "base/arithmetic.h"
+#include "base/require.h"
+#include "kernels/kernels.h"
+
+namespace jaxint8 {
+namespace {
+
+struct Header {
+  int32_t magic, depth, units, gates, panel_width, group_bound, column_bound;
+};
+
+constexpr int32_t kMagic = 0x3138494a;  // "JI81"
+constexpr int64_t kHeaderBytes = 256;
+constexpr int64_t kColumnPadding = 64;
+constexpr int64_t kMostDepth = 65536;  // 255 * 128 * depth must fit int32.
+
+int64_t Columns(WeightShape shape) {
+  Require(shape.depth > 0 && shape.units > 0, "weights need at least one row and one column");
+  return shape.gates == 1 ? shape.units : RoundUp(shape.units, kGateUnits) * shape.gates;
+}
+
+}  // namespace
+
+Weights ViewInt8Weights(const int8_t* data, int64_t bytes, WeightShape shape, int64_t panel_width) {
+  Header header{};
+  if (bytes >= kHeaderBytes) std::memcpy(&header, data, sizeof header);
+  Require(header.magic == kMagic,
+          "the weights are not packed, or are damaged. Make them with ops.quantize_weights, "
+          "ops.pack or jaxint8.load, and do not cast or update them.");
+  Require(header.depth == shape.depth && header.units == shape.units && header.gates == shape.gates,
+          "the weights were packed as [", header.depth, ", ", header.gates, " x ", header.units,
+          "], but the call needs [", shape.depth, ", ", shape.gates, " x ", shape.units, "]");
+  Require(header.panel_width == panel_width, "the weights were packed in panels of ",
+          header.panel_width, " columns, but this CPU needs ", panel_width,
+          ". Move models between machines with jaxint8.save and jaxint8.load.");
+  Require(shape.depth <= kMostDepth, "a depth of ", shape.depth, " could overflow int32");
+
+  Weights weights;
+  weights.depth = shape.depth;
+  weights.columns = Columns(shape);
+  const int64_t columns = RoundUp(weights.columns, kColumnPadding);
+  const int64_t depth = RoundUp(shape.depth, panel_width);
+  const int64_t expected = kHeaderBytes + columns * (depth + 8);
+  Require(bytes == expected, "the packed weights have ", bytes, " bytes instead of ", expected);
+  weights.panels = data + kHeaderBytes;
+  weights.panel_width = panel_width;
+  weights.panel_bytes = depth * panel_width;
+  weights.scales = reinterpret_cast<const float*>(weights.panels + columns * depth);
+  weights.sums = reinterpret_cast<const int32_t*>(weights.scales + columns);
+  weights.group_bound = header.group_bound;
+  weights.column_bound = header.column_bound;
+  return weights;
+}
+
+Weights ViewFloatWeights(const float* data, int64_t count, WeightShape shape) {
+  Weights weights;
+  weights.depth = shape.depth;
+  weights.columns = Columns(shape);
+  const int64_t expected = RoundUp(weights.columns, kFloatPanel) * shape.depth;
+  Require(count == expected, "the float weights have ", count, " values instead of ", expected);
+  weights.floats = data;
+  return weights;
+}
+
+}  // namespace jaxint8

@@ -1,0 +1,36 @@
+// A checked view of packed weights. jaxint8/_numerics/layout.py writes them.
+//
+// INT8 weights are one array: a header, then the panels, then a float32 scale and an int32 sum
+// for each column. A panel is [depth / 4][width][4], which is oneDNN's own blocked layout, so
+// oneDNN and our tiles read the same bytes. Each eight steps of depth are stored in the order
+// 0 1 4 5 2 3 6 7. Two consecutive quads then hold matching halves of the same groups of four.
+#pragma once
+
+#include <cstdint>
+
+namespace jaxint8 {
+
+struct Weights {
+  int64_t depth = 0;
+  int64_t columns = 0;  // With the padding between gates.
+  const float* floats = nullptr;  // Set for a product that stays in float, and then nothing below.
+
+  const int8_t* panels = nullptr;
+  int64_t panel_width = 0;
+  int64_t panel_bytes = 0;
+  const float* scales = nullptr;
+  const int32_t* sums = nullptr;
+  // The largest total of the weights of one sign: in a group of four, and in a column.
+  int64_t group_bound = 0;
+  int64_t column_bound = 0;
+};
+
+// What the call expects: `units` outputs for each of `gates` gates.
+struct WeightShape {
+  int64_t depth, units, gates;
+};
+
+Weights ViewInt8Weights(const int8_t* data, int64_t bytes, WeightShape shape, int64_t panel_width);
+Weights ViewFloatWeights(const float* data, int64_t count, WeightShape shape);
+
+}  // namespace jaxint8

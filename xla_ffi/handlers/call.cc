@@ -1,0 +1,118 @@
+#include "handlers/call.h"
+
+#include <algorithm>
+
+#include "base/require.h"
+#include "gemm/machine.h"
+
+namespace jaxint8 {
+namespace {
+
+using Type = ffi::DataType;
+
+template <typename Sizes>
+std::string Describe(const Sizes& sizes) {
+  std::string text;
+  for (const int64_t size : sizes) text += (text.empty() ? "" : ", ") + std::to_string(size);
+  return "[" + text + "]";
+}
+
+void* Checked(const ffi::AnyBuffer& buffer, const char* name, Type type, Dimensions shape,
+              bool optional) {
+  if (optional && buffer.element_count() == 0) return nullptr;
+  Require(buffer.element_type() == type, name, " must be ",
+          type == Type::F32 ? "float32" : "int32");
+  const auto sizes = buffer.dimensions();
+  if (!std::equal(sizes.begin(), sizes.end(), shape.begin(), shape.end())) {
+    Reject(name, " must have shape ", Describe(shape), ", but has ", Describe(sizes));
+  }
+  return buffer.untyped_data();
+}
+
+}  // namespace
+
+Call::Call(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
+           int32_t backend)
+    : pool_(pool), operands_(operands), results_(results), backend_(Backend{backend}) {
+  Require(backend_ >= Backend::kAuto && backend_ <= Backend::kNative, "unknown backend ", backend);
+  Require(ThisMachine().kernels,
+          "this CPU has no tuned kernels. Compile the program here, or with JAXINT8_BACKEND=xla.");
+}
+
+ffi::AnyBuffer Call::Next(const char* name) {
+  auto buffer = operands_.get<ffi::AnyBuffer>(next_++);
+  Require(buffer.has_value(), "the operand '", name, "' is missing");
+  return *buffer;
+}
+
+ffi::AnyBuffer Call::Operand(const char* name, size_t rank) {
+  const ffi::AnyBuffer buffer = Next(name);
+  Require(buffer.dimensions().size() == rank, name, " must have ", rank, " axes");
+  return buffer;
+}
+
+const float* Call::Floats(const char* name, Dimensions shape, bool optional) {
+  return static_cast<const float*>(Checked(Next(name), name, Type::F32, shape, optional));
+}
+
+const int32_t* Call::Ints(const char* name, Dimensions shape, bool optional) {
+  return static_cast<const int32_t*>(Checked(Next(name), name, Type::S32, shape, optional));
+}
+
+Rows Call::InputRows() {
+  const ffi::AnyBuffer x = Operand("x", 2);
+  Rows rows;
+  switch (x.element_type()) {
+    case Type::F32: rows.type = Rows::Type::kFloat; break;
+    case Type::U8: rows.type = Rows::Type::kUint8; break;
+    case Type::S8: rows.type = Rows::Type::kInt8; break;
+    default: Reject("x must be float32, uint8 or int8");
+  }
+  rows.data = x.untyped_data();
+  rows.count = x.dimensions()[0];
+  rows.stride = x.dimensions()[1];
+  rows.scales = Floats("the scales of x", {rows.count}, true);
+  rows.zero_points = Ints("the zero points of x", {rows.count}, true);
+  return rows;
+}
+
+Weights Call::PackedWeights(WeightShape shape) {
+  const ffi::AnyBuffer packed = Next("weights");
+  if (packed.element_type() == Type::F32) {
+    return ViewFloatWeights(static_cast<const float*>(packed.untyped_data()),
+                            packed.element_count(), shape);
+  }
+  Require(packed.element_type() == Type::S8, "the weights must be int8 or float32");
+  return ViewInt8Weights(static_cast<const int8_t*>(packed.untyped_data()), packed.element_count(),
+                         shape, ThisMachine().panel_width);
+}
+
+Product Call::ProductOperands(WeightShape shape) {
+  Product product{PackedWeights(shape)};
+  product.bias = Floats("the bias", {shape.gates * shape.units}, true);
+  product.range = Floats("the input range", {2}, true);
+  product.smoothing = Floats("the smoothing", {2, shape.depth}, true);
+  return product;
+}
+
+ffi::AnyBuffer Call::Result(size_t result) const {
+  auto buffer = results_.get<ffi::AnyBuffer>(result);
+  Require(buffer.has_value(), "result ", result, " is missing");
+  return **buffer;
+}
+
+int64_t Call::ResultSize(size_t result, size_t axis) const {
+  const auto sizes = Result(result).dimensions();
+  Require(axis < sizes.size(), "result ", result, " has too few axes");
+  return sizes[axis];
+}
+
+float* Call::FloatResult(size_t result, Dimensions shape) const {
+  return static_cast<float*>(Checked(Result(result), "a result", Type::F32, shape, false));
+}
+
+int32_t* Call::IntResult(size_t result, Dimensions shape) const {
+  return static_cast<int32_t*>(Checked(Result(result), "a result", Type::S32, shape, false));
+}
+
+}  // namespace jaxint8

@@ -1,0 +1,74 @@
+// One handler call: its operands, read in order and checked, and its thread pool.
+// An optional operand that is absent is passed as an empty array.
+#pragma once
+
+#include <cstdint>
+#include <initializer_list>
+#include <new>
+#include <string>
+
+#include "operators/product.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace jaxint8 {
+
+namespace ffi = xla::ffi;
+using Dimensions = std::initializer_list<int64_t>;
+
+class Call final : public Pool {
+ public:
+  Call(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
+       int32_t backend);
+
+  int Threads() override { return static_cast<int>(pool_.num_threads()); }
+  void Schedule(std::function<void()> work) override { pool_.Schedule(std::move(work)); }
+
+  Backend backend() const { return backend_; }
+
+  ffi::AnyBuffer Operand(const char* name, size_t rank);
+  const float* Floats(const char* name, Dimensions shape, bool optional = false);
+  const int32_t* Ints(const char* name, Dimensions shape, bool optional = false);
+  // x, then scales and zero points for an x that is already quantized.
+  Rows InputRows();
+  Weights PackedWeights(WeightShape shape);
+  // Weights, bias, range and smoothing.
+  Product ProductOperands(WeightShape shape);
+
+  int64_t ResultSize(size_t result, size_t axis) const;
+  float* FloatResult(size_t result, Dimensions shape) const;
+  int32_t* IntResult(size_t result, Dimensions shape) const;
+
+ private:
+  ffi::AnyBuffer Next(const char* name);
+  ffi::AnyBuffer Result(size_t result) const;
+
+  ffi::ThreadPool pool_;
+  ffi::RemainingArgs operands_;
+  ffi::RemainingRets results_;
+  Backend backend_;
+  size_t next_ = 0;
+};
+
+inline auto BindCall() {
+  return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().RemainingRets().Attr<int32_t>(
+      "backend");
+}
+
+// Adapts body(call, attributes...) to BindCall(). No exception may reach XLA.
+template <auto kBody, typename... Attributes>
+ffi::Error Guarded(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
+                   int32_t backend, Attributes... attributes) {
+  try {
+    Call call(pool, operands, results, backend);
+    kBody(call, attributes...);
+    return ffi::Error::Success();
+  } catch (const std::bad_alloc&) {
+    return {ffi::ErrorCode::kResourceExhausted, "jaxint8: out of memory. Use a smaller batch."};
+  } catch (const std::invalid_argument& error) {
+    return ffi::Error::InvalidArgument(std::string("jaxint8: ") + error.what());
+  } catch (const std::exception& error) {
+    return ffi::Error::Internal(std::string("jaxint8: ") + error.what());
+  }
+}
+
+}  // namespace jaxint8

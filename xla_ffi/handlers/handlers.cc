@@ -1,0 +1,104 @@
+#include "handlers/handlers.h"
+
+#include "base/require.h"
+#include "handlers/call.h"
+#include "operators/dense.h"
+#include "operators/heads.h"
+#include "operators/recurrent.h"
+
+namespace jaxint8 {
+namespace {
+
+Product DenseProduct(Call& call, const Rows& rows, int64_t columns) {
+  const Product product = call.ProductOperands({rows.stride, columns, 1});
+  Require(rows.type == Rows::Type::kFloat || !product.weights.floats,
+          "float weights need a float input");
+  return product;
+}
+
+void HandleMatmul(Call& call) {
+  const Rows rows = call.InputRows();
+  const int64_t columns = call.ResultSize(0, 1);
+  const Weights weights = call.PackedWeights({rows.stride, columns, 1});
+  Require(rows.type != Rows::Type::kFloat && !weights.floats, "matmul needs 8-bit operands");
+  Matmul(rows, weights, call.IntResult(0, {rows.count, columns}), call.backend(), call);
+}
+
+void HandleDense(Call& call, int32_t activation_code) {
+  const Activation activation{activation_code};
+  Require(activation >= Activation::kNone && activation <= Activation::kSilu,
+          "unknown activation ", activation_code);
+  const Rows rows = call.InputRows();
+  const int64_t columns = call.ResultSize(0, 1);
+  const Product product = DenseProduct(call, rows, columns);
+  const float* const residual = call.Floats("the residual", {rows.count, columns}, true);
+  Dense(rows, product, activation, residual, call.FloatResult(0, {rows.count, columns}),
+        call.backend(), call);
+}
+
+void HandleLogProb(Call& call, int32_t columns) {
+  const Rows rows = call.InputRows();
+  const Product product = DenseProduct(call, rows, columns);
+  const int32_t* const targets = call.Ints("the targets", {rows.count});
+  DenseLogProb(rows, product, targets, call.FloatResult(0, {rows.count}), call.backend(), call);
+}
+
+void HandleTopK(Call& call, int32_t columns) {
+  const Rows rows = call.InputRows();
+  const Product product = DenseProduct(call, rows, columns);
+  const int64_t k = call.ResultSize(0, 1);
+  Require(k >= 1 && k <= columns, "k must be between 1 and ", columns, ", but is ", k);
+  DenseTopK(rows, product, k, call.FloatResult(0, {rows.count, k}),
+            call.IntResult(1, {rows.count, k}), call.backend(), call);
+}
+
+// x and y are [batch, time, features]. With `time_major` they are laid out with time outermost.
+template <Cell kCell>
+void HandleRecurrent(Call& call, bool time_major, bool reverse, bool keep_order) {
+  const ffi::AnyBuffer x = call.Operand("x", 3);
+  Require(x.element_type() == ffi::DataType::F32, "x must be float32");
+  Recurrence r{};
+  r.cell = kCell;
+  r.batch = x.dimensions()[0];
+  r.steps = x.dimensions()[1];
+  r.units = call.ResultSize(0, 2);
+  r.time_major = time_major;
+  r.reverse = reverse;
+  r.keep_order = keep_order;
+  r.x = static_cast<const float*>(x.untyped_data());
+  r.lengths = call.Ints("the lengths", {r.batch}, true);
+  r.input = call.ProductOperands({x.dimensions()[2], r.units, GateCount(kCell)});
+  r.hidden = call.ProductOperands({r.units, r.units, GateCount(kCell)});
+  r.y = call.FloatResult(0, {r.batch, r.steps, r.units});
+  if (kCell == Cell::kLstm) {
+    r.initial_c = call.Floats("c", {r.batch, r.units});
+    r.final_c = call.FloatResult(1, {r.batch, r.units});
+  }
+  r.initial_h = call.Floats("h", {r.batch, r.units});
+  r.final_h = call.FloatResult(kCell == Cell::kLstm ? 2 : 1, {r.batch, r.units});
+  Recur(r, call.backend(), call);
+}
+
+auto BindRecurrent() {
+  return BindCall().Attr<bool>("time_major").Attr<bool>("reverse").Attr<bool>("keep_order");
+}
+
+void HandleThreads(Call& call) { *call.IntResult(0, {}) = call.Threads(); }
+
+}  // namespace
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxInt8Matmul, Guarded<HandleMatmul>, BindCall());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxInt8Dense, (Guarded<HandleDense, int32_t>),
+                              BindCall().Attr<int32_t>("activation"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxInt8LogProb, (Guarded<HandleLogProb, int32_t>),
+                              BindCall().Attr<int32_t>("columns"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxInt8TopK, (Guarded<HandleTopK, int32_t>),
+                              BindCall().Attr<int32_t>("columns"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxInt8Lstm,
+                              (Guarded<HandleRecurrent<Cell::kLstm>, bool, bool, bool>),
+                              BindRecurrent());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxInt8Gru, (Guarded<HandleRecurrent<Cell::kGru>, bool, bool, bool>),
+                              BindRecurrent());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxInt8Threads, Guarded<HandleThreads>, BindCall());
+
+}  // namespace jaxint8

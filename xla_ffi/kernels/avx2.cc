@@ -1,0 +1,121 @@
+// AVX2 with FMA: the vector type, and an INT8 tile for CPUs without VNNI.
+#include <immintrin.h>
+
+#include "kernels/kernels.h"
+
+namespace jaxint8 {
+namespace {
+
+constexpr int kLanes = 8;
+constexpr int kFloatTileVectors = 2;
+using Floats = float __attribute__((vector_size(32)));
+using Ints = int32_t __attribute__((vector_size(32)));
+using Bits = uint32_t __attribute__((vector_size(32)));
+
+inline __m256i FirstLanes(int64_t count) {
+  return (__m256i)(Ints{0, 1, 2, 3, 4, 5, 6, 7} < static_cast<int32_t>(count));
+}
+inline Floats Load(const float* from) { return _mm256_loadu_ps(from); }
+inline Floats LoadFirst(const float* from, int64_t count) {
+  return _mm256_maskload_ps(from, FirstLanes(count));
+}
+inline void Store(float* to, Floats x) { _mm256_storeu_ps(to, x); }
+inline void StoreFirst(float* to, Floats x, int64_t count) {
+  _mm256_maskstore_ps(to, FirstLanes(count), x);
+}
+inline Floats MulAdd(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+inline Floats Min(Floats a, Floats b) { return _mm256_min_ps(a, b); }
+inline Floats Max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+inline Ints Round(Floats x) { return (Ints)_mm256_cvtps_epi32(x); }
+inline bool Any(Ints x) { return !_mm256_testz_si256((__m256i)x, (__m256i)x); }
+
+template <typename Combine>
+inline float Reduce(Floats x, const Combine& combine) {
+  x = combine(x, _mm256_permute2f128_ps(x, x, 1));
+  x = combine(x, _mm256_permute_ps(x, 0x4e));
+  return combine(x, _mm256_permute_ps(x, 0xb1))[0];
+}
+inline float Largest(Floats x) { return Reduce(x, Max); }
+inline float Sum(Floats x) {
+  return Reduce(x, [](Floats a, Floats b) { return a + b; });
+}
+
+inline void StoreCodes(uint8_t* to, Ints codes) {
+  const __m256i spread = _mm256_shuffle_epi8(
+      (__m256i)codes, _mm256_setr_epi64x(0x80800c0880800400, 0, 0x0c08808004008080, 0));
+  _mm_storel_epi64(reinterpret_cast<__m128i*>(to),
+                   _mm256_castsi256_si128(spread) | _mm256_extracti128_si256(spread, 1));
+}
+
+#include "kernels/vector_kernels.h"
+
+// Eight steps of depth cost five instructions, not six: the two vpmaddubsw results hold halves of
+// the same groups of four weights, and headroom lets them be added before they are widened.
+template <int kRows, int kVectors, int kPanelWidth>
+void Int8Block(const Int8Tile& tile, int64_t row, int64_t column) {
+  constexpr int64_t kQuadBytes = 4 * kPanelWidth;
+  const int64_t depth = tile.depth;
+  const uint8_t* const codes = tile.codes + row * depth;
+  const int8_t* weights[kVectors];
+  for (int v = 0; v < kVectors; ++v) {
+    const int64_t at = column + v * kLanes;
+    weights[v] = tile.weights + at / kPanelWidth * tile.panel_bytes + at % kPanelWidth * 4;
+  }
+  const __m256i ones = _mm256_set1_epi16(1);
+  Ints sums[kRows][kVectors] = {};
+  for (int64_t k = 0; k < depth; k += 8) {
+    __m256i first[kVectors], second[kVectors];
+#pragma GCC unroll 4
+    for (int v = 0; v < kVectors; ++v) {
+      const int8_t* const quads = weights[v] + k * kPanelWidth;
+      first[v] = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(quads));
+      second[v] = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(quads + kQuadBytes));
+    }
+#pragma GCC unroll 4
+    for (int r = 0; r < kRows; ++r) {
+      const __m256i a = _mm256_set1_epi32(LoadFourCodes(codes + r * depth + k));
+      const __m256i b = _mm256_set1_epi32(LoadFourCodes(codes + r * depth + k + 4));
+#pragma GCC unroll 4
+      for (int v = 0; v < kVectors; ++v) {
+        const __m256i quads =
+            _mm256_add_epi16(_mm256_maddubs_epi16(a, first[v]), _mm256_maddubs_epi16(b, second[v]));
+        sums[r][v] += (Ints)_mm256_madd_epi16(quads, ones);
+        asm volatile("" : "+x"(sums[r][v]));  // Stops a reordering that spills registers.
+      }
+    }
+  }
+  float* const out = reinterpret_cast<float*>(tile.sums + row * tile.columns + column);
+  const int64_t stride = tile.columns;
+#pragma GCC unroll 4
+  for (int r = 0; r < kRows; ++r) {
+#pragma GCC unroll 4
+    for (int v = 0; v < kVectors; ++v) Store(out + r * stride + v * kLanes, (Floats)sums[r][v]);
+  }
+}
+
+// A strip of 16 columns stays in L1 while all the rows pass over it.
+template <int kPanelWidth>
+void MultiplyPanels(const Int8Tile& tile) {
+  int64_t column = 0;
+  if (tile.rows == 1) {
+    for (; column + 32 <= tile.columns; column += 32) Int8Block<1, 4, kPanelWidth>(tile, 0, column);
+  }
+  for (; column < tile.columns; column += 16) {
+    ForEachRowGroup<3>(tile.rows, [&](auto height, int64_t row) {
+      Int8Block<decltype(height)::value, 2, kPanelWidth>(tile, row, column);
+    });
+  }
+}
+
+void MultiplyInt8(const Int8Tile& tile) {
+  if (tile.panel_width == 8) return MultiplyPanels<8>(tile);
+  if (tile.panel_width == 16) return MultiplyPanels<16>(tile);
+  MultiplyPanels<64>(tile);
+}
+
+}  // namespace
+
+const Kernels kAvx2Kernels = {"avx2", Quantize,  MultiplyInt8, true,    MultiplyFloat,
+                              Finish, LstmGates, GruGates,     Maximum, SumExp};
+
+}  // namespace jaxint8

@@ -1,0 +1,102 @@
+// AVX-512 with VNNI: the vector type, and an INT8 tile over panels of 64 columns.
+
+// GCC 12 warns about the deliberately undefined operands inside its own intrinsics.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#if !defined(__clang__)
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
+#include <immintrin.h>
+#pragma GCC diagnostic pop
+
+#include "kernels/kernels.h"
+
+namespace jaxint8 {
+namespace {
+
+constexpr int kLanes = 16;
+constexpr int kFloatTileVectors = 4;
+using Floats = float __attribute__((vector_size(64)));
+using Ints = int32_t __attribute__((vector_size(64)));
+using Bits = uint32_t __attribute__((vector_size(64)));
+
+inline __mmask16 FirstLanes(int64_t count) { return (1u << count) - 1; }
+inline Floats Load(const float* from) { return _mm512_loadu_ps(from); }
+inline Floats LoadFirst(const float* from, int64_t count) {
+  return _mm512_maskz_loadu_ps(FirstLanes(count), from);
+}
+inline void Store(float* to, Floats x) { _mm512_storeu_ps(to, x); }
+inline void StoreFirst(float* to, Floats x, int64_t count) {
+  _mm512_mask_storeu_ps(to, FirstLanes(count), x);
+}
+inline Floats MulAdd(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+inline Floats Min(Floats a, Floats b) { return _mm512_min_ps(a, b); }
+inline Floats Max(Floats a, Floats b) { return _mm512_max_ps(a, b); }
+inline Ints Round(Floats x) { return (Ints)_mm512_cvtps_epi32(x); }
+inline bool Any(Ints x) { return _mm512_test_epi32_mask((__m512i)x, (__m512i)x) != 0; }
+inline float Largest(Floats x) { return _mm512_reduce_max_ps(x); }
+inline float Sum(Floats x) { return _mm512_reduce_add_ps(x); }
+
+inline void StoreCodes(uint8_t* to, Ints codes) {
+  const __m128i order = _mm_setr_epi8(0, 1, 4, 5, 2, 3, 6, 7, 8, 9, 12, 13, 10, 11, 14, 15);
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(to),
+                   _mm_shuffle_epi8(_mm512_cvtepi32_epi8((__m512i)codes), order));
+}
+
+#include "kernels/vector_kernels.h"
+
+constexpr int64_t kPanelWidth = 64;
+
+template <int kRows, int kVectors>
+void Int8Block(const Int8Tile& tile, int64_t row, int64_t column) {
+  // One row has too few accumulators to cover vpdpbusd's latency, so it keeps two sets.
+  constexpr int kSets = kRows == 1 ? 2 : 1;
+  const int64_t depth = tile.depth;
+  const uint8_t* const codes = tile.codes + row * depth;
+  const int8_t* weights = tile.weights + column / kPanelWidth * tile.panel_bytes;
+  Ints sums[kSets][kRows][kVectors] = {};
+  for (int64_t k = 0; k < depth; k += 4 * kSets) {
+#pragma GCC unroll 2
+    for (int set = 0; set < kSets; ++set, weights += 4 * kPanelWidth) {
+      __m512i quads[kVectors];
+#pragma GCC unroll 4
+      for (int v = 0; v < kVectors; ++v) quads[v] = _mm512_loadu_si512(weights + v * 64);
+#pragma GCC unroll 8
+      for (int r = 0; r < kRows; ++r) {
+        const __m512i a = _mm512_set1_epi32(LoadFourCodes(codes + r * depth + k + 4 * set));
+#pragma GCC unroll 4
+        for (int v = 0; v < kVectors; ++v) {
+          // With the intrinsic, GCC copies every accumulator in every iteration.
+          asm("vpdpbusd %2, %1, %0" : "+v"(sums[set][r][v]) : "v"(a), "v"(quads[v]));
+        }
+      }
+    }
+  }
+  int32_t* const out = tile.sums + row * tile.columns + column;
+  const int64_t stride = tile.columns;
+#pragma GCC unroll 8
+  for (int r = 0; r < kRows; ++r) {
+#pragma GCC unroll 4
+    for (int v = 0; v < kVectors; ++v) {
+      const Ints total = kSets == 1 ? sums[0][r][v] : sums[0][r][v] + sums[kSets - 1][r][v];
+      _mm512_storeu_si512(out + r * stride + v * kLanes, (__m512i)total);
+    }
+  }
+}
+
+void MultiplyInt8(const Int8Tile& tile) {
+  for (int64_t column = 0; column < tile.columns; column += kPanelWidth) {
+    WithConstant<4>(Least(tile.columns - column, kPanelWidth) / kLanes, [&](auto vectors) {
+      ForEachRowGroup<6>(tile.rows, [&](auto height, int64_t row) {
+        Int8Block<decltype(height)::value, decltype(vectors)::value>(tile, row, column);
+      });
+    });
+  }
+}
+
+}  // namespace
+
+const Kernels kAvx512Kernels = {"avx512_vnni", Quantize,  MultiplyInt8, false,   MultiplyFloat,
+                                Finish,        LstmGates, GruGates,     Maximum, SumExp};
+
+}  // namespace jaxint8

@@ -1,0 +1,49 @@
+// The epilogue of a product, run while its tile is still in cache.
+
+template <Activation kActivation>
+inline Floats Activate(Floats x) {
+  if constexpr (kActivation == Activation::kRelu) return Max(Floats{}, x);
+  if constexpr (kActivation == Activation::kGelu) return Gelu(x);
+  if constexpr (kActivation == Activation::kTanh) return Tanh(x);
+  if constexpr (kActivation == Activation::kSigmoid) return Sigmoid(x);
+  if constexpr (kActivation == Activation::kSilu) return x * Sigmoid(x);
+  return x;
+}
+
+// The job is copied so that stores cannot alias its fields.
+template <Activation kActivation>
+void FinishRows(const FinishJob job) {
+  for (int64_t row = 0; row < job.rows; ++row) {
+    const float* const sums = static_cast<const float*>(job.sums) + row * job.sums_stride;
+    const float* const residual = job.residual ? job.residual + row * job.out_stride : nullptr;
+    float* const out = job.out + row * job.out_stride;
+    const RowScale scale = job.row_scales ? job.row_scales[row] : RowScale{};
+    const Bits zero_point = (Bits)Splat(scale.zero_point);
+    ForEachVector(job.columns, [&](int64_t n, const auto& load) {
+      Floats y = Load(sums + n);
+      const Floats bias = job.bias ? load(job.bias + n) : Floats{};
+      if (job.row_scales) {
+        const Bits column_sums = (Bits)Load(reinterpret_cast<const float*>(job.column_sums + n));
+        const Ints centred = (Ints)((Bits)y - zero_point * column_sums);
+        y = MulAdd(__builtin_convertvector(centred, Floats) * Load(job.column_scales + n),
+                   Splat(scale.scale), bias);
+      } else {
+        y += bias;
+      }
+      y = Activate<kActivation>(y);
+      if (residual) y += load(residual + n);
+      n + kLanes <= job.columns ? Store(out + n, y) : StoreFirst(out + n, y, job.columns - n);
+    });
+  }
+}
+
+void Finish(const FinishJob& job) {
+  switch (job.activation) {
+    case Activation::kNone: return FinishRows<Activation::kNone>(job);
+    case Activation::kRelu: return FinishRows<Activation::kRelu>(job);
+    case Activation::kGelu: return FinishRows<Activation::kGelu>(job);
+    case Activation::kTanh: return FinishRows<Activation::kTanh>(job);
+    case Activation::kSigmoid: return FinishRows<Activation::kSigmoid>(job);
+    case Activation::kSilu: return FinishRows<Activation::kSilu>(job);
+  }
+}

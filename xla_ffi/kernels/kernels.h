@@ -1,0 +1,103 @@
+// The table of vector kernels that each instruction set fills in.
+//
+// Per-ISA sources include this header, so it holds plain data and no inline code: the linker
+// could otherwise keep an AVX2 copy of a shared function and crash older CPUs.
+#pragma once
+
+#include <cstdint>
+
+namespace jaxint8 {
+
+// Recurrent weights hold 16 units of one gate, then the same 16 units of the next gate.
+constexpr int64_t kGateUnits = 16;
+// Float weights are stored as [panel][depth][kFloatPanel].
+constexpr int64_t kFloatPanel = 64;
+// Quantized rows may be written this many bytes past their end.
+constexpr int64_t kRowSlack = 64;
+
+enum class Activation : int32_t { kNone, kRelu, kGelu, kTanh, kSigmoid, kSilu };
+
+// value = scale * (code - zero_point). The scale is NaN if the row held a NaN or an infinity.
+struct RowScale {
+  float scale;
+  int32_t zero_point;
+};
+
+// Codes are written in depth order 0 1 4 5 2 3 6 7, as the weights are: see gemm/weights.h.
+struct QuantizeJob {
+  const float* const* rows;
+  int64_t count;
+  int64_t depth;
+  const float* range;      // {low, high}, or null for each row's own.
+  const float* smoothing;  // Centres then factors, `depth` of each, or null.
+  uint8_t* codes;
+  int64_t stride;
+  RowScale* scales;
+};
+
+// sums[rows][columns] = codes[rows][depth] x weights. Both are dense. Depth is a multiple of 8
+// and columns of 16.
+struct Int8Tile {
+  const uint8_t* codes;
+  const int8_t* weights;  // The first panel.
+  int64_t panel_width;
+  int64_t panel_bytes;
+  int64_t rows, depth, columns;
+  int32_t* sums;
+};
+
+// The same in float. Columns is a multiple of kFloatPanel.
+struct FloatTile {
+  const float* inputs;
+  const float* weights;
+  int64_t rows, depth, columns;
+  float* sums;
+};
+
+// out = activation(dequantized sums + bias) + residual. `out` may be `sums`.
+struct FinishJob {
+  const void* sums;  // int32, or float when `row_scales` is null.
+  int64_t sums_stride;
+  int64_t rows, columns;
+  const RowScale* row_scales;
+  const float* column_scales;
+  const int32_t* column_sums;
+  const float* bias;  // Or null.
+  Activation activation;
+  const float* residual;  // Or null. It has the stride of `out`.
+  float* out;
+  int64_t out_stride;
+};
+
+// One step for `units` units of some rows. Both products are in gate order, biases included.
+struct GateJob {
+  const float* from_input;
+  int64_t input_stride;
+  const float* from_hidden;
+  int64_t hidden_stride;
+  int64_t rows, units;
+  const float* previous;  // h
+  float* next;            // h
+  float* cell;            // c, updated in place. LSTM only.
+  int64_t state_stride;
+};
+
+struct Kernels {
+  const char* name;
+  void (*quantize)(const QuantizeJob&);
+  void (*multiply_int8)(const Int8Tile&);
+  // Whether multiply_int8 adds four products in int16, and so needs weights with headroom.
+  bool needs_headroom;
+  void (*multiply_float)(const FloatTile&);
+  void (*finish)(const FinishJob&);
+  void (*lstm_gates)(const GateJob&);
+  void (*gru_gates)(const GateJob&);
+  // NaN if any value is.
+  float (*maximum)(const float* values, int64_t count);
+  float (*sum_exp)(const float* values, int64_t count, float shift);
+};
+
+extern const Kernels kAvx2Kernels;
+extern const Kernels kAvx512Kernels;
+
+}  // namespace jaxint8

@@ -1,0 +1,68 @@
+// Elementwise functions over the including file's `Floats`. NaN in gives NaN out.
+// Like every *.h beside it but kernels.h, this is included inside an ISA's unnamed namespace.
+
+inline Floats Splat(float value) { return value - Floats{}; }
+inline Ints Splat(int32_t value) { return value - Ints{}; }
+inline int64_t Least(int64_t a, int64_t b) { return a < b ? a : b; }
+
+// Min and Max return their second operand when either is NaN.
+inline Floats Clamp(Floats x, float low, float high) {
+  return Min(Splat(high), Max(Splat(low), x));
+}
+
+// 2^t = power * (1 + rest), for |t| <= 126. Keeping `rest` apart keeps tanh precise near zero.
+struct Exp2Parts {
+  Floats power, rest;
+};
+
+inline Exp2Parts SplitExp2(Floats t) {
+  // Adding this rounds t to an integer, and leaves the biased exponent in the low bits.
+  constexpr float kRounder = 12582912.0f + 127.0f;
+  const Floats shifted = t + kRounder;
+  const Floats r = t - (shifted - kRounder);
+  // Minimax fit of (2^r - 1) / r on [-0.5, 0.5].
+  Floats p = Splat(1.54035127e-04f);
+  p = MulAdd(p, r, Splat(1.33907359e-03f));
+  p = MulAdd(p, r, Splat(9.61823750e-03f));
+  p = MulAdd(p, r, Splat(5.55035743e-02f));
+  p = MulAdd(p, r, Splat(2.40226498e-01f));
+  p = MulAdd(p, r, Splat(6.93147188e-01f));
+  return {(Floats)((Bits)shifted << 23), p * r};
+}
+
+constexpr float kLog2E = 1.44269504f;
+
+// For x <= 0. Very negative inputs give 2^-126 rather than zero.
+inline Floats Exp(Floats x) {
+  const Exp2Parts e = SplitExp2(Max(Splat(-126.0f), x * kLog2E));
+  return MulAdd(e.power, e.rest, e.power);
+}
+
+inline Floats Sigmoid(Floats x) {
+  const Exp2Parts e = SplitExp2(Clamp(x * -kLog2E, -126.0f, 126.0f));
+  return 1.0f / MulAdd(e.power, e.rest, e.power + 1.0f);
+}
+
+inline Floats Tanh(Floats x) {
+  const Exp2Parts e = SplitExp2(Clamp(x * (2 * kLog2E), -60.0f, 60.0f));
+  const Floats exp_minus_one = MulAdd(e.power, e.rest, e.power - 1.0f);
+  return exp_minus_one / (exp_minus_one + 2.0f);
+}
+
+// jax.nn.gelu's default, the tanh form, written with (1 + tanh u) / 2 = sigmoid 2u.
+inline Floats Gelu(Floats x) {
+  constexpr float kLinear = 2 * 0.79788456f, kCubic = kLinear * 0.044715f;
+  return x * Sigmoid(x * MulAdd(x * x, Splat(kCubic), Splat(kLinear)));
+}
+
+// Calls body(offset, load) over [0, count). `load` reads a vector, with zeros past the end.
+template <typename Body>
+inline void ForEachVector(int64_t count, const Body& body) {
+  int64_t offset = 0;
+  for (; offset + kLanes <= count; offset += kLanes) {
+    body(offset, [](const float* from) { return Load(from); });
+  }
+  if (offset < count) {
+    body(offset, [=](const float* from) { return LoadFirst(from, count - offset); });
+  }
+}

@@ -1,0 +1,58 @@
+// Float rows to uint8. jaxint8/_numerics/activations.py does the same arithmetic, step for step.
+
+inline RowScale ScaleOfRange(float low, float high) {
+  low = low < 0 ? low : 0;
+  high = high > 0 ? high : 0;
+  // Halving first cannot overflow. The floor keeps the reciprocal finite.
+  float scale = (0.5f * high - 0.5f * low) * (2.0f / 255.0f);
+  scale = scale > 1e-36f ? scale : 1e-36f;
+  const float zero_point = __builtin_rintf(-low * (1.0f / scale));
+  return {scale, zero_point < 255.0f ? static_cast<int32_t>(zero_point) : 255};
+}
+
+template <bool kSmooth>
+void QuantizeRows(const QuantizeJob& job) {
+  const int64_t depth = job.depth;
+  const float* const smoothing = job.smoothing;
+  const auto read = [=](const float* row, int64_t k, const auto& load) {
+    if constexpr (kSmooth) {
+      return (load(row + k) - load(smoothing + k)) * load(smoothing + depth + k);
+    } else {
+      return load(row + k);
+    }
+  };
+  const RowScale fixed = job.range ? ScaleOfRange(job.range[0], job.range[1]) : RowScale{};
+  // A traced range cannot be checked beforehand, so a bad one shows as NaN.
+  const bool bad_range = job.range && !(job.range[1] * 0 >= job.range[0] * 0 &&  //
+                                        job.range[1] >= job.range[0]);
+
+  for (int64_t i = 0; i < job.count; ++i) {
+    const float* const row = job.rows[i];
+    RowScale scale = fixed;
+    if (!job.range) {
+      Floats low{}, high{};
+      ForEachVector(depth, [&](int64_t k, const auto& load) {
+        const Floats x = read(row, k, load);
+        low = Min(low, x);
+        high = Max(high, x);
+      });
+      scale = ScaleOfRange(-Largest(-low), Largest(high));
+    }
+    const Floats inverse = Splat(1.0f / scale.scale);
+    const Floats lowest = Splat(static_cast<float>(-scale.zero_point)), highest = lowest + 255.0f;
+    const Ints zero_point = Splat(scale.zero_point);
+    uint8_t* const codes = job.codes + i * job.stride;
+    Ints non_finite{};
+    ForEachVector(depth, [&](int64_t k, const auto& load) {
+      const Floats x = read(row, k, load);
+      non_finite |= (Ints)(x - x);
+      StoreCodes(codes + k, Round(Min(Max(x * inverse, lowest), highest)) + zero_point);
+    });
+    if (bad_range || Any(non_finite)) scale.scale = __builtin_nanf("");
+    job.scales[i] = scale;
+  }
+}
+
+void Quantize(const QuantizeJob& job) {
+  job.smoothing ? QuantizeRows<true>(job) : QuantizeRows<false>(job);
+}

@@ -1,0 +1,10 @@
+// Everything that is written once over an ISA's vector type. The order is that of dependency.
+// clang-format off
+#include "kernels/maths.h"
+#include "kernels/row_groups.h"
+#include "kernels/quantize.h"
+#include "kernels/float_tile.h"
+#include "kernels/finish.h"
+#include "kernels/gates.h"
+#include "kernels/softmax.h"
+// clang-format on

@@ -1,0 +1,62 @@
+// The Python extension. jaxint8/_runtime/_native.pyi describes it.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+
+#include <string>
+#include <utility>
+
+#include "gemm/machine.h"
+#include "gemm/select.h"
+#include "handlers/handlers.h"
+
+namespace jaxint8 {
+namespace {
+
+namespace nb = nanobind;
+
+nb::dict Handlers() {
+  const std::pair<const char*, XLA_FFI_Handler*> handlers[] = {
+      {"matmul", JaxInt8Matmul}, {"dense", JaxInt8Dense}, {"log_prob", JaxInt8LogProb},
+      {"top_k", JaxInt8TopK},    {"lstm", JaxInt8Lstm},   {"gru", JaxInt8Gru},
+      {"threads", JaxInt8Threads}};
+  nb::dict capsules;
+  for (const auto& [name, handler] : handlers) {
+    capsules[name] = nb::capsule(reinterpret_cast<void*>(handler));
+  }
+  return capsules;
+}
+
+std::string NativeIsa() { return ThisMachine().kernels ? ThisMachine().kernels->name : ""; }
+
+std::string OneDnnKernel() {
+  return ThisMachine().onednn ? ThisMachine().onednn->implementation : "";
+}
+
+bool UsesOneDnn(int32_t backend, int64_t rows, int64_t depth, int64_t columns, int threads) {
+  if (!ThisMachine().kernels || depth < 1 || columns < 1) return false;
+  const ProductShape shape{rows, depth, columns};
+  return ChooseTiling(Backend{backend}, shape, 64, ChooseThreads(shape, 1, threads)).engine ==
+         Engine::kOneDnn;
+}
+
+std::pair<int64_t, int64_t> PrimitiveCounts() {
+  const onednn::CacheCounts counts = onednn::CountPrimitives();
+  return {counts.held, counts.built};
+}
+
+}  // namespace
+}  // namespace jaxint8
+
+NB_MODULE(_native, module) {
+  using namespace jaxint8;
+  module.attr("FFI_VERSION") = nb::make_tuple(XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR);
+  module.def("handlers", Handlers);
+  module.def("native_isa", NativeIsa);
+  module.def("onednn_kernel", OneDnnKernel);
+  module.def("onednn_version", onednn::Version);
+  module.def("panel_width", [] { return ThisMachine().panel_width; });
+  module.def("uses_onednn", UsesOneDnn);
+  module.def("primitive_counts", PrimitiveCounts);
+  module.def("peak_multiply_adds", MeasurePeak);
+}

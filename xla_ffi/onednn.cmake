@@ -1,0 +1,43 @@
+# Links oneDNN into `core`, or the stand-in where there is none.
+set(onednn_include "")
+set(onednn_library "")
+
+if(JAXINT8_ONEDNN STREQUAL "wheel")
+  # No run path is recorded: at run time Python finds the wheel's library and loads it first.
+  set(locate "import importlib.metadata as m; print(next(f for f in m.files('@wheel@') if f.name == '@file@').locate().resolve()@suffix@)")
+  set(wheel onednn-devel-cpu-gomp)
+  set(file dnnl.hpp)
+  set(suffix ".as_posix().rpartition('/include/')[0] + '/include'")
+  string(CONFIGURE "${locate}" code @ONLY)
+  ask_python(onednn_include "${code}")
+  set(wheel onednn-cpu-gomp)
+  set(file libdnnl.so.3)
+  set(suffix "")
+  string(CONFIGURE "${locate}" code @ONLY)
+  ask_python(onednn_library "${code}")
+elseif(NOT JAXINT8_ONEDNN STREQUAL "none")
+  unset(found_include CACHE)
+  unset(found_library CACHE)
+  find_path(found_include oneapi/dnnl/dnnl.hpp PATHS "${JAXINT8_ONEDNN}/include"
+            NO_DEFAULT_PATH REQUIRED)
+  find_library(found_library dnnl PATHS "${JAXINT8_ONEDNN}"
+               PATH_SUFFIXES lib lib64 "lib/${CMAKE_LIBRARY_ARCHITECTURE}" NO_DEFAULT_PATH REQUIRED)
+  set(onednn_include "${found_include}")
+  set(onednn_library "${found_library}")
+  get_filename_component(onednn_folder "${onednn_library}" DIRECTORY)
+  set_target_properties(_native PROPERTIES INSTALL_RPATH "${onednn_folder}")
+  # Tells Python not to load the wheel's library in place of this one.
+  file(WRITE "${CMAKE_CURRENT_BINARY_DIR}/external_onednn" "${onednn_library}\n")
+  install(FILES "${CMAKE_CURRENT_BINARY_DIR}/external_onednn" DESTINATION jaxint8/_runtime)
+endif()
+
+find_package(OpenMP COMPONENTS CXX)
+if(onednn_include AND onednn_library AND OpenMP_CXX_FOUND)
+  message(STATUS "jaxint8: oneDNN from ${onednn_library}")
+  target_sources(core PRIVATE gemm/onednn.cc gemm/onednn_primitive.cc)
+  target_include_directories(core SYSTEM PRIVATE "${onednn_include}")
+  target_link_libraries(core PRIVATE "${onednn_library}" OpenMP::OpenMP_CXX)
+else()
+  message(STATUS "jaxint8: building without oneDNN")
+  target_sources(core PRIVATE gemm/onednn_absent.cc)
+endif()
