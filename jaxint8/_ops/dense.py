@@ -41,7 +41,9 @@ class Matmul:
     def native(self, rows: Array, shared: Products, backend: str) -> Array:
         (product,) = shared
         operands = [rows, None, None, Shared(native_operands(product)[0])]
-        return custom_call("matmul", operands, [Result(product.weights.shape[1:], np.int32)], backend)[0]
+        return custom_call(
+            "matmul", operands, [Result(product.weights.shape[1:], np.int32)], backend
+        )[0]
 
     def reference(self, rows: Array, shared: Products, differentiable: bool) -> Array:
         return integer_product(rows, 0, shared[0].weights)

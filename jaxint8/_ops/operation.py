@@ -69,10 +69,15 @@ def _fold_into_rows(call: Any, size: int, mapped: Any, rows: Any, shared: Produc
         leaves, structure = jax.tree.flatten(shared)
 
         def one(sliced: tuple[Any, list[Any]]) -> Any:
-            own = [whole if part is None else part for whole, part in zip(leaves, sliced[1], strict=True)]
+            own = [
+                whole if part is None else part
+                for whole, part in zip(leaves, sliced[1], strict=True)
+            ]
             return call(sliced[0], structure.unflatten(own))
 
-        out = jax.lax.map(one, (rows, [x if f else None for x, f in zip(leaves, flags, strict=True)]))
+        out = jax.lax.map(
+            one, (rows, [x if f else None for x, f in zip(leaves, flags, strict=True)])
+        )
     else:
         count = jax.tree.leaves(rows)[0].shape[1]
         out = call(jax.tree.map(lambda x: x.reshape(size * count, *x.shape[2:]), rows), shared)

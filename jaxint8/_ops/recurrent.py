@@ -108,7 +108,10 @@ def apply_recurrence(
     elif is_lstm != (isinstance(carry, tuple | list) and len(carry) == 2):
         raise TypeError(f"The carry must be {'a (c, h) pair' if is_lstm else 'the array h'}.")
     else:
-        parts = [checks.float_array("The carry", part, (*batch, units)) for part in (carry if is_lstm else [carry])]
+        parts = [
+            checks.float_array("The carry", part, (*batch, units))
+            for part in (carry if is_lstm else [carry])
+        ]
         state = [jnp.asarray(part, np.float32).reshape(rows, units) for part in parts]
     if seq_lengths is not None:
         seq_lengths = checks.int32("seq_lengths", seq_lengths, tuple(batch)).reshape(rows)

@@ -1,0 +1,141 @@
+"""Accuracy, size and speed of real models at default options, on data that calibration did not see.
+
+    python -m benchmarks.accuracy [--models DIR] [--data DIR] [--only NAME] [--observers]
+
+`--models` is a folder of further `NAME.py` files, each with a `load()` like those in
+examples/models. `--data` is a folder with `stsb-en-dev.csv` and `wikitext2.test.txt`.
+"""
+
+import argparse
+import functools
+import importlib
+import runpy
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+
+import jaxint8
+from benchmarks.timing import race
+from examples.models import Example
+
+
+def _example(name: str, *arguments: Any) -> Example:
+    return importlib.import_module(f"examples.models.{name}").load(*arguments)
+
+
+def find_models(models: Path | None, data: Path | None) -> dict[str, Callable[[], Example]]:
+    found: dict[str, Callable[[], Example]] = {}
+    for file in sorted(models.glob("*.py")) if models else ():
+        found[file.stem] = functools.partial(
+            lambda f: Example(*runpy.run_path(f)["load"]()), str(file)
+        )
+    found["pydoc_lm"] = functools.partial(_example, "pydoc_lm")
+    found["g2p"] = functools.partial(_example, "g2p")
+    found["gpt2"] = functools.partial(_example, "gpt2", data and data / "wikitext2.test.txt")
+    if data:
+        found["minilm"] = functools.partial(_example, "minilm", data / "stsb-en-dev.csv")
+    return found
+
+
+def jitted(model: Any, variables: Any) -> Callable[[Any], Any]:
+    if variables is None:
+        graph, variables = nnx.split(model)
+        call = jax.jit(lambda state, *args: nnx.merge(graph, state)(*args))
+    else:
+        call = jax.jit(model.apply)
+    return lambda batch: call(variables, *(batch if isinstance(batch, tuple) else (batch,)))
+
+
+def quantized(example: Example, **options: Any) -> tuple[Any, Any]:
+    result = jaxint8.quantize(
+        example.model, example.variables, data=example.calibration_batches, **options
+    )
+    return (result, None) if example.variables is None else result
+
+
+def scores(example: Example, outputs: list[Any]) -> str:
+    return ", ".join(f"{name} {value:.4f}" for name, value in example.metric_fn(outputs).items())
+
+
+def mean_cosine(expected: list[Any], actual: list[Any]) -> float:
+    def cosines(a: np.ndarray, b: np.ndarray) -> float:
+        return np.mean((a * b).sum(-1) / np.linalg.norm(a, axis=-1) / np.linalg.norm(b, axis=-1))
+
+    return float(
+        np.mean(
+            [cosines(np.asarray(a), np.asarray(b)) for a, b in zip(expected, actual, strict=True)]
+        )
+    )
+
+
+def measure(example: Example, show_report: bool) -> None:
+    start = time.perf_counter()
+    qmodel, qvariables = quantized(example)
+    took = time.perf_counter() - start
+    runs = {"float": jitted(example.model, example.variables), "int8": jitted(qmodel, qvariables)}
+    outputs = {name: [run(batch) for batch in example.eval_batches] for name, run in runs.items()}
+    for name in runs:
+        print(f"  {name:<6}{scores(example, outputs[name])}")
+    if outputs["float"][0].dtype == np.float32:
+        print(f"  mean cosine {mean_cosine(outputs['float'], outputs['int8']):.5f}")
+
+    # Batches from across the set, as their shapes may differ.
+    batches = jax.device_put(example.eval_batches[:: -(-len(example.eval_batches) // 4)])
+    seconds = race(
+        {name: functools.partial(_run_all, run, batches) for name, run in runs.items()}, 6
+    )
+    report = jaxint8.report(qmodel)
+    print(
+        f"  {seconds['float'] / seconds['int8']:.2f}x faster, {report.bytes / report.float_bytes:.3f} "
+        f"of the size, {report.int8_share:.1%} in INT8, output error {report.output_error:.4f}, "
+        f"quantized in {took:.1f} s"
+    )
+    if show_report:
+        print(report)
+
+
+def _run_all(run: Callable[[Any], Any], batches: list[Any]) -> None:
+    for batch in batches:
+        jax.block_until_ready(run(batch))
+
+
+def compare_observers(example: Example) -> None:
+    """With static ranges, no remedies and no guard, so that only the observer matters."""
+    observers = jaxint8.observers
+    for observer in (observers.MinMax, observers.Percentile, observers.Entropy, observers.MSE):
+        options = {"activations": "static", "remedies": False, "tolerance": None}
+        run = jitted(*quantized(example, observer=observer(), **options))
+        print(f"  {observer.__name__:<11}{scores(example, list(map(run, example.eval_batches)))}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("--models", type=Path)
+    parser.add_argument("--data", type=Path)
+    parser.add_argument("--only", help="comma-separated model names")
+    parser.add_argument("--observers", action="store_true", help="compare the observers instead")
+    parser.add_argument("--report", action="store_true", help="print each model's report")
+    arguments = parser.parse_args()
+    models = find_models(arguments.models, arguments.data)
+    names = arguments.only.split(",") if arguments.only else list(models)
+    if unknown := set(names) - set(models):
+        parser.error(f"unknown models {sorted(unknown)}: there are {', '.join(models)}")
+    print(jaxint8.info())
+    for name in names:
+        print(f"\n{name}", flush=True)
+        example = models[name]()
+        if arguments.observers:
+            compare_observers(example)
+        else:
+            measure(example, arguments.report)
+
+
+if __name__ == "__main__":
+    main()

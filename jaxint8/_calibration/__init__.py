@@ -1,0 +1,1 @@
+"""Watching a model run, and deciding how each product is quantized."""

@@ -1,0 +1,17 @@
+"""The range that clips a fixed share of the values."""
+
+from jaxint8._calibration.observers.from_histogram import FromHistogram
+
+
+class Percentile(FromHistogram):
+    """From the `100 - percentile`th value to the `percentile`th."""
+
+    def __init__(self, percentile: float = 99.99) -> None:
+        if not 50 < percentile <= 100:
+            raise ValueError(f"percentile must be above 50 and at most 100, but is {percentile}.")
+        super().__init__()
+        self.percentile = percentile
+
+    def _choose(self, low: float, high: float) -> tuple[float, float]:
+        fraction = self.percentile / 100
+        return self._histogram.quantile(1 - fraction), self._histogram.quantile(fraction)

@@ -1,0 +1,153 @@
+"""How far a model's outputs moved, measured so that nothing large can hide it.
+
+Each output array is judged alone, and the worst decides. Integer outputs count the share of their
+elements that differ. Float outputs take the largest of several relative errors: see `_views`.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+_MOST_VALUES = 1 << 19  # Of each output of each batch. Whole rows are sampled beyond it.
+_FEWEST_FOR_A_MEAN = 8
+_NOISE = 1e-5  # A spread below this share of the values is float32's own rounding.
+
+
+class Output(NamedTuple):
+    rows: np.ndarray  # [rows, last axis]
+    items: np.ndarray  # For each row, its index on the first axis.
+    item_count: int
+
+
+Outputs = list[Output]
+
+
+def summarise(tree: Any) -> Outputs:
+    """A bounded copy of one batch's outputs."""
+    outputs = []
+    for leaf in jax.tree.leaves(tree):
+        if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+            continue
+        array = np.asarray(leaf)
+        if np.iscomplexobj(array):
+            array = np.concatenate([np.atleast_1d(array.real), np.atleast_1d(array.imag)], -1)
+        is_float = jnp.issubdtype(array.dtype, jnp.floating)
+        width = array.shape[-1] if array.ndim > 1 else 1
+        rows = array.reshape(array.size // max(width, 1), width)
+        taken = np.arange(len(rows))
+        if is_float and rows.size > _MOST_VALUES:
+            taken = np.random.default_rng(0).permutation(taken)[: max(_MOST_VALUES // width, 16)]
+        item_count = len(array) if array.ndim else 1
+        items = taken * item_count // max(len(rows), 1)
+        outputs.append(
+            Output(rows[taken].astype(np.float32 if is_float else np.int64), items, item_count)
+        )
+    return outputs
+
+
+def _ratios(
+    errors: np.ndarray, values: np.ndarray, raw: np.ndarray, axis: int | None
+) -> np.ndarray:
+    """Relative errors along an axis, leaving out what has no spread to be relative to."""
+    error, size, whole = (np.atleast_1d(np.square(a).sum(axis)) for a in (errors, values, raw))
+    usable = size > _NOISE**2 * whole
+    return np.sqrt(error[usable] / size[usable])
+
+
+def _typical(ratios: np.ndarray) -> float:
+    """The worst of a few, and the median of many, some of which are nearly constant."""
+    if len(ratios) <= _FEWEST_FOR_A_MEAN:
+        return float(ratios.max(initial=0))
+    return float(np.median(ratios))
+
+
+def _views(values: np.ndarray, errors: np.ndarray) -> Iterator[float]:
+    def centred(array: np.ndarray, *axes: int) -> np.ndarray:
+        for axis in axes:
+            array = array - array.mean(axis, keepdims=True)
+        return array
+
+    def view(axes: Sequence[int], along: int | None) -> float:
+        return _typical(_ratios(centred(errors, *axes), centred(values, *axes), values, along))
+
+    rows, columns = values.shape
+    axes = [axis for axis, enough in enumerate((rows >= _FEWEST_FOR_A_MEAN, columns > 1)) if enough]
+    yield view((), None) if values.any() else float(errors.any())
+    yield view(axes, None)  # Without the offsets of rows and of columns.
+    if 0 in axes:
+        yield view([0], 0)  # Each column against its own spread.
+    if min(rows, columns) > _FEWEST_FOR_A_MEAN:
+        yield view([1], 1)  # Each row against its own spread.
+
+
+def _float_error(expected: np.ndarray, actual: np.ndarray) -> float:
+    if not expected.size:
+        return 0.0
+    finite = np.isfinite(expected)
+    if not np.isfinite(actual[finite]).all():
+        return math.inf
+    values = np.where(finite, expected, 0).astype(np.float64)
+    errors = np.where(finite, actual, 0) - values
+    # Masked logits, such as -1e9, pass through unchanged and say nothing about the rest.
+    moved = errors != 0
+    if moved.any():
+        masked = ~finite | (~moved & (np.abs(values) > 100 * np.abs(values[moved]).max()))
+        if masked.any():
+            kept = np.maximum((~masked).sum(1, keepdims=True), 1)
+            values = np.where(
+                masked, np.where(masked, 0, values).sum(1, keepdims=True) / kept, values
+            )
+    return max(_views(values, errors))
+
+
+def _paired(
+    expected: Sequence[Outputs], actual: Sequence[Outputs]
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """The rows of each output, over all batches."""
+    groups: dict[Any, list[tuple[np.ndarray, np.ndarray]]] = {}
+    for wanted, found in zip(expected, actual, strict=True):
+        pairs = list(zip(wanted, found, strict=True))
+        # Once a decoder picks another token, its later logits are for another sequence.
+        diverged: dict[int, list[int]] = {}
+        for a, b in pairs:
+            if a.rows.dtype == np.int64 and a.item_count > 1:
+                diverged.setdefault(a.item_count, []).extend(a.items[(a.rows != b.rows).any(1)])
+        for position, (a, b) in enumerate(pairs):
+            if a.rows.dtype == np.int64:
+                key, pair = (position, 0), (a.rows.ravel(), b.rows.ravel())
+            else:
+                kept = ~np.isin(a.items, diverged.get(a.item_count, []))
+                kept |= kept.mean() < 0.5 if kept.size else False
+                key, pair = (position, a.rows.shape[1]), (a.rows[kept], b.rows[kept])
+            groups.setdefault(key, []).append(pair)
+    for group in groups.values():
+        yield np.concatenate([a for a, _ in group]), np.concatenate([b for _, b in group])
+
+
+def output_error(expected: Sequence[Outputs], actual: Sequence[Outputs]) -> float:
+    return max(
+        (
+            float((a != b).sum() / max(a.size, 1)) if a.dtype == np.int64 else _float_error(a, b)
+            for a, b in _paired(expected, actual)
+        ),
+        default=0.0,
+    )
+
+
+def mean_cosine(expected: Sequence[Outputs], actual: Sequence[Outputs]) -> float | None:
+    """Between corresponding rows, of the worst float output."""
+    cosines = []
+    for pair in _paired(expected, actual):
+        if pair[0].dtype != np.int64 and pair[0].size:
+            a, b = (np.where(np.isfinite(pair[0]), rows, 0).astype(np.float64) for rows in pair)
+            a, b = (a.T, b.T) if a.shape[1] == 1 else (a, b)
+            norms = np.linalg.norm(a, axis=1) * np.linalg.norm(b, axis=1)
+            same = (a == b).all(1)
+            cosines.append(
+                float(np.where(same, 1, (a * b).sum(1) / np.maximum(norms, 1e-300)).mean())
+            )
+    return min(cosines, default=None)

@@ -1,0 +1,211 @@
+"""`quantize`."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from jaxint8._calibration import record
+from jaxint8._calibration.calibrate import calibrate, float_host, method_name, nothing_to_quantize
+from jaxint8._calibration.calibration import Calibration, input_names
+from jaxint8._calibration.guard import Guard, by_layer
+from jaxint8._calibration.judge import Judge, Metric, check_goal
+from jaxint8._calibration.observers.protocol import Observer
+from jaxint8._calibration.plan import Options, ProductPlan, plan_product
+from jaxint8._calibration.probe import float_reference, survey_model
+from jaxint8._calibration.progress import track
+from jaxint8._calibration.rules import Rule, as_rules, check_activations, check_all_match, rule_for
+from jaxint8._calibration.runner import Candidate, Runner
+from jaxint8._layers import stacks
+from jaxint8._layers.kind import LayerSpec
+from jaxint8._layers.layer import to_state
+from jaxint8._models.host import Host, States, Survey
+from jaxint8._runtime.backend import active_backend
+from jaxint8._runtime.warning import warn
+
+_MUCH_OF_THE_WORK = 1 / 3
+# Below this many multiply-adds in a batch, a call's time is JAX's dispatch.
+_LEAST_WORK = 20_000
+
+
+def quantize(
+    model: Any,
+    variables: Any = None,
+    *,
+    data: Any = None,
+    calibration: Calibration | None = None,
+    max_batches: int | None = None,
+    method: Any = None,
+    activations: str = "auto",
+    observer: Observer | None = None,
+    rules: Sequence[Rule] | None = None,
+    remedies: bool = True,
+    tolerance: float | None = 0.1,
+    metric: Metric | None = None,
+    max_drop: float | None = None,
+    progress: bool | None = None,
+) -> Any:
+    """Quantizes a Flax model's dense, LSTM and GRU layers. The model passed in is not changed.
+
+    Args:
+        model: A linen or NNX module.
+        variables: A linen model's variables. NNX models take none.
+        data: An iterable of batches, read once. A batch is an array, a tuple or list of positional
+            arguments, or a dict of keyword arguments. A bare array is one batch.
+        calibration: The result of `calibrate`, in place of `data`.
+        max_batches: Read no more batches than this.
+        method: The method to run, as in linen's `apply`.
+        activations: "static" for calibrated ranges, "dynamic" for each row's own range, or "auto"
+            to choose for each input by measured error.
+        observer: Chooses the static ranges. `observers.MinMax()` by default.
+        rules: Exceptions for some layers. See `Rule`.
+        remedies: Apply smoothing and bias correction where they measurably help.
+        tolerance: The largest relative error of the model's outputs. Products move to safer forms
+            until it is met. None quantizes every supported layer whatever the error.
+        metric: `metric(predict) -> score`, where higher is better and `predict` takes the
+            arguments of the model's call. It replaces `tolerance`.
+        max_drop: How far the score may fall below the float model's.
+        progress: Show progress bars. By default, in a terminal or a notebook.
+
+    Returns:
+        `(qmodel, qvariables)` for linen, and `qmodel` for NNX. `report(qmodel)` says what was done.
+    """
+    check_activations(activations)
+    check_goal(tolerance, metric, max_drop)
+    rules, backend = as_rules(rules), active_backend()
+    if calibration is None:
+        if data is None:
+            raise ValueError("quantize needs data=batches, or calibration= from jaxint8.calibrate.")
+        settings = {"max_batches": max_batches, "observer": observer, "progress": progress}
+        calibration = calibrate(model, variables, data=data, method=method, **settings)  # type: ignore[arg-type]
+    elif not isinstance(calibration, Calibration):
+        raise TypeError("calibration must come from jaxint8.calibrate or Calibration.load.")
+    elif any(option is not None for option in (data, observer, max_batches)):
+        raise ValueError("With a calibration, pass data, observer and max_batches to calibrate.")
+    method = calibration._method if method is None else method_name(model, method)
+    if method is False:
+        raise ValueError("This calibration ran a function that was not saved. Pass it as method.")
+
+    host = float_host(model, variables)
+    survey = _calibrated_layers(host, method, calibration)
+    leftovers = record.float_leftovers(host, set(survey.layers), survey.refused)
+    options = Options(activations, remedies, guarded=tolerance is not None or metric is not None)
+    check_all_match(
+        rules,
+        [(path, name) for path, spec in survey.layers.items() for name in spec.kind.inputs]
+        + [(path, None) for path in leftovers],
+    )
+    plans = [
+        plan_product(spec, index, matrices, calibration, options, rule_for(rules, spec.path, name))
+        for spec in track(survey.layers.values(), "Choosing forms", progress)
+        for index, (name, matrices) in enumerate(
+            zip(spec.kind.inputs, stacks.float_matrices(spec, host.float_params(spec)), strict=True)
+        )
+    ]
+    if all(plan.skipped for plan in plans):
+        raise nothing_to_quantize(host, {plan.spec.name: str(plan.reason) for plan in plans})
+
+    judge = Judge(
+        float_reference(host, survey, method), calibration._sample, tolerance, metric, max_drop
+    )
+    specs, states, candidate = _settle(host, survey, method, plans, judge, progress)
+
+    workload = calibration._workload
+    total = workload.other_multiply_adds + sum(plan.multiply_adds for plan in plans)
+    in_int8 = sum(plan.multiply_adds for plan in plans if plan.form.mode != "float")
+    float_bytes = record.size_of(host.variables)
+    replaced = record.size_of([host.float_params(spec) for spec in specs])
+    account = {
+        "layers": [record.product_row(plan, calibration, plan.spec in specs) for plan in plans]
+        + list(leftovers.values()),
+        "int8_share": in_int8 / total,
+        "float_bytes": float_bytes,
+        "bytes": float_bytes - replaced + record.size_of(states),
+        "output_error": judge.error(candidate),
+        "tolerance": None if metric else judge.limit and float(judge.limit),
+        "float_score": judge.float_score,
+        "score": judge.score(candidate),
+        "call": record.replayable_call(host, specs, calibration, method),
+    }
+    if options.guarded:
+        unskipped = total - sum(plan.multiply_adds for plan in plans if plan.skipped)
+        _warn_about_speed(in_int8 / unskipped, in_int8 / workload.batches, backend)
+    return host.build(specs, states, json.dumps(account))
+
+
+def _calibrated_layers(host: Host, method: Any, calibration: Calibration) -> Survey:
+    """The layers that the calibration covers, in the order that they ran."""
+    survey = survey_model(host, method, calibration._sample[0])
+    names = set()
+    for spec in list(survey.layers.values()):
+        inputs = {
+            name: shape[0]
+            for index, shape in enumerate(spec.shapes)
+            for name in input_names(spec, index)
+        }
+        seen = {
+            name: len(calibration._statistics[name].lows) for name in inputs if name in calibration
+        }
+        names |= {name for name in seen if seen[name] == inputs[name]}
+        if seen != inputs:
+            idle = (
+                "it is only looked up"
+                if spec.kind.looks_up_weights
+                else "calibration did not run it"
+            )
+            survey.refuse(
+                spec.path, spec.kind.name, calibration._workload.refused.get(spec.name, idle)
+            )
+    if strangers := [name for name in calibration if name not in names]:
+        raise ValueError(
+            f"This calibration is for another model: {host.model_name} has no input "
+            f"{strangers[0]!r} of that size. Calibrate this model."
+        )
+    order = list(calibration._workload.rows)
+    survey.layers = dict(sorted(survey.layers.items(), key=lambda item: order.index(item[1].name)))
+    return survey
+
+
+def _settle(
+    host: Host,
+    survey: Survey,
+    method: Any,
+    plans: Sequence[ProductPlan],
+    judge: Judge,
+    progress: bool | None,
+) -> tuple[list[LayerSpec], States, Candidate]:
+    """Runs the guard, if need be, until the model that will be returned meets the limit."""
+    guard = None
+    # The search's model differs from the final one by float rounding, so it may need a margin.
+    for margin in (1.0, 0.9, 0.5, 0.0, None):
+        layers = {
+            spec: own
+            for spec, own in by_layer(plans).items()
+            if spec.path in survey.on_the_fly or any(plan.form.mode != "float" for plan in own)
+        }
+        states = {
+            spec.name: to_state(spec.kind, tuple(plan.form.product for plan in own))
+            for spec, own in layers.items()
+        }
+        candidate = Candidate(Runner(host, list(layers), method), states)
+        if judge.limit is None or judge.loss(candidate) <= judge.limit:
+            break
+        if margin is None:
+            warn(f"No choice of layers meets {judge.goal}. Check that the model is deterministic.")
+            break
+        guard = guard or Guard(host, method, plans, judge, progress)
+        guard.tighten(margin * judge.limit)
+    return list(layers), states, candidate
+
+
+def _warn_about_speed(int8_share: float, int8_work: float, backend: str) -> None:
+    if 1 - int8_share > _MUCH_OF_THE_WORK:
+        warn(
+            f"{1 - int8_share:.0%} of the model's multiply-adds stay in float, so INT8 gains "
+            "little. jaxint8.report(qmodel) gives the reason for each layer."
+        )
+    elif backend == "xla":
+        warn(
+            "On a CPU, the 'xla' backend may not be faster than float32. Time it with jaxint8.compare."
+        )
+    elif int8_work < _LEAST_WORK:
+        warn("These layers and batches are so small that INT8 will not be faster than float32.")

@@ -1,0 +1,76 @@
+"""The account of a quantization that travels with the model, as plain data."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxint8._calibration.calibration import Calibration, input_names
+from jaxint8._calibration.plan import ProductPlan
+from jaxint8._files import trees
+from jaxint8._layers.kind import LayerSpec, Path, path_name
+from jaxint8._models.host import Host, abstract
+
+_UNKNOWN = "not a supported layer, or calibration did not run it"
+
+
+def size_of(tree: Any) -> int:
+    return sum(getattr(leaf, "nbytes", 0) for leaf in jax.tree.leaves(tree))
+
+
+def _owner(path: Path, layers: Any) -> Path | None:
+    return next((path[:depth] for depth in range(len(path)) if path[:depth] in layers), None)
+
+
+def float_leftovers(
+    host: Host, planned: set[Path], refused: Mapping[Path, tuple[str, str]]
+) -> dict[Path, dict[str, Any]]:
+    """A row for each layer that was refused, and for each other matrix of weights."""
+    rows: dict[Path, dict[str, Any]] = {}
+    for path, array in host.arrays().items():
+        owner = _owner(path, refused)
+        is_matrix = jnp.ndim(array) > 1 and jnp.issubdtype(array.dtype, jnp.floating)
+        if _owner(path, planned) is None and (owner is not None or is_matrix):
+            kind, reason = ("other", _UNKNOWN) if owner is None else refused[owner]
+            key = path if owner is None else owner
+            blank = {"name": path_name(key), "kind": kind, "mode": "float", "reason": reason}
+            row = rows.setdefault(key, blank | {"bytes": 0})
+            row["bytes"] += size_of(array)
+    return rows
+
+
+def product_row(plan: ProductPlan, calibration: Calibration, replaced: bool) -> dict[str, Any]:
+    spec, form = plan.spec, plan.form
+    ranges = [calibration[name] for name in input_names(spec, plan.index)]
+    depth, columns = spec.shapes[plan.index]
+    rows, steps = calibration._workload.call_shapes[spec.name]
+    float_bytes = math.prod(spec.stack) * depth * columns * jnp.dtype(spec.dtype).itemsize
+    return {
+        "name": spec.name,
+        "input": spec.kind.inputs[plan.index],
+        "kind": spec.kind.name,
+        "mode": form.mode,
+        "range": (min(r[0] for r in ranges), max(r[1] for r in ranges))
+        if form.mode == "static"
+        else None,
+        "remedies": form.remedies,
+        "error": None if form.mode == "float" else form.error,
+        "bytes": size_of(form.product) if replaced else float_bytes,
+        "multiply_adds": plan.multiply_adds // calibration._workload.batches,
+        # Only the first product takes many steps at once.
+        "product_shape": (rows * (1 if plan.index else steps), depth, columns),
+        "reason": plan.reason,
+    }
+
+
+def replayable_call(
+    host: Host, specs: Sequence[LayerSpec], calibration: Calibration, method: Any
+) -> Any:
+    """The shapes of a call and of the replaced parameters, which `load` checks a model against."""
+    parameters = {spec.name: abstract(host.float_params(spec)) for spec in specs}
+    try:
+        return trees.encode((method, tuple(calibration._sample[0].abstract()), parameters), "", {})
+    except TypeError:
+        return None

@@ -1,0 +1,67 @@
+"""Rules that override the options for some layers."""
+
+import dataclasses
+import fnmatch
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from jaxint8._layers.kind import Path, path_name
+
+MODES = ("auto", "static", "dynamic")
+
+
+def check_activations(activations: Any) -> None:
+    if activations not in MODES:
+        raise ValueError(f"activations must be one of {MODES}, but is {activations!r}.")
+
+
+@dataclasses.dataclass(frozen=True)
+class Rule:
+    """Options for the layers that match a pattern. The first rule that matches wins.
+
+    Attributes:
+        pattern: A glob over a layer's path or that of a module around it, such as "decoder/*".
+            End it in ":input" or ":hidden" for one product of a recurrent layer.
+        skip: Keep them in float.
+        activations: As in `quantize`. None keeps the setting of the call.
+        remedies: Likewise.
+    """
+
+    pattern: str
+    _: dataclasses.KW_ONLY
+    skip: bool = False
+    activations: str | None = None
+    remedies: bool | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.pattern, str):
+            raise TypeError(f"A rule's pattern must be a string, but is {self.pattern!r}.")
+        if self.activations is not None:
+            check_activations(self.activations)
+
+
+def _matches(rule: Rule, path: Path, input_name: str | None) -> bool:
+    names = [path_name(path), *("/".join(path[:depth]) for depth in range(1, len(path)))]
+    if input_name and rule.pattern.endswith(f":{input_name}"):
+        names = [f"{name}:{input_name}" for name in names]
+    return any(name == rule.pattern or fnmatch.fnmatchcase(name, rule.pattern) for name in names)
+
+
+def rule_for(rules: Sequence[Rule], path: Path, input_name: str) -> Rule | None:
+    return next((rule for rule in rules if _matches(rule, path, input_name)), None)
+
+
+def as_rules(rules: Any) -> list[Rule]:
+    listed = list(rules) if isinstance(rules, Iterable) else [] if rules is None else [rules]
+    if not all(isinstance(rule, Rule) for rule in listed):
+        raise TypeError(f"rules must be a list of jaxint8.Rule, but is {rules!r}.")
+    return listed
+
+
+def check_all_match(rules: Sequence[Rule], targets: Sequence[tuple[Path, str | None]]) -> None:
+    for rule in rules:
+        if not any(_matches(rule, *target) for target in targets):
+            paths = ", ".join(dict.fromkeys(path_name(path) for path, _ in targets))
+            raise ValueError(
+                f"The rule {rule.pattern!r} matches no layer. The layers are: {paths}."
+            )

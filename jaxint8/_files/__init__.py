@@ -1,0 +1,1 @@
+"""Checked, atomic safetensors files."""

@@ -1,0 +1,129 @@
+"""A safetensors file with a JSON document, a format version and a checksum."""
+
+import contextlib
+import hashlib
+import json
+import os
+import secrets
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+FORMAT_VERSION = 1
+FilePath = str | os.PathLike[str]
+_MOST_HEADER_BYTES = 100_000_000  # The safetensors format's own limit.
+_BLANK_CHECKSUM = b"0" * 64
+_DTYPES = {
+    "BOOL": np.bool_,
+    "BF16": jnp.bfloat16,
+    "C64": np.complex64,
+    "F8_E4M3": jnp.float8_e4m3fn,
+    "F8_E5M2": jnp.float8_e5m2,
+    **{f"F{bits}": np.dtype(f"f{bits // 8}") for bits in (16, 32, 64)},
+    **{f"{s}{bits}": np.dtype(f"{s.lower()}{bits // 8}") for s in "IU" for bits in (8, 16, 32, 64)},
+}
+
+
+class FileError(ValueError):
+    """A file that cannot be used. The message says why."""
+
+
+def _checksum(content: bytes, at: int) -> bytes:
+    """Of the whole file, with zeros in place of the checksum's own digits."""
+    view, digest = memoryview(content), hashlib.sha256()
+    for part in (view[:at], _BLANK_CHECKSUM, view[at + len(_BLANK_CHECKSUM) :]):
+        digest.update(part)
+    return digest.hexdigest().encode()
+
+
+def _replace(path: Path, *parts: bytes | memoryview) -> None:
+    """A crash or a full disk leaves the old file whole."""
+    path = path.resolve()  # Through a link, not over it.
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"Cannot save {path}: create the folder {path.parent} first.")
+    temporary = path.with_name(f".{path.name[:100]}.{secrets.token_hex(6)}.tmp")
+    try:
+        with open(temporary, "xb") as file:
+            file.writelines(parts)
+            file.flush()
+            os.fsync(file.fileno())
+        with contextlib.suppress(FileNotFoundError):
+            shutil.copymode(path, temporary)
+        os.replace(temporary, path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def write(path: FilePath, content: str, document: Any, tensors: Mapping[str, np.ndarray]) -> None:
+    metadata = {
+        "format": f"jaxint8 {content}",
+        "format_version": str(FORMAT_VERSION),
+        "sha256": _BLANK_CHECKSUM.decode(),
+        "document": json.dumps(document),
+    }
+    contiguous = {name: np.asarray(array, order="C") for name, array in tensors.items()}
+    data = safetensors.numpy.save(contiguous, metadata)
+    at = data.index(b'"sha256":"' + _BLANK_CHECKSUM) + len(b'"sha256":"')
+    view = memoryview(data)
+    _replace(Path(path), view[:at], _checksum(data, at), view[at + len(_BLANK_CHECKSUM) :])
+
+
+def _read_header(path: Path) -> dict[str, Any]:
+    """Checks every size against the file's own before anything is allocated."""
+    size = path.stat().st_size
+    if size == 0:
+        raise FileError(f"{path} is empty. Save it again.")
+    cut = FileError(f"{path} is cut short, at {size} bytes. Copy or save it again.")
+    foreign = FileError(f"{path} is not a safetensors file, or its header was altered.")
+    with open(path, "rb") as file:
+        header_bytes = int.from_bytes(file.read(8), "little")
+        if size < 9:
+            raise cut
+        if header_bytes > _MOST_HEADER_BYTES or file.peek(1)[:1] != b"{":
+            raise foreign
+        if 8 + header_bytes > size:
+            raise cut
+        try:
+            header = json.loads(file.read(header_bytes))
+            metadata = dict(header.pop("__metadata__", {}))
+            end = max((int(tensor["data_offsets"][1]) for tensor in header.values()), default=0)
+        except (ValueError, TypeError, LookupError, OverflowError, RecursionError) as error:
+            raise foreign from error
+    if 8 + header_bytes + end > size:
+        raise cut
+    return metadata
+
+
+def read(path: FilePath, content: str) -> tuple[Any, dict[str, np.ndarray]]:
+    """The document and the tensors."""
+    path = Path(path)
+    metadata = _read_header(path)
+    found, version = metadata.get("format"), str(metadata.get("format_version"))
+    if found != f"jaxint8 {content}":
+        raise FileError(f"{path} is not a jaxint8 {content} file: its format is {found!r}.")
+    if version.isdecimal() and len(version) < 10 and int(version) > FORMAT_VERSION:
+        raise FileError(
+            f"{path} has format version {version}, which is newer than this jaxint8 reads "
+            f"({FORMAT_VERSION}). Upgrade jaxint8."
+        )
+    data, recorded = path.read_bytes(), str(metadata.get("sha256")).encode(errors="replace")
+    if _checksum(data, max(data.find(recorded), 0)) != recorded:
+        raise FileError(f"{path} was altered: its checksum does not match. Copy or save it again.")
+    try:
+        tensors = {
+            name: np.frombuffer(tensor["data"], _DTYPES[tensor["dtype"]]).reshape(tensor["shape"])
+            for name, tensor in safetensors.deserialize(data)
+        }
+        return json.loads(metadata["document"]), tensors
+    except (safetensors.SafetensorError, ValueError, KeyError) as error:
+        raise malformed(path, error) from error
+
+
+def malformed(path: FilePath, error: Exception) -> FileError:
+    return FileError(f"{path} is malformed ({type(error).__name__}: {error}). Save it again.")

@@ -1,0 +1,77 @@
+"""A quantized layer in a file: plain int8 and scales, whatever the CPU packs them as."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxint8._layers import stacks
+from jaxint8._layers.kind import Arrangement, LayerSpec, kind_named
+from jaxint8._layers.layer import State, from_state, to_state
+from jaxint8._ops.product import Product
+from jaxint8._ops.weights import float_weights, is_int8, pack, to_matrix, unpack
+
+
+def encode_spec(spec: LayerSpec) -> dict[str, Any]:
+    return vars(spec) | {"kind": spec.kind.name}
+
+
+def decode_spec(fields: Mapping[str, Any]) -> LayerSpec:
+    arrangement = fields["arrangement"]
+    return LayerSpec(
+        tuple(fields["path"]),
+        kind_named(fields["kind"]),
+        tuple((int(depth), int(columns)) for depth, columns in fields["shapes"]),
+        tuple(fields["stack"]),
+        jax.numpy.dtype(fields["dtype"]).name,
+        arrangement and Arrangement(*map(tuple, arrangement)),
+    )
+
+
+def portable(spec: LayerSpec, state: State) -> dict[str, dict[str, Any]]:
+    """The arrays of each product, by the name of its input."""
+
+    def arrays(product: Product) -> dict[str, Any]:
+        if is_int8(product.weights):
+            found = dict(zip(("values", "scales"), unpack(product.weights), strict=True))
+        else:
+            found = {"kernel": to_matrix(product.weights)}
+        found |= {
+            "bias": product.bias,
+            "range": product.input_range,
+            "smoothing": product.smoothing,
+        }
+        return {name: array for name, array in found.items() if array is not None}
+
+    by_slice = [
+        dict(zip(spec.kind.inputs, map(arrays, products), strict=True))
+        for products in stacks.slices(from_state(spec, state), spec.stack)
+    ]
+    return stacks.stacked(by_slice, spec.stack)
+
+
+def packed(spec: LayerSpec, stored: Mapping[str, Mapping[str, np.ndarray]]) -> State:
+    """The inverse of `portable`, for the CPU at hand."""
+
+    def product(arrays: Mapping[str, np.ndarray], shape: tuple[int, int]) -> Product:
+        depth, columns = shape
+        expected = {"values": shape, "kernel": shape, "scales": (columns,), "bias": (columns,)}
+        expected |= {"range": (2,), "smoothing": (2, depth)}
+        for name, array in arrays.items():
+            if array.shape != expected[name]:
+                raise ValueError(f"'{name}' of layer '{spec.name}' has shape {array.shape}")
+        if "kernel" in arrays:
+            weights = float_weights(arrays["kernel"], spec.kind.gates)
+        else:
+            weights = pack(arrays["values"], arrays["scales"], gates=spec.kind.gates)
+        return Product(weights, arrays.get("bias"), arrays.get("range"), arrays.get("smoothing"))
+
+    by_slice = [
+        tuple(
+            product(one[name], shape)
+            for name, shape in zip(spec.kind.inputs, spec.shapes, strict=True)
+        )
+        for one in stacks.slices(stored, spec.stack)
+    ]
+    return to_state(spec.kind, stacks.stacked(by_slice, spec.stack))

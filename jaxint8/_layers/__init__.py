@@ -1,0 +1,1 @@
+"""Layer kinds, their Flax adapters, and how they are put into a model."""

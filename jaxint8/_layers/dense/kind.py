@@ -1,0 +1,129 @@
+"""Dense layers, general contractions and tied embeddings, all as one matrix product."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxint8._layers.kind import Arrangement, Kind, Matrix, Params
+from jaxint8._layers.layer import Layer, Seen
+from jaxint8._numerics.arrays import Array
+from jaxint8._numerics.layout import take_columns
+from jaxint8._ops.dense import apply_dense, as_matrix
+from jaxint8._ops.heads import apply_log_prob, apply_top_k
+from jaxint8._ops.operation import Products
+from jaxint8._ops.product import Product
+from jaxint8._ops.weights import layout_of
+
+
+def _matrices(params: Params, arrangement: Arrangement) -> tuple[Matrix]:
+    kernel, bias = params.get("kernel", params.get("embedding")), params.get("bias")
+    depth = math.prod(arrangement.shape[axis] for axis in arrangement.contracted)
+    matrix = kernel.transpose(arrangement.contracted + arrangement.features).reshape(depth, -1)
+    return (Matrix(matrix, None if bias is None else bias.ravel()),)
+
+
+def _apply(x: Array, products: Products) -> Array:
+    return apply_dense(x, products[0])
+
+
+DENSE = Kind("dense", ("input",), 1, ("kernel", "bias"), _matrices, _apply, nn.Dense)
+EMBED = Kind(
+    "embed", ("input",), 1, ("embedding",), _matrices, _apply, nn.Dense, looks_up_weights=True
+)
+
+
+class Contraction(NamedTuple):
+    """One call's product: which axes of x meet the kernel, and where the output's axes go."""
+
+    x_axes: tuple[int, ...]
+    arrangement: Arrangement
+    output_order: tuple[int, ...] | None = None
+
+
+def leading_axes(contracted: Sequence[int], features: Sequence[int]) -> Arrangement:
+    """Of a kernel whose contracted axes come first."""
+    axes = tuple(range(len(contracted) + len(features)))
+    return Arrangement((*contracted, *features), axes[: len(contracted)], axes[len(contracted) :])
+
+
+def table(entries: int, features: int) -> Arrangement:
+    return Arrangement((entries, features), (1,), (0,))
+
+
+def as_tuple(sizes: Any) -> tuple[int, ...]:
+    return tuple(map(int, np.atleast_1d(sizes)))
+
+
+def general(x: Array, axis: Any, features: Any) -> Contraction:
+    """As `DenseGeneral`, which sorts its axes."""
+    if not all(-jnp.ndim(x) <= a < jnp.ndim(x) for a in as_tuple(axis)):
+        raise ValueError(f"The input has shape {jnp.shape(x)}, and so no axis {axis}.")
+    axes = tuple(sorted(a % x.ndim for a in as_tuple(axis)))
+    return Contraction(axes, leading_axes([x.shape[a] for a in axes], as_tuple(features)))
+
+
+def _run(layer: Layer, x: Array, compute: Callable[[Array, Product], Any]) -> Any:
+    if jnp.iscomplexobj(x):
+        raise TypeError("INT8 layers take real inputs, but this one is complex.")
+    x = jnp.asarray(x, np.float32)
+    return layer.run(
+        lambda products: compute(x, products[0]),
+        lambda _: Seen(((as_matrix(x), None),), math.prod(x.shape[:-1])),
+    )
+
+
+def contract(layer: Layer, x: Array, contraction: Contraction, dtype: Any) -> Array:
+    x_axes, arrangement, output_order = contraction
+    sizes = tuple(x.shape[axis] for axis in x_axes)
+    assert layer.arrangement is not None
+    expected = tuple(layer.arrangement.shape[axis] for axis in layer.arrangement.contracted)
+    if sizes != expected or arrangement != layer.arrangement:
+        raise ValueError(
+            f"The layer was quantized to contract axes of sizes {expected} with axes "
+            f"{layer.arrangement.contracted} of its kernel, but this call contracts {sizes} of an "
+            f"input of shape {x.shape} with axes {arrangement.contracted}."
+        )
+    moved = jnp.moveaxis(x, x_axes, range(-len(x_axes), 0))
+    batch = moved.shape[: -len(x_axes)]
+    y = _run(layer, moved.reshape(*batch, math.prod(sizes)), apply_dense)
+    y = y.reshape((*batch, *(arrangement.shape[axis] for axis in arrangement.features)))
+    y = y if output_order is None else y.transpose(output_order)
+    return y.astype(layer.output_dtype(dtype, x))
+
+
+def log_prob(module: Any, layer: Layer, inputs: Array, targets: Array) -> Array:
+    result = _run(layer, inputs, lambda x, product: apply_log_prob(x, product, targets))
+    return result.astype(layer.output_dtype(module.dtype, inputs))
+
+
+def top_k(module: Any, layer: Layer, inputs: Array, k: int) -> tuple[Array, Array]:
+    values, indices = _run(layer, inputs, lambda x, product: apply_top_k(x, product, k))
+    return values.astype(layer.output_dtype(module.dtype, inputs)), indices
+
+
+def attend(module: Any, layer: Layer, query: Array) -> Array:
+    arrangement = table(module.num_embeddings, module.features)
+    return contract(layer, query, Contraction((query.ndim - 1,), arrangement), module.dtype)
+
+
+def look_up(module: Any, layer: Layer, inputs: Array) -> Array:
+    """Reads embeddings out of the table that `attend` multiplies by, so there is only one."""
+    if not jnp.issubdtype(inputs.dtype, jnp.integer):
+        raise ValueError(f"An embedding needs integer ids, but got {inputs.dtype}.")
+    ids = jnp.ravel(inputs) if module.num_embeddings > 1 else jnp.zeros(inputs.size, np.int32)
+
+    def take(products: Products) -> Array:
+        weights, smoothing = products[0].weights, products[0].smoothing
+        rows = take_columns(weights.packed, layout_of(weights), ids)
+        return rows if smoothing is None else rows * jax.lax.stop_gradient(smoothing[1:2])
+
+    return (
+        layer.run(take)
+        .reshape(*inputs.shape, module.features)
+        .astype(layer.output_dtype(module.dtype))
+    )

@@ -1,0 +1,136 @@
+"""The contract through which calibration and reports know a kind of layer."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+
+from jaxint8._numerics.arrays import Array
+from jaxint8._ops.operation import Products
+
+Path = tuple[str, ...]
+Params = Mapping[str, Any]
+
+
+class Matrix(NamedTuple):
+    kernel: Array  # [K, N]
+    bias: Array | None
+
+
+class Arrangement(NamedTuple):
+    """How a kernel with any number of axes becomes a matrix."""
+
+    shape: tuple[int, ...]
+    contracted: tuple[int, ...]
+    features: tuple[int, ...]  # In the order of the output.
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Kind:
+    """One kind of layer, whichever Flax API it comes from.
+
+    Attributes:
+        inputs: The names of its products.
+        parameters: The float parameters that quantization replaces, where a layer has them.
+        matrices: Reads a matrix for each product out of those parameters.
+        apply: Runs the products on `[rows, steps, K]`, for the profile.
+        stock_layer: The Flax layer with N columns that takes the same input, for the profile.
+        looks_up_weights: Whether the weights are also read as values, as a tied table is.
+    """
+
+    name: str
+    inputs: tuple[str, ...]
+    gates: int
+    parameters: tuple[str, ...]
+    matrices: Callable[[Params, Any], tuple[Matrix, ...]]
+    apply: Callable[[Array, Products], Any]
+    stock_layer: Callable[[int], nn.Module]
+    looks_up_weights: bool = False
+
+    def __post_init__(self) -> None:
+        KINDS[self.name] = self
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return kind_named, (self.name,)  # Pickles and copies refer to the one instance.
+
+
+KINDS: dict[str, Kind] = {}
+
+
+def kind_named(name: str) -> Kind:
+    return KINDS[name]
+
+
+def path_name(path: Path) -> str:
+    return "/".join(path) or "(model)"
+
+
+@dataclasses.dataclass(frozen=True)
+class LayerSpec:
+    """What is static about one layer of a model.
+
+    Attributes:
+        shapes: `(K, N)` of each product.
+        stack: The leading axes of its parameters, in a scan or a map over layers.
+        dtype: Of its float parameters, which decides the dtype of its outputs.
+    """
+
+    path: Path
+    kind: Kind
+    shapes: tuple[tuple[int, int], ...]
+    stack: tuple[int, ...]
+    dtype: str
+    arrangement: Arrangement | None
+
+    @property
+    def name(self) -> str:
+        return path_name(self.path)
+
+
+class Unsupported(ValueError):
+    """A layer does something that its INT8 form would not reproduce."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Adapter:
+    """Connects a Flax class to a kind.
+
+    Attributes:
+        methods: For each method that is reproduced, `function(module, layer, *args, **kwargs)`.
+        describe: Gives the arrangement, if the kind has one, or raises `Unsupported`. Linen passes
+            it the arguments of the call after the module.
+        replacement: NNX only: the class that the module is turned into.
+        on_the_fly: Whether the class computes in INT8 even on float parameters.
+    """
+
+    base: type
+    kind: Kind
+    methods: Mapping[str, Callable[..., Any]]
+    describe: Callable[..., Arrangement | None]
+    replacement: type | None = None
+    on_the_fly: bool = False
+
+    @classmethod
+    def replacing(
+        cls, base: type, replacement: type, kind: Kind, describe: Callable[..., Any]
+    ) -> "Adapter":
+        """For NNX, where the methods are the replacement's."""
+        names = ("__call__", "attend", "log_prob", "top_k")
+        methods = {name: getattr(replacement, name) for name in names if hasattr(base, name)}
+        return cls(base, kind, methods, describe, replacement, on_the_fly=base is replacement)
+
+    def check_not_overridden(self, module: Any) -> None:
+        for name in self.methods:
+            if getattr(type(module), name) is not getattr(self.base, name):
+                raise Unsupported(f"{type(module).__name__} overrides {self.base.__name__}.{name}")
+
+
+def require_defaults(module: Any, **defaults: tuple[Any, ...]) -> None:
+    """Raises `Unsupported` if the module has one of these options set to something else."""
+    for name, accepted in defaults.items():
+        if hasattr(module, name) and not any(getattr(module, name) is a for a in accepted):
+            raise Unsupported(f"it has a custom {name}")

@@ -1,0 +1,93 @@
+"""A layer's products, and the flat dictionary of arrays that they are stored as."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxint8._layers.kind import Arrangement, Kind, LayerSpec, Params
+from jaxint8._numerics.arrays import Array
+from jaxint8._ops.operation import Products
+from jaxint8._ops.product import Product, checked_product
+from jaxint8._ops.weights import Weights, quantize_weights
+
+T = TypeVar("T")
+# No key is "kernel": a float layer given an int8 kernel would cast it and run without complaint.
+State = Mapping[str, Any]
+_FIELDS = ("packed", "bias", "range", "smoothing")
+HOOK = "hook"
+
+
+class Seen(NamedTuple):
+    """What one call fed to its products: for each, `[M, K]` rows and which count, or None."""
+
+    inputs: tuple[tuple[Array, Array | None], ...]
+    rows: int
+    steps: int = 1
+
+
+class Hook(Protocol):
+    """A pytree that stands in for a layer's products while a model is being calibrated."""
+
+    def run(self, compute: Callable[[Products], T], seen: Callable[[T], Seen] | None) -> T: ...
+
+
+def state_keys(kind: Kind) -> list[str]:
+    return [HOOK, *(f"{name}_{field}" for name in kind.inputs for field in _FIELDS)]
+
+
+def to_state(kind: Kind, products: Products) -> State:
+    state = {}
+    for name, product in zip(kind.inputs, products, strict=True):
+        arrays = (product.weights.packed, product.bias, product.input_range, product.smoothing)
+        state |= {f"{name}_{field}": a for field, a in zip(_FIELDS, arrays, strict=True)}
+    return {key: jnp.asarray(array) for key, array in state.items() if array is not None}
+
+
+def from_state(spec: LayerSpec, state: State) -> Products:
+    products = []
+    for name, shape in zip(spec.kind.inputs, spec.shapes, strict=True):
+        packed, *rest = (state.get(f"{name}_{field}") for field in _FIELDS)
+        if packed is None:
+            raise ValueError(
+                f"Layer '{spec.name}' has no quantized weights in these variables. Pass the "
+                "variables that jaxint8.quantize or jaxint8.load returned with this model."
+            )
+        # A user may have cast every float leaf of the model.
+        bias, bounds, smoothing = (None if a is None else a.astype(np.float32) for a in rest)
+        products.append(Product(Weights(packed, shape, spec.kind.gates), bias, bounds, smoothing))
+    return tuple(products)
+
+
+@dataclasses.dataclass(frozen=True)
+class Layer:
+    """What an adapter computes with."""
+
+    products: Products | Hook
+    dtype: Any
+    arrangement: Arrangement | None
+
+    @classmethod
+    def frozen(cls, spec: LayerSpec, state: State) -> "Layer":
+        products = state[HOOK] if HOOK in state else from_state(spec, state)
+        return cls(products, jnp.dtype(spec.dtype), spec.arrangement)
+
+    @classmethod
+    def on_the_fly(cls, kind: Kind, params: Params, arrangement: Arrangement | None) -> "Layer":
+        products = tuple(
+            checked_product(quantize_weights(kernel, gates=kind.gates), bias, None, kind.gates)
+            for kernel, bias in kind.matrices(params, arrangement)
+        )
+        return cls(products, jnp.result_type(*jax.tree.leaves(params)), arrangement)
+
+    def run(self, compute: Callable[[Products], T], seen: Callable[[T], Seen] | None = None) -> T:
+        if isinstance(self.products, tuple):
+            return compute(self.products)
+        return self.products.run(compute, seen)
+
+    def output_dtype(self, requested: Any, *inputs: Array) -> Any:
+        """As Flax promotes."""
+        return jnp.result_type(*inputs, self.dtype) if requested is None else requested

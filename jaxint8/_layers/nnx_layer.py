@@ -1,0 +1,47 @@
+"""How an NNX module holds a layer: float parameters, or frozen arrays with their spec."""
+
+from typing import Any
+
+from flax import nnx
+
+from jaxint8._layers.kind import Arrangement, Kind, LayerSpec, Params
+from jaxint8._layers.layer import Layer, State, state_keys
+
+
+def float_params(module: nnx.Module, kind: Kind) -> Params:
+    def read(node: Any, names: tuple[str, ...]) -> dict[str, Any]:
+        found = {name: getattr(node, name, None) for name in names}
+        return {
+            name: read(value, ("kernel", "bias"))
+            if isinstance(value, nnx.Module)
+            else value.get_value()
+            for name, value in found.items()
+            if value is not None
+        }
+
+    return read(module, kind.parameters)
+
+
+def frozen_spec(module: Any) -> LayerSpec | None:
+    return getattr(module, "int8_spec", None)
+
+
+def frozen_state(module: nnx.Module, kind: Kind) -> State:
+    keys = [key for key in state_keys(kind) if hasattr(module, key)]
+    return {key: getattr(module, key).get_value() for key in keys}
+
+
+def layer_of(module: nnx.Module, kind: Kind, arrangement: Arrangement | None = None) -> Layer:
+    if spec := frozen_spec(module):
+        return Layer.frozen(spec, frozen_state(module, kind))
+    return Layer.on_the_fly(kind, float_params(module, kind), arrangement)
+
+
+def freeze(module: nnx.Module, spec: LayerSpec, state: State) -> None:
+    for name in spec.kind.parameters:
+        if name in vars(module):
+            delattr(module, name)
+    # Params, so that a scan over layers slices them as it sliced the kernel.
+    for key, value in state.items():
+        setattr(module, key, nnx.Param(value))
+    module.int8_spec = spec  # type: ignore[attr-defined]

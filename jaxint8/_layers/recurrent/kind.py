@@ -1,0 +1,131 @@
+"""LSTM and GRU layers: a product on the input and one on the hidden state."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxint8._layers.kind import Kind, Matrix, Params, require_defaults
+from jaxint8._layers.layer import Layer, Seen
+from jaxint8._numerics.arrays import Array, namespace
+from jaxint8._ops.dense import as_matrix
+from jaxint8._ops.operation import Products
+from jaxint8._ops.recurrent import Recurrence, apply_recurrence
+
+GATES = {"lstm": "ifgo", "gru": "rzn"}
+
+
+def _matrices(gates: str, params: Params, _: None) -> tuple[Matrix, ...]:
+    """Reads any of Flax's trees: a child for each gate, or NNX's fused `dense_i` and `dense_h`."""
+    params = params.get("cell", params)
+
+    def side(name: str) -> Matrix:
+        if f"dense_{name}" in params:
+            parts = [params[f"dense_{name}"]]
+        else:
+            parts = [params.get(name + gate) or params[f"{name}{gate}_"] for gate in gates]
+        xp = namespace(*jax.tree.leaves(parts))
+        kernel = xp.concatenate([part["kernel"] for part in parts], axis=1)
+        if not any("bias" in part for part in parts):
+            return Matrix(kernel, None)
+        biases = [part.get("bias", xp.zeros_like(part["kernel"][0])) for part in parts]
+        return Matrix(kernel, xp.concatenate(biases))
+
+    return side("i"), side("h")
+
+
+def _kind(name: str, stock_cell: Any) -> Kind:
+    gates = GATES[name]
+    children = [side + gate for side in "ih" for gate in gates]
+    return Kind(
+        name,
+        ("input", "hidden"),
+        len(gates),
+        (*children, "if_", "dense_i", "dense_h", "cell"),
+        functools.partial(_matrices, gates),
+        lambda x, products: apply_recurrence(Recurrence(name), x, products, None, None),
+        lambda columns: nn.RNN(stock_cell(columns // len(gates))),
+    )
+
+
+LSTM = _kind("lstm", nn.OptimizedLSTMCell)
+GRU = _kind("gru", nn.GRUCell)
+
+
+def check_cell(cell: Any, *_: Any, **__: Any) -> None:
+    require_defaults(
+        cell,
+        gate_fn=(jax.nn.sigmoid, jax.lax.logistic),
+        activation_fn=(jnp.tanh, jax.nn.tanh, jax.lax.tanh),
+    )
+
+
+def _run(
+    layer: Layer, recurrence: Recurrence, dtype: Any, x: Array, carry: Any, lengths: Array | None
+) -> tuple[Any, Array]:
+    state = jax.tree.leaves(carry)
+    # The gates have the cell's dtype, and the state that they update may be wider.
+    dtype = jnp.result_type(layer.output_dtype(dtype, x, state[-1]), state[0])
+    x = jnp.asarray(x, np.float32)
+    time_axis = 0 if recurrence.time_major else x.ndim - 2
+
+    def seen(result: tuple[Any, Array]) -> Seen:
+        steps, first = x.shape[time_axis], as_matrix(state[-1].astype(np.float32))
+        hidden = jnp.concatenate([first, as_matrix(result[1])])
+        if lengths is None:
+            return Seen(((as_matrix(x), None), (hidden, None)), len(first), steps)
+        times = jax.lax.broadcasted_iota(np.int32, x.shape[:-1], time_axis)
+        valid = (times < jnp.expand_dims(lengths, time_axis)).ravel()
+        hidden_valid = jnp.concatenate([jnp.ravel(lengths) > 0, valid])
+        return Seen(((as_matrix(x), valid), (hidden, hidden_valid)), len(first), steps)
+
+    def compute(products: Products) -> tuple[Any, Array]:
+        return apply_recurrence(recurrence, x, products, carry, lengths)
+
+    return jax.tree.map(lambda part: part.astype(dtype), layer.run(compute, seen))
+
+
+def step(kind: Kind, cell: Any, layer: Layer, carry: Any, inputs: Array) -> tuple[Any, Array]:
+    """One step of a cell, as a sequence of one. The carry and the input broadcast, as in Flax."""
+    batch = jnp.broadcast_shapes(*(jnp.shape(a)[:-1] for a in jax.tree.leaves((carry, inputs))))
+    carry, inputs = jax.tree.map(
+        lambda a: jnp.broadcast_to(a, (*batch, a.shape[-1])), (carry, inputs)
+    )
+    carry, _ = _run(layer, Recurrence(kind.name), cell.dtype, inputs[..., None, :], carry, None)
+    # Returning the carry's own h spares XLA a result buffer.
+    return carry, jax.tree.leaves(carry)[-1]
+
+
+def sequence(
+    kind: Kind,
+    rnn: Any,
+    cell: Any,
+    layer: Layer,
+    new_carry: Callable[[tuple[int, ...]], Any],
+    inputs: Array,
+    *,
+    initial_carry: Any = None,
+    seq_lengths: Array | None = None,
+    **overrides: bool | None,
+) -> Any:
+    """An RNN's call. `overrides` are the options that the call may set in place of the module."""
+    options = {
+        name: getattr(rnn, name) if (value := overrides.pop(name, None)) is None else value
+        for name in ("return_carry", "time_major", "reverse", "keep_order")
+    }
+    if overrides:
+        raise TypeError(f"{type(rnn).__name__} got unexpected arguments: {', '.join(overrides)}.")
+    if jnp.ndim(inputs) < 2:
+        raise ValueError(f"The input needs a time axis and a feature axis: got {inputs.shape}.")
+    return_carry = options.pop("return_carry")
+    recurrence = Recurrence(kind.name, **{name: bool(value) for name, value in options.items()})
+    if initial_carry is None:
+        shape = inputs.shape
+        initial_carry = new_carry(shape[1:] if recurrence.time_major else (*shape[:-2], shape[-1]))
+    lengths = None if seq_lengths is None else jnp.asarray(seq_lengths)
+    carry, outputs = _run(layer, recurrence, cell.dtype, inputs, initial_carry, lengths)
+    return (carry, outputs) if return_carry else outputs

@@ -1,0 +1,1 @@
+"""Whole linen and NNX models, behind one interface."""

@@ -1,0 +1,104 @@
+"""What calibration, reports and files need from a model, whichever API it is written in."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+
+from jaxint8._layers.kind import Adapter, Arrangement, LayerSpec, Params, Path, Unsupported
+from jaxint8._layers.layer import State
+from jaxint8._numerics.arrays import Array
+from jaxint8._numerics.layout import MOST_DEPTH
+
+# The states of some layers, by name, and a pytree. Their specs travel beside them.
+States = Mapping[str, State]
+
+
+@dataclasses.dataclass
+class Survey:
+    """The layers of a model. `refused` maps those that must stay in float to (kind, reason)."""
+
+    layers: dict[Path, LayerSpec] = dataclasses.field(default_factory=dict)
+    refused: dict[Path, tuple[str, str]] = dataclasses.field(default_factory=dict)
+    on_the_fly: set[Path] = dataclasses.field(default_factory=set)
+
+    def accept(self, spec: LayerSpec, adapter: Adapter) -> None:
+        self.layers[spec.path] = spec
+        self.refused.pop(spec.path, None)
+        if adapter.on_the_fly:
+            self.on_the_fly.add(spec.path)
+
+    def refuse(self, path: Path, kind: str, reason: str) -> None:
+        self.layers.pop(path, None)
+        self.refused[path] = (kind, reason)
+
+    def outermost(self) -> "Survey":
+        """Without the layers inside other layers, such as the `Dense` children of a cell."""
+        paths = {*self.layers, *self.refused}
+        outer = {p for p in paths if not any(p[:depth] in paths for depth in range(len(p)))}
+        return Survey(
+            {path: spec for path, spec in self.layers.items() if path in outer},
+            {path: why for path, why in self.refused.items() if path in outer},
+            self.on_the_fly & outer,
+        )
+
+
+class Host(Protocol):
+    """A model with its variables, which may be float or already quantized."""
+
+    api: str
+    model_name: str
+    variables: Any  # A pytree, passed back to `call`.
+    frozen: tuple[LayerSpec, ...]  # The layers that are already quantized.
+    record: str | None  # The report of a quantized model, as JSON.
+
+    def survey(self, method: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Survey: ...
+
+    def call(
+        self,
+        variables: Any,
+        specs: Sequence[LayerSpec],
+        states: States,
+        method: Any,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+    ) -> Any:
+        """Runs the model, under a trace, with `states` in place of those layers' parameters."""
+
+    def float_params(self, spec: LayerSpec) -> Params: ...
+
+    def frozen_state(self, spec: LayerSpec) -> State: ...
+
+    def arrays(self) -> dict[Path, Array]:
+        """Every array of the model, by the path of its module and then its own name."""
+
+    def build(self, specs: Sequence[LayerSpec], states: States, record: str) -> Any:
+        """What `quantize` returns."""
+
+
+def layer_spec(
+    path: Path, adapter: Adapter, arrangement: Arrangement | None, inner: Params, outer: Params
+) -> LayerSpec:
+    """`inner` are the parameters as the layer sees them, and `outer` as the model stores them."""
+    leaves = list(zip(jax.tree.leaves(inner), jax.tree.leaves(outer), strict=True))
+    stack = leaves[0][1].shape[: leaves[0][1].ndim - leaves[0][0].ndim]
+    if any(stored.shape != (*stack, *seen.shape) for seen, stored in leaves):
+        raise Unsupported("its parameters are reshaped, or stacked along an inner axis")
+    dtype = jnp.result_type(*(seen.dtype for seen, _ in leaves))
+    if not jnp.issubdtype(dtype, jnp.floating) or any(0 in seen.shape for seen, _ in leaves):
+        raise Unsupported("its parameters are empty, or are not real floats")
+    matrices = jax.eval_shape(lambda params: adapter.kind.matrices(params, arrangement), inner)
+    shapes = tuple(matrix.kernel.shape for matrix in matrices)
+    if any(depth > MOST_DEPTH for depth, _ in shapes):
+        raise Unsupported(f"more than {MOST_DEPTH} inputs could overflow int32")
+    return LayerSpec(path, adapter.kind, shapes, stack, dtype.name, arrangement)
+
+
+def abstract(tree: Any) -> Any:
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), tree)
+
+
+def key_path(keys: Sequence[Any]) -> Path:
+    return tuple(jax.tree_util.keystr((key,), simple=True) for key in keys)

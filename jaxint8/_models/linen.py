@@ -1,0 +1,199 @@
+"""Linen models, converted by intercepting the calls of their layers."""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import flax.linen as nn
+import jax
+from flax.core import FrozenDict, freeze, unfreeze
+
+from jaxint8._layers.kind import Adapter, LayerSpec, Params, Path, Unsupported
+from jaxint8._layers.layer import Layer, State, state_keys
+from jaxint8._layers.recurrent.linen import call_rnn, fused_cell
+from jaxint8._layers.registry import adapter_for
+from jaxint8._models.host import States, Survey, abstract, key_path, layer_spec
+from jaxint8._numerics.arrays import Array
+
+_surveys = itertools.count()
+
+
+def _own_params(module: nn.Module) -> Params:
+    return nn.unbox(unfreeze(dict(module.variables.get("params", {}))))
+
+
+def _intercepting(specs: Sequence[LayerSpec]) -> contextlib.AbstractContextManager[None]:
+    by_path = {spec.path: spec for spec in specs}
+
+    def intercept(proceed: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+        module, name = context.module, context.method_name
+        owner = (name == "__call__" and fused_cell(module)) or module
+        adapter = adapter_for(owner)
+        if not (adapter and name in adapter.methods and owner.scope and owner.path in by_path):
+            return proceed(*args, **kwargs)
+        try:
+            adapter.check_not_overridden(owner)
+        except Unsupported:  # A lifted class such as nn.remat's: the plain one is called next.
+            return proceed(*args, **kwargs)
+        layer = Layer.frozen(by_path[owner.path], _own_params(owner))
+        call = (
+            adapter.methods[name] if owner is module else functools.partial(call_rnn, adapter.kind)
+        )
+        return call(module, layer, *args, **kwargs)
+
+    return nn.intercept_methods(intercept)
+
+
+class QuantizedModel:
+    """A linen model whose quantized layers run in INT8. Other attributes are the model's own."""
+
+    def __init__(self, model: nn.Module, specs: Sequence[LayerSpec], record: str) -> None:
+        self._model, self._specs, self._record = model, tuple(specs), record
+
+    def apply(self, variables: Any, *args: Any, **kwargs: Any) -> Any:
+        """As `nn.Module.apply`, on the variables that came with this model."""
+        with _intercepting(self._specs):
+            return self._model.apply(variables, *args, **kwargs)
+
+    def bind(self, variables: Any, **options: Any) -> "_BoundModel":
+        """An object whose methods are the model's, applied to `variables`."""
+        return _BoundModel(functools.partial(self.apply, variables, **options))
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._model, name)
+
+    def __repr__(self) -> str:
+        return f"Quantized({type(self._model).__name__}, {len(self._specs)} layers)"
+
+
+class _BoundModel:
+    def __init__(self, apply: Callable[..., Any]) -> None:
+        self._apply = apply
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._apply(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return functools.partial(self._apply, method=name)
+
+
+def _marked(params: Any, mark: str) -> Any:
+    """With an empty entry in every dictionary, so that an `nn.jit` inside must trace again."""
+    if not isinstance(params, Mapping):
+        return params
+    return {mark: None} | {name: _marked(value, mark) for name, value in params.items()}
+
+
+def _without_marks(params: Any) -> Any:
+    if not isinstance(params, Mapping):
+        return params
+    return {name: _without_marks(value) for name, value in params.items() if value is not None}
+
+
+class LinenHost:
+    api = "linen"
+
+    def __init__(self, model: nn.Module | QuantizedModel, variables: Any) -> None:
+        if not isinstance(variables, Mapping) or "params" not in variables:
+            raise TypeError(
+                "A linen model needs its variables as the next argument: the whole dictionary "
+                "that init returns, with a 'params' entry."
+            )
+        quantized = isinstance(model, QuantizedModel)
+        self.model = model._model if quantized else model
+        self.frozen = model._specs if quantized else ()
+        self.record = model._record if quantized else None
+        self.model_name = type(self.model).__name__
+        self._is_frozen_dict = isinstance(variables, FrozenDict)
+        self.variables = unfreeze(variables if self._is_frozen_dict else dict(variables))
+
+    def _params_at(self, path: Path, names: Sequence[str]) -> Params:
+        params = functools.reduce(lambda tree, key: tree[key], path, self.variables["params"])
+        return nn.unbox({name: params[name] for name in names if name in params})
+
+    def float_params(self, spec: LayerSpec) -> Params:
+        return self._params_at(spec.path, spec.kind.parameters)
+
+    def frozen_state(self, spec: LayerSpec) -> State:
+        return self._params_at(spec.path, state_keys(spec.kind))
+
+    def arrays(self) -> dict[Path, Array]:
+        leaves = jax.tree.leaves_with_path(nn.unbox(self.variables))
+        paths = [key_path(keys) for keys, _ in leaves]
+        return {
+            path[1:] if path[0] == "params" else path: leaf
+            for path, (_, leaf) in zip(paths, leaves, strict=True)
+        }
+
+    def _spec(self, module: nn.Module, adapter: Adapter, args: Any, kwargs: Any) -> LayerSpec:
+        adapter.check_not_overridden(module)
+        arrangement = adapter.describe(module, *args, **kwargs)
+        params, names = _without_marks(_own_params(module)), adapter.kind.parameters
+        inner = abstract({name: params[name] for name in names if name in params})
+        try:
+            outer = self._params_at(module.path, names)
+        except KeyError:
+            outer = {}
+        if not inner or jax.tree.structure(inner) != jax.tree.structure(outer):
+            raise Unsupported("its parameters are not stored at its own path")
+        return layer_spec(module.path, adapter, arrangement, inner, outer)
+
+    def survey(self, method: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Survey:
+        survey = Survey()
+
+        def note(proceed: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+            module, name = context.module, context.method_name
+            adapter = adapter_for(module)
+            if not (adapter and name in adapter.methods and name != "setup"):
+                return proceed(*args, **kwargs)
+            # Noted before the call, so that the plain class inside a lifted one has the last word.
+            if module.path not in survey.layers:
+                try:
+                    survey.accept(self._spec(module, adapter, args, kwargs), adapter)
+                except (Unsupported, KeyError) as reason:
+                    survey.refuse(module.path, adapter.kind.name, str(reason))
+            return proceed(*args, **kwargs)
+
+        def run(variables: Any) -> None:
+            with nn.intercept_methods(note):
+                self.model.apply(variables, *args, method=method, **kwargs)
+
+        params = _marked(self.variables["params"], f"survey{next(_surveys)}")
+        jax.eval_shape(run, self.variables | {"params": params})
+        return survey.outermost()
+
+    def call(
+        self,
+        variables: Any,
+        specs: Sequence[LayerSpec],
+        states: States,
+        method: Any,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+    ) -> Any:
+        with _intercepting((*self.frozen, *specs)):
+            variables = with_states(variables, specs, states)
+            return self.model.apply(variables, *args, method=method, **kwargs)
+
+    def build(self, specs: Sequence[LayerSpec], states: States, record: str) -> Any:
+        # NumPy weights would be copied to the device on every call.
+        variables = jax.tree.map(jax.numpy.asarray, with_states(self.variables, specs, states))
+        model = QuantizedModel(self.model, specs, record)
+        return model, freeze(variables) if self._is_frozen_dict else variables
+
+
+def with_states(variables: Any, specs: Sequence[LayerSpec], states: States) -> Any:
+    """A copy in which each state stands in place of its layer's parameters."""
+    variables = unfreeze(variables)
+    for spec in specs:
+        params = functools.reduce(lambda tree, key: tree[key], spec.path, variables["params"])
+        for name in (*spec.kind.parameters, *state_keys(spec.kind)):
+            params.pop(name, None)
+        params.update(states[spec.name])
+    return variables

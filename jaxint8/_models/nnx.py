@@ -1,0 +1,119 @@
+"""NNX models, converted by changing the classes of a copy's layers, so shared ones stay shared."""
+
+import functools
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+from flax import nnx
+
+from jaxint8._layers import nnx_layer
+from jaxint8._layers.kind import LayerSpec, Params, Path, Unsupported
+from jaxint8._layers.layer import State
+from jaxint8._layers.recurrent.nnx import QuantRNN, is_plain_rnn
+from jaxint8._layers.registry import adapter_for
+from jaxint8._models.host import States, Survey, key_path, layer_spec
+from jaxint8._numerics.arrays import Array
+
+
+def _modules(model: nnx.Module) -> dict[Path, nnx.Module]:
+    return {tuple(map(str, path)): module for path, module in nnx.iter_modules(model)}
+
+
+@functools.cache
+def _quantized_class(original: type, replacement: type) -> type:
+    if issubclass(original, replacement):
+        return original
+    if issubclass(replacement, original):
+        return replacement
+    # A user's subclass keeps its own methods.
+    return type(original)(f"Quant{original.__name__}", (replacement, original), {})
+
+
+def _convert(module: nnx.Module, replacement: type) -> None:
+    object.__setattr__(module, "__class__", _quantized_class(type(module), replacement))
+
+
+def _freeze_layers(model: nnx.Module, specs: Sequence[LayerSpec], states: States) -> None:
+    modules = _modules(model)
+    for spec in specs:
+        module = modules[spec.path]
+        adapter = adapter_for(module)
+        assert adapter and adapter.replacement
+        _convert(module, adapter.replacement)
+        nnx_layer.freeze(module, spec, states[spec.name])
+    for module in modules.values():
+        if is_plain_rnn(module) and nnx_layer.frozen_spec(module.cell):  # type: ignore[attr-defined]
+            _convert(module, QuantRNN)
+
+
+def _unstacked(params: Params, kernel_rank: int) -> Params:
+    """The shapes that a layer sees inside a scan or a map over layers."""
+    stack = max(leaf.ndim for leaf in jax.tree.leaves(params)) - kernel_rank
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[stack:], x.dtype), params)
+
+
+def array_path(keys: Sequence[Any]) -> Path:
+    """The path of a leaf of `nnx.State`, without the attribute that holds a variable's value."""
+    return key_path([key for key in keys if not isinstance(key, jax.tree_util.GetAttrKey)])
+
+
+class NnxHost:
+    api = "nnx"
+
+    def __init__(self, model: nnx.Module) -> None:
+        self.model_name = type(model).__name__
+        self.graph, self.variables = nnx.split(model)
+        self._modules = _modules(model)
+        self.frozen = tuple(filter(None, map(nnx_layer.frozen_spec, self._modules.values())))
+        self.record = getattr(model, "int8_report", None)
+
+    def float_params(self, spec: LayerSpec) -> Params:
+        return nnx_layer.float_params(self._modules[spec.path], spec.kind)
+
+    def frozen_state(self, spec: LayerSpec) -> State:
+        return nnx_layer.frozen_state(self._modules[spec.path], spec.kind)
+
+    def arrays(self) -> dict[Path, Array]:
+        return {array_path(keys): leaf for keys, leaf in jax.tree.leaves_with_path(self.variables)}
+
+    def survey(self, method: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Survey:
+        survey = Survey()
+        for path, module in self._modules.items():
+            if not (adapter := adapter_for(module)):
+                continue
+            try:
+                adapter.check_not_overridden(module)
+                arrangement = adapter.describe(module)
+                params = nnx_layer.float_params(module, adapter.kind)
+                inner = _unstacked(params, len(arrangement.shape) if arrangement else 2)
+                spec = layer_spec(path, adapter, arrangement, inner, params)
+                survey.accept(spec, adapter)
+            except Unsupported as reason:
+                survey.refuse(path, adapter.kind.name, str(reason))
+        return survey.outermost()
+
+    def _copy(self, variables: Any, specs: Sequence[LayerSpec], states: States) -> Any:
+        model = nnx.merge(self.graph, variables, copy=True)
+        _freeze_layers(model, specs, states)
+        return model
+
+    def call(
+        self,
+        variables: Any,
+        specs: Sequence[LayerSpec],
+        states: States,
+        method: Any,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+    ) -> Any:
+        model = self._copy(variables, specs, states)
+        if method is None or isinstance(method, str):
+            return getattr(model, method or "__call__")(*args, **kwargs)
+        return (method.__func__ if inspect.ismethod(method) else method)(model, *args, **kwargs)
+
+    def build(self, specs: Sequence[LayerSpec], states: States, record: str) -> Any:
+        model = self._copy(self.variables, specs, states)
+        model.int8_report = record
+        return model

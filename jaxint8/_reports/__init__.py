@@ -1,0 +1,1 @@
+"""What was done to a model, and what it gained."""

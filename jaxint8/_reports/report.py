@@ -1,0 +1,89 @@
+"""`report`."""
+
+import dataclasses
+import json
+from typing import Any
+
+from jaxint8._models.hosts import record_of
+from jaxint8._runtime.info import kernel_name
+from jaxint8._table import Table, Tabular, range_text, size_text
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LayerReport:
+    """One product of a layer, or some weights that were left alone. See docs/api.md."""
+
+    name: str
+    input: str | None = None
+    kind: str
+    mode: str
+    range: tuple[float, float] | None = None
+    remedies: tuple[str, ...] = ()
+    error: float | None = None
+    bytes: int
+    multiply_adds: int | None = None
+    kernel: str | None = None
+    reason: str | None
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Report(Tabular):
+    """The decision for each layer, and the totals. See docs/api.md."""
+
+    layers: tuple[LayerReport, ...]
+    int8_share: float
+    float_bytes: int
+    bytes: int
+    output_error: float
+    tolerance: float | None
+    float_score: float | None
+    score: float | None
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data, as JSON would hold it."""
+        return json.loads(json.dumps(dataclasses.asdict(self)))
+
+    def _table(self) -> Table:
+        names = [layer.name for layer in self.layers]
+        rows = [
+            [
+                f"{layer.name}:{layer.input}" if names.count(layer.name) > 1 else layer.name,
+                layer.kind,
+                layer.mode,
+                range_text(layer.range),
+                "" if layer.error is None else f"{layer.error:.4f}",
+                size_text(layer.bytes),
+                layer.kernel or "",
+                "; ".join([*layer.remedies, *filter(None, [layer.reason])]),
+            ]
+            for layer in self.layers
+        ]
+        limit = "" if self.tolerance is None else f" (tolerance {self.tolerance:g})"
+        summary = [
+            f"Multiply-adds in INT8: {self.int8_share:.1%}",
+            size_summary(self.float_bytes, self.bytes),
+            f"Output error on the calibration sample: {self.output_error:.4f}{limit}",
+        ]
+        if self.score is not None:
+            summary.append(f"Metric: {self.float_score:.6g} in float, {self.score:.6g} quantized")
+        header = ["layer", "kind", "mode", "range", "error", "size", "kernel", "notes"]
+        return Table(header, rows, ["error", "size"], summary)
+
+
+def size_summary(float_bytes: int, int8_bytes: int) -> str:
+    return f"Size: {size_text(float_bytes)} to {size_text(int8_bytes)} ({int8_bytes / float_bytes:.2f})"
+
+
+def _layer(fields: dict[str, Any]) -> LayerReport:
+    shape = fields.pop("product_shape", None)
+    kernel = None if fields["mode"] == "float" else kernel_name(*shape)
+    return LayerReport(
+        kernel=kernel, **{n: tuple(v) if isinstance(v, list) else v for n, v in fields.items()}
+    )
+
+
+def report(model: Any) -> Report:
+    """What was quantized, what stayed in float and why, and how far the outputs moved."""
+    fields = json.loads(record_of(model))
+    del fields["call"]
+    return Report(**fields | {"layers": tuple(map(_layer, fields["layers"]))})
