@@ -87,7 +87,7 @@ def measure(example: Example, show_report: bool) -> None:
     # Batches from across the set, as their shapes may differ.
     batches = jax.device_put(example.eval_batches[:: -(-len(example.eval_batches) // 4)])
     seconds = race(
-        {name: functools.partial(_run_all, run, batches) for name, run in runs.items()}, 6
+        {name: functools.partial(_run_all, run, batches) for name, run in runs.items()}, 3
     )
     report = jaxint8.report(qmodel)
     print(

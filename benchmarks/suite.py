@@ -62,13 +62,16 @@ def describe_machine(with_jaxint8: bool) -> Machine:
             machine.versions.setdefault(package, distribution.version)
     if with_jaxint8:
         import jaxint8
-        from jaxint8._runtime import peak_multiply_adds
+        from jaxint8._runtime.backend import tuned_extension
 
         info = jaxint8.info()
         machine.cpu, machine.threads = info.cpu, info.threads
         machine.isa, machine.backend = info.isa, info.backend
         # The best of several, since a ceiling measured low would flatter us.
-        machine.core_multiply_adds_per_second = max(peak_multiply_adds() for _ in range(3))
+        if native := tuned_extension():
+            machine.core_multiply_adds_per_second = max(
+                native.peak_multiply_adds() for _ in range(3)
+            )
         if info.onednn_version:
             machine.versions["oneDNN"] = info.onednn_version
     return machine

@@ -17,8 +17,8 @@ namespace nb = nanobind;
 
 nb::dict Handlers() {
   const std::pair<const char*, XLA_FFI_Handler*> handlers[] = {
-      {"matmul", JaxInt8Matmul}, {"dense", JaxInt8Dense}, {"log_prob", JaxInt8LogProb},
-      {"top_k", JaxInt8TopK},    {"lstm", JaxInt8Lstm},   {"gru", JaxInt8Gru},
+      {"matmul", JaxInt8Matmul},  {"dense", JaxInt8Dense}, {"log_prob", JaxInt8LogProb},
+      {"top_k", JaxInt8TopK},     {"lstm", JaxInt8Lstm},   {"gru", JaxInt8Gru},
       {"threads", JaxInt8Threads}};
   nb::dict capsules;
   for (const auto& [name, handler] : handlers) {
@@ -36,7 +36,7 @@ std::string OneDnnKernel() {
 bool UsesOneDnn(int32_t backend, int64_t rows, int64_t depth, int64_t columns, int threads) {
   if (!ThisMachine().kernels || depth < 1 || columns < 1) return false;
   const ProductShape shape{rows, depth, columns};
-  return ChooseTiling(Backend{backend}, shape, 64, ChooseThreads(shape, 1, threads)).engine ==
+  return ChooseTiling(Backend{backend}, shape, 64, ChooseThreads(shape, threads)).engine ==
          Engine::kOneDnn;
 }
 

@@ -110,6 +110,7 @@ def plan_product(
 
         used = {
             "smoothing": any(choice.smoothing is not None for choice in choices),
+            "error feedback": any(choice.feeds_back for choice in choices),
             "bias correction": any(choice.corrects_bias for choice in choices),
         }
         error = _root_mean_square([choice.error for choice in choices])

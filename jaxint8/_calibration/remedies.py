@@ -1,15 +1,17 @@
 """Finds the most accurate INT8 form of one matrix, by trying remedies on sampled rows.
 
 Smoothing centres and rescales each input channel, and folds the inverse into the weights and the
-bias, so that a few outlier channels do not take the whole 8-bit range. Bias correction removes the
-mean error that rounding the weights causes.
+bias, so that a few outlier channels do not take the whole 8-bit range. Error feedback rounds the
+weights so that their errors cancel. Bias correction removes the mean error that is left.
 """
 
+import contextlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
+from jaxint8._calibration.error_feedback import round_with_feedback
 from jaxint8._calibration.statistics import InputStatistics
 from jaxint8._layers.kind import Kind, Matrix
 from jaxint8._numerics import activations
@@ -18,7 +20,8 @@ from jaxint8._ops.product import Product
 from jaxint8._ops.weights import pack
 
 _MOST_COLUMNS = 256  # Columns are quantized independently, so a sample of them is enough.
-_WORTH_SMOOTHING, _WORTH_CORRECTING = 0.95, 0.98
+# A remedy must bring the error down to this share.
+_WORTH_SMOOTHING, _WORTH_FEEDBACK, _WORTH_CORRECTING = 0.95, 0.95, 0.98
 FEWEST_ROWS = 32  # Fewer say too little about a channel, or about a range.
 
 
@@ -27,6 +30,7 @@ class Choice(NamedTuple):
     error: float  # Of the product's outputs, relative.
     input_range: np.ndarray | None  # After smoothing.
     smoothing: np.ndarray | None
+    feeds_back: bool
     corrects_bias: bool
 
 
@@ -55,27 +59,78 @@ def _smoothed_range(
     # Bounds wider than the data are a margin, which every channel gets.
     extent = seen.histogram.extent()
     margin = max(1.0, (bounds[1] - bounds[0]) / max(max(extent[1], 0) - min(extent[0], 0), 1e-30))
+    # Smoothing brings every channel's extreme near the edge, and few rows have not shown those.
+    margin *= 1 + 0.5 * min(len(seen.lows) / seen.count, 1)
     ends = activations.smooth(np.clip([seen.lows, seen.highs], *bounds), smoothing)
     return np.array([ends.min() * margin, ends.max() * margin], np.float32)
 
 
-def _fold(kernel: np.ndarray, smoothing: np.ndarray | None) -> np.ndarray:
-    return kernel if smoothing is None else kernel / smoothing[1][:, None]
+class _Rounded:
+    """A kernel with the smoothing folded in, on the int8 grid."""
+
+    def __init__(
+        self,
+        kernel: np.ndarray,
+        seen: InputStatistics,
+        smoothing: np.ndarray | None,
+        feeds_back: bool,
+    ) -> None:
+        self.smoothing, self.feeds_back = smoothing, feeds_back
+        neutral = (np.zeros_like(seen.means), np.ones_like(seen.means))
+        centres, self.factors = neutral if smoothing is None else smoothing
+        folded = kernel / self.factors[:, None]
+        self.values, self.scales = quantize_columns(folded)
+        if feeds_back:
+            moments = seen.moments(centres, self.factors)
+            self.values = round_with_feedback(folded / self.scales, moments, seen.count)
+        self.matrix = self.values * self.scales
+        self._centring = centres @ kernel
+        self._correction = ((seen.means - centres) * self.factors) @ (folded - self.matrix)
+
+    def offset(self, corrects_bias: bool) -> np.ndarray:
+        """What is added to the bias."""
+        return self._centring + self._correction if corrects_bias else self._centring
 
 
-def _offset(
-    kernel: np.ndarray,
-    rounded: np.ndarray,
-    seen: InputStatistics,
-    smoothing: np.ndarray | None,
-    corrects: bool,
-) -> np.ndarray:
-    """What centring and bias correction add to the bias."""
-    offset = np.zeros(kernel.shape[1], np.float32) if smoothing is None else smoothing[0] @ kernel
-    if corrects:
-        means = activations.smooth(seen.means[None], smoothing)[0]
-        offset += means @ (_fold(kernel, smoothing) - rounded)
-    return offset
+class _Trial:
+    """Measures roundings of some columns on the sampled rows."""
+
+    def __init__(
+        self,
+        kind: Kind,
+        kernel: np.ndarray,
+        seen: InputStatistics,
+        bounds: tuple[float, float],
+        remedies: bool,
+    ) -> None:
+        self._kind, self._seen, self._bounds, self._remedies = kind, seen, bounds, remedies
+        self.columns = np.ascontiguousarray(kernel[:, :: -(-kernel.shape[1] // _MOST_COLUMNS)])
+        self._exact = seen.sample @ self.columns
+        self._energies = np.square(self._exact, dtype=np.float64).sum(1)
+        self._floor = 0.01 * np.median(self._energies) + 1e-300
+
+    def _errors(self, outputs: np.ndarray, rounded: _Rounded) -> tuple[float, float]:
+        squares = np.square(outputs - self._exact, dtype=np.float64).sum(1)
+        overall = squares.sum() / (self._energies.sum() + self._floor)
+        # Each row counts equally too, so that large rows cannot hide what happens to small ones.
+        score = np.sqrt(overall * np.mean(squares / (self._energies + self._floor)))
+        if self._kind.looks_up_weights:
+            moved = rounded.matrix * rounded.factors[:, None] - self.columns
+            score += np.square(moved).sum() / (np.square(self.columns).sum() + 1e-30)
+        return float(np.sqrt(score)), float(np.sqrt(overall))
+
+    def measure(self, rounded: _Rounded, mode: str) -> Choice:
+        smoothing = rounded.smoothing
+        bounds = _smoothed_range(self._bounds, self._seen, smoothing) if mode == "static" else None
+        codes = activations.to_uint8(activations.smooth(self._seen.sample, smoothing), bounds)
+        outputs = activations.to_float(codes) @ rounded.matrix
+        plain, corrected = (
+            self._errors(outputs + rounded.offset(c), rounded) for c in (False, True)
+        )
+        helps = self._remedies and corrected[0] < _WORTH_CORRECTING * plain[0]
+        return Choice(
+            *(corrected if helps else plain), bounds, smoothing, rounded.feeds_back, helps
+        )
 
 
 @np.errstate(all="ignore")  # A candidate that overflows scores NaN, and loses.
@@ -87,58 +142,33 @@ def best_choices(
     remedies: bool,
 ) -> dict[str, Choice]:
     """The best choice for the modes "static" and "dynamic"."""
-    columns = np.ascontiguousarray(kernel[:, :: -(-kernel.shape[1] // _MOST_COLUMNS)])
-    exact = seen.sample @ columns
-    energies = np.square(exact, dtype=np.float64).sum(1)
-    floor = 0.01 * np.median(energies) + 1e-300
     remedies = remedies and seen.count >= FEWEST_ROWS
+    trial = _Trial(kind, kernel, seen, bounds, remedies)
+    plain = _Rounded(trial.columns, seen, None, False)
+    best = {mode: trial.measure(plain, mode) for mode in ("static", "dynamic")}
+    if not remedies:
+        return best
 
-    def measure(outputs: np.ndarray, lookup_error: float) -> tuple[float, float]:
-        squares = np.square(outputs - exact, dtype=np.float64).sum(1)
-        overall = squares.sum() / (energies.sum() + floor)
-        # Each row counts equally too, so that large rows cannot hide what happens to small ones.
-        by_row = np.mean(squares / (energies + floor))
-        return float(np.sqrt(np.sqrt(overall * by_row) + lookup_error)), float(np.sqrt(overall))
-
-    best: dict[str, Choice] = {}
-    for smoothing in (None, *(_smoothings(kernel, seen) if remedies else ())):
-        values, scales = quantize_columns(_fold(columns, smoothing))
-        rounded = values * scales
-        lookup_error = 0.0
-        if kind.looks_up_weights:
-            restored = rounded if smoothing is None else rounded * smoothing[1][:, None]
-            lookup_error = np.square(restored - columns).sum() / (np.square(columns).sum() + 1e-30)
-        rows = activations.smooth(seen.sample, smoothing)
-        for mode in ("static", "dynamic"):
-            input_range = _smoothed_range(bounds, seen, smoothing) if mode == "static" else None
-            outputs = activations.to_float(activations.to_uint8(rows, input_range)) @ rounded
-            plain, corrected = (
-                Choice(
-                    *measure(
-                        outputs + _offset(columns, rounded, seen, smoothing, corrects), lookup_error
-                    ),
-                    input_range,
-                    smoothing,
-                    corrects,
-                )
-                for corrects in (False, True)
-            )
-            helps = remedies and corrected.score < _WORTH_CORRECTING * plain.score
-            choice, rival = corrected if helps else plain, best.get(mode)
-            margin = _WORTH_SMOOTHING if rival and rival.smoothing is None else 1
-            if rival is None or choice.score < margin * rival.score:
+    def consider(rounded: _Rounded, margin: float) -> None:
+        for mode, rival in best.items():
+            choice = trial.measure(rounded, mode)
+            simpler = rounded.feeds_back > rival.feeds_back or rival.smoothing is None
+            if choice.score < (margin if simpler else 1) * rival.score:
                 best[mode] = choice
+
+    for smoothing in _smoothings(kernel, seen):
+        consider(_Rounded(trial.columns, seen, smoothing, False), _WORTH_SMOOTHING)
+    if np.isfinite(seen.scatter).all():
+        for winner in {id(choice.smoothing): choice.smoothing for choice in best.values()}.values():
+            with contextlib.suppress(np.linalg.LinAlgError):
+                consider(_Rounded(trial.columns, seen, winner, True), _WORTH_FEEDBACK)
     return best
 
 
 def build_product(kind: Kind, matrix: Matrix, seen: InputStatistics, choice: Choice) -> Product:
-    values, scales = quantize_columns(_fold(matrix.kernel, choice.smoothing))
+    rounded = _Rounded(matrix.kernel, seen, choice.smoothing, choice.feeds_back)
     bias = matrix.bias
     if choice.smoothing is not None or choice.corrects_bias:
-        offset = _offset(
-            matrix.kernel, values * scales, seen, choice.smoothing, choice.corrects_bias
-        )
-        bias = offset if bias is None else bias + offset
-    return Product(
-        pack(values, scales, gates=kind.gates), bias, choice.input_range, choice.smoothing
-    )
+        bias = rounded.offset(choice.corrects_bias) + (0 if bias is None else bias)
+    weights = pack(rounded.values, rounded.scales, gates=kind.gates)
+    return Product(weights, bias, choice.input_range, choice.smoothing)

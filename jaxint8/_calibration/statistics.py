@@ -6,10 +6,12 @@ from jaxint8._calibration.batches import fingerprint
 from jaxint8._calibration.histogram import Histogram
 
 _SAMPLE_ROWS = 512
+_BLOCK = 512  # Channels whose covariance is kept together.
+_FIELDS = ("count", "lows", "highs", "sums", "scatter", "sample")
 
 
 class InputStatistics:
-    """A histogram, each channel's extremes and mean, and a uniform sample of the rows."""
+    """A histogram, the channels' extremes, means and covariances, and a sample of the rows."""
 
     def __init__(self, depth: int) -> None:
         self.histogram = Histogram()
@@ -17,19 +19,44 @@ class InputStatistics:
         self.lows = np.full(depth, np.inf, np.float32)
         self.highs = np.full(depth, -np.inf, np.float32)
         self.sums = np.zeros(depth, np.float64)
+        self.scatter = np.zeros((depth, min(depth, _BLOCK)), np.float32)  # Blocks, one on another.
         self.sample = np.zeros((0, depth), np.float32)
         self._draws = np.zeros(0)
 
     @property
     def means(self) -> np.ndarray:
-        return (self.sums / self.count).astype(np.float32)
+        return (self.sums / max(self.count, 1)).astype(np.float32)
+
+    def _blocks(self) -> list[tuple[slice, np.ndarray]]:
+        spans = [slice(first, first + _BLOCK) for first in range(0, len(self.sums), _BLOCK)]
+        return [(span, self.scatter[span, : len(self.sums[span])]) for span in spans]
+
+    def moments(self, centres: np.ndarray, factors: np.ndarray) -> list[np.ndarray]:
+        """The diagonal blocks of the second moments of `(x - centres) * factors`."""
+        offsets, factors = self.sums / self.count - centres, factors.astype(np.float64)
+        return [
+            (block / self.count + np.outer(offsets[span], offsets[span]))
+            * np.outer(factors[span], factors[span])
+            for span, block in self._blocks()
+        ]
+
+    @np.errstate(over="ignore", invalid="ignore")  # Then the remedy that needs this is not used.
+    def _update_moments(self, rows: np.ndarray) -> None:
+        sums = rows.sum(0, dtype=np.float64)
+        means = (sums / len(rows)).astype(np.float32)
+        # Centred batch by batch, so that a large offset does not cancel the precision away.
+        shift = (means - self.means) * (self.count * len(rows) / (self.count + len(rows))) ** 0.5
+        for span, block in self._blocks():
+            centred = rows[:, span] - means[span]
+            block += centred.T @ centred + np.outer(shift[span], shift[span])
+        self.sums += sums
+        self.count += len(rows)
 
     def update(self, rows: np.ndarray) -> None:
         self.histogram.update(rows)
-        self.count += len(rows)
+        self._update_moments(rows)
         self.lows = np.minimum(self.lows, rows.min(0))
         self.highs = np.maximum(self.highs, rows.max(0))
-        self.sums += rows.sum(0, dtype=np.float64)
         # The rows with the lowest random draws are a uniform sample of all rows so far.
         draws = np.random.default_rng(fingerprint(rows)).random(len(rows))
         best = np.argsort(draws)[:_SAMPLE_ROWS]
@@ -38,20 +65,13 @@ class InputStatistics:
         self.sample, self._draws = np.concatenate([self.sample, rows[best]])[kept], draws[kept]
 
     def to_arrays(self) -> dict[str, np.ndarray]:
-        histogram = self.histogram
-        fields = {
-            name: getattr(self, name) for name in ("count", "lows", "highs", "sums", "sample")
-        }
-        return {n: np.asarray(v) for n, v in fields.items()} | {
-            "bins": histogram.bins,
-            "counts": histogram.counts,
-        }
+        arrays = {name: np.asarray(getattr(self, name)) for name in _FIELDS}
+        return arrays | {"bins": self.histogram.bins, "counts": self.histogram.counts}
 
     @classmethod
     def from_arrays(cls, arrays: dict[str, np.ndarray]) -> "InputStatistics":
         self = cls(len(arrays["lows"]))
-        self.count, self.sums, self.sample = int(arrays["count"]), arrays["sums"], arrays["sample"]
-        self.lows, self.highs = arrays["lows"], arrays["highs"]
+        vars(self).update({name: arrays[name] for name in _FIELDS}, count=int(arrays["count"]))
         self.histogram.bins, self.histogram.counts = arrays["bins"], arrays["counts"]
         self.histogram.low, self.histogram.high = float(self.lows.min()), float(self.highs.max())
         return self

@@ -56,8 +56,9 @@ double MeasurePeak() {
   const Scratch<int32_t> sums(kRows * kColumns);
   std::fill_n(codes.data(), kRows * kDepth, 3);
   std::fill_n(weights.data(), kDepth * kColumns, 5);
-  const Int8Tile tile{codes.data(), weights.data(), machine.panel_width,
-                      kDepth * machine.panel_width, kRows, kDepth, kColumns, sums.data()};
+  const Int8Tile tile{
+      codes.data(), weights.data(), machine.panel_width, kDepth * machine.panel_width, kRows,
+      kDepth,       kColumns,       sums.data()};
   double best = 0;
   for (int round = 0; round < 200; ++round) {
     const auto start = std::chrono::steady_clock::now();

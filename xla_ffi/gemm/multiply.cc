@@ -51,8 +51,9 @@ void MultiplyTile(Engine engine, const uint8_t* codes, int64_t rows, const Weigh
                   int64_t first_column, int64_t columns, int32_t* sums) {
   const int8_t* const panel =
       weights.panels + first_column / weights.panel_width * weights.panel_bytes;
-  const Int8Tile tile{codes, panel, weights.panel_width, weights.panel_bytes,
-                      rows, RoundUp(weights.depth, 8), columns, sums};
+  const Int8Tile tile{
+      codes,   panel, weights.panel_width, weights.panel_bytes, rows, RoundUp(weights.depth, 8),
+      columns, sums};
   const auto multiply =
       engine == Engine::kOneDnn ? onednn::Multiply : ThisMachine().kernels->multiply_int8;
   const int bits = ExactCodeBits(engine, weights);

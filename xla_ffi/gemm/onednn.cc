@@ -47,7 +47,7 @@ bool IsExact(int64_t width, Shape shape, const WeightAt& weight, std::string& im
       for (int64_t m = 0; m < rows; ++m) exact[m * columns + n] += codes[m * depth + k] * value;
     }
   }
-  const Int8Tile tile{codes.data(), panels.data(), width, panel_bytes,
+  const Int8Tile tile{codes.data(), panels.data(), width,   panel_bytes,
                       rows,         depth,         columns, sums.data()};
   const Primitive primitive(tile);
   BoundPrimitive(primitive).Run(tile);
@@ -64,10 +64,11 @@ std::optional<Route> TryRoute(int64_t width) try {
       !IsExact(width, {37, 200, 144}, with_headroom, name)) {
     return std::nullopt;
   }
-  Route route{name, width, true, true, false};
-  route.has_vnni = HasIsa(dnnl::cpu_isa::avx2_vnni) || HasIsa(dnnl::cpu_isa::avx512_core_vnni);
+  Route route{name, width, true, true, name.find("amx") != std::string::npos};
   if (width == kMatmulPanel) {
-    route.saturates = !route.has_vnni || !IsExact(width, {17, 64, 64}, full_range, name);
+    const bool has_vnni =
+        HasIsa(dnnl::cpu_isa::avx2_vnni) || HasIsa(dnnl::cpu_isa::avx512_core_vnni);
+    route.saturates = !has_vnni || !IsExact(width, {17, 64, 64}, full_range, name);
     route.rounds = !IsExact(width, {17, 2112, 16}, large_sums, name);
   }
   return route;

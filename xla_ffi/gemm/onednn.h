@@ -18,7 +18,7 @@ struct Route {
   int64_t panel_width;
   bool saturates;  // Adds pairs of products in int16.
   bool rounds;     // Passes its sums through float32.
-  bool has_vnni;
+  bool uses_amx;
 };
 
 // Empty in a build without oneDNN.

@@ -50,8 +50,8 @@ Primitive::Primitive(const Int8Tile& tile) {
     description = dnnl::matmul::primitive_desc(Engine(), codes, weights, sums, attributes);
   } else {
     codes = Desc({1, k, 1, m}, Type::u8, Tag::nhwc);
-    weights = Desc({n, k, 1, 1}, Type::s8,
-                   tile.panel_width == 16 ? Tag::OIhw4i16o4i : Tag::OIhw2i8o4i);
+    weights =
+        Desc({n, k, 1, 1}, Type::s8, tile.panel_width == 16 ? Tag::OIhw4i16o4i : Tag::OIhw2i8o4i);
     sums = Desc({1, n, 1, m}, Type::s32, Tag::nhwc);
     description = dnnl::convolution_forward::primitive_desc(
         Engine(), dnnl::prop_kind::forward_inference, dnnl::algorithm::convolution_direct, codes,

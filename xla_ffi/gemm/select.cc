@@ -1,7 +1,6 @@
 #include "gemm/select.h"
 
 #include <algorithm>
-#include <cstdlib>
 
 #include "base/arithmetic.h"
 #include "base/require.h"
@@ -9,14 +8,31 @@
 
 namespace jaxint8 {
 namespace {
-#define KNOB(name, value) ([] { static const int64_t v = getenv(name) ? atoll(getenv(name)) : value; return v; }())
 
-// A rough time on one core. Few rows are limited by reading the weights, and a short depth by
-// the epilogue.
+// The microseconds of work that a thread must get to be worth waking, and to be worth meeting
+// after every step of a sequence.
+constexpr double kWorthWaking = 6, kWorthMeeting = 0.8;
+
+constexpr int64_t kRowGroup = 6;  // A multiple of every kernel's register tile.
+constexpr int64_t kMostTileRows = 96;
+constexpr int64_t kMostTileSums = 12 << 10;      // They are finished straight from cache.
+constexpr int64_t kMostTileWeights = 256 << 10;  // Smaller tasks balance better.
+
+bool StaysInL2(ProductShape shape) {
+  return shape.depth * shape.columns <= ThisMachine().l2_bytes * 5 / 8;
+}
+
+// A rough time on one core. Reading the weights costs as much as a few rows do, and the epilogue
+// as much as some more depth.
 double Microseconds(ProductShape shape) {
-  const double multiply_adds_each = ThisMachine().kernels->needs_headroom ? 110e3 : 400e3;
-  const double rows = shape.rows + (ThisMachine().kernels->needs_headroom ? 0.5 : 2.0);
-  return rows * (shape.depth + 32) * (shape.columns + 16) / multiply_adds_each;
+  const bool vnni = !ThisMachine().kernels->needs_headroom;
+  const double reading = (vnni ? 2.0 : 0.5) * (StaysInL2(shape) ? 1 : 2);
+  return (shape.rows + reading) * (shape.depth + (vnni ? 64 : 24)) * (shape.columns + 16) /
+         (vnni ? 400e3 : 110e3);
+}
+
+int AtMost(double threads, int available) {
+  return static_cast<int>(std::clamp<double>(threads, 1, std::max(available, 1)));
 }
 
 Engine ChooseEngine(Backend backend, ProductShape tile) {
@@ -25,48 +41,57 @@ Engine ChooseEngine(Backend backend, ProductShape tile) {
     Require(machine.onednn, "oneDNN is not usable here. Compile with JAXINT8_BACKEND=auto.");
     return Engine::kOneDnn;
   }
-  if (backend == Backend::kNative || !machine.onednn) return Engine::kNative;
-  if (machine.panel_width == 8) return Engine::kNative;
+  // Plain AVX2: headroom saves our tile a quarter of the multiplications.
+  if (backend == Backend::kNative || !machine.onednn || machine.panel_width == 8) {
+    return Engine::kNative;
+  }
+  // AVX-VNNI, or AVX-512 without VNNI: oneDNN has instructions that our tile does not use.
   if (machine.kernels->needs_headroom) return Engine::kOneDnn;
-  return tile.rows < 16 ? Engine::kNative : Engine::kOneDnn;
+  // Untested: AMX should overtake VNNI as soon as it has a few rows.
+  if (machine.onednn->uses_amx) return tile.rows >= 4 ? Engine::kOneDnn : Engine::kNative;
+  // AVX-512 VNNI: the two are level once a tile hides oneDNN's cost for each call.
+  return tile.rows >= 32 && tile.depth >= 256 ? Engine::kOneDnn : Engine::kNative;
 }
 
 }  // namespace
 
 Tiling ChooseTiling(Backend backend, ProductShape shape, int64_t column_step, int threads) {
-  const int64_t l2_bytes = ThisMachine().l2_bytes;
   // The quantized rows are reread for every strip of columns, so they must stay in L2.
-  const int64_t most_rows = std::clamp<int64_t>(l2_bytes / 4 / shape.depth / 6 * 6, 12, KNOB("K_ROWS", 96));
+  const int64_t most_rows =
+      std::clamp(ThisMachine().l2_bytes / 3 / shape.depth / kRowGroup * kRowGroup, 2 * kRowGroup,
+                 kMostTileRows);
   const int64_t blocks = std::max<int64_t>(CeilDiv(shape.rows, most_rows), 1);
   const int64_t rows = blocks == 1 ? std::max<int64_t>(shape.rows, 1)
-                                   : RoundUp(CeilDiv(shape.rows, blocks), 6);
+                                   : RoundUp(CeilDiv(shape.rows, blocks), kRowGroup);
 
-  int64_t columns = std::min(KNOB("K_SUMS", 12288) / rows, KNOB("K_WB", 262144) / shape.depth);
-  if (threads > 1) columns = std::min(columns, CeilDiv(shape.columns * blocks, KNOB("K_TASKS", 2) * threads));
+  int64_t columns = std::min(kMostTileSums / rows, kMostTileWeights / shape.depth);
+  if (threads > 1) columns = std::min(columns, CeilDiv(shape.columns * blocks, 2 * threads));
   columns = std::max(columns / column_step, int64_t{1}) * column_step;
   // Even tiles balance better than full ones with a short last.
   columns = RoundUp(CeilDiv(shape.columns, CeilDiv(shape.columns, columns)), column_step);
   return {rows, columns, ChooseEngine(backend, {rows, shape.depth, columns})};
 }
 
-int ChooseThreads(ProductShape shape, int64_t repeats, int available) {
-  // What a thread must get to be worth waking, and to be worth meeting after each repeat.
-  const double kWorthWaking = KNOB("K_WAKE", 10), kWorthMeeting = KNOB("K_MEET", 10) / 10.0;
-  const double each = Microseconds(shape);
-  const double worthwhile = std::min(each * repeats / kWorthWaking, each / kWorthMeeting);
-  return static_cast<int>(std::clamp<double>(worthwhile, 1, std::max(available, 1)));
+int ChooseThreads(ProductShape shape, int available) {
+  return AtMost(Microseconds(shape) / kWorthWaking, available);
 }
 
-bool SplitsSequencesByRow(ProductShape step, int threads) {
-  // Each thread then reads all the weights at every step, which is cheap from L2 or for many rows.
-  const bool fits_l2 = step.depth * step.columns <= ThisMachine().l2_bytes / 2;
-  return step.rows >= threads * (fits_l2 ? KNOB("K_SPLIT", 3) : 48);
+SequenceThreads ChooseSequenceThreads(ProductShape step, int64_t input_depth, int64_t steps,
+                                      int available) {
+  const double each_step = Microseconds(step);
+  const double projection = Microseconds({step.rows * steps, input_depth, step.columns});
+  const int threads = AtMost((each_step * steps + projection) / kWorthWaking, available);
+  // Whole sequences need no meetings, but each thread then reads all the weights at every step.
+  if (step.rows >= threads * (StaysInL2(step) ? 2 : 48)) return {threads, Share::kRows};
+  if (const int meeting = AtMost(each_step / kWorthMeeting, threads); meeting > 1) {
+    return {meeting, Share::kEveryProduct};
+  }
+  return {projection > each_step * steps ? threads : 1, Share::kProjection};
 }
 
 int64_t ChooseProjectedRows(ProductShape projection) {
   // Small weights share L2 with the projections. Large ones are read again for every chunk.
-  const bool fits_l2 = projection.depth * projection.columns <= ThisMachine().l2_bytes / 2;
-  return std::max<int64_t>(projection.rows, fits_l2 ? KNOB("K_PS", 48) : KNOB("K_PL", 96));
+  return std::max<int64_t>(projection.rows, StaysInL2(projection) ? 48 : 2 * kMostTileRows);
 }
 
 }  // namespace jaxint8

@@ -21,11 +21,19 @@ struct Tiling {
 // Tile columns come out as a multiple of `column_step`.
 Tiling ChooseTiling(Backend backend, ProductShape shape, int64_t column_step, int threads);
 
-// For a product that runs `repeats` times, with the threads meeting after each.
-int ChooseThreads(ProductShape shape, int64_t repeats, int available);
+int ChooseThreads(ProductShape shape, int available);
 
-// Whether threads should each take whole sequences, rather than share every step's columns.
-bool SplitsSequencesByRow(ProductShape step, int threads);
+// What a recurrent layer's threads divide among themselves: whole sequences, the columns of the
+// input projection and of every step, or those of the projection alone.
+enum class Share { kRows, kEveryProduct, kProjection };
+
+struct SequenceThreads {
+  int count;
+  Share share;
+};
+
+SequenceThreads ChooseSequenceThreads(ProductShape step, int64_t input_depth, int64_t steps,
+                                      int available);
 
 // How many rows of input a recurrent layer projects at once.
 int64_t ChooseProjectedRows(ProductShape projection);

@@ -12,7 +12,7 @@ namespace jaxint8 {
 
 struct Weights {
   int64_t depth = 0;
-  int64_t columns = 0;  // With the padding between gates.
+  int64_t columns = 0;            // With the padding between gates.
   const float* floats = nullptr;  // Set for a product that stays in float, and then nothing below.
 
   const int8_t* panels = nullptr;

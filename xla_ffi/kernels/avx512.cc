@@ -48,7 +48,7 @@ inline void StoreCodes(uint8_t* to, Ints codes) {
 constexpr int64_t kPanelWidth = 64;
 
 template <int kRows, int kVectors>
-void Int8Block(const Int8Tile& tile, int64_t row, int64_t column) {
+void Int8Block(const Int8Tile& tile, int64_t row, int64_t column, const int8_t* upcoming) {
   // One row has too few accumulators to cover vpdpbusd's latency, so it keeps two sets.
   constexpr int kSets = kRows == 1 ? 2 : 1;
   const int64_t depth = tile.depth;
@@ -56,6 +56,7 @@ void Int8Block(const Int8Tile& tile, int64_t row, int64_t column) {
   const int8_t* weights = tile.weights + column / kPanelWidth * tile.panel_bytes;
   Ints sums[kSets][kRows][kVectors] = {};
   for (int64_t k = 0; k < depth; k += 4 * kSets) {
+    if constexpr (kRows > 1) __builtin_prefetch(upcoming + 16 * k, 0, 2);
 #pragma GCC unroll 2
     for (int set = 0; set < kSets; ++set, weights += 4 * kPanelWidth) {
       __m512i quads[kVectors];
@@ -87,8 +88,12 @@ void Int8Block(const Int8Tile& tile, int64_t row, int64_t column) {
 void MultiplyInt8(const Int8Tile& tile) {
   for (int64_t column = 0; column < tile.columns; column += kPanelWidth) {
     WithConstant<4>(Least(tile.columns - column, kPanelWidth) / kLanes, [&](auto vectors) {
+      // Four groups of rows each fetch a quarter of the next panel into L2 as they work.
+      const int8_t* const next = tile.weights + (column / kPanelWidth + 1) * tile.panel_bytes;
+      int64_t group = 0;
       ForEachRowGroup<6>(tile.rows, [&](auto height, int64_t row) {
-        Int8Block<decltype(height)::value, decltype(vectors)::value>(tile, row, column);
+        Int8Block<decltype(height)::value, decltype(vectors)::value>(
+            tile, row, column, next + group++ % 4 * (tile.panel_bytes / 4));
       });
     });
   }

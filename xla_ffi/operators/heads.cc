@@ -20,7 +20,7 @@ int64_t RowsInPass(int64_t rows, int64_t bytes_for_row) {
 }
 
 int ThreadsFor(const Rows& rows, const Weights& weights, Pool& pool) {
-  return ChooseThreads({rows.count, weights.depth, weights.columns}, 1, pool.Threads());
+  return ChooseThreads({rows.count, weights.depth, weights.columns}, pool.Threads());
 }
 
 struct Candidate {
@@ -79,8 +79,8 @@ void DenseLogProb(const Rows& rows, const Product& product, const int32_t* targe
   }
 }
 
-void DenseTopK(const Rows& rows, const Product& product, int64_t k, float* values,
-               int32_t* indices, Backend backend, Pool& pool) {
+void DenseTopK(const Rows& rows, const Product& product, int64_t k, float* values, int32_t* indices,
+               Backend backend, Pool& pool) {
   const Kernels& kernels = *ThisMachine().kernels;
   Team team(pool, ThreadsFor(rows, product.weights, pool));
   const int64_t per_row = team.size() * k;  // A heap for each member.

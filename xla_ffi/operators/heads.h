@@ -11,7 +11,7 @@ void DenseLogProb(const Rows& rows, const Product& product, const int32_t* targe
 
 // The k largest logits of each row, largest first, and the lower index first among equals.
 // A row with a NaN gives NaN values at indices 0 to k - 1.
-void DenseTopK(const Rows& rows, const Product& product, int64_t k, float* values,
-               int32_t* indices, Backend backend, Pool& pool);
+void DenseTopK(const Rows& rows, const Product& product, int64_t k, float* values, int32_t* indices,
+               Backend backend, Pool& pool);
 
 }  // namespace jaxint8

@@ -51,16 +51,17 @@ class GateOrderedBias {
 // Some rows of the batch, taken through all their steps.
 class Block {
  public:
-  Block(const Recurrence& r, int64_t first_row, int64_t rows, Backend backend, Team& team)
+  Block(const Recurrence& r, int64_t first_row, int64_t rows, Backend backend, Team& projecting,
+        Team& stepping)
       : r_(r),
         first_row_(first_row),
         rows_(rows),
         columns_(r.hidden.weights.columns),
         stride_(RoundUp(r.units, kGateUnits)),
-        chunk_steps_(std::min(
-            r.steps, ChooseProjectedRows({rows, r.input.weights.depth, columns_}) / rows)),
-        input_(r.input, backend, chunk_steps_ * rows, team),
-        hidden_(r.hidden, backend, rows, team, std::lcm(GateCount(r.cell) * kGateUnits, 64)),
+        chunk_steps_(
+            std::min(r.steps, ChooseProjectedRows({rows, r.input.weights.depth, columns_}) / rows)),
+        input_(r.input, backend, chunk_steps_ * rows, projecting),
+        hidden_(r.hidden, backend, rows, stepping, std::lcm(GateCount(r.cell) * kGateUnits, 64)),
         projected_(chunk_steps_ * rows * columns_),
         addresses_(chunk_steps_ * rows),
         state_(3 * rows * stride_),
@@ -152,30 +153,24 @@ void Recur(const Recurrence& recurrence, Backend backend, Pool& pool) {
     if (r.final_c) std::copy_n(r.initial_c, r.batch * r.units, r.final_c);
     return;
   }
-  const ProductShape step{r.batch, r.units, r.hidden.weights.columns};
-  const int available = pool.Threads();
-  const ProductShape all_steps{r.batch * r.steps, r.units + r.input.weights.depth, step.columns};
-  int threads = ChooseThreads(all_steps, 1, available);
-  const bool by_row = SplitsSequencesByRow(step, threads);
-  if (!by_row) threads = ChooseThreads(step, r.steps, available);
-  Team team(pool, threads);
-
+  const SequenceThreads threads = ChooseSequenceThreads(
+      {r.batch, r.units, r.hidden.weights.columns}, r.input.weights.depth, r.steps, pool.Threads());
+  Team team(pool, threads.count);
   PreferHugePages(r.y, r.batch * r.steps * r.units * sizeof(float));
   const GateOrderedBias input_bias(r, r.input), hidden_bias(r, r.hidden);
+
+  const bool by_row = threads.share == Share::kRows;
   const int64_t blocks =
-      std::min(r.batch, RoundUp(CeilDiv(r.batch, kMostBlockRows), by_row ? threads : 1));
-  const auto run_block = [&](int64_t block, Team& block_team) {
+      std::min(r.batch, RoundUp(CeilDiv(r.batch, kMostBlockRows), by_row ? threads.count : 1));
+  const auto run_block = [&](int64_t block, int) {
     const int64_t first = r.batch * block / blocks, end = r.batch * (block + 1) / blocks;
-    Block(r, first, end - first, backend, block_team).Run();
+    Team alone;
+    Block(r, first, end - first, backend, by_row ? alone : team,
+          threads.share == Share::kEveryProduct ? team : alone)
+        .Run();
   };
-  if (by_row) {
-    team.Run(blocks, [&](int64_t block, int) {
-      Team alone;
-      run_block(block, alone);
-    });
-  } else {
-    for (int64_t block = 0; block < blocks; ++block) run_block(block, team);
-  }
+  Team alone;
+  (by_row ? team : alone).Run(blocks, run_block);
 }
 
 }  // namespace jaxint8

@@ -1,0 +1,41 @@
+import os
+import subprocess
+import sys
+import textwrap
+
+import numpy as np
+import pytest
+
+import jaxint8
+
+
+@pytest.fixture(params=["onednn", "native", "xla"])
+def backend(request, monkeypatch):
+    """Runs a test once on each backend that this machine has."""
+    if request.param not in jaxint8.info().available_backends:
+        pytest.skip(f"no {request.param} backend here")
+    monkeypatch.setenv("JAXINT8_BACKEND", request.param)
+    return request.param
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture
+def run_python():
+    """Runs code in a new process, with extra environment variables, and returns its output."""
+
+    def run(code, *, prefix=(), **environment):
+        done = subprocess.run(
+            [*prefix, sys.executable, "-P", "-c", textwrap.dedent(code)],
+            env=os.environ | environment,
+            capture_output=True,
+            text=True,
+            timeout=300,
+        )
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    return run
