@@ -15,7 +15,7 @@ constexpr int64_t kMostBlockRows = 96;
 // Where a row's step reads its input, as Flax's flip_sequences orders them.
 int64_t InputTime(const Recurrence& r, int64_t row, int64_t step) {
   if (!r.reverse) return step;
-  return Modulo((r.lengths ? r.lengths[row] : 0) - 1 - step, r.steps);
+  return Modulo(int64_t{r.lengths ? r.lengths[row] : 0} - 1 - step, r.steps);
 }
 
 // The step whose carry is returned. Flax indexes with length - 1, which wraps once and then clamps.
