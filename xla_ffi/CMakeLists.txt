@@ -3,6 +3,7 @@ project(jaxint8 LANGUAGES CXX)
 
 set(JAXINT8_ONEDNN "wheel" CACHE STRING
     "'wheel' for Intel's wheels, 'none', or the prefix of an OpenMP or sequential oneDNN 3.2+")
+option(JAXINT8_EXTENSION "Build the Python extension, not only the operators under it" ON)
 option(JAXINT8_WERROR "Treat compiler warnings as errors" OFF)
 set(JAXINT8_SANITIZE "" CACHE STRING "A value for -fsanitize, such as address,undefined")
 
@@ -20,17 +21,11 @@ function(ask_python result code)
   set(${result} "${answer}" PARENT_SCOPE)
 endfunction()
 
-ask_python(nanobind_ROOT "import nanobind; print(nanobind.cmake_dir())")
-ask_python(jaxlib_dir "import importlib.util as u; print(u.find_spec('jaxlib').submodule_search_locations[0])")
-find_package(nanobind CONFIG REQUIRED)
-
 add_library(core STATIC
   base/scratch.cc base/team.cc
   gemm/machine.cc gemm/multiply.cc gemm/select.cc gemm/weights.cc
-  operators/dense.cc operators/heads.cc operators/product.cc operators/recurrent.cc
-  handlers/call.cc handlers/handlers.cc)
+  operators/dense.cc operators/heads.cc operators/product.cc operators/recurrent.cc)
 target_include_directories(core PUBLIC "${CMAKE_CURRENT_SOURCE_DIR}")
-target_include_directories(core SYSTEM PUBLIC "${jaxlib_dir}/include")
 target_link_libraries(core PUBLIC Threads::Threads)
 # Fusing only where the source says so keeps results the same from one compiler to the next.
 target_compile_options(core PUBLIC -Wall -Wextra -ffp-contract=off
@@ -51,8 +46,27 @@ else()
   set(JAXINT8_ONEDNN "none")
 endif()
 
-nanobind_add_module(_native NB_SUPPRESS_WARNINGS module.cc)
-target_link_libraries(_native PRIVATE core)
-install(TARGETS _native LIBRARY DESTINATION jaxint8/_runtime)
-
 include(onednn.cmake)
+
+if(JAXINT8_EXTENSION)
+  ask_python(nanobind_ROOT "import nanobind; print(nanobind.cmake_dir())")
+  find_package(nanobind CONFIG REQUIRED)
+  ask_python(jaxlib_dir
+    "import importlib.util as u; print(u.find_spec('jaxlib').submodule_search_locations[0])")
+  if(NOT jaxlib_dir)
+    message(FATAL_ERROR "jaxint8 needs jaxlib's headers, but ${Python_EXECUTABLE} has no jaxlib")
+  endif()
+  # Not sources of the module, which nanobind optimizes for size.
+  target_sources(core PRIVATE handlers/call.cc handlers/handlers.cc)
+  target_include_directories(core SYSTEM PUBLIC "${jaxlib_dir}/include")
+
+  nanobind_add_module(_native NB_SUPPRESS_WARNINGS module.cc)
+  target_link_libraries(_native PRIVATE core)
+  set_target_properties(_native PROPERTIES INSTALL_RPATH "${onednn_run_path}")
+  install(TARGETS _native LIBRARY DESTINATION jaxint8/_runtime)
+  if(NOT onednn_source STREQUAL "wheel")
+    # Tells Python not to load the wheel's library, and what to name if loading fails.
+    file(WRITE "${CMAKE_CURRENT_BINARY_DIR}/built_with_onednn" "${onednn_source}")
+    install(FILES "${CMAKE_CURRENT_BINARY_DIR}/built_with_onednn" DESTINATION jaxint8/_runtime)
+  endif()
+endif()

@@ -1,43 +1,44 @@
-# Links oneDNN into `core`, or the stand-in where there is none.
-set(onednn_include "")
-set(onednn_library "")
+# Links oneDNN into `core`, or the stand-in where there is none. Sets `onednn_source` to "wheel",
+# "none" or the library's path, and `onednn_run_path`.
+set(onednn_source "none")
+set(onednn_run_path "")
+
+function(find_in_wheel result wheel name)
+  ask_python(path "import importlib.metadata as m
+print(next(f for f in m.files('${wheel}') if f.as_posix().endswith('${name}')).locate().resolve())")
+  set(${result} "${path}" PARENT_SCOPE)
+endfunction()
 
 if(JAXINT8_ONEDNN STREQUAL "wheel")
   # No run path is recorded: at run time Python finds the wheel's library and loads it first.
-  set(locate "import importlib.metadata as m; print(next(f for f in m.files('@wheel@') if f.name == '@file@').locate().resolve()@suffix@)")
-  set(wheel onednn-devel-cpu-gomp)
-  set(file dnnl.hpp)
-  set(suffix ".as_posix().rpartition('/include/')[0] + '/include'")
-  string(CONFIGURE "${locate}" code @ONLY)
-  ask_python(onednn_include "${code}")
-  set(wheel onednn-cpu-gomp)
-  set(file libdnnl.so.3)
-  set(suffix "")
-  string(CONFIGURE "${locate}" code @ONLY)
-  ask_python(onednn_library "${code}")
+  find_in_wheel(onednn_header onednn-devel-cpu-gomp /oneapi/dnnl/dnnl.hpp)
+  find_in_wheel(onednn_library onednn-cpu-gomp /libdnnl.so.3)
+  find_package(OpenMP COMPONENTS CXX)
+  if(onednn_header AND onednn_library AND OpenMP_CXX_FOUND)
+    set(onednn_source "wheel")
+  else()
+    message(WARNING "jaxint8: oneDNN needs the onednn-devel-cpu-gomp wheel and OpenMP")
+  endif()
 elseif(NOT JAXINT8_ONEDNN STREQUAL "none")
-  unset(found_include CACHE)
-  unset(found_library CACHE)
-  find_path(found_include oneapi/dnnl/dnnl.hpp PATHS "${JAXINT8_ONEDNN}/include"
-            NO_DEFAULT_PATH REQUIRED)
-  find_library(found_library dnnl PATHS "${JAXINT8_ONEDNN}"
-               PATH_SUFFIXES lib lib64 "lib/${CMAKE_LIBRARY_ARCHITECTURE}" NO_DEFAULT_PATH REQUIRED)
-  set(onednn_include "${found_include}")
-  set(onednn_library "${found_library}")
-  get_filename_component(onednn_folder "${onednn_library}" DIRECTORY)
-  set_target_properties(_native PROPERTIES INSTALL_RPATH "${onednn_folder}")
-  # Tells Python not to load the wheel's library in place of this one.
-  file(WRITE "${CMAKE_CURRENT_BINARY_DIR}/external_onednn" "${onednn_library}\n")
-  install(FILES "${CMAKE_CURRENT_BINARY_DIR}/external_onednn" DESTINATION jaxint8/_runtime)
+  find_file(onednn_header oneapi/dnnl/dnnl.hpp PATHS "${JAXINT8_ONEDNN}/include"
+            NO_DEFAULT_PATH NO_CACHE)
+  find_library(onednn_library dnnl PATHS "${JAXINT8_ONEDNN}"
+               PATH_SUFFIXES lib lib64 "lib/${CMAKE_LIBRARY_ARCHITECTURE}" NO_DEFAULT_PATH NO_CACHE)
+  if(NOT onednn_header OR NOT onednn_library)
+    message(FATAL_ERROR "JAXINT8_ONEDNN is '${JAXINT8_ONEDNN}'. It must be 'wheel', 'none', or an "
+                        "absolute path with include/oneapi/dnnl/dnnl.hpp and lib/libdnnl under it.")
+  endif()
+  find_package(OpenMP REQUIRED COMPONENTS CXX)
+  set(onednn_source "${onednn_library}")
+  cmake_path(GET onednn_library PARENT_PATH onednn_run_path)
 endif()
 
-find_package(OpenMP COMPONENTS CXX)
-if(onednn_include AND onednn_library AND OpenMP_CXX_FOUND)
-  message(STATUS "jaxint8: oneDNN from ${onednn_library}")
+message(STATUS "jaxint8: oneDNN is ${onednn_source}")
+if(onednn_source STREQUAL "none")
+  target_sources(core PRIVATE gemm/onednn_absent.cc)
+else()
+  string(REGEX REPLACE "/oneapi/dnnl/dnnl.hpp$" "" onednn_include "${onednn_header}")
   target_sources(core PRIVATE gemm/onednn.cc gemm/onednn_primitive.cc)
   target_include_directories(core SYSTEM PRIVATE "${onednn_include}")
   target_link_libraries(core PRIVATE "${onednn_library}" OpenMP::OpenMP_CXX)
-else()
-  message(STATUS "jaxint8: building without oneDNN")
-  target_sources(core PRIVATE gemm/onednn_absent.cc)
 endif()

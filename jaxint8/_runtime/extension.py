@@ -3,15 +3,18 @@
 import contextlib
 import ctypes
 import functools
-import importlib
 import importlib.metadata
+import importlib.util
 import re
+import sys
+from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
 
 import jax
 import jaxlib
 
+_MODULE = "jaxint8._runtime._native"
 # Persistent caches and exported programs name the target, so a changed contract needs a new name.
 _TARGET = "jaxint8_{}_v1"
 TARGETS = tuple(
@@ -24,28 +27,43 @@ def target(operation: str) -> str:
     return _TARGET.format(operation)
 
 
-def _preload_onednn() -> None:
+def _find() -> ModuleSpec | None:
+    # Python prefers a checkout in the working directory to the installed package, and only the
+    # installed one has been built.
+    installed = [str(Path(entry, "jaxint8", "_runtime")) for entry in sys.path]
+    return importlib.util.find_spec(_MODULE) or PathFinder.find_spec(_MODULE, installed)
+
+
+def _preload_onednn(folder: Path) -> None:
     # The wheel's library lies wherever the installer puts data files, which no run path can know.
-    if (Path(__file__).parent / "external_onednn").exists():
-        return
     with contextlib.suppress(importlib.metadata.PackageNotFoundError):
         for file in importlib.metadata.files("onednn-cpu-gomp") or ():
             if file.name == "libdnnl.so.3":
                 # `pip install --target` moves data files into the target folder.
-                places = (Path(str(file.locate())), Path(__file__).parents[2] / "lib" / file.name)
+                places = (Path(str(file.locate())), folder.parents[1] / "lib" / file.name)
                 ctypes.CDLL(str(next((p for p in places if p.exists()), file.name)))
 
 
 @functools.cache
 def _import() -> ModuleType | str:
+    spec = _find()
+    if not (spec and spec.origin and spec.loader):
+        return "its extension is not built for this Python. Run `pip install .` in the checkout"
+    folder = Path(spec.origin).parent
+    marker = folder / "built_with_onednn"  # xla_ffi/CMakeLists.txt writes it.
+    onednn = marker.read_text() if marker.exists() else "wheel"
     try:
-        _preload_onednn()
-        return importlib.import_module("jaxint8._runtime._native")
+        if onednn == "wheel":
+            _preload_onednn(folder)
+        native = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(native)
     except (ImportError, OSError) as error:
-        return (
-            f"its extension did not load ({error}). Reinstall jaxint8 and onednn-cpu-gomp, and "
-            "check that the system has libgomp"
-        )
+        remedy = {
+            "wheel": "Reinstall jaxint8 and onednn-cpu-gomp, and check that the system has libgomp",
+            "none": "Reinstall jaxint8",
+        }.get(onednn, f"It was built with {onednn}: put that folder on LD_LIBRARY_PATH")
+        return f"its extension did not load ({error}). {remedy}"
+    return sys.modules.setdefault(_MODULE, native)
 
 
 def _jaxlib_ffi_version() -> tuple[int, ...]:

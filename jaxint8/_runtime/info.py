@@ -45,6 +45,13 @@ class Info:
         printer.text(str(self))  # type: ignore[attr-defined]
 
 
+def _version() -> str:
+    try:
+        return importlib.metadata.version("jaxint8")
+    except importlib.metadata.PackageNotFoundError:
+        return "(not installed)"
+
+
 def _cpu_name() -> str:
     with contextlib.suppress(OSError):
         for line in Path("/proc/cpuinfo").read_text().splitlines():
@@ -83,7 +90,7 @@ def info() -> Info:
     except RuntimeError as unsupported_jaxlib:  # Reached only with JAXINT8_BACKEND=xla.
         native, available, note = None, ("xla",), str(unsupported_jaxlib)
     return Info(
-        version=importlib.metadata.version("jaxint8"),
+        version=_version(),
         jax_version=jax.__version__,
         cpu=_cpu_name(),
         isa=native and native.native_isa(),

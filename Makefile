@@ -1,0 +1,70 @@
+# Every target sets itself up in .venv. docs/platforms.md says what each one checks.
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+
+# The install is editable, so only these need a new build.
+BUILD_INPUTS := pyproject.toml $(shell find xla_ffi -type f)
+CXX_SOURCES := $(shell find xla_ffi tests -name '*.cc' -o -name '*.h')
+NBCONVERT := PATH="$(CURDIR)/$(BIN):$$PATH" jupyter nbconvert --to notebook --execute
+
+.PHONY: demo test lint bench notebooks notebooks-check sanitize dist-check cpu-check clean
+.DELETE_ON_ERROR:
+.NOTPARALLEL:
+
+demo: $(VENV)/built
+	$(BIN)/python -m examples.demo
+
+test: $(VENV)/built-strictly $(VENV)/dev.txt
+	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+lint: $(VENV)/built $(VENV)/dev.txt
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	@echo clang-format && $(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
+
+bench: $(VENV)/built $(VENV)/peers.txt
+	$(BIN)/python -m benchmarks.suite $(ARGS)
+
+notebooks: $(VENV)/built $(VENV)/notebooks.txt
+	$(NBCONVERT) --inplace notebooks/*.ipynb
+
+# The two that download nothing, without rewriting them.
+notebooks-check: $(VENV)/built $(VENV)/notebooks.txt
+	$(NBCONVERT) --output-dir build/notebooks notebooks/01_*.ipynb notebooks/02_*.ipynb
+
+sanitize: $(VENV)/checks.txt
+	PATH="$(CURDIR)/$(BIN):$$PATH" bash tests/native/sanitize.sh
+
+dist-check: $(VENV)/checks.txt
+	PATH="$(CURDIR)/$(BIN):$$PATH" bash tests/install/dist_check.sh
+
+cpu-check: $(VENV)/built
+	PATH="$(CURDIR)/$(BIN):$$PATH" bash tests/install/cpu_check.sh
+
+clean:
+	rm -rf $(VENV) build dist
+
+$(VENV)/created:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
+	  "jaxint8 needs Python 3.11 or newer. Name one, as in: make PYTHON=python3.12")'
+	$(PYTHON) -m venv $(VENV)
+	@touch $@
+
+$(VENV)/built: $(BUILD_INPUTS) $(VENV)/created
+	@echo "Installing JAX and building jaxint8. The first time, this takes a minute or two."
+	$(PIP) --editable .
+	@touch $@
+
+# Only the tests treat warnings as errors, so that a newer compiler cannot stop the demo.
+$(VENV)/built-strictly: $(BUILD_INPUTS) $(VENV)/created
+	$(PIP) --editable . --config-settings=cmake.define.JAXINT8_WERROR=ON
+	@touch $(VENV)/built $@
+
+# One extra of pyproject.toml. Asking pip for ".[extra]" would build the extension again.
+$(VENV)/%.txt: pyproject.toml $(VENV)/created
+	@$(BIN)/python -c 'import tomllib; project = tomllib.load(open("$<", "rb"))["project"]; \
+	  print(*project["optional-dependencies"]["$*"], sep="\n")' > $@
+	$(PIP) --requirement $@

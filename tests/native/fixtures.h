@@ -1,0 +1,146 @@
+// Random operands for the operators, and the scalar product that they are checked against.
+#pragma once
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <random>
+
+#include "gemm/machine.h"
+#include "harness.h"
+#include "operators/product.h"
+
+namespace jaxint8 {
+
+// Ends each buffer at a page that faults. The sanitizers see neither masked vector loads nor the
+// code that oneDNN generates.
+template <typename T>
+struct Fenced {
+  using value_type = T;
+
+  T* allocate(size_t count) {
+    const size_t page = getpagesize(), bytes = RoundUp(count * sizeof(T), page);
+    char* const fence = static_cast<char*>(mmap(nullptr, bytes + 2 * page, PROT_NONE,
+                                                MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)) +
+                        page + bytes;
+    CHECK(mprotect(fence - bytes, bytes, PROT_READ | PROT_WRITE) == 0);
+    return reinterpret_cast<T*>(fence) - count;
+  }
+
+  void deallocate(T* data, size_t count) {
+    const size_t page = getpagesize(), bytes = RoundUp(count * sizeof(T), page);
+    munmap(reinterpret_cast<char*>(data + count) - bytes - page, bytes + 2 * page);
+  }
+
+  bool operator==(Fenced) const { return true; }
+  bool operator!=(Fenced) const { return false; }
+};
+
+template <typename T>
+using Buffer = std::vector<T, Fenced<T>>;
+
+inline std::minstd_rand generator;
+
+inline int64_t Between(int64_t low, int64_t high) { return low + generator() % (high - low + 1); }
+
+template <typename T>
+Buffer<T> Random(int64_t count, int low, int high, T unit = 1) {
+  Buffer<T> values(count);
+  for (T& value : values) value = Between(low, high) * unit;
+  return values;
+}
+
+enum class Kind { kHeadroom, kFullRange, kExtreme, kFloat };
+
+// Weights [depth][gates * units] and a bias, packed as gemm/weights.h describes.
+class Layer {
+ public:
+  Layer(WeightShape shape, Kind kind)
+      : shape_(shape),
+        columns_(shape.gates * shape.units),
+        stored_columns_(RoundUp(StoredColumn(columns_ - 1) + 1, 64)),
+        values_(kind == Kind::kHeadroom  ? Random<int8_t>(shape.depth * columns_, -32, 32)
+                : kind == Kind::kExtreme ? Random<int8_t>(shape.depth * columns_, -128, -126)
+                                         : Random<int8_t>(shape.depth * columns_, -128, 127)),
+        scales_(Random<float>(columns_, 1, 4, 0.002 / std::sqrt(shape.depth))),
+        bias_(Random<float>(Between(0, 3) ? columns_ : 0, -9, 9, 0.1)) {
+    product.weights = kind == Kind::kFloat ? PackFloat() : PackInt8();
+    product.bias = bias_.empty() ? nullptr : bias_.data();
+  }
+
+  template <typename Sum, typename T>
+  Sum Dot(const T* row, int64_t n, Sum zero_point = 0) const {
+    Sum sum = 0;
+    const int8_t* value = &values_[n];
+    for (int64_t k = 0; k < shape_.depth; ++k) sum += (row[k] - zero_point) * value[k * columns_];
+    return sum;
+  }
+
+  std::vector<double> Apply(const float* row) const {
+    std::vector<double> out(columns_);
+    for (int64_t n = 0; n < columns_; ++n) {
+      out[n] = Dot<double>(row, n) * scales_[n] + (bias_.empty() ? 0 : bias_[n]);
+    }
+    return out;
+  }
+
+  Product product;
+
+ private:
+  int64_t StoredColumn(int64_t n) const {
+    const int64_t gate = n / shape_.units, unit = n % shape_.units;
+    return (unit / kGateUnits * shape_.gates + gate) * kGateUnits + unit % kGateUnits;
+  }
+
+  Weights PackFloat() {
+    floats_.resize(stored_columns_ * shape_.depth);
+    for (int64_t n = 0; n < columns_; ++n) {
+      const int64_t at = StoredColumn(n);
+      for (int64_t k = 0; k < shape_.depth; ++k) {
+        floats_[(at / kFloatPanel * shape_.depth + k) * kFloatPanel + at % kFloatPanel] =
+            values_[k * columns_ + n] * scales_[n];
+      }
+    }
+    return ViewFloatWeights(floats_.data(), floats_.size(), shape_);
+  }
+
+  Weights PackInt8() {
+    constexpr int64_t kHeaderBytes = 256, kOrder[] = {0, 1, 4, 5, 2, 3, 6, 7};
+    const int64_t width = ThisMachine().panel_width, depth = RoundUp(shape_.depth, width);
+    packed_.resize(kHeaderBytes + stored_columns_ * (depth + 8));
+    int8_t* const panels = &packed_[kHeaderBytes];
+    int8_t* const scales = panels + stored_columns_ * depth;
+    int32_t group_bound = 0, column_bound = 0;
+    for (int64_t n = 0; n < columns_; ++n) {
+      const int64_t at = StoredColumn(n);
+      int32_t group[2]{}, column[2]{};  // Totals of each sign.
+      for (int64_t k = 0; k < shape_.depth; ++k) {
+        const int8_t value = values_[k * columns_ + n];
+        const int64_t step = k / 8 * 8 + kOrder[k % 8];
+        panels[(at / width * depth + step / 4 * 4) * width + at % width * 4 + step % 4] = value;
+        if (k % 4 == 0) group[0] = group[1] = 0;
+        group_bound = std::max(group_bound, group[value < 0] += std::abs(value));
+        column_bound = std::max(column_bound, column[value < 0] += std::abs(value));
+      }
+      const int32_t sum = column[0] - column[1];
+      std::memcpy(scales + 4 * at, &scales_[n], 4);
+      std::memcpy(scales + 4 * (stored_columns_ + at), &sum, 4);
+    }
+    const int64_t header[] = {0x3138494a, shape_.depth, shape_.units, shape_.gates,
+                              width,      group_bound,  column_bound};
+    std::copy(std::begin(header), std::end(header), reinterpret_cast<int32_t*>(packed_.data()));
+    return ViewInt8Weights(packed_.data(), packed_.size(), shape_, width);
+  }
+
+  const WeightShape shape_;
+  const int64_t columns_, stored_columns_;
+  const Buffer<int8_t> values_;
+  const Buffer<float> scales_, bias_;
+  Buffer<int8_t> packed_;
+  Buffer<float> floats_;
+};
+
+}  // namespace jaxint8

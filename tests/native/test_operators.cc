@@ -1,0 +1,256 @@
+// Every operator on awkward shapes and exact-size buffers, against scalar arithmetic.
+#include <future>
+#include <limits>
+
+#include "fixtures.h"
+#include "operators/dense.h"
+#include "operators/heads.h"
+#include "operators/recurrent.h"
+
+namespace jaxint8 {
+namespace {
+
+// Inputs are multiples of kStep in this range, so quantizing them loses nothing.
+constexpr float kStep = 1.0f / 128;
+constexpr float kRange[] = {-128 * kStep, 127 * kStep};
+constexpr float kNaN = std::numeric_limits<float>::quiet_NaN();
+
+struct Case {
+  ProductShape shape;
+  Kind kind;
+  Backend backend;
+  Pool& pool;
+};
+
+template <typename T>
+Rows RowsOf(const Buffer<T>& values, ProductShape shape, Rows::Type type = Rows::Type::kFloat) {
+  return {type, values.data(), shape.rows, nullptr, nullptr, nullptr, shape.depth};
+}
+
+Buffer<float> RandomInputs(int64_t count) { return Random<float>(count, -128, 127, kStep); }
+
+bool Near(double actual, double expected, double tolerance = 1e-3) {
+  return std::abs(actual - expected) <= tolerance * (1 + std::abs(expected));
+}
+
+double Sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
+
+double Activate(Activation activation, double x) {
+  switch (activation) {
+    case Activation::kRelu: return std::max(x, 0.0);
+    case Activation::kGelu: return x * Sigmoid(1.5957691216 * (x + 0.044715 * x * x * x));
+    case Activation::kTanh: return std::tanh(x);
+    case Activation::kSigmoid: return Sigmoid(x);
+    case Activation::kSilu: return x * Sigmoid(x);
+    default: return x;
+  }
+}
+
+template <typename Code>
+void TestMatmul(const Case& c, Rows::Type type) {
+  const auto [rows, depth, columns] = c.shape;
+  const Layer layer({depth, columns, 1}, c.kind);
+  const int most = std::numeric_limits<Code>::max();
+  const auto codes = Random<Code>(rows * depth, most - (c.kind == Kind::kExtreme ? 1 : 255), most);
+  const auto zero_points = Random<int32_t>(rows, most - 255, most);
+  Rows input = RowsOf(codes, c.shape, type);
+  input.zero_points = zero_points.data();
+  Buffer<int32_t> out(rows * columns);
+  Matmul(input, layer.product.weights, out.data(), c.backend, c.pool);
+  for (int64_t m = 0; m < rows; ++m) {
+    for (int64_t n = 0; n < columns; ++n) {
+      CHECK(out[m * columns + n] == layer.Dot<int64_t>(&codes[m * depth], n, zero_points[m]));
+    }
+  }
+}
+
+void TestDense(const Case& c) {
+  const auto [rows, depth, columns] = c.shape;
+  Layer layer({depth, columns, 1}, c.kind);
+  auto x = RandomInputs(rows * depth);
+  if (depth > 1 && Between(0, 1)) {
+    for (int64_t m = 0; m < rows; ++m) std::copy_n(kRange, 2, &x[m * depth]);
+  } else {
+    layer.product.range = kRange;
+  }
+  Buffer<float> smoothing(2 * depth);
+  std::fill_n(&smoothing[depth], depth, 1);
+  if (Between(0, 1)) layer.product.smoothing = smoothing.data();
+  if (rows > 1) x[depth - 1] = Between(0, 1) ? kNaN : INFINITY;
+
+  const Activation activation{static_cast<int32_t>(Between(0, 5))};
+  const auto residual = RandomInputs(Between(0, 1) * rows * columns);
+  Buffer<float> out(rows * columns);
+  Dense(RowsOf(x, c.shape), layer.product, activation, residual.data(), out.data(), c.backend,
+        c.pool);
+  for (int64_t m = 0; m < rows; ++m) {
+    const auto logits = layer.Apply(&x[m * depth]);
+    for (int64_t n = 0, at = m * columns; n < columns; ++n, ++at) {
+      const double y = Activate(activation, logits[n]) + (residual.empty() ? 0 : residual[at]);
+      CHECK(m == 0 && rows > 1 ? std::isnan(out[at]) : Near(out[at], y));
+    }
+  }
+}
+
+void TestHeads(const Case& c) {
+  const auto [rows, depth, columns] = c.shape;
+  Layer layer({depth, columns, 1}, c.kind);
+  layer.product.range = kRange;
+  const int64_t k = Between(0, 1) ? columns : Between(1, std::min<int64_t>(columns, 5));
+  const auto x = RandomInputs(rows * depth);
+  const auto targets = Random<int32_t>(rows, -1, columns);
+  Buffer<float> log_probs(rows), values(rows * k);
+  Buffer<int32_t> indices(rows * k);
+  const Rows input = RowsOf(x, c.shape);
+  DenseLogProb(input, layer.product, targets.data(), log_probs.data(), c.backend, c.pool);
+  DenseTopK(input, layer.product, k, values.data(), indices.data(), c.backend, c.pool);
+  for (int64_t m = 0; m < rows; ++m) {
+    auto logits = layer.Apply(&x[m * depth]);
+    double total = 0;
+    for (const double logit : logits) total += std::exp(logit);
+    CHECK(targets[m] < 0 || targets[m] == columns
+              ? std::isnan(log_probs[m])
+              : Near(log_probs[m], logits[targets[m]] - std::log(total)));
+    for (int64_t i = m * k; i < (m + 1) * k; ++i) CHECK(Near(values[i], logits.at(indices[i])));
+    std::sort(logits.rbegin(), logits.rend());
+    for (int64_t i = 0; i < k; ++i) CHECK(Near(values[m * k + i], logits[i]));
+  }
+}
+
+// One step from `h`, which is rounded as the operator rounds it. Updates `c` and returns the new h.
+std::vector<double> Step(const Recurrence& r, const Layer& input, const Layer& hidden,
+                         const float* x, const float* h, std::vector<double>& c) {
+  const int64_t units = r.units;
+  std::vector<float> seen(h, h + units);
+  if (!r.hidden.weights.floats) {
+    for (float& v : seen) v = std::clamp(std::rint(v / kStep) * kStep, kRange[0], kRange[1]);
+  }
+  const auto a = input.Apply(x), b = hidden.Apply(seen.data());
+  std::vector<double> next(units);
+  for (int64_t u = 0; u < units; ++u) {
+    const auto gate = [&](int index) { return a[index * units + u] + b[index * units + u]; };
+    if (r.cell == Cell::kLstm) {
+      c[u] = Sigmoid(gate(1)) * c[u] + Sigmoid(gate(0)) * std::tanh(gate(2));
+      next[u] = Sigmoid(gate(3)) * std::tanh(c[u]);
+    } else {
+      const double fresh = std::tanh(a[2 * units + u] + Sigmoid(gate(0)) * b[2 * units + u]);
+      next[u] = fresh + Sigmoid(gate(1)) * (h[u] - fresh);
+    }
+  }
+  return next;
+}
+
+void TestRecurrent(const Case& c, Cell cell, int64_t steps) {
+  const auto [batch, depth, units] = c.shape;
+  const Layer input({depth, units, GateCount(cell)}, c.kind);
+  const Layer hidden({units, units, GateCount(cell)}, Kind(Between(0, 3)));
+  const int64_t cells = cell == Cell::kLstm ? batch * units : 0;
+  const auto x = RandomInputs(batch * steps * depth);
+  const auto initial_h = RandomInputs(batch * units), initial_c = RandomInputs(cells);
+  auto lengths = Random<int32_t>(steps ? Between(0, 1) * batch : 0, 1, steps);
+  Buffer<float> y(batch * steps * units), final_h(batch * units), final_c(cells);
+  Recurrence r{cell,           input.product,    hidden.product,   batch,          steps,
+               units,          !Between(0, 1),   !Between(0, 1),   !Between(0, 1), x.data(),
+               lengths.data(), initial_h.data(), initial_c.data(), y.data(),       final_h.data(),
+               final_c.data()};
+  r.input.range = r.hidden.range = kRange;
+  Recur(r, c.backend, c.pool);
+
+  for (int64_t row = 0; row < batch; ++row) {
+    const auto at = [&](int64_t t) { return r.time_major ? t * r.batch + row : row * steps + t; };
+    const int64_t length = lengths.empty() ? steps : lengths[row];
+    const float* h = &initial_h[row * units];
+    std::vector<double> state(units);
+    if (cells) std::copy_n(&initial_c[row * units], units, state.begin());
+    for (int64_t step = 0; step < length; ++step) {
+      const int64_t time = r.reverse ? length - 1 - step : step;
+      const auto next = Step(r, input, hidden, &x[at(time) * depth], h, state);
+      h = &y[at(r.keep_order ? time : step) * units];
+      for (int64_t u = 0; u < units; ++u) CHECK(Near(h[u], next[u], 5e-3));
+    }
+    for (int64_t u = 0; u < units; ++u) {
+      CHECK(final_h[row * units + u] == h[u]);
+      CHECK(!cells || Near(final_c[row * units + u], state[u], 5e-3));
+    }
+  }
+
+  // Traced lengths reach the operator unchecked.
+  for (int32_t& length : lengths) {
+    const int32_t wild[] = {INT32_MIN, -1, 0, static_cast<int32_t>(steps + 1), INT32_MAX};
+    length = wild[Between(0, 4)];
+  }
+  Recur(r, c.backend, c.pool);
+}
+
+// More shapes than a thread keeps primitives for, from several callers on one pool.
+void TestOverlappingCalls(Backend backend, Pool& pool) {
+  constexpr int64_t kRows = 90, kDepth = 260, kColumns = 200;
+  const Layer layer({kDepth, kColumns, 1}, Kind::kHeadroom);
+  const auto x = RandomInputs(kRows * kDepth);
+  const auto run = [&](int64_t rows) {
+    Buffer<float> out(rows * kColumns);
+    Dense(RowsOf(x, {rows, kDepth, kColumns}), layer.product, Activation::kGelu, nullptr,
+          out.data(), backend, pool);
+    return out;
+  };
+  const auto whole = run(kRows);
+  std::vector<std::future<void>> callers;
+  for (int caller = 0; caller < 3; ++caller) {
+    callers.push_back(std::async(std::launch::async, [&] {
+      for (int64_t rows = 1; rows < kRows; ++rows) {
+        const auto part = run(rows);
+        CHECK(std::equal(part.begin(), part.end(), whole.begin()));
+      }
+    }));
+  }
+  for (auto& caller : callers) caller.get();
+}
+
+void TestBackend(Backend backend) {
+  ThreadPool alone(1), several(3);
+  const auto case_of = [&](ProductShape shape, Kind kind) {
+    std::snprintf(current_case, sizeof current_case, "backend %d, kind %d, shape %ld x %ld x %ld",
+                  static_cast<int>(backend), static_cast<int>(kind), shape.rows, shape.depth,
+                  shape.columns);
+    return Case{shape, kind, backend, Between(0, 3) ? several : alone};
+  };
+  std::vector<ProductShape> products = {{0, 5, 3},      {1, 1, 1},     {2, 65536, 3},
+                                        {1, 1030, 777}, {197, 67, 65}, {33, 257, 259},
+                                        {3, 9, 4099},   {13, 2113, 17}};
+  std::vector<ProductShape> sequences = {{0, 3, 3},    {1, 1, 1},     {1, 2100, 23},
+                                         {2, 33, 275}, {101, 13, 17}, {13, 65, 81}};
+  for (int64_t i = 1; i <= 66; ++i) products.push_back({i % 14 + 1, i, Between(1, 140)});
+  for (int64_t i = 1; i <= 18; ++i) sequences.push_back({i % 7 + 1, Between(1, 40), i});
+
+  for (const Kind kind : {Kind::kHeadroom, Kind::kFullRange, Kind::kExtreme, Kind::kFloat}) {
+    for (const ProductShape shape : products) {
+      const Case c = case_of(shape, kind);
+      if (kind != Kind::kFloat) {
+        TestMatmul<uint8_t>(c, Rows::Type::kUint8);
+        TestMatmul<int8_t>(c, Rows::Type::kInt8);
+      }
+      TestDense(c);
+      TestHeads(c);
+    }
+    for (const ProductShape shape : sequences) {
+      for (const Cell cell : {Cell::kLstm, Cell::kGru}) {
+        TestRecurrent(case_of(shape, kind), cell, shape.rows == 1 ? 51 : Between(0, 5));
+      }
+    }
+  }
+  TestOverlappingCalls(backend, several);
+}
+
+}  // namespace
+}  // namespace jaxint8
+
+int main() {
+  using namespace jaxint8;
+  const Machine& machine = ThisMachine();
+  if (!machine.kernels) return std::puts("skipped: this CPU has no tuned kernels") < 0;
+  TestBackend(Backend::kNative);
+  std::printf("ok: native %s\n", machine.kernels->name);
+  if (!machine.onednn) return std::puts("skipped: oneDNN") < 0;
+  TestBackend(Backend::kOneDnn);
+  std::printf("ok: oneDNN %s\n", machine.onednn->implementation.c_str());
+}
