@@ -1,4 +1,4 @@
-"""Accuracy, size and speed of real models at default options, on data that calibration did not see.
+"""Accuracy, size and speed of real models at default options, on held-out data.
 
     python -m benchmarks.accuracy [--models DIR] [--data DIR] [--only NAME] [--observers]
 
@@ -91,9 +91,9 @@ def measure(example: Example, show_report: bool) -> None:
     )
     report = jaxint8.report(qmodel)
     print(
-        f"  {seconds['float'] / seconds['int8']:.2f}x faster, {report.bytes / report.float_bytes:.3f} "
-        f"of the size, {report.int8_share:.1%} in INT8, output error {report.output_error:.4f}, "
-        f"quantized in {took:.1f} s"
+        f"  {seconds['float'] / seconds['int8']:.2f}x faster, "
+        f"{report.bytes / report.float_bytes:.3f} of the size, {report.int8_share:.1%} in INT8, "
+        f"output error {report.output_error:.4f}, quantized in {took:.1f} s"
     )
     if show_report:
         print(report)

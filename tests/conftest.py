@@ -3,6 +3,8 @@ import subprocess
 import sys
 import textwrap
 
+import flax.linen as nn
+import jax
 import numpy as np
 import pytest
 
@@ -39,3 +41,27 @@ def run_python():
         return done.stdout
 
     return run
+
+
+class Mlp(nn.Module):
+    widths: tuple = (64, 32)
+
+    @nn.compact
+    def __call__(self, x):
+        for index, width in enumerate(self.widths):
+            x = nn.Dense(width, name=f"dense{index}")(nn.relu(x) if index else x)
+        return x
+
+
+@pytest.fixture
+def mlp():
+    """A linen model of two dense layers, its variables, and four batches."""
+    batches = list(np.random.default_rng(1).standard_normal((4, 48, 40), np.float32))
+    return Mlp(), jax.jit(Mlp().init)(jax.random.key(0), batches[0]), batches
+
+
+@pytest.fixture
+def relative_error():
+    return lambda actual, expected: float(
+        np.linalg.norm(np.asarray(actual, np.float64) - expected) / np.linalg.norm(expected)
+    )

@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
+import flax.linen as nn
 import jax.numpy as jnp
 import numpy as np
 
@@ -37,6 +38,10 @@ def float_host(model: Any, variables: Any) -> Host:
 
 def method_name(model: Any, method: Any) -> Any:
     """The name of a method of the model, which files can hold. Other functions stay as they are."""
+    # A linen model's setup may define more attributes, which apply can call too.
+    has_setup = getattr(type(model), "setup", nn.Module.setup) is not nn.Module.setup
+    if isinstance(method, str) and not (has_setup or hasattr(model, method)):
+        raise ValueError(f"{type(model).__name__} has no method {method!r}.")
     function = method.__func__ if inspect.ismethod(method) else method
     name = getattr(function, "__name__", "")
     return name if name and getattr(type(model), name, None) is function else method

@@ -14,9 +14,10 @@ from jaxint8._calibration.plan import ProductPlan
 from jaxint8._calibration.progress import track
 from jaxint8._calibration.runner import Candidate, Runner
 from jaxint8._layers.kind import LayerSpec
-from jaxint8._layers.layer import HOOK
-from jaxint8._models.host import Host
+from jaxint8._layers.layer import HOOK, to_state
+from jaxint8._models.host import Host, States, Survey
 from jaxint8._ops.operation import Products
+from jaxint8._runtime.warning import warn
 
 # The time that a form adds to its product, against that of moving it to float.
 _COST = {"static": 0.0, "dynamic": 0.03, "float": 1.0}
@@ -35,11 +36,11 @@ class _Switch:
         return jax.lax.switch(self.index, [functools.partial(compute, c) for c in combinations])
 
 
-def by_layer(plans: Sequence[ProductPlan]) -> dict[LayerSpec, list[ProductPlan]]:
+def _by_layer(plans: Sequence[ProductPlan]) -> dict[LayerSpec, list[ProductPlan]]:
     return {spec: list(own) for spec, own in itertools.groupby(plans, lambda plan: plan.spec)}
 
 
-class Guard:
+class _Search:
     """Moves `chosen` in the plans."""
 
     def __init__(
@@ -51,7 +52,7 @@ class Guard:
         progress: bool | None,
     ) -> None:
         self._plans, self._judge, self._progress = plans, judge, progress
-        self._runner = Runner(host, list(by_layer(plans)), method)
+        self._runner = Runner(host, list(_by_layer(plans)), method)
         self._harm: list[list[float]] = [
             [self._error_alone(i, level) for level in range(len(plan.forms) - 1)] + [0.0]
             for i, plan in enumerate(track(plans, "Measuring each product", progress))
@@ -59,7 +60,7 @@ class Guard:
 
     def _model(self, levels: Sequence[int]) -> Candidate:
         states, remaining = {}, iter(levels)
-        for spec, plans in by_layer(self._plans).items():
+        for spec, plans in _by_layer(self._plans).items():
             forms = tuple(tuple(form.product for form in plan.forms) for plan in plans)
             index = np.ravel_multi_index([next(remaining) for _ in plans], list(map(len, forms)))
             states[spec.name] = {HOOK: _Switch(forms, np.full(spec.stack, index, np.int32))}
@@ -113,3 +114,35 @@ class Guard:
                     f"to meet {self._judge.goal}: as {plan.forms[plan.chosen - 1].mode} INT8 it "
                     f"alone moved the outputs by {harm[plan.chosen - 1]:.2g}"
                 )
+
+
+def settle(
+    host: Host,
+    survey: Survey,
+    method: Any,
+    plans: Sequence[ProductPlan],
+    judge: Judge,
+    progress: bool | None,
+) -> tuple[list[LayerSpec], States, Candidate]:
+    """Searches, if need be, until the model that will be returned meets the limit."""
+    search = None
+    # The search's model differs from the final one by float rounding, so it may need a margin.
+    for margin in (1.0, 0.9, 0.5, 0.0, None):
+        layers = {
+            spec: own
+            for spec, own in _by_layer(plans).items()
+            if spec.path in survey.on_the_fly or any(plan.form.mode != "float" for plan in own)
+        }
+        states = {
+            spec.name: to_state(spec.kind, tuple(plan.form.product for plan in own))
+            for spec, own in layers.items()
+        }
+        candidate = Candidate(Runner(host, list(layers), method), states)
+        if judge.limit is None or judge.loss(candidate) <= judge.limit:
+            break
+        if margin is None:
+            warn(f"No choice of layers meets {judge.goal}. Check that the model is deterministic.")
+            break
+        search = search or _Search(host, method, plans, judge, progress)
+        search.tighten(margin * judge.limit)
+    return list(layers), states, candidate

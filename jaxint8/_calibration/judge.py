@@ -13,7 +13,7 @@ Metric = Callable[[Callable[..., Any]], float]
 
 
 def _check_limit(name: str, limit: Any) -> None:
-    if isinstance(limit, bool) or not isinstance(limit, numbers.Real) or not limit >= 0:
+    if isinstance(limit, bool) or not isinstance(limit, numbers.Real) or not float(limit) >= 0:
         raise ValueError(f"{name} must be a number of at least 0, but is {limit!r}.")
 
 
@@ -68,3 +68,12 @@ class Judge:
             if score is None or self.float_score is None
             else self.float_score - score
         )
+
+    def verdict(self, model: Candidate) -> dict[str, float | None]:
+        """For the report."""
+        return {
+            "output_error": self.error(model),
+            "tolerance": None if self._metric or self.limit is None else float(self.limit),
+            "float_score": self.float_score,
+            "score": self.score(model),
+        }

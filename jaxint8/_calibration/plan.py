@@ -3,13 +3,19 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxint8._calibration.calibration import Calibration, input_names
 from jaxint8._calibration.probe import float_product
-from jaxint8._calibration.remedies import FEWEST_ROWS, Choice, best_choices, build_product
+from jaxint8._calibration.remedies import (
+    FEWEST_ROWS,
+    Choice,
+    best_choices,
+    build_product,
+    no_smoothing,
+)
 from jaxint8._calibration.rules import Rule
 from jaxint8._layers import stacks
 from jaxint8._layers.kind import LayerSpec, Matrix
@@ -41,7 +47,7 @@ class Form:
 
 @dataclasses.dataclass
 class ProductPlan:
-    """`forms` ends in float. `chosen` indexes it, and `reason` explains anything but the default."""
+    """`forms` ends in float. `chosen` indexes it, and `reason` explains any exception."""
 
     spec: LayerSpec
     index: int
@@ -59,9 +65,9 @@ class ProductPlan:
 def _uniform(products: Sequence[Product], shape: tuple[int, int]) -> list[Product]:
     """Gives every slice of a stack the arrays that any of them has."""
     depth, columns = shape
-    neutral = {
+    neutral: dict[str, Any] = {
         "bias": np.zeros(columns, np.float32),
-        "smoothing": np.stack([np.zeros(depth, np.float32), np.ones(depth, np.float32)]),
+        "smoothing": no_smoothing(depth),
     }
     used = {n: v for n, v in neutral.items() if any(getattr(p, n) is not None for p in products)}
     return [
@@ -125,3 +131,7 @@ def plan_product(
         activations = "static" if trusted and static <= _ABOUT_AS_ACCURATE * dynamic else "dynamic"
     modes = ("static", "dynamic") if activations == "static" else ("dynamic",)
     return ProductPlan(spec, index, work, [*map(form, modes), in_float])
+
+
+def int8_multiply_adds(plans: Sequence[ProductPlan]) -> int:
+    return sum(plan.multiply_adds for plan in plans if plan.form.mode != "float")

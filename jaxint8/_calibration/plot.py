@@ -38,4 +38,7 @@ def plot_histograms(
         axes.set_ylabel("count")
     handles = grid[0, 0].get_legend_handles_labels()
     figure.legend(*handles, loc="outside lower center", ncols=2, frameon=False)
+    if "inline" in pyplot.get_backend():
+        # A notebook shows every open figure and also the cell's value, which would be twice.
+        pyplot.close(figure)
     return figure

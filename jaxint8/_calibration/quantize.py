@@ -6,19 +6,16 @@ from typing import Any
 
 from jaxint8._calibration import record
 from jaxint8._calibration.calibrate import calibrate, float_host, method_name, nothing_to_quantize
-from jaxint8._calibration.calibration import Calibration, input_names
-from jaxint8._calibration.guard import Guard, by_layer
+from jaxint8._calibration.calibration import Calibration, Workload, input_names
+from jaxint8._calibration.guard import settle
 from jaxint8._calibration.judge import Judge, Metric, check_goal
 from jaxint8._calibration.observers.protocol import Observer
-from jaxint8._calibration.plan import Options, ProductPlan, plan_product
+from jaxint8._calibration.plan import Options, ProductPlan, int8_multiply_adds, plan_product
 from jaxint8._calibration.probe import float_reference, survey_model
 from jaxint8._calibration.progress import track
 from jaxint8._calibration.rules import Rule, as_rules, check_activations, check_all_match, rule_for
-from jaxint8._calibration.runner import Candidate, Runner
 from jaxint8._layers import stacks
-from jaxint8._layers.kind import LayerSpec
-from jaxint8._layers.layer import to_state
-from jaxint8._models.host import Host, States, Survey
+from jaxint8._models.host import Host, Survey
 from jaxint8._runtime.backend import active_backend
 from jaxint8._runtime.warning import warn
 
@@ -107,28 +104,13 @@ def quantize(
     judge = Judge(
         float_reference(host, survey, method), calibration._sample, tolerance, metric, max_drop
     )
-    specs, states, candidate = _settle(host, survey, method, plans, judge, progress)
+    specs, states, candidate = settle(host, survey, method, plans, judge, progress)
 
-    workload = calibration._workload
-    total = workload.other_multiply_adds + sum(plan.multiply_adds for plan in plans)
-    in_int8 = sum(plan.multiply_adds for plan in plans if plan.form.mode != "float")
-    float_bytes = record.size_of(host.variables)
-    replaced = record.size_of([host.float_params(spec) for spec in specs])
-    account = {
-        "layers": [record.product_row(plan, calibration, plan.spec in specs) for plan in plans]
-        + list(leftovers.values()),
-        "int8_share": in_int8 / total,
-        "float_bytes": float_bytes,
-        "bytes": float_bytes - replaced + record.size_of(states),
-        "output_error": judge.error(candidate),
-        "tolerance": None if metric else judge.limit and float(judge.limit),
-        "float_score": judge.float_score,
-        "score": judge.score(candidate),
-        "call": record.replayable_call(host, specs, calibration, method),
-    }
+    account = record.build(host, calibration, plans, leftovers, specs, states)
+    account |= judge.verdict(candidate)
+    account["call"] = record.replayable_call(host, specs, calibration, method)
     if options.guarded:
-        unskipped = total - sum(plan.multiply_adds for plan in plans if plan.skipped)
-        _warn_about_speed(in_int8 / unskipped, in_int8 / workload.batches, backend)
+        _warn_about_speed(plans, calibration._workload, backend)
     return host.build(specs, states, json.dumps(account))
 
 
@@ -165,47 +147,19 @@ def _calibrated_layers(host: Host, method: Any, calibration: Calibration) -> Sur
     return survey
 
 
-def _settle(
-    host: Host,
-    survey: Survey,
-    method: Any,
-    plans: Sequence[ProductPlan],
-    judge: Judge,
-    progress: bool | None,
-) -> tuple[list[LayerSpec], States, Candidate]:
-    """Runs the guard, if need be, until the model that will be returned meets the limit."""
-    guard = None
-    # The search's model differs from the final one by float rounding, so it may need a margin.
-    for margin in (1.0, 0.9, 0.5, 0.0, None):
-        layers = {
-            spec: own
-            for spec, own in by_layer(plans).items()
-            if spec.path in survey.on_the_fly or any(plan.form.mode != "float" for plan in own)
-        }
-        states = {
-            spec.name: to_state(spec.kind, tuple(plan.form.product for plan in own))
-            for spec, own in layers.items()
-        }
-        candidate = Candidate(Runner(host, list(layers), method), states)
-        if judge.limit is None or judge.loss(candidate) <= judge.limit:
-            break
-        if margin is None:
-            warn(f"No choice of layers meets {judge.goal}. Check that the model is deterministic.")
-            break
-        guard = guard or Guard(host, method, plans, judge, progress)
-        guard.tighten(margin * judge.limit)
-    return list(layers), states, candidate
-
-
-def _warn_about_speed(int8_share: float, int8_work: float, backend: str) -> None:
-    if 1 - int8_share > _MUCH_OF_THE_WORK:
+def _warn_about_speed(plans: Sequence[ProductPlan], workload: Workload, backend: str) -> None:
+    in_int8 = int8_multiply_adds(plans)
+    # What the user's own rules keep in float is no surprise to them.
+    total = workload.other_multiply_adds + sum(p.multiply_adds for p in plans if not p.skipped)
+    if total - in_int8 > _MUCH_OF_THE_WORK * total:
         warn(
-            f"{1 - int8_share:.0%} of the model's multiply-adds stay in float, so INT8 gains "
-            "little. jaxint8.report(qmodel) gives the reason for each layer."
+            f"{1 - in_int8 / total:.0%} of the model's multiply-adds stay in float, which limits "
+            "the gain. jaxint8.report(qmodel) gives the reason for each layer."
         )
     elif backend == "xla":
         warn(
-            "On a CPU, the 'xla' backend may not be faster than float32. Time it with jaxint8.compare."
+            "On a CPU, INT8 on the 'xla' backend may not be faster than float32. Time it with "
+            "jaxint8.compare."
         )
-    elif int8_work < _LEAST_WORK:
+    elif in_int8 < _LEAST_WORK * workload.batches:
         warn("These layers and batches are so small that INT8 will not be faster than float32.")

@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxint8._calibration.calibration import Calibration, input_names
-from jaxint8._calibration.plan import ProductPlan
+from jaxint8._calibration.plan import ProductPlan, int8_multiply_adds
 from jaxint8._files import trees
 from jaxint8._layers.kind import LayerSpec, Path, path_name
-from jaxint8._models.host import Host, abstract
+from jaxint8._models.host import Host, States, abstract
 
 _UNKNOWN = "not a supported layer, or calibration did not run it"
 
@@ -41,7 +41,7 @@ def float_leftovers(
     return rows
 
 
-def product_row(plan: ProductPlan, calibration: Calibration, replaced: bool) -> dict[str, Any]:
+def _product_row(plan: ProductPlan, calibration: Calibration, replaced: bool) -> dict[str, Any]:
     spec, form = plan.spec, plan.form
     ranges = [calibration[name] for name in input_names(spec, plan.index)]
     depth, columns = spec.shapes[plan.index]
@@ -62,6 +62,26 @@ def product_row(plan: ProductPlan, calibration: Calibration, replaced: bool) -> 
         # Only the first product takes many steps at once.
         "product_shape": (rows * (1 if plan.index else steps), depth, columns),
         "reason": plan.reason,
+    }
+
+
+def build(
+    host: Host,
+    calibration: Calibration,
+    plans: Sequence[ProductPlan],
+    leftovers: Mapping[Path, dict[str, Any]],
+    specs: Sequence[LayerSpec],
+    states: States,
+) -> dict[str, Any]:
+    total = calibration._workload.other_multiply_adds + sum(plan.multiply_adds for plan in plans)
+    float_bytes = size_of(host.variables)
+    replaced = size_of([host.float_params(spec) for spec in specs])
+    products = [_product_row(plan, calibration, plan.spec in specs) for plan in plans]
+    return {
+        "layers": [*products, *leftovers.values()],
+        "int8_share": int8_multiply_adds(plans) / total,
+        "float_bytes": float_bytes,
+        "bytes": float_bytes - replaced + size_of(states),
     }
 
 

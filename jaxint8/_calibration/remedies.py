@@ -34,6 +34,10 @@ class Choice(NamedTuple):
     corrects_bias: bool
 
 
+def no_smoothing(depth: int) -> np.ndarray:
+    return np.stack([np.zeros(depth, np.float32), np.ones(depth, np.float32)])
+
+
 def _smoothings(kernel: np.ndarray, seen: InputStatistics) -> Iterator[np.ndarray]:
     def floored(sizes: np.ndarray) -> np.ndarray:
         # A channel that was quiet in calibration may not be later, so none is amplified much.
@@ -76,8 +80,8 @@ class _Rounded:
         feeds_back: bool,
     ) -> None:
         self.smoothing, self.feeds_back = smoothing, feeds_back
-        neutral = (np.zeros_like(seen.means), np.ones_like(seen.means))
-        centres, self.factors = neutral if smoothing is None else smoothing
+        applied = no_smoothing(len(kernel)) if smoothing is None else smoothing
+        centres, self.factors = applied[0], applied[1]
         folded = kernel / self.factors[:, None]
         self.values, self.scales = quantize_columns(folded)
         if feeds_back:

@@ -1,6 +1,5 @@
 """Runs a model with some layers replaced, compiling once for each shape of batch."""
 
-import collections
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -13,7 +12,7 @@ from jaxint8._calibration.batches import Batch
 from jaxint8._layers.kind import LayerSpec
 from jaxint8._models.host import Host, States
 
-_MOST_PROGRAMS = 8  # Ragged data must not keep a program for every shape.
+_MOST_PROGRAMS = 64  # Ragged data must not keep a program for every shape.
 
 
 class Program(NamedTuple):
@@ -46,7 +45,7 @@ class Runner:
     def __init__(self, host: Host, specs: Sequence[LayerSpec], method: Any) -> None:
         self._host, self._specs, self._method = host, tuple(specs), method
         self._variables = jax.tree.map(jax.numpy.asarray, host.variables)
-        self._programs: collections.OrderedDict[Any, Program] = collections.OrderedDict()
+        self._programs: dict[Any, Program] = {}
 
     def trace(self, states: States, batch: Batch) -> Any:
         def call(variables: Any, states: States, arrays: list[Any]) -> Any:
@@ -59,12 +58,12 @@ class Runner:
         """`states` must have the same structure in every call."""
         key = batch.signature()
         if key not in self._programs:
+            if len(self._programs) == _MOST_PROGRAMS:
+                self._programs.clear()
+                jax.clear_caches()  # JAX also keeps traces of every shape, for thousands of them.
             traced = self.trace(states, batch)
             call = traced.lower().compile()
             self._programs[key] = Program(call, _count_multiply_adds(traced.jaxpr.jaxpr))
-            if len(self._programs) > _MOST_PROGRAMS:
-                self._programs.popitem(last=False)
-        self._programs.move_to_end(key)
         return self._programs[key]
 
     def prepared(self, states: States, batch: Batch) -> Callable[[], Any]:

@@ -33,6 +33,7 @@ def portable(spec: LayerSpec, state: State) -> dict[str, dict[str, Any]]:
     """The arrays of each product, by the name of its input."""
 
     def arrays(product: Product) -> dict[str, Any]:
+        found: dict[str, Any]
         if is_int8(product.weights):
             found = dict(zip(("values", "scales"), unpack(product.weights), strict=True))
         else:

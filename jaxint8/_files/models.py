@@ -36,7 +36,13 @@ def save(path: FilePath, model: Any, variables: Any = None) -> None:
     record = record_of(model)
     host = host_of(model, variables)
     tensors: dict[str, Any] = {}
-    weights = {spec.name: layers.portable(spec, host.frozen_state(spec)) for spec in host.frozen}
+    try:
+        weights = {s.name: layers.portable(s, host.frozen_state(s)) for s in host.frozen}
+    except KeyError as absent:
+        raise ValueError(
+            f"These variables have no quantized weights under {absent}. Pass the ones that came "
+            "with this model."
+        ) from absent
     document = {
         "api": host.api,
         "model": host.model_name,
@@ -139,9 +145,9 @@ def load(path: FilePath, model: Any) -> Any:
     try:
         if api != ("linen" if isinstance(model, nn.Module) else "nnx"):
             raise _Mismatch(f"it holds a model written in {api}")
-        return (_load_linen if api == "linen" else _load_nnx)(
-            model, document, specs, states, variables
-        )
+        if isinstance(model, nn.Module):
+            return _load_linen(model, document, specs, states, variables)
+        return _load_nnx(model, document, specs, states, variables)
     except _Mismatch as mismatch:
         raise FileError(
             f"{path} is for another model: {mismatch}. It was saved from a {saved_name}. Pass the "

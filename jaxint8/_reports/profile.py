@@ -1,4 +1,4 @@
-"""Where the time goes. XLA fuses across layers, so each is timed alone at the shapes it ran with."""
+"""Where the time goes. XLA fuses across layers, so each is timed alone, at its own shapes."""
 
 import collections
 import dataclasses

@@ -71,15 +71,15 @@ class Report(Tabular):
 
 
 def size_summary(float_bytes: int, int8_bytes: int) -> str:
-    return f"Size: {size_text(float_bytes)} to {size_text(int8_bytes)} ({int8_bytes / float_bytes:.2f})"
+    share = int8_bytes / float_bytes
+    return f"Size: {size_text(float_bytes)} to {size_text(int8_bytes)} ({share:.0%})"
 
 
 def _layer(fields: dict[str, Any]) -> LayerReport:
     shape = fields.pop("product_shape", None)
     kernel = None if fields["mode"] == "float" else kernel_name(*shape)
-    return LayerReport(
-        kernel=kernel, **{n: tuple(v) if isinstance(v, list) else v for n, v in fields.items()}
-    )
+    fields |= {name: tuple(value) for name, value in fields.items() if isinstance(value, list)}
+    return LayerReport(kernel=kernel, **fields)
 
 
 def report(model: Any) -> Report:

@@ -19,4 +19,4 @@ class MSE(FromHistogram):
         # Zero is always exact.
         errors = below[:, None] + above[None] + counts[centres != 0].sum() * steps**2 / 12
         best_low, best_high = np.unravel_index(errors.argmin(), errors.shape)
-        return float(max(lows[best_low], low)), float(min(highs[best_high], high))
+        return max(float(lows[best_low]), low), min(float(highs[best_high]), high)

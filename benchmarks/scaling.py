@@ -1,0 +1,75 @@
+"""How time grows with fewer cores, a rival process, more rows and more steps. Linux only."""
+
+import functools
+import multiprocessing
+import os
+import statistics
+import time
+from concurrent.futures import ProcessPoolExecutor
+
+import jaxint8
+from benchmarks.calls import Call, dense_call, lstm_call
+from benchmarks.timing import race
+
+_LARGE = {
+    "Dense 128x768x3072": functools.partial(dense_call, 128, 768, 3072),
+    "Dense 1024x1024x1024": functools.partial(dense_call, 1024, 1024, 1024),
+    "LSTM 1150, T 35, batch 20": functools.partial(lstm_call, 20, 35, 1150),
+    "LSTM 1150, T 35, batch 1": functools.partial(lstm_call, 1, 35, 1150),
+    "LSTM 256, T 160, batch 8": functools.partial(lstm_call, 8, 160, 256),
+}
+_TENFOLD = {
+    "Dense 1024x1024, batch 200": (dense_call, (200, 1024, 1024), (2000, 1024, 1024)),
+    "Dense 256x256, batch 10,000": (dense_call, (10_000, 256, 256), (100_000, 256, 256)),
+    "LSTM 256, batch 8, T 200": (lstm_call, (8, 200, 256), (8, 2000, 256)),
+    "LSTM 256, T 50, batch 32": (lstm_call, (32, 50, 256), (320, 50, 256)),
+}
+
+
+@functools.cache
+def _call(name: str) -> Call:
+    call = _LARGE[name]()
+    call()
+    return call
+
+
+def _mean_seconds(name: str, seconds: float) -> float:
+    """The mean, as a quantile would leave out the calls that a rival interrupted."""
+    call, calls, start = _call(name), 0, time.perf_counter()
+    while not calls or time.perf_counter() < start + seconds:
+        call()
+        calls += 1
+    return (time.perf_counter() - start) / calls
+
+
+def _worker(cores: list[int]) -> ProcessPoolExecutor:
+    # XLA sizes its thread pool by the affinity that it starts with.
+    context = multiprocessing.get_context("spawn")
+    return ProcessPoolExecutor(1, context, os.sched_setaffinity, (0, cores))
+
+
+def main() -> None:
+    print(jaxint8.info(), end="\n\n")
+    cores = sorted(os.sched_getaffinity(0))[:2]
+    print("| Case | Two threads against one | Slowdown beside a second process |\n|---|--:|--:|")
+    with _worker(cores[:1]) as single, _worker(cores) as double, _worker(cores) as rival:
+        for name in _LARGE:
+            for worker in (single, double, rival):
+                worker.submit(_mean_seconds, name, 0).result()
+            gains, slowdowns = [], []
+            for _ in range(7):
+                one, two = (w.submit(_mean_seconds, name, 0.15).result() for w in (single, double))
+                shared = [w.submit(_mean_seconds, name, 0.3) for w in (double, rival)]
+                gains.append(one / two)
+                slowdowns.append(max(job.result() for job in shared) / two)
+            gain, slowdown = map(statistics.median, (gains, slowdowns))
+            print(f"| {name} | {gain:.2f}x | {slowdown:.2f}x |")
+
+    print("\n| Case | Time for ten times the last size |\n|---|--:|")
+    for name, (make, small, large) in _TENFOLD.items():
+        seconds = race({"small": make(*small), "large": make(*large)}, 1.5)
+        print(f"| {name} | {seconds['large'] / seconds['small']:.1f}x |")
+
+
+if __name__ == "__main__":
+    main()

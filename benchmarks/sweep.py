@@ -1,0 +1,72 @@
+"""oneDNN against the native kernels over many shapes: the timings behind xla_ffi/gemm/select.cc.
+
+Set ONEDNN_MAX_CPU_ISA=AVX2 to sweep an older instruction set on a newer CPU.
+"""
+
+import itertools
+import os
+import statistics
+import time
+from unittest import mock
+
+import jaxint8
+from benchmarks.calls import Call, dense_call
+from jaxint8._runtime.info import kernel_name
+
+_ROWS = (1, 4, 16, 64, 1024, 131_072)
+_SIDES = (32, 256, 1024, 4096)
+_MOST_MULTIPLY_ADDS = 5e9
+_MOST_VALUES = 4e7
+_BACKENDS = ("onednn", "native")
+
+
+def _seconds(call: Call) -> float:
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
+def measure(shape: tuple[int, int, int]) -> dict[str, tuple[float, float]]:
+    """For each backend, the seconds of a warm call and what the first call took beyond that."""
+    calls, first = {}, {}
+    for backend in _BACKENDS:
+        with mock.patch.dict(os.environ, JAXINT8_BACKEND=backend):
+            calls[backend] = dense_call(*shape)
+        first[backend] = _seconds(calls[backend])
+    times: dict[str, list[float]] = {backend: [] for backend in _BACKENDS}
+    for _, backend in itertools.product(range(5), _BACKENDS):
+        end = time.perf_counter() + 0.01
+        while time.perf_counter() < end:
+            times[backend].append(_seconds(calls[backend]))
+    warm = {backend: sorted(own)[len(own) // 4] for backend, own in times.items()}
+    return {backend: (warm[backend], first[backend] - warm[backend]) for backend in _BACKENDS}
+
+
+def main() -> None:
+    print(jaxint8.info(), end="\n\n")
+    print("| M | K | N | onednn us | native us | auto picks | against the best | first call +ms |")
+    print("|--:|--:|--:|--:|--:|---|--:|--:|")
+    regrets, extras = [], []
+    for depth, columns, rows in itertools.product(_SIDES, _SIDES, _ROWS):
+        if rows * depth * columns > _MOST_MULTIPLY_ADDS or rows * (depth + columns) > _MOST_VALUES:
+            continue
+        timed = measure((rows, depth, columns))
+        picked = kernel_name(rows, depth, columns).split()[0]
+        regrets.append(timed[picked][0] / min(warm for warm, _ in timed.values()))
+        extras.append(max(extra for _, extra in timed.values()))
+        warm = " | ".join(f"{timed[backend][0] * 1e6:.1f}" for backend in _BACKENDS)
+        print(
+            f"| {rows} | {depth} | {columns} | {warm} | {picked} | {regrets[-1]:.2f} "
+            f"| {extras[-1] * 1e3:.2f} |",
+            flush=True,
+        )
+    print(
+        f"\n{len(regrets)} shapes. auto takes {statistics.geometric_mean(regrets):.3f} of the best "
+        f"backend's time, and {max(regrets):.2f} at worst. A first call takes "
+        f"{statistics.median(extras) * 1e3:.2f} ms more (median), and {max(extras) * 1e3:.2f} ms "
+        "at worst."
+    )
+
+
+if __name__ == "__main__":
+    main()

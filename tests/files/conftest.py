@@ -1,0 +1,81 @@
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+import jaxint8
+
+
+# The files in version1/ were saved from these two models, so they must not change.
+class Block(nn.Module):
+    @nn.compact
+    def __call__(self, x, _):
+        return x + nn.Dense(x.shape[-1], name="mix")(x), None
+
+
+class LinenNet(nn.Module):
+    width: int = 12
+
+    @nn.compact
+    def __call__(self, ids, lengths):
+        embed = nn.Embed(20, self.width, name="embed")
+        x = nn.RNN(nn.OptimizedLSTMCell(self.width, name="lstm"))(embed(ids), seq_lengths=lengths)
+        x = nn.RNN(nn.GRUCell(self.width, name="gru"))(x, reverse=True)
+        stack = nn.scan(Block, variable_axes={"params": 0}, split_rngs={"params": True}, length=2)
+        x = nn.BatchNorm(use_running_average=True, name="norm")(stack(name="blocks")(x, None)[0])
+        gain = self.param(
+            "gain", nn.with_partitioning(nn.initializers.ones, (None,)), (1,), jnp.bfloat16
+        )
+        return embed.attend(x * gain.astype(x.dtype))
+
+
+class NnxNet(nnx.Module):
+    def __init__(self, width=12, seed=0):
+        rngs = nnx.Rngs(seed)
+        self.embed = nnx.Embed(20, width, rngs=rngs)
+        self.lstm = nnx.RNN(nnx.LSTMCell(width, width, rngs=rngs))
+        self.layers = nnx.List(
+            [nnx.Linear(width, width, rngs=rngs), nnx.LayerNorm(width, rngs=rngs)]
+        )
+        self.again = self.layers[0]
+
+    def __call__(self, ids, lengths):
+        x = self.lstm(self.embed(ids), seq_lengths=lengths)
+        return self.embed.attend(self.again(self.layers[1](self.layers[0](x))))
+
+
+@pytest.fixture(scope="session")
+def nets():
+    return {"linen": LinenNet, "nnx": NnxNet}
+
+
+@pytest.fixture(scope="session")
+def batch():
+    return np.arange(60, dtype=np.int32).reshape(6, 10) * 7 % 20, np.arange(5, 11, dtype=np.int32)
+
+
+@pytest.fixture(scope="session")
+def quantized(batch):
+    """For each API, the arguments that `save` takes after the path."""
+    rules = [jaxint8.Rule("lstm:input", skip=True), jaxint8.Rule("embed", activations="static")]
+    options = {"data": [batch], "rules": rules, "tolerance": None}
+    variables = jax.jit(LinenNet().init)(jax.random.key(0), *batch)
+    return {
+        "linen": jaxint8.quantize(LinenNet(), variables, **options),
+        "nnx": (jaxint8.quantize(NnxNet(), **options),),
+    }
+
+
+@pytest.fixture(scope="session")
+def outputs(batch):
+    """Runs what `load` or `quantize` returned."""
+
+    def run(model):
+        model = model if isinstance(model, tuple) else (model,)
+        if len(model) == 2:
+            return jax.jit(lambda *args: model[0].apply(*args))(model[1], *batch)
+        return nnx.jit(lambda m, *args: m(*args))(model[0], *batch)
+
+    return run

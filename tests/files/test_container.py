@@ -1,0 +1,74 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import jaxint8
+
+GOOD = (Path(__file__).parent / "version1" / "linen.safetensors").read_bytes()
+
+
+@pytest.fixture
+def load(nets, tmp_path):
+    def from_bytes(content):
+        (tmp_path / "model").write_bytes(content)
+        return jaxint8.load(tmp_path / "model", nets["linen"]())
+
+    return from_bytes
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        pytest.param(b"", "is empty", id="empty"),
+        *(pytest.param(GOOD[:n], "cut short", id=f"cut{n}") for n in (3, 8, 500, -1)),
+        pytest.param(GOOD[:-1] + bytes([GOOD[-1] ^ 1]), "altered", id="weights"),
+        pytest.param(GOOD.replace(b"LinenNet", b"LinenNot"), "altered", id="header"),
+        pytest.param(GOOD + b"more", "altered", id="longer"),
+        pytest.param(
+            GOOD.replace(b'"format_version":"1"', b'"format_version":"2"'), "newer", id="newer"
+        ),
+        pytest.param(b"\xff" * 8 + GOOD[8:], "not a safetensors file", id="huge header"),
+        pytest.param(b"plain text, and nothing else", "not a safetensors file", id="text"),
+        pytest.param(
+            safetensors.numpy.save({"a": np.ones(2)}), "not a jaxint8 model", id="foreign"
+        ),
+    ],
+)
+def test_each_fault_is_named(load, content, message):
+    with pytest.raises(ValueError, match=message):
+        load(content)
+
+
+def test_no_mutation_is_accepted(load, rng):
+    header_end = 8 + int.from_bytes(GOOD[:8], "little")
+    for limit in [16, header_end, header_end, len(GOOD)] * 200:
+        content = bytearray(GOOD)
+        at = rng.integers(limit)
+        content[at : at + rng.integers(3)] = rng.bytes(rng.integers(3))
+        if content != GOOD:
+            with pytest.raises(ValueError, match=r"cut short|altered|newer|not a"):
+                load(bytes(content))
+
+
+def test_a_full_disk_leaves_the_old_file(quantized, tmp_path):
+    resource = pytest.importorskip("resource")
+    path = tmp_path / "model"
+    path.write_bytes(b"old")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2000, limits[1]))
+    try:
+        with pytest.raises(OSError, match="too large"):
+            jaxint8.save(path, *quantized["linen"])
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert list(tmp_path.iterdir()) == [path] and path.read_bytes() == b"old"
+
+
+def test_saving_keeps_a_link_and_the_permissions(quantized, tmp_path):
+    real, link = tmp_path / "real", tmp_path / "link"
+    real.touch(0o600)
+    link.symlink_to(real)
+    jaxint8.save(link, *quantized["linen"])
+    assert link.is_symlink() and real.stat().st_size > 1000 and real.stat().st_mode & 0o777 == 0o600

@@ -1,0 +1,111 @@
+import pickle
+import warnings
+from pathlib import Path
+
+import flax.linen as nn
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+import pytest
+import safetensors
+from flax import nnx, serialization
+
+import jaxint8
+
+both_apis = pytest.mark.parametrize("api", ["linen", "nnx"])
+VERSION_1 = Path(__file__).parent / "version1"
+
+
+@both_apis
+def test_round_trip_is_exact(api, nets, quantized, outputs, tmp_path):
+    jaxint8.save(str(tmp_path / "model"), *quantized[api])
+    definition = nets[api]() if api == "linen" else nnx.eval_shape(lambda: nets[api](seed=5))
+    loaded = jaxint8.load(tmp_path / "model", definition)
+    np.testing.assert_array_equal(outputs(loaded), outputs(quantized[api]))
+    if api == "linen":
+        assert jax.tree.structure(loaded[1]) == jax.tree.structure(quantized[api][1])
+        assert loaded[1]["params"]["gain"].value.dtype == "bfloat16"
+    else:
+        assert loaded.again is loaded.layers[0]
+    assert jaxint8.report(loaded[0] if api == "linen" else loaded) == jaxint8.report(
+        quantized[api][0]
+    )
+
+
+@both_apis
+def test_version_1_opens_on_every_backend(api, backend, nets, outputs):
+    loaded = jaxint8.load(VERSION_1 / f"{api}.safetensors", nets[api]())
+    # Float rounding can move an activation to the next of its 256 levels, but seldom does.
+    differences = np.abs(outputs(loaded) - np.load(VERSION_1 / f"{api}_outputs.npy"))
+    assert np.median(differences) < 1e-5 and differences.max() < 0.03
+    assert jaxint8.report(loaded[0] if api == "linen" else loaded).int8_share > 0.5
+
+
+def test_any_safetensors_reader_sees_plain_int8(mlp, tmp_path, relative_error):
+    model, variables, batches = mlp
+    quantized = jaxint8.quantize(model, variables, data=batches, remedies=False, tolerance=None)
+    jaxint8.save(tmp_path / "model", *quantized)
+    with safetensors.safe_open(tmp_path / "model", "numpy") as file:
+        values, scales = (file.get_tensor(f"layers/dense0/input/{n}") for n in ("values", "scales"))
+        assert file.metadata()["format_version"] == "1"
+    assert values.dtype == np.int8
+    assert relative_error(values * scales, variables["params"]["dense0"]["kernel"]) < 0.02
+
+
+@both_apis
+def test_another_model_is_refused(api, nets, mlp):
+    other_api = nets["nnx" if api == "linen" else "linen"]()
+    unrelated = mlp[0] if api == "linen" else nnx.Linear(12, 12, rngs=nnx.Rngs(0))
+    for model in (nets[api](width=16), unrelated, other_api):
+        with pytest.raises(ValueError, match="for another model"):
+            jaxint8.load(VERSION_1 / f"{api}.safetensors", model)
+
+
+@pytest.mark.parametrize("widths", [(64,), (64, 32, 8), (64, 31)])
+def test_a_model_with_other_layers_is_refused(mlp, tmp_path, widths):
+    model, variables, batches = mlp
+    jaxint8.save(tmp_path / "m", *jaxint8.quantize(model, variables, data=batches, tolerance=None))
+    with pytest.raises(ValueError, match="for another model"):
+        jaxint8.load(tmp_path / "m", model.clone(widths=widths))
+
+
+def test_wrong_arguments_write_nothing(mlp, quantized, tmp_path):
+    with pytest.raises(TypeError, match="not a quantized model"):
+        jaxint8.save(tmp_path / "m", *mlp[:2])
+    with pytest.raises(TypeError, match="variables"):
+        jaxint8.save(tmp_path / "m", quantized["linen"][0])
+    with pytest.raises(ValueError, match="no quantized weights"):
+        jaxint8.save(tmp_path / "m", quantized["linen"][0], mlp[1])
+    with pytest.raises(FileNotFoundError, match="create the folder"):
+        jaxint8.save(tmp_path / "absent" / "m", *quantized["linen"])
+    assert not list(tmp_path.iterdir())
+
+
+def test_other_serialisers_work_on_the_same_machine(quantized, outputs, tmp_path):
+    qmodel, qvariables = quantized["linen"]
+    qvariables = nn.unbox(qvariables)
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "orbax", qvariables)
+        checkpointer.wait_until_finished()
+        from_orbax = checkpointer.restore(tmp_path / "orbax", qvariables)
+    from_flax = serialization.from_bytes(qvariables, serialization.to_bytes(qvariables))
+    expected = outputs(quantized["linen"])
+    for restored in (
+        (qmodel, from_orbax),
+        (qmodel, from_flax),
+        pickle.loads(pickle.dumps((qmodel, qvariables))),
+    ):
+        np.testing.assert_array_equal(outputs(restored), expected)
+    graph, state = nnx.split(quantized["nnx"][0])
+    restored = nnx.merge(graph, pickle.loads(pickle.dumps(state)))
+    np.testing.assert_array_equal(outputs(restored), outputs(quantized["nnx"]))
+
+
+def test_variables_packed_for_another_backend_are_never_misread(mlp, backend, monkeypatch):
+    model, variables, batches = mlp
+    qmodel, qvariables = jaxint8.quantize(model, variables, data=batches, tolerance=None)
+    expected, stored = qmodel.apply(qvariables, batches[0]), serialization.to_bytes(qvariables)
+    monkeypatch.setenv("JAXINT8_BACKEND", "auto" if backend == "xla" else "xla")
+    with warnings.catch_warnings(action="ignore", category=jaxint8.QuantizationWarning):
+        actual = qmodel.apply(serialization.msgpack_restore(stored), batches[0])
+    assert np.median(np.abs(actual - expected)) < 1e-5

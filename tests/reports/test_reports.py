@@ -1,0 +1,85 @@
+import json
+
+import flax.linen as nn
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+
+import jaxint8
+
+
+def size(tree):
+    return sum(leaf.nbytes for leaf in jax.tree.leaves(tree))
+
+
+def test_report_agrees_with_the_model(mlp, backend, relative_error):
+    model, variables, batches = mlp
+    qmodel, qvariables = jaxint8.quantize(model, variables, data=batches, tolerance=None)
+    report, x = jaxint8.report(qmodel), np.concatenate(batches)
+    assert [(row.name, row.kind, row.multiply_adds) for row in report.layers] == [
+        ("dense0", "dense", 48 * 40 * 64),
+        ("dense1", "dense", 48 * 64 * 32),
+    ]
+    assert all(row.kernel.startswith(backend) for row in report.layers)
+    assert (report.float_bytes, report.bytes) == (size(variables), size(qvariables))
+    assert sum(row.bytes for row in report.layers) == report.bytes
+    plain = relative_error(qmodel.apply(qvariables, x), model.apply(variables, x))
+    assert 0.99 * plain <= report.output_error < 2 * plain
+    assert json.loads(json.dumps(report.to_dict()))["int8_share"] == 1
+
+
+def test_names_stay_text(mlp):
+    class Net(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            return nn.Dense(16, name="<b>x</b>\x1b[2J")(x)
+
+    batches = mlp[2]
+    variables = Net().init(jax.random.key(0), batches[0])
+    calibration = jaxint8.calibrate(Net(), variables, data=batches)
+    quantized = jaxint8.quantize(Net(), variables, calibration=calibration, tolerance=None)
+    comparison = jaxint8.compare(Net(), variables, *quantized, data=batches)
+    for table in (calibration, jaxint8.report(quantized[0]), comparison):
+        assert "&lt;b&gt;x&lt;/b&gt;" in table._repr_html_() and "<b>" not in table._repr_html_()
+        assert "<b>x</b>" in str(table) and "\x1b" not in str(table)
+
+
+def test_compare_matches_numpy(mlp):
+    model, variables, batches = mlp
+    qmodel, qvariables = jaxint8.quantize(model, variables, data=batches[:2], tolerance=None)
+    comparison = jaxint8.compare(model, variables, qmodel, qvariables, data=iter(batches[2:]))
+    x = np.concatenate(batches[2:])
+    a, b = np.float64(model.apply(variables, x)), np.float64(qmodel.apply(qvariables, x))
+    cosine = np.mean((a * b).sum(1) / np.linalg.norm(a, axis=1) / np.linalg.norm(b, axis=1))
+    assert comparison.cosine == pytest.approx(cosine, abs=1e-6)
+    assert (comparison.float_bytes, comparison.bytes) == (size(variables), size(qvariables))
+    assert [(row.name, row.calls) for row in comparison.layers[:2]] == [
+        ("dense0", 1),
+        ("dense1", 1),
+    ]
+    assert sum(row["share"] for row in comparison.to_dict()["layers"]) == pytest.approx(1)
+
+
+def test_compare_counts_calls_in_a_scan_and_follows_the_calibrated_method(rng):
+    class Net(nnx.Module):
+        def __init__(self):
+            self.cell = nnx.GRUCell(16, 16, rngs=nnx.Rngs(0))
+
+        def run(self, xs):
+            return jax.lax.scan(self.cell, xs[0] * 0, xs)[1]
+
+    model, xs = Net(), rng.standard_normal((7, 4, 16), np.float32)
+    qmodel = jaxint8.quantize(model, data=xs, method=Net.run, tolerance=None)
+    comparison = jaxint8.compare(model, qmodel, data=xs)
+    assert comparison.layers[0].calls == 7 and 0 < comparison.output_error < 0.05
+
+
+def test_a_float_model_is_refused(mlp):
+    model, variables, batches = mlp
+    with pytest.raises(TypeError, match="not a quantized model"):
+        jaxint8.report(model)
+    with pytest.raises(TypeError, match="not a quantized model"):
+        jaxint8.compare(model, variables, model, variables, data=batches)
+    with pytest.raises(TypeError, match="compare takes"):
+        jaxint8.compare(model, variables, data=batches)
