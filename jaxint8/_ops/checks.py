@@ -38,6 +38,9 @@ def int32(name: str, value: Any, shape: tuple[int, ...]) -> jax.Array:
         raise TypeError(f"{name} must be integers, but is {array.dtype}. Cast it first.")
     if array.shape != shape:
         raise ValueError(f"{name} must have the batch's shape {shape}, but has {array.shape}.")
+    if not np.can_cast(array.dtype, np.int32):  # Wrapping around could make a wild index valid.
+        least = max(jnp.iinfo(array.dtype).min, -(2**31))
+        array = array.clip(array.dtype.type(least), array.dtype.type(2**31 - 1))
     return jnp.asarray(array, np.int32)
 
 

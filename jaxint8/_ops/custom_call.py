@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxint8._numerics.arrays import Array
@@ -29,41 +30,47 @@ def custom_call(
     operands: Sequence[Array | Shared | Product | None],
     results: Sequence[Result],
     backend: str,
+    row_axes: int = 1,
     **attributes: Any,
 ) -> Sequence[Array]:
-    """Operands come in the handler's order. A bare array holds rows, and None is left out."""
+    """Operands come in the handler's order. A bare array holds rows, and None is left out.
+
+    All but the last `row_axes` axes of the first operand are the batch.
+    """
     flat: list[tuple[Array | None, bool]] = []
     for operand in operands:
         if isinstance(operand, Product):
             flat += [(array, False) for array in native_operands(operand)]
         else:
             flat.append((operand.array, False) if isinstance(operand, Shared) else (operand, True))
-    present = [(array, by_row) for array, by_row in flat if array is not None]
+    present = {i: array for i, (array, _) in enumerate(flat) if array is not None}
+    by_row = [flat[i][1] for i in present]
+    axes = present[0].ndim - row_axes
 
-    def layouts(arrays: Sequence[Any]) -> list[tuple[int, ...] | None]:
-        # With this layout XLA turns the caller's swap of batch and time into a no-op.
-        time_major = attributes.get("time_major")
-        return [(1, 0, 2) if time_major and i == 0 else None for i in range(len(arrays))]
-
-    def call(*arrays: Array) -> Sequence[Array]:
-        given = iter(arrays)
-        filled = [np.zeros(0, np.float32) if array is None else next(given) for array, _ in flat]
-        rows = arrays[0].shape[0]
+    def handle(given: dict[int, Array]) -> Sequence[Array]:
+        # A NumPy placeholder would be a constant, which `custom_partitioning` refuses.
+        filled = [given[i] if i in given else jnp.zeros(0, np.float32) for i in range(len(flat))]
+        rows = given[0].shape[0]
         shapes = [jax.ShapeDtypeStruct((rows, *r.row_shape), r.dtype) for r in results]
-        handler = jax.ffi.ffi_call(
-            extension.target(name),
-            shapes,
-            input_layouts=layouts(filled),
-            output_layouts=layouts(shapes),
-        )
-        out = handler(
-            *sharding.vary_like(filled, arrays),
+        # A time-major handler wants `[B, T, K]` arrays with time outermost in memory. These swaps
+        # cancel the caller's. Asking XLA for that layout would cost two copies of the result.
+        if time_major := attributes.get("time_major"):
+            filled[0] = filled[0].swapaxes(0, 1).reshape(filled[0].shape)
+        first, *rest = jax.ffi.ffi_call(extension.target(name), shapes)(
+            *sharding.vary_like(filled, given),
             backend=np.int32(BACKEND_CODES[backend]),
             **attributes,
         )
-        return tuple(sharding.vary_like(out, arrays))
+        if time_major:
+            first = first.reshape(first.shape[1], rows, first.shape[2]).swapaxes(0, 1)
+        return tuple(sharding.vary_like((first, *rest), given))
 
-    return sharding.partitioned(call, *zip(*present, strict=True))
+    def call(*arrays: Array) -> Sequence[Array]:
+        given = dict(zip(present, arrays, strict=True))
+        rows = {i: array for i, array in given.items() if flat[i][1]}
+        return sharding.on_one_batch_axis(lambda rows: handle(given | rows), rows, axes)
+
+    return sharding.partitioned(call, list(present.values()), by_row, axes)
 
 
 def export_checks() -> list[jax.export.DisabledSafetyCheck]:

@@ -80,14 +80,12 @@ def input_rows(x: Any, product: Product) -> tuple[Rows, tuple[int, ...]]:
     if not isinstance(x, Quantized):
         x = checks.float_array("x", x)
         check_depth(x, product.weights)
-        return Rows(as_matrix(jnp.asarray(x, np.float32))), x.shape[:-1]
+        return Rows(jnp.asarray(x, np.float32)), x.shape[:-1]
     if product.input_range is not None:
         raise ValueError("x is already quantized, so input_range cannot apply. Leave it out.")
     values, scale, zero_point = codes_of(x)
     check_depth(values, product.weights)
-    source = None if x._source is None else as_matrix(x._source)
-    rows = Rows(as_matrix(values), scale.ravel(), zero_point.ravel(), source)
-    return rows, values.shape[:-1]
+    return Rows(values, scale[..., 0], zero_point[..., 0], x._source), values.shape[:-1]
 
 
 def matmul(a: Any, weights: Weights) -> jax.Array:
@@ -97,8 +95,7 @@ def matmul(a: Any, weights: Weights) -> jax.Array:
     if a.dtype not in (np.uint8, np.int8):
         raise TypeError(f"a must be uint8 or int8, but is {a.dtype}. Use ops.dense for floats.")
     check_depth(a, weights, "a")
-    sums = run(Matmul(), as_matrix(a), (product._replace(source=None),))
-    return sums.reshape(*a.shape[:-1], weights.shape[1])
+    return run(Matmul(), a, (product._replace(source=None),), a.ndim - 1)
 
 
 def apply_dense(
@@ -106,10 +103,8 @@ def apply_dense(
 ) -> jax.Array:
     """`dense`, in float32."""
     rows, batch = input_rows(x, product)
-    shape = (*batch, product.weights.shape[1])
-    residual = checks.float32("residual", residual, shape)
-    residual = None if residual is None else as_matrix(residual)
-    return run(Dense(activation), (rows, residual), (product,)).reshape(shape)
+    residual = checks.float32("residual", residual, (*batch, product.weights.shape[1]))
+    return run(Dense(activation), (rows, residual), (product,), len(batch))
 
 
 def dense(

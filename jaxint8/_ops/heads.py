@@ -50,7 +50,7 @@ class TopK:
 def apply_log_prob(x: Any, product: Product, targets: Any) -> jax.Array:
     rows, batch = input_rows(x, product)
     targets = checks.int32("targets", targets, batch)
-    return run(LogProb(), (rows, targets.ravel()), (product,)).reshape(batch)
+    return run(LogProb(), (rows, targets), (product,), len(batch))
 
 
 def apply_top_k(x: Any, product: Product, k: int) -> tuple[jax.Array, jax.Array]:
@@ -59,8 +59,7 @@ def apply_top_k(x: Any, product: Product, k: int) -> tuple[jax.Array, jax.Array]
     if not 1 <= k <= product.weights.shape[1]:
         raise ValueError(f"k must be between 1 and N = {product.weights.shape[1]}, but is {k}.")
     rows, batch = input_rows(x, product)
-    values, indices = run(TopK(int(k)), rows, (product,))
-    return values.reshape(*batch, k), indices.reshape(*batch, k)
+    return run(TopK(int(k)), rows, (product,), len(batch))
 
 
 def dense_log_prob(
@@ -77,6 +76,6 @@ def dense_log_prob(
 def dense_top_k(
     x: Any, weights: Weights, k: int, bias: Any = None, *, input_range: Any = None
 ) -> tuple[jax.Array, jax.Array]:
-    """`jax.lax.top_k(dense(x, weights, bias), k)`: the logits and their indices, `[..., k]` each."""
+    """`jax.lax.top_k(dense(x, weights, bias), k)`: logits and their indices, `[..., k]` each."""
     values, indices = apply_top_k(x, checked_product(weights, bias, input_range), k)
     return values.astype(checks.result_dtype(x)), indices

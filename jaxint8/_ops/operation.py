@@ -1,7 +1,7 @@
 """Makes a custom call a JAX citizen: platforms, `vmap`, `grad` and sharding, once for all.
 
 Every operation maps rows to rows independently. Its operands are `rows`, a pytree of arrays with
-the batch on axis 0, and `shared`, a pytree of everything else. All its results are rows too.
+the same leading batch axes, and `shared`, a pytree of everything else. Its results are rows too.
 """
 
 import functools
@@ -20,66 +20,84 @@ Products = tuple[Product, ...]
 class Operation(Protocol):
     """Hashable, with the static options as its fields."""
 
-    def native(self, rows: Any, shared: Products, backend: str) -> Any: ...
+    def native(self, rows: Any, shared: Products, backend: str) -> Any:
+        """Takes any number of batch axes."""
 
-    def reference(self, rows: Any, shared: Products, differentiable: bool) -> Any: ...
+    def reference(self, rows: Any, shared: Products, differentiable: bool) -> Any:
+        """Takes one batch axis."""
 
 
-def run(operation: Operation, rows: Any, shared: Products) -> Any:
+def run(operation: Operation, rows: Any, shared: Products, axes: int) -> Any:
+    """Applies `operation` to `rows`, whose first `axes` axes are the batch."""
     for product in shared:
         warn_if_foreign(product)
-    return _run(operation, active_backend(), rows, shared)
+    return _run(operation, active_backend(), axes, rows, shared)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
-def _run(operation: Operation, backend: str, rows: Any, shared: Products) -> Any:
-    def reference(rows: Any, shared: Products, differentiable: bool = False) -> Any:
-        return operation.reference(rows, shared, differentiable)
-
-    @jax.custom_batching.custom_vmap
-    def foldable(rows: Any, shared: Products) -> Any:
-        native = functools.partial(operation.native, backend=backend)
-        return jax.lax.platform_dependent(rows, shared, cpu=native, default=reference)
-
-    foldable.def_vmap(functools.partial(_fold_into_rows, foldable))
+@functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
+def _run(operation: Operation, backend: str, axes: int, rows: Any, shared: Products) -> Any:
+    def in_lax(rows: Any, shared: Products, differentiable: bool = False) -> Any:
+        local = functools.partial(_reference, operation, axes, differentiable)
+        return sharding.on_local_rows(local, rows, shared, axes)
 
     @jax.custom_jvp
     def call(rows: Any, shared: Products) -> Any:
-        return reference(rows, shared) if backend == "xla" else foldable(rows, shared)
+        if backend == "xla":
+            return in_lax(rows, shared)
+        return _tuned(operation, backend, axes, rows, shared)
 
     @call.defjvp
     def _(primals: Any, tangents: Any) -> Any:
-        surrogate = functools.partial(reference, differentiable=True)
+        surrogate = functools.partial(in_lax, differentiable=True)
         return call(*primals), jax.jvp(surrogate, primals, tangents)[1]
 
     with jax.named_scope(f"jaxint8.{type(operation).__name__.lower()}"):
-        return sharding.on_local_rows(call, rows, shared)
+        return call(rows, shared)
 
 
-def _fold_into_rows(call: Any, size: int, mapped: Any, rows: Any, shared: Products) -> Any:
-    """The `vmap` rule: one larger call, or a loop if the weights are mapped too."""
-    rows_mapped, shared_mapped = mapped
-    rows = jax.tree.map(
-        lambda x, is_mapped: x if is_mapped else jnp.broadcast_to(x, (size, *x.shape)),
-        rows,
-        rows_mapped,
+def _reference(
+    operation: Operation, axes: int, differentiable: bool, rows: Any, shared: Products
+) -> Any:
+    return sharding.on_one_batch_axis(
+        lambda rows: operation.reference(rows, shared, differentiable), rows, axes
     )
-    flags = jax.tree.leaves(shared_mapped)
-    if any(flags):
-        leaves, structure = jax.tree.flatten(shared)
 
-        def one(sliced: tuple[Any, list[Any]]) -> Any:
-            own = [
-                whole if part is None else part
-                for whole, part in zip(leaves, sliced[1], strict=True)
-            ]
-            return call(sliced[0], structure.unflatten(own))
 
-        out = jax.lax.map(
-            one, (rows, [x if f else None for x, f in zip(leaves, flags, strict=True)])
+def _tuned(operation: Operation, backend: str, axes: int, rows: Any, shared: Products) -> Any:
+    """The custom call on a CPU, and the reference on other platforms."""
+
+    def local(rows: Any, shared: Products) -> Any:
+        native = functools.partial(operation.native, backend=backend)
+        reference = functools.partial(_reference, operation, axes, False)
+        return jax.lax.platform_dependent(rows, shared, cpu=native, default=reference)
+
+    @jax.custom_batching.custom_vmap
+    def call(rows: Any, shared: Products) -> Any:
+        return sharding.on_local_rows(local, rows, shared, axes)
+
+    @call.def_vmap
+    def _(size: int, mapped: Any, rows: Any, shared: Products) -> Any:
+        rows = jax.tree.map(
+            lambda x, is_mapped: x if is_mapped else jnp.broadcast_to(x, (size, *x.shape)),
+            rows,
+            mapped[0],
         )
-    else:
-        count = jax.tree.leaves(rows)[0].shape[1]
-        out = call(jax.tree.map(lambda x: x.reshape(size * count, *x.shape[2:]), rows), shared)
-        out = jax.tree.map(lambda y: y.reshape(size, count, *y.shape[1:]), out)
-    return out, jax.tree.map(lambda _: True, out)
+        if any(flags := jax.tree.leaves(mapped[1])):
+            out = _loop(call, rows, shared, flags)
+        else:
+            out = _tuned(operation, backend, axes + 1, rows, shared)
+        return out, jax.tree.map(lambda _: True, out)
+
+    return call(rows, shared)
+
+
+def _loop(call: Any, rows: Any, shared: Products, mapped: list[bool]) -> Any:
+    """One call for each slice of `rows` and of the `mapped` leaves of `shared`."""
+    leaves, structure = jax.tree.flatten(shared)
+
+    def one(sliced: tuple[Any, list[Any]]) -> Any:
+        parts = zip(leaves, sliced[1], strict=True)
+        own = [whole if part is None else part for whole, part in parts]
+        return call(sliced[0], structure.unflatten(own))
+
+    return jax.lax.map(one, (rows, [x if m else None for x, m in zip(leaves, mapped, strict=True)]))

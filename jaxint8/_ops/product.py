@@ -27,7 +27,7 @@ class Product(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """`[M, K]` floats, or codes with `[M]` scales and zero points."""
+    """`[*batch, K]` floats, or codes with `[*batch]` scales and zero points."""
 
     values: Array
     scale: Array | None = None
@@ -46,7 +46,7 @@ def checked_product(
         )
     return Product(
         weights,
-        checks.float32("bias", bias, weights.shape[1:]),
+        checks.float32("hidden_bias" if prefix == "hidden_" else "bias", bias, weights.shape[1:]),
         checks.value_range(f"{prefix or 'input_'}range", input_range),
         source=weights._source,
     )

@@ -41,11 +41,24 @@ def codes_of(x: Quantized) -> activations.Codes:
     values = checks.as_array("values", x.values)
     if values.dtype not in (np.uint8, np.int8):
         raise TypeError(f"Quantized values must be uint8 or int8, but are {values.dtype}.")
+    scale, zero_point = (
+        checks.as_array("scale", x.scale),
+        checks.as_array("zero_point", x.zero_point),
+    )
+    if not jnp.issubdtype(zero_point.dtype, jnp.integer):
+        raise TypeError(f"The zero_point must be integers, but is {zero_point.dtype}.")
     shape = (*values.shape[:-1], 1)
+    for name, field in (("scale", scale), ("zero_point", zero_point)):
+        sizes = zip(reversed(field.shape), reversed(shape), strict=False)
+        if field.ndim > len(shape) or any(size not in (1, wanted) for size, wanted in sizes):
+            raise ValueError(
+                f"The {name} must be one number or one for each row, {shape}, but has shape "
+                f"{field.shape}."
+            )
     return activations.Codes(
         jnp.asarray(values),
-        jnp.broadcast_to(jnp.asarray(x.scale, np.float32), shape),
-        jnp.broadcast_to(jnp.asarray(x.zero_point, np.int32), shape),
+        jnp.broadcast_to(jnp.asarray(scale, np.float32), shape),
+        jnp.broadcast_to(jnp.asarray(zero_point, np.int32), shape),
     )
 
 

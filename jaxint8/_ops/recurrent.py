@@ -46,8 +46,9 @@ class Recurrence:
         y, *final = custom_call(
             self.cell,
             [x, lengths, *shared, *state],
-            [Result((x.shape[1], units)), *[Result((units,))] * len(state)],
+            [Result((x.shape[-2], units)), *[Result((units,))] * len(state)],
             backend,
+            row_axes=2,
             time_major=self.time_major,
             reverse=self.reverse,
             keep_order=self.keep_order,
@@ -69,8 +70,9 @@ class Recurrence:
         last = jnp.clip(jnp.where(lengths < 1, lengths - 1 + steps, lengths - 1), 0, steps - 1)
         if self.reverse:
             x = jnp.take_along_axis(x, flipped, 1)
-        by_step = Rows(x.swapaxes(0, 1).reshape(steps * batch, depth))
-        projected = reference_product(by_step, shared[0], differentiable)
+        # With the batch outermost, its sharding survives the reshape.
+        every_step = Rows(x.reshape(batch * steps, depth))
+        projected = reference_product(every_step, shared[0], differentiable)
         advance = _lstm_step if self.cell == "lstm" else _gru_step
 
         def step(carry: tuple[State, State], inputs: tuple[Array, Array]) -> Any:
@@ -80,7 +82,7 @@ class Recurrence:
             kept = jax.tree.map(lambda a, b: jnp.where((last == time)[:, None], a, b), state, kept)
             return (state, kept), state[-1]
 
-        projected = projected.reshape(steps, batch, projected.shape[-1])
+        projected = projected.reshape(batch, steps, projected.shape[-1]).swapaxes(0, 1)
         (_, final), y = jax.lax.scan(step, (initial, initial), (times, projected))
         y = y.swapaxes(0, 1)
         return final, jnp.take_along_axis(y, flipped, 1) if self.reverse and self.keep_order else y
@@ -116,7 +118,7 @@ def apply_recurrence(
     if seq_lengths is not None:
         seq_lengths = checks.int32("seq_lengths", seq_lengths, tuple(batch)).reshape(rows)
 
-    final, y = run(recurrence, (x, seq_lengths, tuple(state)), products)
+    final, y = run(recurrence, (x, seq_lengths, tuple(state)), products, 1)
     final = tuple(part.reshape(*batch, units) for part in final)
     if recurrence.time_major:
         y = y.swapaxes(0, 1).reshape(steps, *batch, units)

@@ -62,7 +62,7 @@ def _new_layout(name: str, matrix: Array, gates: int) -> Layout:
     if matrix.ndim != 2 or 0 in matrix.shape:
         raise ValueError(f"{name} must be a non-empty [K, N] matrix, but has shape {matrix.shape}.")
     depth, columns = matrix.shape
-    if gates not in (1, 3, 4) or columns % gates:
+    if type(gates) is not int or gates not in (1, 3, 4) or columns % gates:
         raise ValueError(
             f"gates must be 1, 3 (GRU) or 4 (LSTM) and divide N = {columns}, but is {gates!r}."
         )

@@ -1,0 +1,94 @@
+"""Other CPUs, by way of `ONEDNN_MAX_CPU_ISA`, which limits oneDNN's kernels and our own."""
+
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import jaxint8
+from jaxint8 import ops
+
+HERE = Path(__file__).parent
+LOWER_ISAS = ["AVX2", "AVX2_VNNI", "AVX512_CORE"]
+
+
+@pytest.fixture(autouse=True)
+def needs_onednn(monkeypatch):
+    monkeypatch.delenv("JAXINT8_BACKEND", raising=False)
+    if "onednn" not in jaxint8.info().available_backends:
+        pytest.skip("needs oneDNN")
+
+
+@pytest.mark.parametrize("isa", LOWER_ISAS)
+def test_operations(run_pytest, isa):
+    tests = [
+        "test_matmul.py",
+        "test_dense.py::test_random_shapes_and_options",
+        "test_dense.py::test_activation_accuracy",
+        "test_dense.py::test_static_range_clips_and_holds_zero",
+        "test_heads.py::test_log_prob",
+        "test_heads.py::test_log_prob_with_masked_and_huge_logits",
+        "test_heads.py::test_top_k",
+        "test_recurrent.py::test_random_shapes_and_options",
+        "test_rows.py::test_a_row_does_not_depend_on_its_batch",
+        "test_rows.py::test_nan_and_infinity_stay_in_their_rows",
+    ]
+    # AVX2 covers both engines. On the others `auto` takes oneDNN.
+    chosen = "onednn or native" if isa == "AVX2" else "onednn"
+    output = run_pytest(*(HERE / test for test in tests), "-k", chosen, ONEDNN_MAX_CPU_ISA=isa)
+    assert "passed" in output and "skipped" not in output
+
+
+@pytest.mark.parametrize("isa", ["ALL", *LOWER_ISAS])
+def test_onednn_runs_real_kernels_on_one_set_of_packed_weights(run_python, isa):
+    code = """
+        import numpy as np
+        from jaxint8 import ops
+        weights = ops.quantize_weights(np.ones((200, 130)))
+        for rows in (1, 2, 17, 256):
+            print("batch", flush=True)
+            ops.matmul(np.ones((rows, 200), np.uint8), weights).block_until_ready()
+    """
+    output = run_python(code, ONEDNN_VERBOSE="1", ONEDNN_MAX_CPU_ISA=isa, JAXINT8_BACKEND="onednn")
+    batches = output.split("batch\n")[1:]
+    assert len(batches) == 4
+    for batch in batches:
+        runs = [line.partition(",exec,")[2].split(",") for line in batch.splitlines()]
+        assert runs
+        for _, primitive, implementation, *_ in runs:
+            assert primitive in ("matmul", "convolution")
+            assert "ref" not in implementation and "avx" in implementation
+
+
+def test_without_avx2_there_is_one_warning_and_an_exact_result(run_python):
+    code = """
+        import warnings, numpy as np, jaxint8
+        from jaxint8 import ops
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            weights = ops.pack(np.full((64, 4), 127, np.int8), np.ones(4))
+            for rows in (1, 2):
+                assert (ops.matmul(np.full((rows, 64), 255, np.uint8), weights) == 2072640).all()
+            info = jaxint8.info()
+        assert (info.backend, info.available_backends) == ("xla", ("xla",))
+        print(*(f"{w.category.__name__}: {w.message}" for w in caught), sep="\\n")
+    """
+    (warning,) = run_python(code, ONEDNN_MAX_CPU_ISA="SSE41").splitlines()
+    assert warning.startswith("QuantizationWarning") and "needs x86 AVX2" in warning
+
+
+def test_weights_packed_for_another_cpu(run_python, rng, tmp_path):
+    values, path = rng.integers(-128, 128, (70, 70), np.int8), tmp_path / "weights"
+    path.write_bytes(pickle.dumps((values, ops.pack(values, np.ones(70)))))
+    code = f"""
+        import pathlib, pickle, warnings, numpy as np
+        from jaxint8 import ops
+        values, weights = pickle.loads(pathlib.Path({str(path)!r}).read_bytes())
+        foreign = weights.packed.shape != ops.pack(values, np.ones(70)).packed.shape
+        with warnings.catch_warnings(record=True) as caught:
+            a = np.arange(140, dtype=np.uint8).reshape(2, 70)
+            print((ops.matmul(a, weights) == a.astype(int) @ values).all())
+        print([w.category.__name__ for w in caught] == ["QuantizationWarning"] * foreign)
+    """
+    assert run_python(code, ONEDNN_MAX_CPU_ISA="AVX2").split() == ["True", "True"]

@@ -1,0 +1,207 @@
+"""test_sharding.py runs these in a process with `JAX_NUM_CPU_DEVICES=2`."""
+
+import re
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jaxint8
+from jaxint8 import ops
+
+from .operations import (
+    DEPTH,
+    OPERATIONS,
+    assert_close,
+    assert_equal,
+    custom_calls,
+    each_operation,
+    stack,
+    take,
+    total,
+)
+
+DENSE, LSTM = OPERATIONS["dense"], OPERATIONS["lstm"]
+dense_and_lstm = pytest.mark.parametrize("op", [DENSE, LSTM], ids=["dense", "lstm"])
+
+
+@pytest.fixture(params=[AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
+def mesh(request):
+    return jax.make_mesh((2,), ("data",), (request.param,))
+
+
+def split(mesh, x, *spec):
+    return jax.device_put(x, NamedSharding(mesh, P(*(spec or ["data"]))))
+
+
+def run_on_local_rows(function, *args, rows=4, allowed=()):
+    """The result, after checking that nothing is gathered and each call gets `rows` rows."""
+    compiled = jax.jit(function).lower(*args).compile()
+    hlo = compiled.as_text()
+    collectives = set(re.findall("all-gather|all-reduce|all-to-all|collective-permute", hlo))
+    assert collectives <= set(allowed)
+    if rows:
+        assert {int(re.search(r"32\[(\d+)", call)[1]) for call in custom_calls(hlo)} == {rows}
+    return compiled(*args)
+
+
+@each_operation
+def test_jit(op, mesh, rng):
+    x, weights = op.input(rng, 8), op.weights(rng)
+    y = run_on_local_rows(op, split(mesh, x), weights)
+    assert_equal(y, op(x, weights))
+    assert all(leaf.sharding.shard_shape(leaf.shape)[0] == 4 for leaf in jax.tree.leaves(y))
+
+
+@dense_and_lstm
+def test_shard_map(op, mesh, rng):
+    x, weights = op.input(rng, 8), op.weights(rng)
+    mapped = jax.shard_map(op, mesh=mesh, in_specs=(P("data"), P()), out_specs=P("data"))
+    assert_equal(run_on_local_rows(mapped, split(mesh, x), weights), op(x, weights))
+
+
+@dense_and_lstm
+def test_xla_backend(op, mesh, rng, monkeypatch):
+    monkeypatch.setenv("JAXINT8_BACKEND", "xla")
+    x, weights = op.input(rng, 8), op.weights(rng)
+    assert_close(run_on_local_rows(op, split(mesh, x), weights, rows=None), op(x, weights))
+
+
+def test_eager_with_and_without_a_current_mesh(mesh, rng):
+    op = LSTM
+    x, weights = op.input(rng, 8), op.weights(rng)
+    expected = op(x, weights)
+    assert_equal(op(split(mesh, x), weights), expected)
+    with jax.set_mesh(mesh):
+        assert_equal(op(split(mesh, x), weights), expected)
+        assert_equal(op(x, weights), expected)
+        assert_equal(op(x[0], weights), take(expected, 0))
+
+
+@dense_and_lstm
+@pytest.mark.parametrize("axis", [0, 1], ids=["mapped axis", "inner axis"])
+def test_vmap(op, mesh, rng, axis):
+    x, weights = op.input(rng, 4, 2), op.weights(rng)
+    sharded = split(mesh, x, *[None] * axis, "data")
+    assert_equal(run_on_local_rows(jax.vmap(op, (0, None)), sharded, weights), op(x, weights))
+
+
+@dense_and_lstm
+def test_grad(op, mesh, rng):
+    x, kernels = op.input(rng, 8), op.kernels(rng)
+    step = jax.value_and_grad(lambda x, kernels: total(op(x, op.pack(kernels))), (0, 1))
+    result = run_on_local_rows(step, split(mesh, x), kernels, allowed=["all-reduce"])
+    assert_close(result, jax.jit(step)(x, kernels), 1e-4)
+
+
+def test_grad_through_shard_map(mesh, rng):
+    x, kernels = LSTM.input(rng, 8), LSTM.kernels(rng)
+
+    def layer(x, kernels):
+        return LSTM(x, LSTM.pack(kernels))
+
+    def gradient(function):
+        return jax.jit(jax.grad(lambda *args: total(function(*args)), (0, 1)))
+
+    mapped = jax.shard_map(layer, mesh=mesh, in_specs=(P("data"), P()), out_specs=P("data"))
+    with jax.set_mesh(mesh):
+        result = gradient(mapped)(split(mesh, x), kernels)
+    assert_close(result, gradient(layer)(x, kernels), 1e-4)
+
+
+@pytest.mark.parametrize("manual", [False, True], ids=["jit", "shard_map"])
+def test_scan_carry(mesh, rng, manual):
+    x, weights = DENSE.input(rng, 8), DENSE.weights(rng, units=DEPTH)
+
+    def repeat(x):
+        return jax.lax.scan(lambda x, _: (DENSE(x, weights), None), x, length=3)[0]
+
+    mapped = jax.shard_map(repeat, mesh=mesh, in_specs=P("data"), out_specs=P("data"))
+    assert_equal(run_on_local_rows(mapped if manual else repeat, split(mesh, x)), repeat(x))
+
+
+def test_each_device_with_its_own_weights(mesh, rng):
+    x, weights = LSTM.input(rng, 4), [LSTM.weights(rng) for _ in range(2)]
+
+    def own(weights):
+        return LSTM(x, jax.tree.map(lambda w: w[0], weights))[1][None]
+
+    mapped = jax.shard_map(own, mesh=mesh, in_specs=P("data"), out_specs=P("data"))
+    y = run_on_local_rows(mapped, split(mesh, stack(weights)))
+    assert_equal(y, stack([LSTM(x, w)[1] for w in weights]))
+
+
+def test_time_major_with_lengths_and_a_carry(mesh, rng):
+    x, weights = LSTM.input(rng, 8).swapaxes(0, 1), LSTM.weights(rng)
+    lengths, carry = rng.integers(1, 4, 8), LSTM(x.swapaxes(0, 1), weights)[0]
+
+    def layer(x, lengths):
+        options = {"time_major": True, "reverse": True, "initial_carry": carry}
+        return ops.lstm(x, *weights, seq_lengths=lengths, **options)
+
+    y = run_on_local_rows(layer, split(mesh, x, None, "data"), split(mesh, lengths))
+    assert_equal(y, layer(x, lengths))
+
+
+def test_second_batch_axis_and_quantized_input(mesh, rng):
+    x, (weights,) = DENSE.input(rng, 4, 2), DENSE.weights(rng, units=DEPTH)
+
+    def layer(x):
+        return ops.dense(ops.quantize(x), weights, residual=x)
+
+    assert_close(run_on_local_rows(layer, split(mesh, x, None, "data")), layer(x))
+
+
+@pytest.mark.parametrize("spec", [(None, "data"), (None, None, "data")], ids=["time", "features"])
+def test_other_axes_are_gathered_as_needed(mesh, rng, spec):
+    op = LSTM
+    x, weights = rng.standard_normal((3, 4, DEPTH), np.float32), op.weights(rng)
+    assert_equal(jax.jit(op)(split(mesh, x, *spec), weights), op(x, weights))
+
+
+def test_mesh_with_explicit_and_automatic_axes(rng):
+    x, weights = DENSE.input(rng, 8), DENSE.weights(rng)
+    for types in [(AxisType.Explicit, AxisType.Auto), (AxisType.Auto, AxisType.Explicit)]:
+        mesh = jax.make_mesh((2, 1), ("data", "model"), types)
+        assert_equal(run_on_local_rows(DENSE, split(mesh, x), weights), DENSE(x, weights))
+
+
+def test_one_row_and_sharded_weights(mesh, rng):
+    x, (kernel,) = DENSE.input(rng), DENSE.kernels(rng)
+    weights = ops.quantize_weights(kernel)
+    y = jax.jit(ops.dense)(split(mesh, x), split(mesh, weights, None, "data"))
+    assert_equal(y, ops.dense(x, weights))
+
+
+def test_pmap(rng):
+    x, weights = LSTM.input(rng, 2, 4), LSTM.weights(rng)
+    assert_equal(jax.pmap(LSTM, in_axes=(0, None))(x, weights), LSTM(x, weights))
+
+
+@pytest.mark.parametrize("batch", ["8", "b"])
+def test_export(rng, batch):
+    x, weights = DENSE.input(rng, 8), DENSE.weights(rng)
+    spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape(f"{batch}, {DEPTH}"), np.float32)
+    function = jax.jit(lambda x: DENSE(x, weights))
+    exported = jax.export.export(function, disabled_checks=ops.export_checks())(spec)
+    assert_equal(jax.export.deserialize(exported.serialize()).call(x), function(x))
+
+
+class Tagger(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        y = nn.RNN(nn.OptimizedLSTMCell(32))(x)
+        return nn.Dense(32)(jnp.tanh(y))
+
+
+def test_quantized_model(mesh, rng):
+    x, model = LSTM.input(rng, 8), Tagger()
+    variables = jax.jit(model.init)(jax.random.key(0), x)
+    qmodel, qvariables = jaxint8.quantize(model, variables, data=x, tolerance=None)
+    y = run_on_local_rows(qmodel.apply, qvariables, split(mesh, x), rows=None)
+    assert_close(y, jax.jit(qmodel.apply)(qvariables, x))
+    assert y.sharding.shard_shape(y.shape)[0] == 4

@@ -1,0 +1,100 @@
+"""The handlers check their own buffers, as an exported program skips the checks in Python."""
+
+import jax
+import numpy as np
+import pytest
+
+from jaxint8 import ops
+from jaxint8._runtime.extension import target
+
+ABSENT = np.zeros(0, np.float32)
+
+
+def floats(*shape):
+    return np.ones(shape, np.float32)
+
+
+def ints(*shape):
+    return np.ones(shape, np.int32)
+
+
+def packed(depth, columns, gates=1):
+    return np.asarray(ops.quantize_weights(floats(depth, columns), gates=gates).packed)
+
+
+def call(name, **changes):
+    """Calls a handler correctly, except for `changes`. None leaves an operand out."""
+    rows = {"x": floats(2, 8), "scales": ABSENT, "zero_points": ABSENT}
+    product = {"weights": packed(8, 4), "bias": ABSENT, "range": ABSENT, "smoothing": ABSENT}
+    recurrent = {"x": floats(2, 3, 8), "lengths": ABSENT, **product, "weights": packed(8, 12, 3)}
+    recurrent |= {f"hidden_{key}": value for key, value in product.items()}
+    recurrent |= {"hidden_weights": packed(4, 12, 3), "h": floats(2, 4)}
+    flags = dict.fromkeys(["time_major", "reverse", "keep_order"], False)
+    columns = {"columns": np.int32(4)}
+    operands, results, attributes = {
+        "matmul": (
+            rows | {"x": np.ones((2, 8), np.uint8), "weights": packed(8, 4)},
+            [ints(2, 4)],
+            {},
+        ),
+        "dense": (
+            rows | product | {"residual": ABSENT},
+            [floats(2, 4)],
+            {"activation": np.int32(0)},
+        ),
+        "log_prob": (rows | product | {"targets": ints(2)}, [floats(2)], columns),
+        "top_k": (rows | product, [floats(2, 3), ints(2, 3)], columns),
+        "gru": (recurrent, [floats(2, 3, 4), floats(2, 4)], flags),
+    }[name]
+    attributes["backend"] = np.int32(0)
+    shapes = [jax.ShapeDtypeStruct(r.shape, r.dtype) for r in changes.get("results", results)]
+    operands = [changes.get(key, value) for key, value in operands.items()]
+    attributes = {key: changes.get(key, value) for key, value in attributes.items()}
+    handler = jax.ffi.ffi_call(target(name), shapes)
+    return jax.block_until_ready(handler(*(x for x in operands if x is not None), **attributes))
+
+
+BAD_CALLS = [
+    ("matmul", "8-bit operands", {"x": floats(2, 8)}),
+    ("matmul", "a result must be int32", {"results": [floats(2, 4)]}),
+    ("dense", "x must have 2 axes", {"x": floats(16)}),
+    ("dense", "x must be float32, uint8 or int8", {"x": ints(2, 8)}),
+    ("dense", r"the call needs \[9", {"x": floats(2, 9)}),
+    ("dense", "scales of x must have shape", {"scales": floats(1)}),
+    ("dense", "not packed", {"weights": np.ones(3, np.int8)}),
+    ("dense", "not packed", {"weights": np.ones(5000, np.int8)}),
+    ("dense", "float weights have 32 values", {"weights": floats(8, 4)}),
+    ("dense", "bias must have shape", {"bias": floats(3)}),
+    ("dense", "range must be float32", {"range": ints(2)}),
+    ("dense", "smoothing must have shape", {"smoothing": floats(8)}),
+    ("dense", "residual must have shape", {"residual": floats(1, 4)}),
+    ("dense", "is missing", {"residual": None}),
+    ("dense", "a result must have shape", {"results": [floats(1, 4)]}),
+    ("dense", "too few axes", {"results": [floats(8)]}),
+    ("dense", "unknown activation", {"activation": np.int32(6)}),
+    ("dense", "unknown backend", {"backend": np.int32(-1)}),
+    ("log_prob", "targets must have shape", {"targets": ints(1)}),
+    ("log_prob", "the call needs", {"columns": np.int32(64)}),
+    ("top_k", "k must be between", {"results": [floats(2, 5), ints(2, 5)]}),
+    ("top_k", "result 1 is missing", {"results": [floats(2, 3)]}),
+    ("gru", "x must be float32", {"x": ints(2, 3, 8)}),
+    ("gru", "lengths must have shape", {"lengths": ints(1)}),
+    ("gru", "h must have shape", {"h": floats(1, 4)}),
+    ("gru", "a result must have shape", {"results": [floats(2, 2, 4), floats(2, 4)]}),
+]
+
+
+@pytest.mark.parametrize(("name", "message", "changes"), BAD_CALLS)
+def test_bad_buffers_are_rejected(native, name, message, changes):
+    with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match=f"jaxint8: .*{message}"):
+        call(name, **changes)
+
+
+def test_cut_and_foreign_weights_are_rejected_and_the_next_call_works(native, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setenv("JAXINT8_BACKEND", "xla")
+        foreign = packed(8, 4)
+    for weights, message in [(packed(8, 4)[:-1], "bytes instead of"), (foreign, "in panels of 1 ")]:
+        with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match=message):
+            call("dense", weights=weights)
+    np.testing.assert_allclose(call("dense")[0], 8, rtol=0.02)
