@@ -38,14 +38,16 @@ def float_products(host: Host, spec: LayerSpec) -> Products:
 
 
 class _Log:
-    def __init__(self) -> None:
+    def __init__(self, pure: bool = False) -> None:
+        self.pure = pure
         self.calls: list[Call] = []
         self.order: dict[LayerSpec, int] = {}  # Callbacks may arrive in any order.
 
-    def receive(self, spec: LayerSpec, rows: int, steps: int, position: Any, inputs: Any) -> None:
+    def receive(self, spec: LayerSpec, rows: int, steps: int, position: Any, inputs: Any) -> Any:
         # Copies, as XLA reuses these buffers.
         kept = [np.array(x) if m is None else np.asarray(x)[np.asarray(m)] for x, m in inputs]
         self.calls.append(Call(spec, int(np.asarray(position)), rows, steps, tuple(kept)))
+        return np.True_
 
 
 @functools.partial(
@@ -66,6 +68,10 @@ class _Probe:
             inputs, rows, steps = seen(result)
             self.log.order.setdefault(self.spec, len(self.log.order))
             receive = functools.partial(self.log.receive, self.spec, rows, steps)
+            if self.log.pure:  # It runs only if something depends on it.
+                operands = jax.lax.stop_gradient((self.position, inputs))
+                done = jax.pure_callback(receive, np.True_, *operands, vmap_method="sequential")
+                return jax.tree.map(lambda y: jax.numpy.where(done, y, 0), result)
             jax.debug.callback(receive, self.position, inputs)
         return result
 
@@ -93,6 +99,9 @@ class Probing:
         try:
             self._runner.program(self._states, first)
         except Exception:
+            # Newer versions of Flax refuse a side effect inside nn.scan.
+            self._log = _Log(pure=True)
+            self._attach(list(self.survey.layers.values()))
             self._refuse_layers_that_fail(first)
             self._attach(list(self.survey.layers.values()))
 
