@@ -7,13 +7,13 @@ for tool in qemu-x86_64 aarch64-linux-gnu-g++; do
     { echo "error: no $tool. On Debian: apt install qemu-user g++-aarch64-linux-gnu" >&2 && exit 1; }
 done
 
-emulate() { # CPU BACKEND WARNINGS
+emulate() { # CPU BACKEND...
   echo "== $1"
-  qemu-x86_64 -cpu "$1,check=off" "$(command -v python)" tests/install/main_job.py "$2" "$3"
+  qemu-x86_64 -cpu "$1,check=off" "$(command -v python)" tests/install/small_job.py "${@:2}"
 }
 
-emulate SandyBridge xla 1 # AVX, which jaxlib needs, but no AVX2.
-emulate Haswell onednn 0  # AVX2, but no AVX-512 and no VNNI.
+emulate SandyBridge xla           # AVX, which jaxlib needs, but no AVX2.
+emulate Haswell onednn native xla # AVX2, but no AVX-512 and no VNNI.
 
 echo "== aarch64, compiled but not run"
 rm -rf build/aarch64
