@@ -1,7 +1,8 @@
 """The contract through which calibration and reports know a kind of layer."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -127,6 +128,17 @@ class Adapter:
         for name in self.methods:
             if getattr(type(module), name) is not getattr(self.base, name):
                 raise Unsupported(f"{type(module).__name__} overrides {self.base.__name__}.{name}")
+
+
+@contextlib.contextmanager
+def supported_by(drop_in: Any) -> Iterator[None]:
+    """Words a refusal for someone who chose an INT8 module, and so has no float to fall back on."""
+    try:
+        yield
+    except Unsupported as reason:
+        raise Unsupported(
+            f"{type(drop_in).__name__} cannot run in INT8: {reason}. Use Flax's own layer here."
+        ) from None
 
 
 def require_defaults(module: Any, **defaults: tuple[Any, ...]) -> None:

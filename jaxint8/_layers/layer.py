@@ -12,7 +12,7 @@ from jaxint8._layers.kind import Arrangement, Kind, LayerSpec, Params
 from jaxint8._numerics.arrays import Array
 from jaxint8._ops.operation import Products
 from jaxint8._ops.product import Product, checked_product
-from jaxint8._ops.weights import Weights, quantize_weights
+from jaxint8._ops.weights import Weights, layout_of, quantize_weights
 
 T = TypeVar("T")
 # No key is "kernel": a float layer given an int8 kernel would cast it and run without complaint.
@@ -40,11 +40,18 @@ def state_keys(kind: Kind) -> list[str]:
 
 
 def to_state(kind: Kind, products: Products) -> State:
-    state = {}
+    state: dict[str, Array | None] = {}
     for name, product in zip(kind.inputs, products, strict=True):
         arrays = (product.weights.packed, product.bias, product.input_range, product.smoothing)
         state |= {f"{name}_{field}": a for field, a in zip(_FIELDS, arrays, strict=True)}
     return {key: jnp.asarray(array) for key, array in state.items() if array is not None}
+
+
+def no_weights(spec: LayerSpec) -> ValueError:
+    return ValueError(
+        f"Layer '{spec.name}' has no quantized weights in these variables. Pass the variables "
+        "that jaxint8.quantize or jaxint8.load returned with this model."
+    )
 
 
 def from_state(spec: LayerSpec, state: State) -> Products:
@@ -52,10 +59,7 @@ def from_state(spec: LayerSpec, state: State) -> Products:
     for name, shape in zip(spec.kind.inputs, spec.shapes, strict=True):
         packed, *rest = (state.get(f"{name}_{field}") for field in _FIELDS)
         if packed is None:
-            raise ValueError(
-                f"Layer '{spec.name}' has no quantized weights in these variables. Pass the "
-                "variables that jaxint8.quantize or jaxint8.load returned with this model."
-            )
+            raise no_weights(spec)
         # A user may have cast every float leaf of the model.
         bias, bounds, smoothing = (None if a is None else a.astype(np.float32) for a in rest)
         products.append(Product(Weights(packed, shape, spec.kind.gates), bias, bounds, smoothing))
@@ -69,11 +73,19 @@ class Layer:
     products: Products | Hook
     dtype: Any
     arrangement: Arrangement | None
+    depth: int  # Of its input.
+    title: str = "The layer"
 
     @classmethod
     def frozen(cls, spec: LayerSpec, state: State) -> "Layer":
-        products = state[HOOK] if HOOK in state else from_state(spec, state)
-        return cls(products, jnp.dtype(spec.dtype), spec.arrangement)
+        if HOOK in state:
+            products = state[HOOK]
+        else:
+            products = from_state(spec, state)
+            for product in products:
+                layout_of(product.weights, f"The variables of layer '{spec.name}'")
+        title = f"Layer '{spec.name}'"
+        return cls(products, jnp.dtype(spec.dtype), spec.arrangement, spec.shapes[0][0], title)
 
     @classmethod
     def on_the_fly(cls, kind: Kind, params: Params, arrangement: Arrangement | None) -> "Layer":
@@ -81,7 +93,19 @@ class Layer:
             checked_product(quantize_weights(kernel, gates=kind.gates), bias, None, kind.gates)
             for kernel, bias in kind.matrices(params, arrangement)
         )
-        return cls(products, jnp.result_type(*jax.tree.leaves(params)), arrangement)
+        dtype = jnp.result_type(*jax.tree.leaves(params))
+        return cls(products, dtype, arrangement, products[0].weights.shape[0])
+
+    def float_input(self, x: Array) -> Array:
+        """`x` in float32, once it is known to fit the first product."""
+        if jnp.iscomplexobj(x):
+            raise TypeError(f"{self.title} is in INT8 and takes real inputs, but got complex ones.")
+        if jnp.shape(x)[-1:] != (self.depth,):
+            raise ValueError(
+                f"{self.title} takes {self.depth} features on the last axis, but its input has "
+                f"shape {jnp.shape(x)}."
+            )
+        return jnp.asarray(x, np.float32)
 
     def run(self, compute: Callable[[Products], T], seen: Callable[[T], Seen] | None = None) -> T:
         if isinstance(self.products, tuple):

@@ -12,6 +12,8 @@ from jaxint8._layers.layer import State
 from jaxint8._numerics.arrays import Array
 from jaxint8._numerics.layout import MOST_DEPTH
 
+RESHAPED = "its parameters are reshaped, or stacked along an inner axis"
+TRANSFORMED = "a module around it transforms its parameters"
 # The states of some layers, by name, and a pytree. Their specs travel beside them.
 States = Mapping[str, State]
 
@@ -85,7 +87,7 @@ def layer_spec(
     leaves = list(zip(jax.tree.leaves(inner), jax.tree.leaves(outer), strict=True))
     stack = leaves[0][1].shape[: leaves[0][1].ndim - leaves[0][0].ndim]
     if any(stored.shape != (*stack, *seen.shape) for seen, stored in leaves):
-        raise Unsupported("its parameters are reshaped, or stacked along an inner axis")
+        raise Unsupported(RESHAPED)
     dtype = jnp.result_type(*(seen.dtype for seen, _ in leaves))
     if not jnp.issubdtype(dtype, jnp.floating) or any(0 in seen.shape for seen, _ in leaves):
         raise Unsupported("its parameters are empty, or are not real floats")

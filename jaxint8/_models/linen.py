@@ -10,11 +10,12 @@ import flax.linen as nn
 import jax
 from flax.core import FrozenDict, freeze, unfreeze
 
-from jaxint8._layers.kind import Adapter, LayerSpec, Params, Path, Unsupported
-from jaxint8._layers.layer import Layer, State, state_keys
+from jaxint8._layers.kind import Adapter, LayerSpec, Params, Path, Unsupported, path_name
+from jaxint8._layers.layer import Layer, State, no_weights, state_keys
 from jaxint8._layers.recurrent.linen import call_rnn, fused_cell
 from jaxint8._layers.registry import adapter_for
-from jaxint8._models.host import States, Survey, abstract, key_path, layer_spec
+from jaxint8._models.derived import derived_layers, tag
+from jaxint8._models.host import TRANSFORMED, States, Survey, abstract, key_path, layer_spec
 from jaxint8._numerics.arrays import Array
 
 _surveys = itertools.count()
@@ -54,12 +55,29 @@ class QuantizedModel:
 
     def apply(self, variables: Any, *args: Any, **kwargs: Any) -> Any:
         """As `nn.Module.apply`, on the variables that came with this model."""
+        self._check_not_float(variables)
         with _intercepting(self._specs):
             return self._model.apply(variables, *args, **kwargs)
 
-    def bind(self, variables: Any, **options: Any) -> "_BoundModel":
-        """An object whose methods are the model's, applied to `variables`."""
-        return _BoundModel(functools.partial(self.apply, variables, **options))
+    def bind(self, variables: Any, **options: Any) -> Any:
+        """As `nn.Module.bind`. Methods and submodules of the result run in INT8."""
+        self._check_not_float(variables)
+        return _Bound(self._model.bind(variables, **options), self._specs)
+
+    def clone(self, **updates: Any) -> "QuantizedModel":
+        """As `nn.Module.clone`, for fields that leave the parameters alone, such as `decode`."""
+        return QuantizedModel(self._model.clone(**updates), self._specs, self._record)
+
+    copy = clone
+
+    def _check_not_float(self, variables: Any) -> None:
+        # On float variables, an nn.jit inside the model would reuse the float model's trace.
+        for spec in self._specs:
+            params = variables
+            for key in ("params", *spec.path):
+                params = params.get(key, {}) if isinstance(params, Mapping) else {}
+            if any(name in params for name in spec.kind.parameters):
+                raise no_weights(spec)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -70,17 +88,25 @@ class QuantizedModel:
         return f"Quantized({type(self._model).__name__}, {len(self._specs)} layers)"
 
 
-class _BoundModel:
-    def __init__(self, apply: Callable[..., Any]) -> None:
-        self._apply = apply
+class _Bound:
+    """A bound module, or one of its methods, whose calls are intercepted."""
+
+    def __init__(self, target: Any, specs: Sequence[LayerSpec]) -> None:
+        self._target, self._specs = target, specs
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._apply(*args, **kwargs)
+        with _intercepting(self._specs):
+            return self._target(*args, **kwargs)
 
-    def __getattr__(self, name: str) -> Callable[..., Any]:
+    def __getattr__(self, name: str) -> Any:
+        def wrap(value: Any) -> Any:
+            owner = getattr(value, "__self__", value)
+            return _Bound(value, self._specs) if isinstance(owner, nn.Module) else value
+
         if name.startswith("_"):
             raise AttributeError(name)
-        return functools.partial(self._apply, method=name)
+        with _intercepting(self._specs):  # Reading an attribute may run `setup`.
+            return jax.tree.map(wrap, getattr(self._target, name))
 
 
 def _marked(params: Any, mark: str) -> Any:
@@ -105,13 +131,14 @@ class LinenHost:
                 "A linen model needs its variables as the next argument: the whole dictionary "
                 "that init returns, with a 'params' entry."
             )
-        quantized = isinstance(model, QuantizedModel)
-        self.model = model._model if quantized else model
-        self.frozen = model._specs if quantized else ()
-        self.record = model._record if quantized else None
+        self.frozen: tuple[LayerSpec, ...] = ()
+        self.record: str | None = None
+        if isinstance(model, QuantizedModel):
+            model, self.frozen, self.record = model._model, model._specs, model._record
+        self.model = model
         self.model_name = type(self.model).__name__
         self._is_frozen_dict = isinstance(variables, FrozenDict)
-        self.variables = unfreeze(variables if self._is_frozen_dict else dict(variables))
+        self.variables = unfreeze(dict(variables))
 
     def _params_at(self, path: Path, names: Sequence[str]) -> Params:
         params = functools.reduce(lambda tree, key: tree[key], path, self.variables["params"])
@@ -135,12 +162,14 @@ class LinenHost:
         adapter.check_not_overridden(module)
         arrangement = adapter.describe(module, *args, **kwargs)
         params, names = _without_marks(_own_params(module)), adapter.kind.parameters
-        inner = abstract({name: params[name] for name in names if name in params})
+        params = {name: params[name] for name in names if name in params}
+        tag(params, path_name(module.path))
+        inner = abstract(params)
         try:
             outer = self._params_at(module.path, names)
         except KeyError:
             outer = {}
-        if not inner or jax.tree.structure(inner) != jax.tree.structure(outer):
+        if not inner or len({jax.tree.structure(inner), jax.tree.structure(outer)}) > 1:
             raise Unsupported("its parameters are not stored at its own path")
         return layer_spec(module.path, adapter, arrangement, inner, outer)
 
@@ -165,7 +194,10 @@ class LinenHost:
                 self.model.apply(variables, *args, method=method, **kwargs)
 
         params = _marked(self.variables["params"], f"survey{next(_surveys)}")
-        jax.eval_shape(run, self.variables | {"params": params})
+        program = jax.make_jaxpr(run)(self.variables | {"params": params})
+        derived = set(derived_layers(program.jaxpr))
+        for spec in [spec for spec in survey.layers.values() if spec.name in derived]:
+            survey.refuse(spec.path, spec.kind.name, TRANSFORMED)
         return survey.outermost()
 
     def call(

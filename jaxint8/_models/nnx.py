@@ -2,18 +2,20 @@
 
 import functools
 import inspect
+import types
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 
 from jaxint8._layers import nnx_layer
-from jaxint8._layers.kind import LayerSpec, Params, Path, Unsupported
+from jaxint8._layers.kind import Arrangement, LayerSpec, Params, Path, Unsupported
 from jaxint8._layers.layer import State
 from jaxint8._layers.recurrent.nnx import QuantRNN, is_plain_rnn
 from jaxint8._layers.registry import adapter_for
-from jaxint8._models.host import States, Survey, key_path, layer_spec
+from jaxint8._models.host import RESHAPED, TRANSFORMED, States, Survey, key_path, layer_spec
 from jaxint8._numerics.arrays import Array
 
 
@@ -27,8 +29,8 @@ def _quantized_class(original: type, replacement: type) -> type:
         return original
     if issubclass(replacement, original):
         return replacement
-    # A user's subclass keeps its own methods.
-    return type(original)(f"Quant{original.__name__}", (replacement, original), {})
+    # A user's subclass comes first, so that it keeps its own methods.
+    return types.new_class(f"Quant{original.__name__}", (original, replacement))
 
 
 def _convert(module: nnx.Module, replacement: type) -> None:
@@ -48,9 +50,17 @@ def _freeze_layers(model: nnx.Module, specs: Sequence[LayerSpec], states: States
             _convert(module, QuantRNN)
 
 
-def _unstacked(params: Params, kernel_rank: int) -> Params:
+def _unstacked(module: Any, params: Params, arrangement: Arrangement | None) -> Params:
     """The shapes that a layer sees inside a scan or a map over layers."""
-    stack = max(leaf.ndim for leaf in jax.tree.leaves(params)) - kernel_rank
+    if arrangement:
+        kernel, expected = params.get("kernel", params.get("embedding")), arrangement.shape
+    else:
+        kernel = params.get("dense_i", params.get("ii"))["kernel"]
+        width = kernel.shape[-1] // module.hidden_features * module.hidden_features
+        expected = (module.in_features, width)
+    stack = jnp.ndim(kernel) - len(expected)
+    if stack < 0 or kernel.shape[stack:] != expected:
+        raise Unsupported(RESHAPED)
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[stack:], x.dtype), params)
 
 
@@ -80,14 +90,22 @@ class NnxHost:
 
     def survey(self, method: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Survey:
         survey = Survey()
+        normalized = {
+            id(inner)
+            for module in self._modules.values()
+            if isinstance(module, nnx.WeightNorm | nnx.SpectralNorm)
+            for inner in _modules(module).values()
+        }
         for path, module in self._modules.items():
             if not (adapter := adapter_for(module)):
                 continue
             try:
+                if id(module) in normalized:
+                    raise Unsupported(TRANSFORMED)
                 adapter.check_not_overridden(module)
                 arrangement = adapter.describe(module)
                 params = nnx_layer.float_params(module, adapter.kind)
-                inner = _unstacked(params, len(arrangement.shape) if arrangement else 2)
+                inner = _unstacked(module, params, arrangement)
                 spec = layer_spec(path, adapter, arrangement, inner, params)
                 survey.accept(spec, adapter)
             except Unsupported as reason:

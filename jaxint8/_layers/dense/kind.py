@@ -68,9 +68,7 @@ def general(x: Array, axis: Any, features: Any) -> Contraction:
 
 
 def _run(layer: Layer, x: Array, compute: Callable[[Array, Product], Any]) -> Any:
-    if jnp.iscomplexobj(x):
-        raise TypeError("INT8 layers take real inputs, but this one is complex.")
-    x = jnp.asarray(x, np.float32)
+    x = layer.float_input(x)
     return layer.run(
         lambda products: compute(x, products[0]),
         lambda _: Seen(((as_matrix(x), None),), math.prod(x.shape[:-1])),
@@ -84,7 +82,7 @@ def contract(layer: Layer, x: Array, contraction: Contraction, dtype: Any) -> Ar
     expected = tuple(layer.arrangement.shape[axis] for axis in layer.arrangement.contracted)
     if sizes != expected or arrangement != layer.arrangement:
         raise ValueError(
-            f"The layer was quantized to contract axes of sizes {expected} with axes "
+            f"{layer.title} contracts axes of sizes {expected} with axes "
             f"{layer.arrangement.contracted} of its kernel, but this call contracts {sizes} of an "
             f"input of shape {x.shape} with axes {arrangement.contracted}."
         )

@@ -10,7 +10,7 @@ from flax.linen.dtypes import promote_dtype
 from jaxint8._layers.dense import kind
 from jaxint8._layers.dense.einsum import einsum_contraction
 from jaxint8._layers.dense.kind import DENSE, EMBED, Contraction
-from jaxint8._layers.kind import Adapter, Arrangement, Unsupported, require_defaults
+from jaxint8._layers.kind import Adapter, Arrangement, Unsupported, require_defaults, supported_by
 from jaxint8._layers.layer import Layer
 from jaxint8._numerics.arrays import Array
 
@@ -68,7 +68,8 @@ class QuantDense(nn.Dense):
 
     @nn.compact
     def _layer(self, inputs: Array) -> Layer:
-        arrangement = _describe(self, inputs)
+        with supported_by(self):
+            arrangement = _describe(self, inputs)
         shape = (jnp.shape(inputs)[-1], self.features)
         params = {"kernel": self.param("kernel", self.kernel_init, shape, self.param_dtype)}
         if self.use_bias:

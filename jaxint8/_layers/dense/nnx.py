@@ -10,7 +10,7 @@ from flax.nnx.nn.dtypes import promote_dtype
 from jaxint8._layers.dense import kind
 from jaxint8._layers.dense.einsum import einsum_contraction
 from jaxint8._layers.dense.kind import DENSE, EMBED, Contraction, as_tuple
-from jaxint8._layers.kind import Adapter, Arrangement, Unsupported, require_defaults
+from jaxint8._layers.kind import Adapter, Arrangement, Unsupported, require_defaults, supported_by
 from jaxint8._layers.layer import Layer
 from jaxint8._layers.nnx_layer import layer_of
 from jaxint8._numerics.arrays import Array
@@ -35,7 +35,9 @@ def describe(module: Any) -> Arrangement:
 
 
 def _layer(module: nnx.Module) -> Layer:
-    return layer_of(module, EMBED if isinstance(module, nnx.Embed) else DENSE, describe(module))
+    with supported_by(module):
+        arrangement = describe(module)
+    return layer_of(module, EMBED if isinstance(module, nnx.Embed) else DENSE, arrangement)
 
 
 def _placed(y: Array, out_sharding: Any) -> jax.Array:

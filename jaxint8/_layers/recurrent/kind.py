@@ -64,13 +64,22 @@ def check_cell(cell: Any, *_: Any, **__: Any) -> None:
     )
 
 
+def check_size(drop_in: Any, size: Any) -> None:
+    if not isinstance(size, int | np.integer):
+        name = type(drop_in).__name__
+        raise TypeError(
+            f"{name} takes the arguments of a cell, starting with its size, but got a "
+            f"{type(size).__name__}. It stands in for RNN(cell) as a whole."
+        )
+
+
 def _run(
     layer: Layer, recurrence: Recurrence, dtype: Any, x: Array, carry: Any, lengths: Array | None
 ) -> tuple[Any, Array]:
     state = jax.tree.leaves(carry)
     # The gates have the cell's dtype, and the state that they update may be wider.
     dtype = jnp.result_type(layer.output_dtype(dtype, x, state[-1]), state[0])
-    x = jnp.asarray(x, np.float32)
+    x = layer.float_input(x)
     time_axis = 0 if recurrence.time_major else x.ndim - 2
 
     def seen(result: tuple[Any, Array]) -> Seen:
@@ -91,6 +100,7 @@ def _run(
 
 def step(kind: Kind, cell: Any, layer: Layer, carry: Any, inputs: Array) -> tuple[Any, Array]:
     """One step of a cell, as a sequence of one. The carry and the input broadcast, as in Flax."""
+    layer.float_input(inputs)  # So that an error shows the caller's shape.
     batch = jnp.broadcast_shapes(*(jnp.shape(a)[:-1] for a in jax.tree.leaves((carry, inputs))))
     carry, inputs = jax.tree.map(
         lambda a: jnp.broadcast_to(a, (*batch, a.shape[-1])), (carry, inputs)

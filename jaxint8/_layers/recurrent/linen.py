@@ -1,15 +1,17 @@
 """Linen's recurrent layers."""
 
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 import flax.linen as nn
 import jax
+from flax.core import FrozenDict
 from flax.linen.recurrent import DenseParams
 
-from jaxint8._layers.kind import Adapter, Kind
+from jaxint8._layers.kind import Adapter, Kind, supported_by
 from jaxint8._layers.layer import Layer
-from jaxint8._layers.recurrent.kind import GATES, GRU, LSTM, check_cell, sequence, step
+from jaxint8._layers.recurrent.kind import GATES, GRU, LSTM, check_cell, check_size, sequence, step
 from jaxint8._numerics.arrays import Array
 
 _WITH_BIAS = {"lstm": ("hi", "hf", "hg", "ho"), "gru": ("ir", "iz", "in", "hn")}
@@ -17,7 +19,8 @@ _WITH_BIAS = {"lstm": ("hi", "hf", "hg", "ho"), "gru": ("ir", "iz", "in", "hn")}
 
 def _float_layer(kind: Kind, cell: Any, inputs: Array) -> Layer:
     """Declares the stock cell's parameters. It must run inside a compact method."""
-    check_cell(cell)
+    with supported_by(cell):
+        check_cell(cell)
     if cell.has_variable("params", "cell"):  # Where an nn.RNN that owns its cell keeps them.
         return Layer.on_the_fly(kind, nn.unbox(cell.get_variable("params", "cell")), None)
     params = {}
@@ -38,7 +41,7 @@ def _float_layer(kind: Kind, cell: Any, inputs: Array) -> Layer:
 def call_rnn(
     kind: Kind, rnn: Any, layer: Layer, inputs: Array, *, init_key: Any = None, **options: Any
 ) -> Any:
-    cell = getattr(rnn, "cell", rnn)
+    cell = rnn.cell
 
     def new_carry(shape: tuple[int, ...]) -> Any:
         return cell.initialize_carry(jax.random.key(0) if init_key is None else init_key, shape)
@@ -74,15 +77,65 @@ class QuantGRUCell(nn.GRUCell):
         return step(GRU, self, _float_layer(GRU, self, inputs), carry, inputs)
 
 
-class _RnnOptions(nn.Module):
+class _Sequence(nn.Module):
+    """Makes a cell class behave as `nn.RNN` of that cell."""
+
     time_major: bool = False
     return_carry: bool = False
     reverse: bool = False
     keep_order: bool = False
-    unroll: int = 1  # Accepted as nn.RNN does. The fused loop has no use for it.
+    # Accepted as nn.RNN does. The fused loop has no use for them.
+    unroll: int = 1
+    variable_axes: Mapping[Any, Any] = FrozenDict()
+    variable_broadcast: Any = "params"
+    variable_carry: Any = False
+    split_rngs: Mapping[Any, bool] = FrozenDict({"params": False})
+
+    def __post_init__(self) -> None:
+        check_size(self, self.features)
+        if "params" in self.variable_axes:
+            raise ValueError(
+                f"{type(self).__name__} uses the same weights at every step, so variable_axes "
+                "cannot hold 'params'. Use nn.RNN with a quantized cell."
+            )
+        super().__post_init__()
+
+    @property
+    def cell(self) -> Any:
+        """Has the cell's fields and `initialize_carry`, as `nn.RNN.cell` does."""
+        return self
+
+    @nn.compact
+    def __call__(
+        self,
+        inputs: Array,
+        *,
+        initial_carry: Any = None,
+        init_key: Array | None = None,
+        seq_lengths: Array | None = None,
+        return_carry: bool | None = None,
+        time_major: bool | None = None,
+        reverse: bool | None = None,
+        keep_order: bool | None = None,
+    ) -> Any:
+        """As `nn.RNN`: the outputs, or `(carry, outputs)` with `return_carry`."""
+        kind = GRU if isinstance(self, nn.GRUCell) else LSTM
+        return call_rnn(
+            kind,
+            self,
+            _float_layer(kind, self, inputs),
+            inputs,
+            initial_carry=initial_carry,
+            init_key=init_key,
+            seq_lengths=seq_lengths,
+            return_carry=return_carry,
+            time_major=time_major,
+            reverse=reverse,
+            keep_order=keep_order,
+        )
 
 
-class QuantLSTM(_RnnOptions, nn.OptimizedLSTMCell):
+class QuantLSTM(_Sequence, nn.OptimizedLSTMCell):  # type: ignore[misc]
     """`nn.RNN(nn.OptimizedLSTMCell(...))` in INT8, with the whole sequence in one custom call.
 
     It takes the cell's constructor arguments, and the options and call arguments of `nn.RNN`.
@@ -90,17 +143,9 @@ class QuantLSTM(_RnnOptions, nn.OptimizedLSTMCell):
     on every call, with a straight-through gradient, until `jaxint8.quantize` freezes it.
     """
 
-    @nn.compact
-    def __call__(self, inputs: Array, **options: Any) -> Any:  # type: ignore[override]
-        return call_rnn(LSTM, self, _float_layer(LSTM, self, inputs), inputs, **options)
 
-
-class QuantGRU(_RnnOptions, nn.GRUCell):
+class QuantGRU(_Sequence, nn.GRUCell):  # type: ignore[misc]
     """`nn.RNN(nn.GRUCell(...))` in INT8. It is used as `QuantLSTM` is."""
-
-    @nn.compact
-    def __call__(self, inputs: Array, **options: Any) -> Any:
-        return call_rnn(GRU, self, _float_layer(GRU, self, inputs), inputs, **options)
 
 
 def _adapter(base: type, kind: Kind, call: Any, on_the_fly: bool) -> Adapter:

@@ -1,20 +1,20 @@
 """NNX's recurrent layers."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
 from jaxint8._layers.dense import nnx as dense
-from jaxint8._layers.kind import Adapter, Kind, Unsupported
+from jaxint8._layers.kind import Adapter, Kind, Unsupported, supported_by
 from jaxint8._layers.layer import Layer
 from jaxint8._layers.nnx_layer import layer_of
-from jaxint8._layers.recurrent.kind import GRU, LSTM, check_cell, sequence, step
+from jaxint8._layers.recurrent.kind import GRU, LSTM, check_cell, check_size, sequence, step
 from jaxint8._numerics.arrays import Array
 
 _STOCK_CELLS = (nnx.LSTMCell, nnx.OptimizedLSTMCell, nnx.GRUCell)
-_RNN_OPTIONS = ("time_major", "return_carry", "reverse", "keep_order", "unroll")
 
 
 def _kind_of(cell: Any) -> Kind:
@@ -31,33 +31,46 @@ def _describe(cell: Any) -> None:
 
 
 def _layer(cell: Any) -> Layer:
-    _describe(cell)
+    with supported_by(cell):
+        _describe(cell)
     return layer_of(cell, _kind_of(cell))
 
 
 class QuantLSTMCell(nnx.OptimizedLSTMCell):
     """`nnx.OptimizedLSTMCell` in INT8, for streaming and hand-written scans."""
 
-    def __call__(self, carry: Any, inputs: Array) -> tuple[Any, jax.Array]:  # type: ignore[override]
+    def __call__(self, carry: Any, inputs: Array) -> tuple[Any, jax.Array]:
         return step(LSTM, self, _layer(self), carry, inputs)
 
 
 class QuantUnfusedLSTMCell(nnx.LSTMCell):
-    def __call__(self, carry: Any, inputs: Array) -> tuple[Any, jax.Array]:  # type: ignore[override]
+    def __call__(self, carry: Any, inputs: Array) -> tuple[Any, jax.Array]:
         return step(LSTM, self, _layer(self), carry, inputs)
 
 
 class QuantGRUCell(nnx.GRUCell):
     """`nnx.GRUCell` in INT8, for streaming and hand-written scans."""
 
-    def __call__(self, carry: Any, inputs: Array) -> tuple[Any, jax.Array]:  # type: ignore[override]
+    def __call__(self, carry: Any, inputs: Array) -> tuple[Any, jax.Array]:
         return step(GRU, self, _layer(self), carry, inputs)
 
 
 class QuantRNN(nnx.RNN):
     """An `nnx.RNN` that runs its quantized cell over the whole sequence in one custom call."""
 
-    def __call__(self, inputs: Array, *, rngs: Any = None, **options: Any) -> Any:  # type: ignore[override]
+    def __call__(
+        self,
+        inputs: Array,
+        *,
+        initial_carry: Any = None,
+        seq_lengths: Array | None = None,
+        return_carry: bool | None = None,
+        time_major: bool | None = None,
+        reverse: bool | None = None,
+        keep_order: bool | None = None,
+        rngs: Any = None,
+    ) -> Any:
+        """As `nnx.RNN`: the outputs, or `(carry, outputs)` with `return_carry`."""
         cell: Any = self.cell
         kind = _kind_of(cell)
 
@@ -71,32 +84,80 @@ class QuantRNN(nnx.RNN):
             stream = stream.carry.fork() if isinstance(stream, nnx.Rngs) else stream
             return cell.initialize_carry(shape, stream)
 
-        return sequence(kind, self, cell, _layer(cell), new_carry, inputs, **options)
+        return sequence(
+            kind,
+            self,
+            cell,
+            _layer(cell),
+            new_carry,
+            inputs,
+            initial_carry=initial_carry,
+            seq_lengths=seq_lengths,
+            return_carry=return_carry,
+            time_major=time_major,
+            reverse=reverse,
+            keep_order=keep_order,
+        )
 
 
-def _rnn_options(options: dict[str, Any]) -> dict[str, Any]:
-    return {name: options.pop(name) for name in _RNN_OPTIONS if name in options}
+class _Sequence(QuantRNN):
+    """An RNN that makes its own cell."""
+
+    cell_class: ClassVar[type]
+
+    def __init__(
+        self,
+        in_features: int,
+        hidden_features: int | None = None,
+        *,
+        time_major: bool = False,
+        return_carry: bool = False,
+        reverse: bool = False,
+        keep_order: bool = False,
+        unroll: int = 1,
+        state_axes: Mapping[Any, Any] | None = None,
+        broadcast_rngs: Any = None,
+        **cell_options: Any,
+    ) -> None:
+        check_size(self, in_features)
+        if hidden_features is None:
+            raise TypeError(f"{type(self).__name__} needs in_features and hidden_features.")
+        if _scans_state(state_axes or {}):
+            raise ValueError(
+                f"{type(self).__name__} uses the same weights at every step, so state_axes cannot "
+                "hold an axis. Use nnx.RNN with a quantized cell."
+            )
+        super().__init__(
+            self.cell_class(in_features, hidden_features, **cell_options),
+            time_major=time_major,
+            return_carry=return_carry,
+            reverse=reverse,
+            keep_order=keep_order,
+            unroll=unroll,
+            state_axes=state_axes,
+            broadcast_rngs=broadcast_rngs,
+        )
 
 
-class QuantLSTM(QuantRNN):
+class QuantLSTM(_Sequence):
     """`nnx.RNN(nnx.OptimizedLSTMCell(...))` in INT8, with the whole sequence in one custom call.
 
-    It takes the cell's constructor arguments, and the options and call arguments of `nnx.RNN`, and
-    has the same state. It quantizes its float parameters on every call, with a straight-through
-    gradient, until `jaxint8.quantize` freezes it.
+    It takes the cell's constructor arguments, `rngs` among them, and the options and call arguments
+    of `nnx.RNN`, and has the same state. It quantizes its float parameters on every call, with a
+    straight-through gradient, until `jaxint8.quantize` freezes it.
     """
 
-    def __init__(self, in_features: int, hidden_features: int, **options: Any) -> None:
-        own = _rnn_options(options)
-        super().__init__(QuantLSTMCell(in_features, hidden_features, **options), **own)
+    cell_class = QuantLSTMCell
 
 
-class QuantGRU(QuantRNN):
+class QuantGRU(_Sequence):
     """`nnx.RNN(nnx.GRUCell(...))` in INT8. It is used as `QuantLSTM` is."""
 
-    def __init__(self, in_features: int, hidden_features: int, **options: Any) -> None:
-        own = _rnn_options(options)
-        super().__init__(QuantGRUCell(in_features, hidden_features, **options), **own)
+    cell_class = QuantGRUCell
+
+
+def _scans_state(state_axes: Mapping[Any, Any]) -> bool:
+    return any(isinstance(axis, int) for axis in state_axes.values())
 
 
 def is_plain_rnn(module: Any) -> bool:
@@ -104,7 +165,7 @@ def is_plain_rnn(module: Any) -> bool:
     return (
         isinstance(module, nnx.RNN)
         and type(module).__call__ is nnx.RNN.__call__
-        and not any(isinstance(axis, int) for axis in module.state_axes.values())
+        and not _scans_state(module.state_axes)
     )
 
 
