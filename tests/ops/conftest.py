@@ -20,3 +20,9 @@ def run_pytest(run_python):
         return run_python(code, **environment)
 
     return run
+
+
+@pytest.fixture(params=["auto", "xla"])
+def route(request, monkeypatch):
+    """The custom call and plain XLA, for tests in which the engine of the product plays no part."""
+    monkeypatch.setenv("JAXINT8_BACKEND", request.param)

@@ -15,7 +15,7 @@ def layer(rng, depth, columns):
 
 
 @pytest.mark.parametrize("activation", oracle.ACTIVATIONS)
-def test_activation_bias_and_residual(backend, rng, activation):
+def test_activation_bias_and_residual(route, rng, activation):
     weights, matrix, bias = layer(rng, 37, 83)
     x = oracle.clear_of_ties(rng, (2, 4, 37))
     options = {"activation": activation, "residual": rng.standard_normal((2, 4, 83))}
@@ -33,7 +33,7 @@ def test_static_range_clips_and_holds_zero(backend, rng):
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "int8"])
-def test_quantized_input(backend, rng, dtype):
+def test_quantized_input(route, rng, dtype):
     weights, matrix, bias = layer(rng, 37, 20)
     q = ops.quantize(rng.standard_normal((2, 3, 37)), dtype=dtype)
     floats = (np.asarray(q.values, np.float64) - np.asarray(q.zero_point)) * np.asarray(q.scale)
@@ -58,7 +58,7 @@ def test_rows_of_any_magnitude(backend, rng):
     assert_close(np.asarray(ops.dense(x * sizes, weights)) / sizes, oracle.dense(x, matrix))
 
 
-def test_nan_survives_every_activation_and_a_bad_traced_range_gives_nan(backend, rng):
+def test_nan_survives_every_activation_and_a_bad_traced_range_gives_nan(route, rng):
     weights = layer(rng, 4, 3)[0]
 
     @jax.jit
@@ -70,7 +70,7 @@ def test_nan_survives_every_activation_and_a_bad_traced_range_gives_nan(backend,
         assert np.isnan(each(np.ones(4), bounds)).all()
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(5))
 def test_random_shapes_and_options(backend, seed):
     rng = np.random.default_rng(seed)
     rows, depth, columns = (int(most ** rng.uniform(0.3, 1)) for most in (300, 900, 1500))

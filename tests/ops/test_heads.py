@@ -31,7 +31,7 @@ def test_log_prob_with_masked_and_huge_logits(backend, rng):
     assert np.isnan(ops.dense_log_prob(x, weights, targets, np.full(700, -np.inf))).all()
 
 
-def test_target_out_of_range_gives_nan(backend, rng):
+def test_target_out_of_range_gives_nan(route, rng):
     x, weights, _, _ = head(rng, 6, 8, 10)
     y = ops.dense_log_prob(x, weights, np.array([-1, 10, 2**31 - 1, 2**32, -(2**32), 9]))
     assert np.isnan(y).tolist() == [True] * 5 + [False]
@@ -69,7 +69,7 @@ def test_several_passes(tuned, rng):
     assert_close(y, np.tile(oracle.log_prob(logits, targets), 25_000))
 
 
-def test_quantized_input_with_batch_axes(backend, rng):
+def test_quantized_input_with_batch_axes(route, rng):
     x, weights, bias, logits = head(rng, 6, 8, 30)
     q, logits = ops.quantize(x.reshape(2, 3, 8)), logits.reshape(2, 3, 30)
     targets = rng.integers(0, 30, (2, 3))

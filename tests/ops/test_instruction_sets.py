@@ -25,18 +25,17 @@ def test_operations(run_pytest, isa):
     tests = [
         "test_matmul.py",
         "test_dense.py::test_random_shapes_and_options",
-        "test_dense.py::test_activation_accuracy",
-        "test_dense.py::test_static_range_clips_and_holds_zero",
         "test_heads.py::test_log_prob",
-        "test_heads.py::test_log_prob_with_masked_and_huge_logits",
         "test_heads.py::test_top_k",
         "test_recurrent.py::test_random_shapes_and_options",
-        "test_rows.py::test_a_row_does_not_depend_on_its_batch",
-        "test_rows.py::test_nan_and_infinity_stay_in_their_rows",
     ]
-    # AVX2 covers both engines. On the others `auto` takes oneDNN.
-    chosen = "onednn or native" if isa == "AVX2" else "onednn"
-    output = run_pytest(*(HERE / test for test in tests), "-k", chosen, ONEDNN_MAX_CPU_ISA=isa)
+    if isa == "AVX2":  # The three share their float kernels.
+        tests += [
+            "test_dense.py::test_activation_accuracy",
+            "test_heads.py::test_log_prob_with_masked_and_huge_logits",
+            "test_rows.py::test_nan_and_infinity_stay_in_their_rows",
+        ]
+    output = run_pytest(*(HERE / test for test in tests), "-k", "not xla", ONEDNN_MAX_CPU_ISA=isa)
     assert "passed" in output and "skipped" not in output
 
 

@@ -17,7 +17,7 @@ def export(op, x, weights, shape):
 
 
 @each_operation
-def test_export_with_a_symbolic_batch_and_length(backend, op, rng):
+def test_export_with_a_symbolic_batch_and_length(route, op, rng):
     x, weights = op.input(rng, 4), op.weights(rng)
     exported = export(op, x, weights, "b, _" if op.gates == 1 else "b, t, _")
     assert_close(exported.call(x), op(x, weights))

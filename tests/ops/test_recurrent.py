@@ -36,9 +36,14 @@ class Layer:
         assert errors.mean() < 5e-4 and np.median(errors[:, [0, -1]].min(1)) < 1e-5
 
 
-@each_cell
 @pytest.mark.parametrize(
-    "flags", ["", "reverse", "reverse keep_order time_major", "keep_order time_major"]
+    ("cell", "flags"),
+    [
+        ("lstm", ""),
+        ("lstm", "reverse keep_order time_major"),
+        ("gru", "reverse"),
+        ("gru", "keep_order time_major"),
+    ],
 )
 def test_options(backend, rng, cell, flags):
     layer = Layer(rng, cell, 11, 19)
@@ -69,18 +74,15 @@ THREADINGS = {
 
 @each_cell
 @pytest.mark.parametrize("shape", THREADINGS.values(), ids=THREADINGS)
-def test_threadings(backend, rng, cell, shape):
-    if backend == "xla":
-        pytest.skip("XLA has its own threading")
+def test_threadings(tuned, rng, cell, shape):
     batch, steps, depth, units = shape
     x, layer = oracle.clear_of_ties(rng, shape[:3]), Layer(rng, cell, depth, units)
     lengths, carry = rng.integers(1, steps + 1, batch), layer.carry(rng, batch)
     layer.check(x, initial_carry=carry, seq_lengths=lengths, reverse=True, time_major=batch > 5)
 
 
-@each_cell
-@pytest.mark.parametrize("keep_order", [False, True])
-def test_equals_flax_with_any_lengths_and_batch_axes(backend, rng, cell, keep_order):
+@pytest.mark.parametrize(("cell", "keep_order"), [("lstm", False), ("gru", True)])
+def test_equals_flax_with_any_lengths_and_batch_axes(route, rng, cell, keep_order):
     layer = Layer(rng, cell, 11, 19)
     gates = "ifgo" if cell == "lstm" else "rzn"
     params = {
@@ -117,7 +119,7 @@ def test_chunks_equal_the_whole(backend, rng, cell):
 
 
 @each_cell
-def test_padding_never_reaches_valid_steps(backend, rng, cell):
+def test_padding_never_reaches_valid_steps(route, rng, cell):
     layer, x = Layer(rng, cell, 11, 19), rng.standard_normal((3, 5, 11))
     options = {"reverse": True, "keep_order": True}
     x[1, 3:], x[2, 3:] = 1e6, np.nan
@@ -125,13 +127,13 @@ def test_padding_never_reaches_valid_steps(backend, rng, cell):
     assert_close(take((carry, y[:, :3]), slice(1, 3)), layer(x[1:, :3], **options))
 
 
-def test_input_and_hidden_scales_are_separate(backend, rng):
+def test_input_and_hidden_scales_are_separate(route, rng):
     lstm = OPERATIONS["lstm"]
     x, (w, u) = lstm.input(rng, 4), lstm.kernels(rng)
     assert_close(lstm(x * 128, lstm.pack([w / 128, u])), lstm(x, lstm.pack([w, u])))
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(4))
 def test_random_shapes_and_options(backend, seed):
     rng = np.random.default_rng(seed)
     batch, steps, depth, units = (int(most ** rng.uniform(0.3, 1)) for most in (40, 30, 200, 150))

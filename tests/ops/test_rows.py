@@ -43,7 +43,7 @@ def test_nan_and_infinity_stay_in_their_rows(backend, op, rng):
     assert all(np.isnan(y).all() for y in float_leaves(take(result, slice(1, 4))))
 
 
-def test_a_bad_step_spoils_the_rest_of_its_sequence_with_static_ranges_too(backend, rng):
+def test_a_bad_step_spoils_the_rest_of_its_sequence_with_static_ranges_too(route, rng):
     x = rng.standard_normal((2, 4, 8))
     x[1, 2, 3] = np.inf
     for cell, gates in [(ops.lstm, 4), (ops.gru, 3)]:
@@ -53,13 +53,13 @@ def test_a_bad_step_spoils_the_rest_of_its_sequence_with_static_ranges_too(backe
 
 
 @each_operation
-def test_empty_batch(backend, op, rng):
+def test_empty_batch(route, op, rng):
     x, weights = op.input(rng, 4), op.weights(rng)
     assert_equal(op(x[:0], weights), take(op(x, weights), slice(0)))
 
 
 @pytest.mark.parametrize("time_major", [False, True])
-def test_empty_sequence_returns_its_carry(backend, rng, time_major):
+def test_empty_sequence_returns_its_carry(route, rng, time_major):
     weights = ops.quantize_weights(np.ones((8, 32)), gates=4)
     x, carry = np.ones((0, 2, 8) if time_major else (2, 0, 8)), rng.random((2, 2, 8), np.float32)
     options = {"seq_lengths": np.zeros(2, int), "reverse": True, "time_major": time_major}
@@ -77,7 +77,7 @@ def test_half_precision_keeps_its_dtype(op, rng, dtype):
 
 
 @each_operation
-def test_strict_and_64_bit_modes_change_nothing(backend, op, rng):
+def test_strict_and_64_bit_modes_change_nothing(route, op, rng):
     x, kernels = op.input(rng, 4), op.kernels(rng)
     expected = op(x, op.pack(kernels))
     with (

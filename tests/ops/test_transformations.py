@@ -37,14 +37,14 @@ def test_nested_vmap_is_one_call_on_the_same_weights(tuned, op, rng):
 
 
 @each_operation
-def test_vmap_over_weights_and_inputs(backend, op, rng):
+def test_vmap_over_weights_and_inputs(route, op, rng):
     x, weights = op.input(rng, 3, 4), [op.weights(rng) for _ in range(2)]
     result = jax.jit(jax.vmap(jax.vmap(op, (None, 0)), (0, None)))(x, stack(weights))
     assert_close(result, stack([stack([op(rows, w) for w in weights]) for rows in x]))
 
 
 @pytest.mark.parametrize("mapped", ["input_range", "seq_lengths", "bias"])
-def test_vmap_over_one_option(backend, rng, mapped):
+def test_vmap_over_one_option(route, rng, mapped):
     x, weights = LSTM.input(rng, 2), LSTM.weights(rng)
     choices = {
         "input_range": np.array([[-1.0, 1], [-3, 2]]),
@@ -133,7 +133,7 @@ def test_gradients_are_near_those_of_the_float_layer(rng, name):
     assert_near_in_norm(frozen, expected[0])
 
 
-def test_dense_gradients_are_straight_through(backend, rng):
+def test_dense_gradients_are_straight_through(route, rng):
     x, (kernel,) = oracle.clear_of_ties(rng, (5, 24), (-1, 2)), DENSE.kernels(rng)
     x[np.abs(np.abs(x - 0.5) - 1.5) < 0.02] = 0  # The edge of the range is a step wide.
     bias, residual, cotangent = bias_for(kernel), *rng.standard_normal((2, 5, UNITS), np.float32)

@@ -42,10 +42,11 @@ def test_primitives_level_off_as_lengths_grow(primitives_built):
         def layers(x):
             return [ops.lstm(x[:, :steps], weights, weights)[0] for steps in lengths]
 
-        jax.block_until_ready(jax.jit(layers)(np.ones((12, 500, 16), np.float32)))
+        jax.block_until_ready(jax.jit(layers)(np.ones((1, 500, 16), np.float32)))
         return primitives_built()
 
-    assert run(range(1, 17)) == run([17, 18, 19, 100, 333, 500])
+    # Inputs are projected 48 steps at a time, so only the remainder can be a new shape.
+    assert run([1, 20, 48]) == run([49, 68, 96, 241, 500])
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
