@@ -33,7 +33,8 @@ class Tabular:
         # No colours are set, so the table follows a light or a dark theme.
         def row(tag: str, cells: Sequence[str]) -> str:
             return "".join(
-                f'<{tag} style="text-align:{"right" if name in table.numeric else "left"}">'
+                f'<{tag} style="text-align:{"right" if name in table.numeric else "left"};'
+                f'white-space:{"normal" if name == "notes" else "nowrap"}">'
                 f"{html.escape(cell)}</{tag}>"
                 for name, cell in zip(table.header, cells, strict=True)
             )

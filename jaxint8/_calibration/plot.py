@@ -30,6 +30,7 @@ def plot_histograms(
         for bound, label in zip(bounds, ("static range", None), strict=True):
             axes.axvline(bound, color="#e45756", linestyle="--", linewidth=1.2, label=label)
         axes.set_yscale("log")  # What a range clips is in the tails.
+        axes.set_ylim(bottom=0.5)  # A lone outlier shows, and a flat histogram looks flat.
         axes.set_title(name, fontsize=10, parse_math=False)
         axes.spines[["top", "right"]].set_visible(False)
     for axes in grid.flat[len(histograms) :]:
