@@ -15,7 +15,7 @@ def code_of(page):
     )
 
 
-@pytest.mark.parametrize("page", filter(code_of, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(code_of, PAGES)), ids=lambda page: page.name)
 def test_code_runs(page, run_python, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert run_python(code_of(page) + "\nprint('finished')", MPLBACKEND="agg").endswith(

@@ -147,4 +147,4 @@ def calibrate(
         name: checked_range(f"The observer's range for {name!r}", own.range())
         for name, own in observers.items()
     }
-    return Calibration(ranges, statistics, sample.batches(), workload, method)
+    return Calibration(ranges, statistics, first.abstract(), sample.batches(), workload, method)

@@ -50,11 +50,13 @@ class Calibration(Tabular, Mapping[str, tuple[float, float]]):
         self,
         ranges: dict[str, tuple[float, float]],
         statistics: dict[str, InputStatistics],
+        first_shapes: Batch,
         sample: Sequence[Batch],
         workload: Workload,
         method: Any,
     ) -> None:
         self._ranges, self._statistics = ranges, statistics
+        self._first_shapes = first_shapes  # Of the batch that the layers were found with.
         self._sample, self._workload, self._method = sample, workload, method
 
     def __getitem__(self, name: str) -> tuple[float, float]:
@@ -107,6 +109,7 @@ class Calibration(Tabular, Mapping[str, tuple[float, float]]):
         contents = {
             "ranges": self._ranges,
             "statistics": {name: seen.to_arrays() for name, seen in self._statistics.items()},
+            "first_shapes": tuple(self._first_shapes),
             "sample": [tuple(batch) for batch in self._sample],
             "workload": vars(self._workload),
             # A function cannot be saved. `quantize` asks for it again.
@@ -125,6 +128,7 @@ class Calibration(Tabular, Mapping[str, tuple[float, float]]):
             return cls(
                 contents["ranges"],
                 {n: InputStatistics.from_arrays(a) for n, a in contents["statistics"].items()},
+                Batch(*contents["first_shapes"]),
                 [Batch(*batch) for batch in contents["sample"]],
                 Workload(**contents["workload"]),
                 contents["method"],

@@ -116,7 +116,7 @@ def quantize(
 
 def _calibrated_layers(host: Host, method: Any, calibration: Calibration) -> Survey:
     """The layers that the calibration covers, in the order that they ran."""
-    survey = survey_model(host, method, calibration._sample[0])
+    survey = survey_model(host, method, calibration._first_shapes)
     names = set()
     for spec in list(survey.layers.values()):
         inputs = {
@@ -129,11 +129,11 @@ def _calibrated_layers(host: Host, method: Any, calibration: Calibration) -> Sur
         }
         names |= {name for name in seen if seen[name] == inputs[name]}
         if seen != inputs:
-            idle = (
-                "it is only looked up"
-                if spec.kind.looks_up_weights
-                else "calibration did not run it"
-            )
+            idle = "calibration did not run it"
+            if spec.kind.looks_up_weights:
+                idle = "it is only looked up"
+            elif spec.path in survey.on_the_fly:
+                idle += ", so it keeps its float weights and quantizes them on every call"
             survey.refuse(
                 spec.path, spec.kind.name, calibration._workload.refused.get(spec.name, idle)
             )

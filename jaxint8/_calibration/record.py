@@ -91,6 +91,6 @@ def replayable_call(
     """The shapes of a call and of the replaced parameters, which `load` checks a model against."""
     parameters = {spec.name: abstract(host.float_params(spec)) for spec in specs}
     try:
-        return trees.encode((method, tuple(calibration._sample[0].abstract()), parameters), "", {})
+        return trees.encode((method, tuple(calibration._first_shapes), parameters), "", {})
     except TypeError:
         return None

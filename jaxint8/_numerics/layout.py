@@ -121,8 +121,9 @@ def unpack_int8(packed: Array, layout: Layout) -> tuple[Array, Array]:
 
 
 def header_matches(packed: Array, layout: Layout) -> Array:
-    expected = np.array([_MAGIC, *layout], np.int32)
-    return (packed.ravel()[: expected.nbytes].view(np.int32) == expected).all()
+    # From scalars: custom_vmap fails on an array constant inside a mapped cond.
+    expected = namespace(packed).stack([np.int32(field) for field in (_MAGIC, *layout)])
+    return (packed.ravel()[: 4 * len(expected)].view(np.int32) == expected).all()
 
 
 def pack_float(kernel: Array, layout: Layout) -> Array:

@@ -131,3 +131,19 @@ def test_progress_bar(mlp, capsys):
     assert capsys.readouterr().err == ""
     jaxint8.calibrate(*mlp[:2], data=mlp[2], progress=True)
     assert "Calibrating" in capsys.readouterr().err
+
+
+def test_batches_may_take_different_branches(rng):
+    class Net(nn.Module):
+        @nn.compact
+        def __call__(self, x, deep):
+            x = nn.Dense(8, name="always")(x)
+            return nn.Dense(8, name="sometimes")(x) if deep else x
+
+    batches = [(x, i == 0) for i, x in enumerate(rng.standard_normal((12, 4, 8), np.float32))]
+    variables = Net().init(jax.random.key(0), *batches[0])
+    qmodel, _ = jaxint8.quantize(Net(), variables, data=batches, tolerance=None)
+    assert [row.name for row in jaxint8.report(qmodel).layers if row.kernel] == [
+        "always",
+        "sometimes",
+    ]

@@ -109,3 +109,10 @@ def test_variables_packed_for_another_backend_are_never_misread(mlp, backend, mo
     with warnings.catch_warnings(action="ignore", category=jaxint8.QuantizationWarning):
         actual = qmodel.apply(serialization.msgpack_restore(stored), batches[0])
     assert np.median(np.abs(actual - expected)) < 1e-5
+
+
+def test_a_version_1_calibration_still_quantizes(nets, outputs):
+    calibration = jaxint8.Calibration.load(VERSION_1 / "calibration.safetensors")
+    qmodel = jaxint8.quantize(nets["nnx"](), calibration=calibration, tolerance=None)
+    assert calibration["embed:input"] == (-3, 3)
+    np.testing.assert_allclose(outputs(qmodel), outputs(nets["nnx"]()), atol=0.2)

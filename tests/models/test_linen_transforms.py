@@ -8,9 +8,6 @@ import pytest
 
 SHARED = {"variable_broadcast": "params", "split_rngs": {"params": False}}
 STACKED = {"variable_axes": {"params": 0}, "split_rngs": {"params": True}}
-BATCHED_SWITCH = pytest.mark.xfail(
-    reason="a vmap of lax.switch fails on the array constant in layout.header_matches"
-)
 
 
 def compact(function):
@@ -104,7 +101,7 @@ def test_a_scan_over_rnns(build, x):
     build(model, x).check(x, int8=["stack/cell"], calls=["recurrence in a loop"])
 
 
-@pytest.mark.parametrize("guarded", [False, pytest.param(True, marks=BATCHED_SWITCH)])
+@pytest.mark.parametrize("guarded", [False, True])
 def test_a_vmap_over_layers(build, x, check_guarded, guarded):
     model = build(compact(lambda _, x: nn.vmap(Block, **STACKED)(name="stack")(x)[0]), x)
     quantized = model.check(x, int8=["stack/up", "stack/down"], calls=["dense"] * 2)

@@ -6,10 +6,6 @@ import numpy as np
 import pytest
 from flax import nnx
 
-BATCHED_SWITCH = pytest.mark.xfail(
-    reason="a vmap of lax.switch fails on the array constant in layout.header_matches"
-)
-
 
 class Block(nnx.Module):
     def __init__(self, rngs):
@@ -75,7 +71,7 @@ def test_a_scan_over_rnns(build, x):
     model.check(x, int8=["stack/cell"], calls=["recurrence in a loop"])
 
 
-@pytest.mark.parametrize("guarded", [False, pytest.param(True, marks=BATCHED_SWITCH)])
+@pytest.mark.parametrize("guarded", [False, True])
 def test_a_vmap_over_layers(build, x, check_guarded, guarded):
     class Mapped(Scanned):
         def __call__(self, x):
