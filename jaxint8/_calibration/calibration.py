@@ -100,7 +100,7 @@ class Calibration(Tabular, Mapping[str, tuple[float, float]]):
             [name, range_text(entry["range"]), range_text(entry["seen"]), f"{entry['rows']:,}"]
             for name, entry in self.to_dict().items()
         ]
-        summary = f"{len(self)} inputs, from {self._workload.batches} batches"
+        summary = f"Inputs: {len(self)}. Batches: {self._workload.batches}."
         return Table(["input", "range", "seen", "rows"], rows, ["rows"], [summary])
 
     def save(self, path: FilePath) -> None:

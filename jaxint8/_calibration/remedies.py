@@ -96,6 +96,11 @@ class _Rounded:
         return self._centring + self._correction if corrects_bias else self._centring
 
 
+def _without_offsets(matrix: np.ndarray) -> np.ndarray:
+    matrix = matrix - matrix.mean(0)
+    return matrix - matrix.mean(1, keepdims=True)
+
+
 class _Trial:
     """Measures roundings of some columns on the sampled rows."""
 
@@ -112,13 +117,19 @@ class _Trial:
         self._exact = seen.sample @ self.columns
         self._energies = np.square(self._exact, dtype=np.float64).sum(1)
         self._floor = 0.01 * np.median(self._energies) + 1e-300
+        spread = np.square(_without_offsets(self._exact), dtype=np.float64).sum()
+        self._spread = spread if spread > 1e-10 * self._energies.sum() else np.inf
 
     def _errors(self, outputs: np.ndarray, rounded: _Rounded) -> tuple[float, float]:
-        squares = np.square(outputs - self._exact, dtype=np.float64).sum(1)
+        errors = outputs - self._exact
+        squares = np.square(errors, dtype=np.float64).sum(1)
         overall = squares.sum() / (self._energies.sum() + self._floor)
         # Each row counts equally too, so that large rows cannot hide what happens to small ones.
         score = np.sqrt(overall * np.mean(squares / (self._energies + self._floor)))
         if self._kind.looks_up_weights:
+            # The lookup's error is weighed against that of logits, whose offsets mean nothing.
+            centred = np.square(_without_offsets(errors), dtype=np.float64).sum() / self._spread
+            score, overall = max(score, centred), max(overall, centred)
             moved = rounded.matrix * rounded.factors[:, None] - self.columns
             score += np.square(moved).sum() / (np.square(self.columns).sum() + 1e-30)
         return float(np.sqrt(score)), float(np.sqrt(overall))
