@@ -93,7 +93,7 @@ def info() -> Info:
         version=_version(),
         jax_version=jax.__version__,
         cpu=_cpu_name(),
-        isa=native and native.native_isa(),
+        isa=native.native_isa() if native else None,
         backend=name,
         available_backends=available,
         onednn_version=(native and native.onednn_version()) or None,
