@@ -7,7 +7,9 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 # The install is editable, so only these need a new build.
 BUILD_INPUTS := pyproject.toml $(shell find xla_ffi -type f)
 CXX_SOURCES := $(shell find xla_ffi tests -name '*.cc' -o -name '*.h')
-NBCONVERT := PATH="$(CURDIR)/$(BIN):$$PATH" jupyter nbconvert --to notebook --execute
+NBCONVERT := PATH="$(CURDIR)/$(BIN):$$PATH" jupyter nbconvert --to notebook --execute \
+  --ExecutePreprocessor.record_timing=False \
+  --Exporter.preprocessors=nbconvert.preprocessors.CoalesceStreamsPreprocessor
 
 .PHONY: demo test lint bench notebooks notebooks-check sanitize dist-check cpu-check clean
 .DELETE_ON_ERROR:

@@ -17,6 +17,8 @@ _ROWS = (1, 4, 16, 64, 1024, 131_072)
 _SIDES = (32, 256, 1024, 4096)
 _MOST_MULTIPLY_ADDS = 5e9
 _MOST_VALUES = 4e7
+# Beyond this, a first call mostly times the first touch of its buffers.
+_MOST_VALUES_FOR_FIRST_CALLS = 2.5e6
 _BACKENDS = ("onednn", "native")
 
 
@@ -53,16 +55,18 @@ def main() -> None:
         timed = measure((rows, depth, columns))
         picked = kernel_name(rows, depth, columns).split()[0]
         regrets.append(timed[picked][0] / min(warm for warm, _ in timed.values()))
-        extras.append(max(extra for _, extra in timed.values()))
+        extra = max(extra for _, extra in timed.values())
+        if rows * (depth + columns) <= _MOST_VALUES_FOR_FIRST_CALLS:
+            extras.append(extra)
         warm = " | ".join(f"{timed[backend][0] * 1e6:.1f}" for backend in _BACKENDS)
         print(
             f"| {rows} | {depth} | {columns} | {warm} | {picked} | {regrets[-1]:.2f} "
-            f"| {extras[-1] * 1e3:.2f} |",
+            f"| {extra * 1e3:.2f} |",
             flush=True,
         )
     print(
         f"\n{len(regrets)} shapes. auto takes {statistics.geometric_mean(regrets):.3f} of the best "
-        f"backend's time, and {max(regrets):.2f} at worst. A first call takes "
+        f"backend's time, and {max(regrets):.2f} at worst. Up to 10 MB of data, a first call takes "
         f"{statistics.median(extras) * 1e3:.2f} ms more (median), and {max(extras) * 1e3:.2f} ms "
         "at worst."
     )

@@ -98,6 +98,6 @@ def _loop(call: Any, rows: Any, shared: Products, mapped: list[bool]) -> Any:
     def one(sliced: tuple[Any, list[Any]]) -> Any:
         parts = zip(leaves, sliced[1], strict=True)
         own = [whole if part is None else part for whole, part in parts]
-        return call(sliced[0], structure.unflatten(own))
+        return call(sliced[0], jax.tree.unflatten(structure, own))
 
     return jax.lax.map(one, (rows, [x if m else None for x, m in zip(leaves, mapped, strict=True)]))

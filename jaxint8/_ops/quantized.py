@@ -98,8 +98,8 @@ def quantize(x: Any, input_range: Any = None, *, dtype: Any = "auto") -> Quantiz
     x = jnp.asarray(checks.float_array("x", x), np.float32)
     if name == "auto":
         name = "int8" if isinstance(bounds, np.ndarray) and bounds[0] < 0 else "uint8"
-    codes = _CONVERTERS[name](*jax.lax.stop_gradient((x, bounds)))
-    return Quantized(*codes, _source=x if is_traced(x) else None)
+    values, scale, zero_point = _CONVERTERS[name](*jax.lax.stop_gradient((x, bounds)))
+    return Quantized(values, scale, zero_point, _source=x if is_traced(x) else None)
 
 
 def dequantize(x: Quantized) -> jax.Array:

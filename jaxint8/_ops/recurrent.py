@@ -129,8 +129,10 @@ def apply_recurrence(
 
 def _checked_products(gates: int, weights: Any, biases: Any, ranges: Any) -> Products:
     products = tuple(
-        checked_product(*operands, gates, prefix)
-        for *operands, prefix in zip(weights, biases, ranges, ("input_", "hidden_"), strict=True)
+        checked_product(own, bias, bounds, gates, prefix)
+        for own, bias, bounds, prefix in zip(
+            weights, biases, ranges, ("input_", "hidden_"), strict=True
+        )
     )
     (_, columns), (units, hidden_columns) = (product.weights.shape for product in products)
     if not columns == hidden_columns == gates * units:

@@ -50,7 +50,8 @@ Engine ChooseEngine(Backend backend, ProductShape tile) {
   // Untested: AMX should overtake VNNI as soon as it has a few rows.
   if (machine.onednn->uses_amx) return tile.rows >= 4 ? Engine::kOneDnn : Engine::kNative;
   // AVX-512 VNNI: the two are level once a tile hides oneDNN's cost for each call.
-  return tile.rows >= 32 && tile.depth >= 256 ? Engine::kOneDnn : Engine::kNative;
+  const bool large = tile.rows >= 32 && tile.depth >= 256 && tile.columns >= 64;
+  return large ? Engine::kOneDnn : Engine::kNative;
 }
 
 }  // namespace
@@ -69,7 +70,8 @@ Tiling ChooseTiling(Backend backend, ProductShape shape, int64_t column_step, in
   columns = std::max(columns / column_step, int64_t{1}) * column_step;
   // Even tiles balance better than full ones with a short last.
   columns = RoundUp(CeilDiv(shape.columns, CeilDiv(shape.columns, columns)), column_step);
-  return {rows, columns, ChooseEngine(backend, {rows, shape.depth, columns})};
+  return {rows, columns,
+          ChooseEngine(backend, {rows, shape.depth, std::min(columns, shape.columns)})};
 }
 
 int ChooseThreads(ProductShape shape, int available) {

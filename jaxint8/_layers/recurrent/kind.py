@@ -105,9 +105,10 @@ def step(kind: Kind, cell: Any, layer: Layer, carry: Any, inputs: Array) -> tupl
     carry, inputs = jax.tree.map(
         lambda a: jnp.broadcast_to(a, (*batch, a.shape[-1])), (carry, inputs)
     )
-    carry, _ = _run(layer, Recurrence(kind.name), cell.dtype, inputs[..., None, :], carry, None)
-    # Returning the carry's own h spares XLA a result buffer.
-    return carry, jax.tree.leaves(carry)[-1]
+    carry, outputs = _run(
+        layer, Recurrence(kind.name), cell.dtype, inputs[..., None, :], carry, None
+    )
+    return carry, outputs[..., 0, :]
 
 
 def sequence(
