@@ -1,7 +1,8 @@
-"""Rounds weights one input at a time, and lets later inputs make up for earlier ones' errors.
+"""Rounds weights one input at a time, and lets other inputs make up for each one's error.
 
 Inputs are correlated, so an error on one weight can be partly cancelled by the weights of similar
-inputs. This is the idea of GPTQ (Frantar et al., 2022). The grid and its headroom stay the same.
+inputs. The first sweep is the idea of GPTQ (Frantar et al., 2022), and later ones are coordinate
+descent on the same error. The grid and its headroom stay the same.
 """
 
 import numpy as np
@@ -9,11 +10,12 @@ import numpy as np
 from jaxint8._numerics.headroom import GROUP
 
 _LEAST_SHRINKAGE = 0.02
-_RUN = 32  # Inputs whose errors are passed on in one matrix product.
+_REFINEMENTS = 2
+_RUN = 32  # Inputs that receive the others' errors in one matrix product.
 
 
-def _feedback(moments: np.ndarray, rows: int) -> np.ndarray:
-    """`[k, j]` is how much of input j's error goes to the later input k."""
+def _feedbacks(moments: np.ndarray, rows: int) -> list[np.ndarray]:
+    """For each sweep, a matrix whose `[k, j]` is how much of input j's error goes to input k."""
     size = len(moments)
     spread = np.sqrt(np.maximum(np.diag(moments), 0))
     spread = np.maximum(spread, 0.01 * np.median(spread) + 1e-30)
@@ -21,9 +23,33 @@ def _feedback(moments: np.ndarray, rows: int) -> np.ndarray:
     np.fill_diagonal(correlations, 0)
     # Shrunk by the share that sampling noise explains, so independent inputs get no feedback.
     noise = size * size / rows / (np.square(correlations).sum() + 1e-30)
-    shrunk = correlations * (1 - np.clip(noise, _LEAST_SHRINKAGE, 1)) + np.eye(size)
-    upper = np.linalg.cholesky(shrunk[::-1, ::-1])[::-1, ::-1] * spread[:, None]
-    return np.tril((upper / np.diag(upper)).T, -1).astype(np.float32)
+    correlations *= 1 - np.clip(noise, _LEAST_SHRINKAGE, 1)
+    upper = np.linalg.cholesky(correlations[::-1, ::-1] + np.eye(size))[::-1, ::-1]
+    upper = upper * spread[:, None]
+    from_earlier = np.tril((upper / np.diag(upper)).T, -1).astype(np.float32)
+    from_all = (correlations * spread / spread[:, None]).astype(np.float32)
+    return [from_earlier, *[from_all] * _REFINEMENTS]
+
+
+def _sweep(exact: np.ndarray, values: np.ndarray, errors: np.ndarray, feedback: np.ndarray) -> None:
+    for first in range(0, len(exact), _RUN):
+        targets = exact[first : first + _RUN] + feedback[first : first + _RUN] @ errors
+        changes = np.empty_like(targets)
+        for k, target in enumerate(targets, first):
+            if k % GROUP == 0:
+                group = values[k : k + GROUP]
+                lowest, highest = (
+                    -127 - np.minimum(group, 0).sum(0),
+                    127 - np.maximum(group, 0).sum(0),
+                )
+            target += feedback[k, first:k] @ changes[: k - first]
+            lowest += np.minimum(values[k], 0)
+            highest += np.maximum(values[k], 0)
+            values[k] = np.minimum(np.maximum(np.rint(target), lowest), highest)
+            lowest -= np.minimum(values[k], 0)
+            highest -= np.maximum(values[k], 0)
+            changes[k - first] = exact[k] - values[k] - errors[k]
+        errors[first : first + _RUN] += changes
 
 
 def round_with_feedback(steps: np.ndarray, moments: list[np.ndarray], rows: int) -> np.ndarray:
@@ -31,21 +57,11 @@ def round_with_feedback(steps: np.ndarray, moments: list[np.ndarray], rows: int)
 
     `moments` are the diagonal blocks of the inputs' second moments, estimated from `rows` rows.
     """
-    values = np.empty(steps.shape, np.int8)
-    start = 0
-    for block in moments:
-        feedback, exact = _feedback(block, rows), steps[start : start + len(block)]
-        errors = np.zeros_like(exact)
-        for first in range(0, len(block), _RUN):
-            run = slice(first, first + _RUN)
-            targets = exact[run] + feedback[run, :first] @ errors[:first]
-            for k, target in enumerate(targets, first):
-                if k % GROUP == 0:
-                    lowest, highest = np.full((2, len(target)), [[-127], [127]], np.float32)
-                target += feedback[k, first:k] @ errors[first:k]
-                value = np.minimum(np.maximum(np.rint(target), lowest), highest)
-                lowest -= np.minimum(value, 0)
-                highest -= np.maximum(value, 0)
-                values[start + k], errors[k] = value, exact[k] - value
-        start += len(block)
-    return values
+    rounded = []
+    ends = np.cumsum([len(block) for block in moments])
+    for block, exact in zip(moments, np.split(np.ascontiguousarray(steps), ends[:-1]), strict=True):
+        values, errors = np.zeros((2, *exact.shape), np.float32)
+        for feedback in _feedbacks(block, rows):
+            _sweep(exact, values, errors, feedback)
+        rounded.append(values.astype(np.int8))
+    return np.concatenate(rounded)
