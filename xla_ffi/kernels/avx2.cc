@@ -52,7 +52,7 @@ inline void StoreCodes(uint8_t* to, Ints codes) {
 // Eight steps of depth cost five instructions, not six: the two vpmaddubsw results hold halves of
 // the same groups of four weights, and headroom lets them be added before they are widened.
 template <int kRows, int kVectors, int kPanelWidth>
-void Int8Block(const Int8Tile& tile, int64_t row, int64_t column) {
+[[gnu::noinline]] void Int8Block(const Int8Tile& tile, int64_t row, int64_t column) {
   constexpr int64_t kQuadBytes = 4 * kPanelWidth;
   const int64_t depth = tile.depth;
   const uint8_t* const codes = tile.codes + row * depth;

@@ -48,7 +48,8 @@ inline void StoreCodes(uint8_t* to, Ints codes) {
 constexpr int64_t kPanelWidth = 64;
 
 template <int kRows, int kVectors>
-void Int8Block(const Int8Tile& tile, int64_t row, int64_t column, const int8_t* upcoming) {
+[[gnu::noinline]] void Int8Block(const Int8Tile& tile, int64_t row, int64_t column,
+                                 const int8_t* upcoming) {
   // One row has too few accumulators to cover vpdpbusd's latency, so it keeps two sets.
   constexpr int kSets = kRows == 1 ? 2 : 1;
   const int64_t depth = tile.depth;

@@ -1,7 +1,7 @@
 // The float product that lets one half of a recurrent layer stay in float inside the fused loop.
 
 template <int kRows>
-void FloatBlock(const FloatTile& tile, int64_t row, int64_t column) {
+[[gnu::noinline]] void FloatBlock(const FloatTile& tile, int64_t row, int64_t column) {
   const int64_t depth = tile.depth;
   const float* const inputs = tile.inputs + row * depth;
   const float* weights =

@@ -1,4 +1,5 @@
 // Splits a tile's rows into groups whose accumulators fit the registers.
+// The blocks that it calls are never inlined: GCC then keeps some accumulators on the stack.
 
 template <int kValue>
 struct Constant {
