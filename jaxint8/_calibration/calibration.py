@@ -15,6 +15,8 @@ from jaxint8._layers.kind import LayerSpec
 from jaxint8._ops.checks import value_range
 from jaxint8._table import Table, Tabular, range_text
 
+_WORKLOAD_KEYS = ("batches", "other_multiply_adds", "rows", "call_shapes", "refused")  # In files.
+
 
 def input_names(spec: LayerSpec, product: int) -> list[str]:
     """The calibration's name for one product's input, in each slice of the stack."""
@@ -111,7 +113,7 @@ class Calibration(Tabular, Mapping[str, tuple[float, float]]):
             "statistics": {name: seen.to_arrays() for name, seen in self._statistics.items()},
             "first_shapes": tuple(self._first_shapes),
             "sample": [tuple(batch) for batch in self._sample],
-            "workload": vars(self._workload),
+            "workload": {key: getattr(self._workload, key) for key in _WORKLOAD_KEYS},
             # A function cannot be saved. `quantize` asks for it again.
             "method": self._method if isinstance(self._method, str | None) else False,
         }
@@ -130,7 +132,7 @@ class Calibration(Tabular, Mapping[str, tuple[float, float]]):
                 {n: InputStatistics.from_arrays(a) for n, a in contents["statistics"].items()},
                 Batch(*contents["first_shapes"]),
                 [Batch(*batch) for batch in contents["sample"]],
-                Workload(**contents["workload"]),
+                Workload(**{key: contents["workload"][key] for key in _WORKLOAD_KEYS}),
                 contents["method"],
             )
         except (LookupError, TypeError, ValueError) as error:

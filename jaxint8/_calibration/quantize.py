@@ -1,6 +1,5 @@
 """`quantize`."""
 
-import json
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +15,7 @@ from jaxint8._calibration.progress import track
 from jaxint8._calibration.rules import Rule, as_rules, check_activations, check_all_match, rule_for
 from jaxint8._layers import stacks
 from jaxint8._models.host import Host, Survey
+from jaxint8._models.record import Record, Row
 from jaxint8._runtime.backend import active_backend
 from jaxint8._runtime.warning import warn
 
@@ -111,7 +111,8 @@ def quantize(
     account["call"] = record.replayable_call(host, specs, calibration, method)
     if options.guarded:
         _warn_about_speed(plans, calibration._workload, backend)
-    return host.build(specs, states, json.dumps(account))
+    account["layers"] = tuple(Row(**row) for row in account["layers"])
+    return host.build(specs, states, Record(**account).dumps())
 
 
 def _calibrated_layers(host: Host, method: Any, calibration: Calibration) -> Survey:

@@ -14,7 +14,15 @@ from jaxint8._ops.weights import float_weights, is_int8, pack, to_matrix, unpack
 
 
 def encode_spec(spec: LayerSpec) -> dict[str, Any]:
-    return vars(spec) | {"kind": spec.kind.name}
+    at = spec.arrangement
+    return {
+        "path": spec.path,
+        "kind": spec.kind.name,
+        "shapes": spec.shapes,
+        "stack": spec.stack,
+        "dtype": spec.dtype,
+        "arrangement": at and [at.shape, at.contracted, at.features],
+    }
 
 
 def decode_spec(fields: Mapping[str, Any]) -> LayerSpec:

@@ -1,7 +1,6 @@
 """`save` and `load`. docs/file-format.md describes the file."""
 
 import dataclasses
-import json
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,6 +17,7 @@ from jaxint8._models.host import Host, States, Survey
 from jaxint8._models.hosts import host_of, record_of
 from jaxint8._models.linen import LinenHost, with_states
 from jaxint8._models.nnx import NnxHost, array_path
+from jaxint8._models.record import decode_record, encode_record
 
 
 def _remaining_variables(host: Host) -> Any:
@@ -49,7 +49,7 @@ def save(path: FilePath, model: Any, variables: Any = None) -> None:
         "layers": [layers.encode_spec(spec) for spec in host.frozen],
         "weights": trees.encode(weights, "layers", tensors),
         "variables": trees.encode(_remaining_variables(host), "variables", tensors),
-        "record": json.loads(record),
+        **encode_record(record),
     }
     container.write(path, "model", document, tensors)
 
@@ -92,7 +92,7 @@ def _load_linen(
         except Exception as error:
             raise _Mismatch(f"the model does not run on the file's variables: {error}") from error
         _check_layers(specs, surveys[0])
-    return LinenHost(model, variables).build(specs, states, json.dumps(document["record"]))
+    return LinenHost(model, variables).build(specs, states, decode_record(document).dumps())
 
 
 def _is_shape(leaf: Any) -> bool:
@@ -106,7 +106,7 @@ def _load_nnx(
     if host.record:
         raise TypeError("load needs the float model's definition, but this one is quantized.")
     _check_layers(specs, host.survey(None, (), {}))
-    host = NnxHost(host.build(specs, states, json.dumps(document["record"])))
+    host = NnxHost(host.build(specs, states, decode_record(document).dumps()))
     own = _remaining_variables(host)
     for name in sorted(own.keys() | arrays.keys()):
         saved, defined = (jnp.shape(t[name]) if name in t else "absent" for t in (arrays, own))
@@ -139,7 +139,7 @@ def load(path: FilePath, model: Any) -> Any:
         weights = trees.decode(document["weights"], tensors)
         states = {spec.name: layers.packed(spec, weights[spec.name]) for spec in specs}
         variables = trees.decode(document["variables"], tensors)
-        api, saved_name, _ = document["api"], document["model"], document["record"]["call"]
+        api, saved_name, _ = document["api"], document["model"], decode_record(document)
     except (LookupError, TypeError, ValueError) as error:
         raise container.malformed(path, error) from error
     try:

@@ -8,6 +8,7 @@ from flax import nnx
 from jaxint8._models.host import Host
 from jaxint8._models.linen import LinenHost, QuantizedModel
 from jaxint8._models.nnx import NnxHost
+from jaxint8._models.record import Record
 
 
 def host_of(model: Any, variables: Any) -> Host:
@@ -22,8 +23,7 @@ def host_of(model: Any, variables: Any) -> Host:
     return NnxHost(model)
 
 
-def record_of(model: Any) -> str:
-    """The report that a quantized model carries, as JSON."""
+def record_of(model: Any) -> Record:
     record = (
         model._record if isinstance(model, QuantizedModel) else getattr(model, "int8_report", None)
     )
@@ -32,4 +32,4 @@ def record_of(model: Any) -> str:
             f"This {type(model).__name__} is not a quantized model. Pass the model that "
             "jaxint8.quantize or jaxint8.load returned."
         )
-    return record
+    return Record.loads(record)

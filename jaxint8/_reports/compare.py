@@ -89,7 +89,7 @@ def compare(
             "compare takes (model, variables, qmodel, qvariables) for linen, and (model, qmodel) "
             "for NNX."
         )
-    call = json.loads(record_of(models[2]))["call"]
+    call = record_of(models[2]).call
     if method is None and call:
         method = trees.decode(call, {})[0]
     original, quantized = float_host(*models[:2]), host_of(*models[2:])

@@ -5,6 +5,7 @@ import json
 from typing import Any
 
 from jaxint8._models.hosts import record_of
+from jaxint8._models.record import Row
 from jaxint8._runtime.info import kernel_name
 from jaxint8._table import Table, Tabular, range_text, size_text
 
@@ -75,15 +76,17 @@ def size_summary(float_bytes: int, int8_bytes: int) -> str:
     return f"Size: {size_text(float_bytes)} to {size_text(int8_bytes)} ({share:.0%})"
 
 
-def _layer(fields: dict[str, Any]) -> LayerReport:
-    shape = fields.pop("product_shape", None)
-    kernel = None if fields["mode"] == "float" else kernel_name(*shape)
-    fields |= {name: tuple(value) for name, value in fields.items() if isinstance(value, list)}
-    return LayerReport(kernel=kernel, **fields)
+def _shown(source: Any, result: type) -> dict[str, Any]:
+    names = {field.name for field in dataclasses.fields(result)}
+    return {name: value for name, value in vars(source).items() if name in names}
+
+
+def _layer(row: Row) -> LayerReport:
+    shape = None if row.mode == "float" else row.product_shape
+    return LayerReport(kernel=shape and kernel_name(*shape), **_shown(row, LayerReport))
 
 
 def report(model: Any) -> Report:
     """What was quantized, what stayed in float and why, and how far the outputs moved."""
-    fields = json.loads(record_of(model))
-    del fields["call"]
-    return Report(**fields | {"layers": tuple(map(_layer, fields["layers"]))})
+    record = record_of(model)
+    return Report(**_shown(record, Report) | {"layers": tuple(map(_layer, record.layers))})

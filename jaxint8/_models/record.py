@@ -1,0 +1,70 @@
+"""The account of a quantization that travels with the model, and its form as JSON.
+
+Files hold that JSON, so every key is spelt out here: a new field changes no file by itself.
+"""
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from typing import Any
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Row:
+    """One product of a layer, or some weights that were left alone. See docs/api.md."""
+
+    name: str
+    input: str | None = None
+    kind: str
+    mode: str
+    range: tuple[float, float] | None = None
+    remedies: tuple[str, ...] = ()
+    error: float | None = None
+    bytes: int
+    multiply_adds: int | None = None
+    product_shape: tuple[int, int, int] | None = None
+    reason: str | None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Record:
+    layers: tuple[Row, ...]
+    int8_share: float
+    float_bytes: int
+    bytes: int
+    output_error: float
+    tolerance: float | None = None
+    float_score: float | None = None
+    score: float | None = None
+    call: Any = None  # An encoded tree of the method, a batch's shapes and the replaced shapes.
+
+    def dumps(self) -> str:
+        return json.dumps(encode_record(self))
+
+    @staticmethod
+    def loads(text: str) -> "Record":
+        return decode_record(json.loads(text))
+
+
+_ROW_KEYS = (
+    *("name", "input", "kind", "mode", "range", "remedies", "error", "bytes"),
+    *("multiply_adds", "product_shape", "reason"),
+)
+_KEYS = ("int8_share", "float_bytes", "bytes", "output_error", "tolerance", "float_score", "score")
+
+
+def _values(fields: Mapping[str, Any], keys: tuple[str, ...]) -> dict[str, Any]:
+    found = {key: fields[key] for key in keys if key in fields}
+    return {key: tuple(value) if isinstance(value, list) else value for key, value in found.items()}
+
+
+def encode_record(record: Record) -> dict[str, Any]:
+    """The keys of a file's document."""
+    rows = [_values(vars(row), _ROW_KEYS) for row in record.layers]
+    return {"record": {"layers": rows, **_values(vars(record), _KEYS), "call": record.call}}
+
+
+def decode_record(document: Mapping[str, Any]) -> Record:
+    fields = document["record"]
+    rows = tuple(Row(**_values(row, _ROW_KEYS)) for row in fields["layers"])
+    return Record(layers=rows, call=fields["call"], **_values(fields, _KEYS))
