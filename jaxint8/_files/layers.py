@@ -9,7 +9,7 @@ import numpy as np
 from jaxint8._layers import stacks
 from jaxint8._layers.kind import Arrangement, LayerSpec, kind_named
 from jaxint8._layers.layer import State, from_state, to_state
-from jaxint8._ops.product import Product
+from jaxint8._ops.product import COMPANIONS, Product, companions_of, with_companions
 from jaxint8._ops.weights import float_weights, is_int8, pack, to_matrix, unpack
 
 
@@ -46,12 +46,7 @@ def portable(spec: LayerSpec, state: State) -> dict[str, dict[str, Any]]:
             found = dict(zip(("values", "scales"), unpack(product.weights), strict=True))
         else:
             found = {"kernel": to_matrix(product.weights)}
-        found |= {
-            "bias": product.bias,
-            "range": product.input_range,
-            "smoothing": product.smoothing,
-        }
-        return {name: array for name, array in found.items() if array is not None}
+        return found | companions_of(product)
 
     by_slice = [
         dict(zip(spec.kind.inputs, map(arrays, products), strict=True))
@@ -64,9 +59,8 @@ def packed(spec: LayerSpec, stored: Mapping[str, Mapping[str, np.ndarray]]) -> S
     """The inverse of `portable`, for the CPU at hand."""
 
     def product(arrays: Mapping[str, np.ndarray], shape: tuple[int, int]) -> Product:
-        depth, columns = shape
-        expected = {"values": shape, "kernel": shape, "scales": (columns,), "bias": (columns,)}
-        expected |= {"range": (2,), "smoothing": (2, depth)}
+        expected = {"values": shape, "kernel": shape, "scales": shape[1:]}
+        expected |= {name: companion.shape(*shape) for name, companion in COMPANIONS.items()}
         for name, array in arrays.items():
             if array.shape != expected[name]:
                 raise ValueError(f"'{name}' of layer '{spec.name}' has shape {array.shape}")
@@ -74,7 +68,7 @@ def packed(spec: LayerSpec, stored: Mapping[str, Mapping[str, np.ndarray]]) -> S
             weights = float_weights(arrays["kernel"], spec.kind.gates)
         else:
             weights = pack(arrays["values"], arrays["scales"], gates=spec.kind.gates)
-        return Product(weights, arrays.get("bias"), arrays.get("range"), arrays.get("smoothing"))
+        return with_companions(weights, arrays)
 
     by_slice = [
         tuple(

@@ -11,13 +11,13 @@ import numpy as np
 from jaxint8._layers.kind import Arrangement, Kind, LayerSpec, Params
 from jaxint8._numerics.arrays import Array
 from jaxint8._ops.operation import Products
-from jaxint8._ops.product import Product, checked_product
+from jaxint8._ops.product import COMPANIONS, checked_product, companions_of, with_companions
 from jaxint8._ops.weights import Weights, layout_of, quantize_weights
 
 T = TypeVar("T")
 # No key is "kernel": a float layer given an int8 kernel would cast it and run without complaint.
 State = Mapping[str, Any]
-_FIELDS = ("packed", "bias", "range", "smoothing")
+_FIELDS = ("packed", *COMPANIONS)
 HOOK = "hook"
 
 
@@ -40,11 +40,11 @@ def state_keys(kind: Kind) -> list[str]:
 
 
 def to_state(kind: Kind, products: Products) -> State:
-    state: dict[str, Array | None] = {}
-    for name, product in zip(kind.inputs, products, strict=True):
-        arrays = (product.weights.packed, product.bias, product.input_range, product.smoothing)
-        state |= {f"{name}_{field}": a for field, a in zip(_FIELDS, arrays, strict=True)}
-    return {key: jnp.asarray(array) for key, array in state.items() if array is not None}
+    return {
+        f"{name}_{field}": jnp.asarray(array)
+        for name, product in zip(kind.inputs, products, strict=True)
+        for field, array in ({"packed": product.weights.packed} | companions_of(product)).items()
+    }
 
 
 def no_weights(spec: LayerSpec) -> ValueError:
@@ -57,12 +57,14 @@ def no_weights(spec: LayerSpec) -> ValueError:
 def from_state(spec: LayerSpec, state: State) -> Products:
     products = []
     for name, shape in zip(spec.kind.inputs, spec.shapes, strict=True):
-        packed, *rest = (state.get(f"{name}_{field}") for field in _FIELDS)
-        if packed is None:
+        arrays = {field: state[key] for field in _FIELDS if (key := f"{name}_{field}") in state}
+        if "packed" not in arrays:
             raise no_weights(spec)
+        weights = Weights(arrays.pop("packed"), shape, spec.kind.gates)
         # A user may have cast every float leaf of the model.
-        bias, bounds, smoothing = (None if a is None else a.astype(np.float32) for a in rest)
-        products.append(Product(Weights(packed, shape, spec.kind.gates), bias, bounds, smoothing))
+        products.append(
+            with_companions(weights, {n: a.astype(np.float32) for n, a in arrays.items()})
+        )
     return tuple(products)
 
 

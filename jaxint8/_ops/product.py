@@ -1,5 +1,6 @@
 """One matrix product: its operands, and its arithmetic in `jax.lax`."""
 
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -24,6 +25,31 @@ class Product(NamedTuple):
     input_range: Array | None = None  # None gives each row its own.
     smoothing: Array | None = None
     source: Array | None = None  # The float kernel that receives the weights' gradient.
+
+
+class Companion(NamedTuple):
+    """An optional float32 array that goes with a product's weights."""
+
+    field: str
+    shape: Callable[[int, int], tuple[int, ...]]  # Given K and N.
+
+
+# By the name that variables and files use, in the order that the handlers read them.
+COMPANIONS = {
+    "bias": Companion("bias", lambda depth, columns: (columns,)),
+    "range": Companion("input_range", lambda depth, columns: (2,)),
+    "smoothing": Companion("smoothing", lambda depth, columns: (2, depth)),
+}
+
+
+def companions_of(product: Product) -> dict[str, Array]:
+    """Those that it has."""
+    arrays = {name: getattr(product, companion.field) for name, companion in COMPANIONS.items()}
+    return {name: array for name, array in arrays.items() if array is not None}
+
+
+def with_companions(weights: Weights, arrays: Mapping[str, Array]) -> Product:
+    return Product(weights, **{own.field: arrays.get(name) for name, own in COMPANIONS.items()})
 
 
 class Rows(NamedTuple):
@@ -68,7 +94,7 @@ def native_operands(product: Product) -> list[Array | None]:
     weights = product.weights
     if _is_foreign(weights):
         weights = pack(*unpack(weights), gates=weights.gates)
-    return [weights.packed, product.bias, product.input_range, product.smoothing]
+    return [weights.packed, *map(companions_of(product).get, COMPANIONS)]
 
 
 def warn_if_foreign(product: Product) -> None:
