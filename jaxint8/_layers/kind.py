@@ -5,10 +5,7 @@ import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-import flax.linen as nn
-
 from jaxint8._numerics.arrays import Array
-from jaxint8._ops.operation import Products
 
 Path = tuple[str, ...]
 Params = Mapping[str, Any]
@@ -35,8 +32,6 @@ class Kind:
         inputs: The names of its products.
         parameters: The float parameters that quantization replaces, where a layer has them.
         matrices: Reads a matrix for each product out of those parameters.
-        apply: Runs the products on `[rows, steps, K]`, for the profile.
-        stock_layer: The Flax layer with N columns that takes the same input, for the profile.
         looks_up_weights: Whether the weights are also read as values, as a tied table is.
     """
 
@@ -45,8 +40,6 @@ class Kind:
     gates: int
     parameters: tuple[str, ...]
     matrices: Callable[[Params, Any], tuple[Matrix, ...]]
-    apply: Callable[[Array, Products], Any]
-    stock_layer: Callable[[int], nn.Module]
     looks_up_weights: bool = False
 
     def __post_init__(self) -> None:

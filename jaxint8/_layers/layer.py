@@ -62,9 +62,8 @@ def from_state(spec: LayerSpec, state: State) -> Products:
             raise no_weights(spec)
         weights = Weights(arrays.pop("packed"), shape, spec.kind.gates)
         # A user may have cast every float leaf of the model.
-        products.append(
-            with_companions(weights, {n: a.astype(np.float32) for n, a in arrays.items()})
-        )
+        arrays = {field: array.astype(np.float32) for field, array in arrays.items()}
+        products.append(with_companions(weights, arrays))
     return tuple(products)
 
 

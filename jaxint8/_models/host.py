@@ -2,13 +2,14 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 
 from jaxint8._layers.kind import Adapter, Arrangement, LayerSpec, Params, Path, Unsupported
 from jaxint8._layers.layer import State
+from jaxint8._models.record import Record
 from jaxint8._numerics.arrays import Array
 from jaxint8._numerics.layout import MOST_DEPTH
 
@@ -47,14 +48,57 @@ class Survey:
         )
 
 
+class Saved(NamedTuple):
+    """What a file holds, packed for this CPU."""
+
+    model_name: str
+    specs: Sequence[LayerSpec]
+    states: States
+    variables: Any  # From `Host.other_variables`.
+    record: Record
+    call: Any  # The record's, decoded.
+
+
+class Mismatch(Exception):
+    """How a model differs from a file's."""
+
+
+def check_layers(specs: Sequence[LayerSpec], survey: Survey) -> None:
+    for spec in specs:
+        found = survey.layers.get(spec.path)
+        if found is None:
+            raise Mismatch(f"the model has no supported layer '{spec.name}'")
+        if dataclasses.replace(found, dtype=spec.dtype) != spec:
+            raise Mismatch(
+                f"'{spec.name}' is {spec.kind} {list(spec.shapes)} in the file and {found.kind} "
+                f"{list(found.shapes)} in the model"
+            )
+
+
 class Host(Protocol):
     """A model with its variables, which may be float or already quantized."""
 
-    api: str
+    api: ClassVar[str]
     model_name: str
     variables: Any  # A pytree, passed back to `call`.
     frozen: tuple[LayerSpec, ...]  # The layers that are already quantized.
     record: str | None  # The report of a quantized model, as JSON.
+
+    def __init__(self, model: Any, variables: Any) -> None: ...
+
+    @staticmethod
+    def accepts(model: Any) -> bool: ...
+
+    @staticmethod
+    def record_of(model: Any) -> str | None:
+        """Needs no variables."""
+
+    @classmethod
+    def restore(cls, model: Any, saved: Saved) -> Any:
+        """What `load` returns, given the float definition. It may raise `Mismatch`."""
+
+    def other_variables(self) -> Any:
+        """Those outside the quantized layers, as a file holds them."""
 
     def survey(self, method: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Survey: ...
 

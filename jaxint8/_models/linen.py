@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import flax.linen as nn
 import jax
@@ -15,7 +15,17 @@ from jaxint8._layers.layer import Layer, State, no_weights, state_keys
 from jaxint8._layers.recurrent.linen import call_rnn, fused_cell
 from jaxint8._layers.registry import adapter_for
 from jaxint8._models.derived import derived_layers, tag
-from jaxint8._models.host import TRANSFORMED, States, Survey, abstract, key_path, layer_spec
+from jaxint8._models.host import (
+    TRANSFORMED,
+    Mismatch,
+    Saved,
+    States,
+    Survey,
+    abstract,
+    check_layers,
+    key_path,
+    layer_spec,
+)
 from jaxint8._numerics.arrays import Array
 
 _surveys = itertools.count()
@@ -122,8 +132,12 @@ def _without_marks(params: Any) -> Any:
     return {name: _without_marks(value) for name, value in params.items() if value is not None}
 
 
+def _is_shape(leaf: Any) -> bool:
+    return isinstance(leaf, jax.ShapeDtypeStruct)
+
+
 class LinenHost:
-    api = "linen"
+    api: ClassVar[str] = "linen"
 
     def __init__(self, model: nn.Module | QuantizedModel, variables: Any) -> None:
         if not isinstance(variables, Mapping) or "params" not in variables:
@@ -139,6 +153,46 @@ class LinenHost:
         self.model_name = type(self.model).__name__
         self._is_frozen_dict = isinstance(variables, FrozenDict)
         self.variables = unfreeze(dict(variables))
+
+    @staticmethod
+    def accepts(model: Any) -> bool:
+        return isinstance(model, nn.Module | QuantizedModel)
+
+    @staticmethod
+    def record_of(model: Any) -> str | None:
+        return model._record if isinstance(model, QuantizedModel) else None
+
+    @classmethod
+    def restore(cls, model: Any, saved: Saved) -> Any:
+        # A linen model has no structure until it is called, so the calibration's call is replayed.
+        if saved.call is None:
+            if type(model).__name__ != saved.model_name:
+                raise Mismatch("the classes differ")
+        else:
+            method, arguments, parameters = saved.call
+            surveys = []
+
+            def replay(variables: Any, arrays: list[Any]) -> None:
+                filled = iter(arrays)
+                args, kwargs = jax.tree.map(
+                    lambda x: next(filled) if _is_shape(x) else x, arguments
+                )
+                surveys.append(cls(model, variables).survey(method, args, kwargs))
+
+            try:
+                arrays = [leaf for leaf in jax.tree.leaves(arguments) if _is_shape(leaf)]
+                jax.eval_shape(
+                    replay, with_states(saved.variables, saved.specs, parameters), arrays
+                )
+            except Exception as error:
+                raise Mismatch(
+                    f"the model does not run on the file's variables: {error}"
+                ) from error
+            check_layers(saved.specs, surveys[0])
+        return cls(model, saved.variables).build(saved.specs, saved.states, saved.record.dumps())
+
+    def other_variables(self) -> Any:
+        return with_states(self.variables, self.frozen, {spec.name: {} for spec in self.frozen})
 
     def _params_at(self, path: Path, names: Sequence[str]) -> Params:
         params = functools.reduce(lambda tree, key: tree[key], path, self.variables["params"])

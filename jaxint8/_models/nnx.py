@@ -4,7 +4,7 @@ import functools
 import inspect
 import types
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -12,10 +12,20 @@ from flax import nnx
 
 from jaxint8._layers import nnx_layer
 from jaxint8._layers.kind import Arrangement, LayerSpec, Params, Path, Unsupported
-from jaxint8._layers.layer import State
+from jaxint8._layers.layer import State, state_keys
 from jaxint8._layers.recurrent.nnx import QuantRNN, is_plain_rnn
 from jaxint8._layers.registry import adapter_for
-from jaxint8._models.host import RESHAPED, TRANSFORMED, States, Survey, key_path, layer_spec
+from jaxint8._models.host import (
+    RESHAPED,
+    TRANSFORMED,
+    Mismatch,
+    Saved,
+    States,
+    Survey,
+    check_layers,
+    key_path,
+    layer_spec,
+)
 from jaxint8._numerics.arrays import Array
 
 
@@ -64,20 +74,49 @@ def _unstacked(module: Any, params: Params, arrangement: Arrangement | None) -> 
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[stack:], x.dtype), params)
 
 
-def array_path(keys: Sequence[Any]) -> Path:
+def _array_path(keys: Sequence[Any]) -> Path:
     """The path of a leaf of `nnx.State`, without the attribute that holds a variable's value."""
     return key_path([key for key in keys if not isinstance(key, jax.tree_util.GetAttrKey)])
 
 
 class NnxHost:
-    api = "nnx"
+    api: ClassVar[str] = "nnx"
 
-    def __init__(self, model: nnx.Module) -> None:
+    def __init__(self, model: nnx.Module, variables: Any = None) -> None:
+        if variables is not None:
+            raise TypeError("An NNX model holds its own variables. Pass the batches as data=...")
         self.model_name = type(model).__name__
         self.graph, self.variables = nnx.split(model)
         self._modules = _modules(model)
         self.frozen = tuple(filter(None, map(nnx_layer.frozen_spec, self._modules.values())))
-        self.record = getattr(model, "int8_report", None)
+        self.record = self.record_of(model)
+
+    @staticmethod
+    def accepts(model: Any) -> bool:
+        return isinstance(model, nnx.Module)
+
+    @staticmethod
+    def record_of(model: Any) -> str | None:
+        return getattr(model, "int8_report", None)
+
+    @classmethod
+    def restore(cls, model: Any, saved: Saved) -> Any:
+        check_layers(saved.specs, cls(model).survey(None, (), {}))
+        host = cls(cls(model).build(saved.specs, saved.states, saved.record.dumps()))
+        arrays, own = saved.variables, host.other_variables()
+        for name in sorted(own.keys() | arrays.keys()):
+            held, defined = (jnp.shape(t[name]) if name in t else "absent" for t in (arrays, own))
+            if held != defined:
+                raise Mismatch(f"'{name}' is {held} in the file and {defined} in the model")
+        variables = jax.tree.map_with_path(
+            lambda keys, leaf: jnp.asarray(arrays.get("/".join(_array_path(keys)), leaf)),
+            host.variables,
+        )
+        return nnx.merge(host.graph, variables)
+
+    def other_variables(self) -> Any:
+        frozen = {(*spec.path, key) for spec in self.frozen for key in state_keys(spec.kind)}
+        return {"/".join(at): array for at, array in self.arrays().items() if at not in frozen}
 
     def float_params(self, spec: LayerSpec) -> Params:
         return nnx_layer.float_params(self._modules[spec.path], spec.kind)
@@ -86,7 +125,7 @@ class NnxHost:
         return nnx_layer.frozen_state(self._modules[spec.path], spec.kind)
 
     def arrays(self) -> dict[Path, Array]:
-        return {array_path(keys): leaf for keys, leaf in jax.tree.leaves_with_path(self.variables)}
+        return {_array_path(keys): leaf for keys, leaf in jax.tree.leaves_with_path(self.variables)}
 
     def survey(self, method: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Survey:
         survey = Survey()

@@ -1,6 +1,8 @@
 """Calls a handler of the extension."""
 
-from collections.abc import Sequence
+import functools
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -31,11 +33,13 @@ def custom_call(
     results: Sequence[Result],
     backend: str,
     row_axes: int = 1,
+    around: Callable[..., Sequence[Array]] = operator.call,
     **attributes: Any,
 ) -> Sequence[Array]:
     """Operands come in the handler's order. A bare array holds rows, and None is left out.
 
     All but the last `row_axes` axes of the first operand are the batch.
+    `around(handler, *operands)` makes the call, on one device's rows.
     """
     flat: list[tuple[Array | None, bool]] = []
     for operand in operands:
@@ -52,18 +56,12 @@ def custom_call(
         filled = [given[i] if i in given else jnp.zeros(0, np.float32) for i in range(len(flat))]
         rows = given[0].shape[0]
         shapes = [jax.ShapeDtypeStruct((rows, *r.row_shape), r.dtype) for r in results]
-        # A time-major handler wants `[B, T, K]` arrays with time outermost in memory. These swaps
-        # cancel the caller's. Asking XLA for that layout would cost two copies of the result.
-        if time_major := attributes.get("time_major"):
-            filled[0] = filled[0].swapaxes(0, 1).reshape(filled[0].shape)
-        first, *rest = jax.ffi.ffi_call(extension.target(name), shapes)(
-            *sharding.vary_like(filled, given),
+        handler = functools.partial(
+            jax.ffi.ffi_call(extension.target(name), shapes),
             backend=np.int32(BACKEND_CODES[backend]),
             **attributes,
         )
-        if time_major:
-            first = first.reshape(first.shape[1], rows, first.shape[2]).swapaxes(0, 1)
-        return tuple(sharding.vary_like((first, *rest), given))
+        return tuple(sharding.vary_like(around(handler, *sharding.vary_like(filled, given)), given))
 
     def call(*arrays: Array) -> Sequence[Array]:
         given = dict(zip(present, arrays, strict=True))

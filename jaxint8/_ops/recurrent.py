@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import operator
 from typing import Any
 
 import jax
@@ -31,6 +32,15 @@ def _gru_step(state: State, from_input: Array, from_hidden: Array) -> State:
     return ((1 - update) * jnp.tanh(xn + jax.nn.sigmoid(xr + hr) * hn) + update * state[0],)
 
 
+def _with_time_outermost(handler: Any, x: Array, *rest: Array) -> tuple[Array, ...]:
+    """A time-major handler wants `[B, T, K]` arrays with time outermost in memory.
+
+    These swaps cancel the caller's. Asking XLA for that layout would cost two copies of the result.
+    """
+    y, *final = handler(x.swapaxes(0, 1).reshape(x.shape), *rest)
+    return y.reshape(y.shape[1], y.shape[0], y.shape[2]).swapaxes(0, 1), *final
+
+
 @dataclasses.dataclass(frozen=True)
 class Recurrence:
     """Its rows are `x [B, T, K]`, the lengths or None, and the state."""
@@ -49,6 +59,7 @@ class Recurrence:
             [Result((x.shape[-2], units)), *[Result((units,))] * len(state)],
             backend,
             row_axes=2,
+            around=_with_time_outermost if self.time_major else operator.call,
             time_major=self.time_major,
             reverse=self.reverse,
             keep_order=self.keep_order,

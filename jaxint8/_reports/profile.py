@@ -6,6 +6,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,10 +16,13 @@ from jaxint8._layers import stacks
 from jaxint8._layers.kind import LayerSpec
 from jaxint8._layers.layer import from_state
 from jaxint8._models.host import Host
+from jaxint8._ops.dense import apply_dense
 from jaxint8._ops.operation import Products
+from jaxint8._ops.recurrent import Recurrence, apply_recurrence
 from jaxint8._reports.timing import time_calls
 
 _SECONDS_FOR_A_LAYER = 0.06
+_STOCK_CELLS: dict[str, Any] = {"lstm": nn.OptimizedLSTMCell, "gru": nn.GRUCell}
 OTHER = "(everything else)"
 
 
@@ -43,14 +47,21 @@ def _time_layer(spec: LayerSpec, products: Products | None, rows: int, steps: in
         return jnp.asarray((rng.standard_normal(like.shape, np.float32) / 8).astype(spec.dtype))
 
     x = random(jax.ShapeDtypeStruct((rows, steps, depth), np.float32))
-    stock = spec.kind.stock_layer(columns)
+    cell = _STOCK_CELLS.get(spec.kind.name)
+    stock = nn.RNN(cell(columns // spec.kind.gates)) if cell else nn.Dense(columns)
+
+    def quantized(x: jax.Array, products: Products) -> Any:
+        if cell:
+            return apply_recurrence(Recurrence(spec.kind.name), x, products, None, None)
+        return apply_dense(x, products[0])
+
     params = jax.tree.map(random, jax.eval_shape(stock.init, jax.random.key(0), x))
     calls = [
         functools.partial(jax.jit(jnp.negative), x[:1, :1, :1]),
         functools.partial(jax.jit(stock.apply), params, x),
     ]
     if products is not None:
-        calls.append(functools.partial(jax.jit(spec.kind.apply), x, products))
+        calls.append(functools.partial(jax.jit(quantized), x, products))
     dispatch, *times = time_calls(calls, _SECONDS_FOR_A_LAYER)
     return [max(times[i] - dispatch, 0.0) for i in (0, -1)]
 

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -27,14 +26,8 @@ def _matrices(params: Params, arrangement: Arrangement) -> tuple[Matrix]:
     return (Matrix(matrix, None if bias is None else bias.ravel()),)
 
 
-def _apply(x: Array, products: Products) -> Array:
-    return apply_dense(x, products[0])
-
-
-DENSE = Kind("dense", ("input",), 1, ("kernel", "bias"), _matrices, _apply, nn.Dense)
-EMBED = Kind(
-    "embed", ("input",), 1, ("embedding",), _matrices, _apply, nn.Dense, looks_up_weights=True
-)
+DENSE = Kind("dense", ("input",), 1, ("kernel", "bias"), _matrices)
+EMBED = Kind("embed", ("input",), 1, ("embedding",), _matrices, looks_up_weights=True)
 
 
 class Contraction(NamedTuple):

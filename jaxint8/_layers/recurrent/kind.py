@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -38,7 +37,7 @@ def _matrices(gates: str, params: Params, _: None) -> tuple[Matrix, ...]:
     return side("i"), side("h")
 
 
-def _kind(name: str, stock_cell: Any) -> Kind:
+def _kind(name: str) -> Kind:
     gates = GATES[name]
     children = [side + gate for side in "ih" for gate in gates]
     return Kind(
@@ -47,13 +46,11 @@ def _kind(name: str, stock_cell: Any) -> Kind:
         len(gates),
         (*children, "if_", "dense_i", "dense_h", "cell"),
         functools.partial(_matrices, gates),
-        lambda x, products: apply_recurrence(Recurrence(name), x, products, None, None),
-        lambda columns: nn.RNN(stock_cell(columns // len(gates))),
     )
 
 
-LSTM = _kind("lstm", nn.OptimizedLSTMCell)
-GRU = _kind("gru", nn.GRUCell)
+LSTM = _kind("lstm")
+GRU = _kind("gru")
 
 
 def check_cell(cell: Any, *_: Any, **__: Any) -> None:
