@@ -17,7 +17,11 @@ PYTHON_ORDER = [
     "_layers",
     "_models",
     "_files",
+    "_running",
     "_calibration",
+    "_rounding",
+    "_guard",
+    "_quantize",
     "_reports",
 ]
 NATIVE_ORDER = ["base", "kernels", "gemm", "operators", "handlers", "module"]

@@ -1,1 +1,1 @@
-"""Watching a model run, and deciding how each product is quantized."""
+"""Collects statistics of what each product is fed."""

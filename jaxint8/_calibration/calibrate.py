@@ -10,18 +10,19 @@ import flax.linen as nn
 import jax.numpy as jnp
 import numpy as np
 
-from jaxint8._calibration.batches import Batch, read_batches
-from jaxint8._calibration.calibration import Calibration, Workload, checked_range, input_names
+from jaxint8._calibration.calibration import Calibration, checked_range
+from jaxint8._calibration.findings import Findings, Workload, input_names
 from jaxint8._calibration.observers.min_max import MinMax
 from jaxint8._calibration.observers.protocol import Observer
-from jaxint8._calibration.probe import Call, Probing
-from jaxint8._calibration.progress import track
-from jaxint8._calibration.runner import Runner
 from jaxint8._calibration.sample import BatchSample
 from jaxint8._calibration.statistics import InputStatistics
 from jaxint8._layers.kind import path_name
 from jaxint8._models.host import Host, Survey
 from jaxint8._models.hosts import host_of
+from jaxint8._running.batches import Batch, read_batches
+from jaxint8._running.probe import Call, Probing
+from jaxint8._running.progress import track
+from jaxint8._running.runner import Runner
 
 
 def float_host(model: Any, variables: Any) -> Host:
@@ -147,4 +148,6 @@ def calibrate(
         name: checked_range(f"The observer's range for {name!r}", own.range())
         for name, own in observers.items()
     }
-    return Calibration(ranges, statistics, first.abstract(), sample.batches(), workload, method)
+    return Calibration(
+        Findings(ranges, statistics, first.abstract(), sample.batches(), workload, method)
+    )

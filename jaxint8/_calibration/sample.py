@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from jaxint8._calibration.batches import Batch
+from jaxint8._running.batches import Batch
 
 _MOST_BATCHES = 8
 _MOST_SHAPES = 3  # Each shape costs a compilation.

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from jaxint8._calibration.batches import fingerprint
 from jaxint8._calibration.histogram import Histogram
+from jaxint8._running.batches import fingerprint
 
 _SAMPLE_ROWS = 512
 _BLOCK = 512  # Channels whose covariance is kept together.

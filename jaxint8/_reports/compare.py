@@ -8,18 +8,18 @@ from typing import Any
 import jax
 from flax import nnx
 
-from jaxint8._calibration.batches import Batch, misfit, read_batches
 from jaxint8._calibration.calibrate import float_host
-from jaxint8._calibration.output_error import Outputs, mean_cosine, output_error, summarise
-from jaxint8._calibration.probe import Probing, float_reference
-from jaxint8._calibration.progress import track
-from jaxint8._calibration.record import size_of
-from jaxint8._calibration.runner import Candidate, Runner
 from jaxint8._files import trees
+from jaxint8._guard.output_error import Outputs, mean_cosine, output_error, summarise
 from jaxint8._models.hosts import host_of, record_of
+from jaxint8._quantize.account import size_of
 from jaxint8._reports.profile import LayerProfile, profile_layers
 from jaxint8._reports.report import size_summary
 from jaxint8._reports.timing import time_calls
+from jaxint8._running.batches import Batch, misfit, read_batches
+from jaxint8._running.probe import Probing, float_reference
+from jaxint8._running.progress import track
+from jaxint8._running.runner import Candidate, Runner
 from jaxint8._table import Table, Tabular
 
 _MOST_KEPT_BYTES = 64 << 20

@@ -11,7 +11,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxint8._calibration.probe import Call
 from jaxint8._layers import stacks
 from jaxint8._layers.kind import LayerSpec
 from jaxint8._layers.layer import from_state
@@ -20,6 +19,7 @@ from jaxint8._ops.dense import apply_dense
 from jaxint8._ops.operation import Products
 from jaxint8._ops.recurrent import Recurrence, apply_recurrence
 from jaxint8._reports.timing import time_calls
+from jaxint8._running.probe import Call
 
 _SECONDS_FOR_A_LAYER = 0.06
 _STOCK_CELLS: dict[str, Any] = {"lstm": nn.OptimizedLSTMCell, "gru": nn.GRUCell}

@@ -7,7 +7,7 @@ import pytest
 
 import jaxint8
 from jaxint8 import Rule
-from jaxint8._calibration.error_feedback import round_with_feedback
+from jaxint8._rounding.error_feedback import round_with_feedback
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jaxint8
-from jaxint8._calibration.runner import Runner
+from jaxint8._running.runner import Runner
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*may not be faster")
 

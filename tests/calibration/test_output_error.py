@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from jaxint8._calibration.output_error import output_error, summarise
+from jaxint8._guard.output_error import output_error, summarise
 
 
 def error(expected, actual):

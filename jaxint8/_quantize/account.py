@@ -7,11 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxint8._calibration.calibration import Calibration, input_names
-from jaxint8._calibration.plan import ProductPlan, int8_multiply_adds
+from jaxint8._calibration.findings import Findings, input_names
 from jaxint8._files import trees
 from jaxint8._layers.kind import LayerSpec, Path, path_name
 from jaxint8._models.host import Host, States, abstract
+from jaxint8._rounding.plan import ProductPlan, int8_multiply_adds
 
 _UNKNOWN = "not a supported layer, or calibration did not run it"
 
@@ -41,11 +41,11 @@ def float_leftovers(
     return rows
 
 
-def _product_row(plan: ProductPlan, calibration: Calibration, replaced: bool) -> dict[str, Any]:
+def _product_row(plan: ProductPlan, found: Findings, replaced: bool) -> dict[str, Any]:
     spec, form = plan.spec, plan.form
-    ranges = [calibration[name] for name in input_names(spec, plan.index)]
+    ranges = [found.ranges[name] for name in input_names(spec, plan.index)]
     depth, columns = spec.shapes[plan.index]
-    rows, steps = calibration._workload.call_shapes[spec.name]
+    rows, steps = found.workload.call_shapes[spec.name]
     float_bytes = math.prod(spec.stack) * depth * columns * jnp.dtype(spec.dtype).itemsize
     return {
         "name": spec.name,
@@ -58,7 +58,7 @@ def _product_row(plan: ProductPlan, calibration: Calibration, replaced: bool) ->
         "remedies": form.remedies,
         "error": None if form.mode == "float" else form.error,
         "bytes": size_of(form.product) if replaced else float_bytes,
-        "multiply_adds": plan.multiply_adds // calibration._workload.batches,
+        "multiply_adds": plan.multiply_adds // found.workload.batches,
         # Only the first product takes many steps at once.
         "product_shape": (rows * (1 if plan.index else steps), depth, columns),
         "reason": plan.reason,
@@ -67,16 +67,16 @@ def _product_row(plan: ProductPlan, calibration: Calibration, replaced: bool) ->
 
 def build(
     host: Host,
-    calibration: Calibration,
+    found: Findings,
     plans: Sequence[ProductPlan],
     leftovers: Mapping[Path, dict[str, Any]],
     specs: Sequence[LayerSpec],
     states: States,
 ) -> dict[str, Any]:
-    total = calibration._workload.other_multiply_adds + sum(plan.multiply_adds for plan in plans)
+    total = found.workload.other_multiply_adds + sum(plan.multiply_adds for plan in plans)
     float_bytes = size_of(host.variables)
     replaced = size_of([host.float_params(spec) for spec in specs])
-    products = [_product_row(plan, calibration, plan.spec in specs) for plan in plans]
+    products = [_product_row(plan, found, plan.spec in specs) for plan in plans]
     return {
         "layers": [*products, *leftovers.values()],
         "int8_share": int8_multiply_adds(plans) / total,
@@ -85,12 +85,10 @@ def build(
     }
 
 
-def replayable_call(
-    host: Host, specs: Sequence[LayerSpec], calibration: Calibration, method: Any
-) -> Any:
+def replayable_call(host: Host, specs: Sequence[LayerSpec], found: Findings, method: Any) -> Any:
     """The shapes of a call and of the replaced parameters, which `load` checks a model against."""
     parameters = {spec.name: abstract(host.float_params(spec)) for spec in specs}
     try:
-        return trees.encode((method, tuple(calibration._first_shapes), parameters), "", {})
+        return trees.encode((method, tuple(found.first_shapes), parameters), "", {})
     except TypeError:
         return None

@@ -7,19 +7,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxint8._calibration.calibration import Calibration, input_names
-from jaxint8._calibration.probe import float_product
-from jaxint8._calibration.remedies import (
+from jaxint8._calibration.findings import Findings, input_names
+from jaxint8._layers import stacks
+from jaxint8._layers.kind import LayerSpec, Matrix
+from jaxint8._ops.product import Product
+from jaxint8._rounding.remedies import (
     FEWEST_ROWS,
     Choice,
     best_choices,
     build_product,
     no_smoothing,
 )
-from jaxint8._calibration.rules import Rule
-from jaxint8._layers import stacks
-from jaxint8._layers.kind import LayerSpec, Matrix
-from jaxint8._ops.product import Product
+from jaxint8._rounding.rules import Rule
+from jaxint8._running.probe import float_product
 
 # A static range may have this many times the error of a range for each row.
 _ABOUT_AS_ACCURATE = 1.2
@@ -83,12 +83,12 @@ def plan_product(
     spec: LayerSpec,
     index: int,
     matrices: Sequence[Matrix],
-    calibration: Calibration,
+    found: Findings,
     options: Options,
     rule: Rule | None,
 ) -> ProductPlan:
     depth, columns = shape = spec.shapes[index]
-    work = calibration._workload.rows[spec.name] * depth * columns
+    work = found.workload.rows[spec.name] * depth * columns
     in_float = Form("float", lambda: float_product(spec, matrices))
     if rule and rule.skip:
         reason = f"skipped by the rule {rule.pattern!r}"
@@ -100,9 +100,9 @@ def plan_product(
     activations = (rule and rule.activations) or options.activations
     remedies = options.remedies if rule is None or rule.remedies is None else rule.remedies
     names = input_names(spec, index)
-    statistics = [calibration._statistics[name] for name in names]
+    statistics = [found.statistics[name] for name in names]
     by_slice = [
-        best_choices(spec.kind, matrix.kernel, seen, calibration[name], remedies)
+        best_choices(spec.kind, matrix.kernel, seen, found.ranges[name], remedies)
         for matrix, seen, name in zip(matrices, statistics, names, strict=True)
     ]
 

@@ -11,13 +11,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxint8._calibration.error_feedback import round_with_feedback
 from jaxint8._calibration.statistics import InputStatistics
 from jaxint8._layers.kind import Kind, Matrix
 from jaxint8._numerics import activations
 from jaxint8._numerics.headroom import quantize_columns
 from jaxint8._ops.product import Product
 from jaxint8._ops.weights import pack
+from jaxint8._rounding.error_feedback import round_with_feedback
 
 _MOST_COLUMNS = 256  # Columns are quantized independently, so a sample of them is enough.
 # A remedy must bring the error down to this share.

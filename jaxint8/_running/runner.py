@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend.core import jaxprs_in_params
 
-from jaxint8._calibration.batches import Batch
 from jaxint8._layers.kind import LayerSpec
 from jaxint8._models.host import Host, States
+from jaxint8._running.batches import Batch
 
 _MOST_PROGRAMS = 64  # Ragged data must not keep a program for every shape.
 

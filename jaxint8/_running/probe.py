@@ -8,8 +8,6 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxint8._calibration.batches import Batch, misfit
-from jaxint8._calibration.runner import Candidate, Runner
 from jaxint8._layers import stacks
 from jaxint8._layers.kind import LayerSpec, Matrix
 from jaxint8._layers.layer import HOOK, Seen, to_state
@@ -17,6 +15,8 @@ from jaxint8._models.host import Host, States, Survey
 from jaxint8._ops.operation import Products
 from jaxint8._ops.product import Product
 from jaxint8._ops.weights import float_weights
+from jaxint8._running.batches import Batch, misfit
+from jaxint8._running.runner import Candidate, Runner
 
 
 class Call(NamedTuple):

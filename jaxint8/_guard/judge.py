@@ -5,9 +5,9 @@ import numbers
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jaxint8._calibration.batches import Batch
-from jaxint8._calibration.output_error import output_error, summarise
-from jaxint8._calibration.runner import Candidate
+from jaxint8._guard.output_error import output_error, summarise
+from jaxint8._running.batches import Batch
+from jaxint8._running.runner import Candidate
 
 Metric = Callable[[Callable[..., Any]], float]
 

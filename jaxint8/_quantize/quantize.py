@@ -3,19 +3,20 @@
 from collections.abc import Sequence
 from typing import Any
 
-from jaxint8._calibration import record
 from jaxint8._calibration.calibrate import calibrate, float_host, method_name, nothing_to_quantize
-from jaxint8._calibration.calibration import Calibration, Workload, input_names
-from jaxint8._calibration.guard import settle
-from jaxint8._calibration.judge import Judge, Metric, check_goal
+from jaxint8._calibration.calibration import Calibration, findings_of
+from jaxint8._calibration.findings import Findings, Workload, input_names
 from jaxint8._calibration.observers.protocol import Observer
-from jaxint8._calibration.plan import Options, ProductPlan, int8_multiply_adds, plan_product
-from jaxint8._calibration.probe import float_reference, survey_model
-from jaxint8._calibration.progress import track
-from jaxint8._calibration.rules import Rule, as_rules, check_activations, check_all_match, rule_for
+from jaxint8._guard.judge import Judge, Metric, check_goal
+from jaxint8._guard.search import settle
 from jaxint8._layers import stacks
 from jaxint8._models.host import Host, Survey
 from jaxint8._models.record import Record, Row
+from jaxint8._quantize import account
+from jaxint8._rounding.plan import Options, ProductPlan, int8_multiply_adds, plan_product
+from jaxint8._rounding.rules import Rule, as_rules, check_activations, check_all_match, rule_for
+from jaxint8._running.probe import float_reference, survey_model
+from jaxint8._running.progress import track
 from jaxint8._runtime.backend import active_backend
 from jaxint8._runtime.warning import warn
 
@@ -78,13 +79,14 @@ def quantize(
         raise TypeError("calibration must come from jaxint8.calibrate or Calibration.load.")
     elif any(option is not None for option in (data, observer, max_batches)):
         raise ValueError("With a calibration, pass data, observer and max_batches to calibrate.")
-    method = calibration._method if method is None else method_name(model, method)
+    found = findings_of(calibration)
+    method = found.method if method is None else method_name(model, method)
     if method is False:
         raise ValueError("This calibration ran a function that was not saved. Pass it as method.")
 
     host = float_host(model, variables)
-    survey = _calibrated_layers(host, method, calibration)
-    leftovers = record.float_leftovers(host, set(survey.layers), survey.refused)
+    survey = _calibrated_layers(host, method, found)
+    leftovers = account.float_leftovers(host, set(survey.layers), survey.refused)
     options = Options(activations, remedies, guarded=tolerance is not None or metric is not None)
     check_all_match(
         rules,
@@ -92,7 +94,7 @@ def quantize(
         + [(path, None) for path in leftovers],
     )
     plans = [
-        plan_product(spec, index, matrices, calibration, options, rule_for(rules, spec.path, name))
+        plan_product(spec, index, matrices, found, options, rule_for(rules, spec.path, name))
         for spec in track(survey.layers.values(), "Choosing forms", progress)
         for index, (name, matrices) in enumerate(
             zip(spec.kind.inputs, stacks.float_matrices(spec, host.float_params(spec)), strict=True)
@@ -101,23 +103,21 @@ def quantize(
     if all(plan.skipped for plan in plans):
         raise nothing_to_quantize(host, {plan.spec.name: str(plan.reason) for plan in plans})
 
-    judge = Judge(
-        float_reference(host, survey, method), calibration._sample, tolerance, metric, max_drop
-    )
+    judge = Judge(float_reference(host, survey, method), found.sample, tolerance, metric, max_drop)
     specs, states, candidate = settle(host, survey, method, plans, judge, progress)
 
-    account = record.build(host, calibration, plans, leftovers, specs, states)
-    account |= judge.verdict(candidate)
-    account["call"] = record.replayable_call(host, specs, calibration, method)
+    fields = account.build(host, found, plans, leftovers, specs, states)
+    fields |= judge.verdict(candidate)
+    fields["call"] = account.replayable_call(host, specs, found, method)
     if options.guarded:
-        _warn_about_speed(plans, calibration._workload, backend)
-    account["layers"] = tuple(Row(**row) for row in account["layers"])
-    return host.build(specs, states, Record(**account).dumps())
+        _warn_about_speed(plans, found.workload, backend)
+    fields["layers"] = tuple(Row(**row) for row in fields["layers"])
+    return host.build(specs, states, Record(**fields).dumps())
 
 
-def _calibrated_layers(host: Host, method: Any, calibration: Calibration) -> Survey:
+def _calibrated_layers(host: Host, method: Any, found: Findings) -> Survey:
     """The layers that the calibration covers, in the order that they ran."""
-    survey = survey_model(host, method, calibration._first_shapes)
+    survey = survey_model(host, method, found.first_shapes)
     names = set()
     for spec in list(survey.layers.values()):
         inputs = {
@@ -125,9 +125,7 @@ def _calibrated_layers(host: Host, method: Any, calibration: Calibration) -> Sur
             for index, shape in enumerate(spec.shapes)
             for name in input_names(spec, index)
         }
-        seen = {
-            name: len(calibration._statistics[name].lows) for name in inputs if name in calibration
-        }
+        seen = {name: len(found.statistics[name].lows) for name in inputs if name in found.ranges}
         names |= {name for name in seen if seen[name] == inputs[name]}
         if seen != inputs:
             idle = "calibration did not run it"
@@ -135,15 +133,13 @@ def _calibrated_layers(host: Host, method: Any, calibration: Calibration) -> Sur
                 idle = "it is only looked up"
             elif spec.path in survey.on_the_fly:
                 idle += ", so it keeps its float weights and quantizes them on every call"
-            survey.refuse(
-                spec.path, spec.kind.name, calibration._workload.refused.get(spec.name, idle)
-            )
-    if strangers := [name for name in calibration if name not in names]:
+            survey.refuse(spec.path, spec.kind.name, found.workload.refused.get(spec.name, idle))
+    if strangers := [name for name in found.ranges if name not in names]:
         raise ValueError(
             f"This calibration is for another model: {host.model_name} has no input "
             f"{strangers[0]!r} of that size. Calibrate this model."
         )
-    order = list(calibration._workload.rows)
+    order = list(found.workload.rows)
     survey.layers = dict(sorted(survey.layers.items(), key=lambda item: order.index(item[1].name)))
     return survey
 

@@ -9,14 +9,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxint8._calibration.judge import Judge
-from jaxint8._calibration.plan import ProductPlan
-from jaxint8._calibration.progress import track
-from jaxint8._calibration.runner import Candidate, Runner
+from jaxint8._guard.judge import Judge
 from jaxint8._layers.kind import LayerSpec
 from jaxint8._layers.layer import HOOK, to_state
 from jaxint8._models.host import Host, States, Survey
 from jaxint8._ops.operation import Products
+from jaxint8._rounding.plan import ProductPlan
+from jaxint8._running.progress import track
+from jaxint8._running.runner import Candidate, Runner
 from jaxint8._runtime.warning import warn
 
 # The time that a form adds to its product, against that of moving it to float.

@@ -1,0 +1,44 @@
+"""What calibration found. `Calibration` is its public face."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxint8._calibration.statistics import InputStatistics
+from jaxint8._layers.kind import LayerSpec
+from jaxint8._running.batches import Batch
+
+
+def input_names(spec: LayerSpec, product: int) -> list[str]:
+    """The calibration's name for one product's input, in each slice of the stack."""
+    name = f"{spec.name}:{spec.kind.inputs[product]}"
+    return [f"{name}{list(at)}" if at else name for at in np.ndindex(spec.stack)]
+
+
+@dataclasses.dataclass
+class Workload:
+    """What the model did on the data.
+
+    Attributes:
+        rows: For each layer that ran, the rows that went through each of its products in all.
+        call_shapes: For each of those, the (rows, steps) of its last call.
+        refused: The layers that could not be probed, and why.
+    """
+
+    batches: int = 0
+    other_multiply_adds: int = 0
+    rows: dict[str, int] = dataclasses.field(default_factory=dict)
+    call_shapes: dict[str, tuple[int, int]] = dataclasses.field(default_factory=dict)
+    refused: dict[str, str] = dataclasses.field(default_factory=dict)
+
+
+@dataclasses.dataclass
+class Findings:
+    ranges: dict[str, tuple[float, float]]
+    statistics: dict[str, InputStatistics]
+    first_shapes: Batch  # Of the batch that the layers were found with.
+    sample: Sequence[Batch]
+    workload: Workload
+    method: Any
