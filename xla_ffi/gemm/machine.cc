@@ -30,12 +30,14 @@ Machine Detect() {
   const bool avx512 = limit == onednn::IsaLimit::kNone && __builtin_cpu_supports("avx512vnni") &&
                       __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
                       __builtin_cpu_supports("avx512vl");
-  machine.panel_width = avx512 ? 64 : 8;
+  machine.kernels = avx512 ? &kAvx512Kernels : &kAvx2Kernels;
+  machine.panel_width = machine.kernels->panel_width;
   if (const auto& route = onednn::FindRoute()) {
     machine.onednn = &*route;
     machine.panel_width = route->panel_width;
   }
-  machine.kernels = avx512 && machine.panel_width == 64 ? &kAvx512Kernels : &kAvx2Kernels;
+  // The AVX2 tile reads panels of any width.
+  if (machine.panel_width != machine.kernels->panel_width) machine.kernels = &kAvx2Kernels;
 #endif
   return machine;
 }

@@ -64,12 +64,19 @@ std::optional<Route> TryRoute(int64_t width) try {
       !IsExact(width, {37, 200, 144}, with_headroom, name)) {
     return std::nullopt;
   }
-  Route route{name, width, true, true, name.find("amx") != std::string::npos};
+  Route route{name, width, true, true, {}, 1};
   if (width == kMatmulPanel) {
     const bool has_vnni =
         HasIsa(dnnl::cpu_isa::avx2_vnni) || HasIsa(dnnl::cpu_isa::avx512_core_vnni);
     route.saturates = !has_vnni || !IsExact(width, {17, 64, 64}, full_range, name);
     route.rounds = !IsExact(width, {17, 2112, 16}, large_sums, name);
+  }
+  // Without VNNI, a vector of products takes three instructions.
+  const double vector_bytes = name.find("avx512") == std::string::npos ? 32 : 64;
+  route.tile = {vector_bytes / (route.saturates ? 3 : 1), 6};
+  if (name.find("amx") != std::string::npos) {  // Untested.
+    route.tile.density = 1024;
+    route.fewest_rows = 4;
   }
   return route;
 } catch (const dnnl::error&) {

@@ -18,7 +18,8 @@ struct Route {
   int64_t panel_width;
   bool saturates;  // Adds pairs of products in int16.
   bool rounds;     // Passes its sums through float32.
-  bool uses_amx;
+  TileTraits tile;
+  int64_t fewest_rows;  // Below this, its density gains nothing.
 };
 
 // Empty in a build without oneDNN.

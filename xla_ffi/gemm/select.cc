@@ -13,7 +13,6 @@ namespace {
 // after every step of a sequence.
 constexpr double kWorthWaking = 6, kWorthMeeting = 0.8;
 
-constexpr int64_t kRowGroup = 6;  // A multiple of every kernel's register tile.
 constexpr int64_t kMostTileRows = 96;
 constexpr int64_t kMostTileSums = 12 << 10;      // They are finished straight from cache.
 constexpr int64_t kMostTileWeights = 256 << 10;  // Smaller tasks balance better.
@@ -22,13 +21,12 @@ bool StaysInL2(ProductShape shape) {
   return shape.depth * shape.columns <= ThisMachine().l2_bytes * 5 / 8;
 }
 
-// A rough time on one core. Reading the weights costs as much as a few rows do, and the epilogue
-// as much as some more depth.
+// A rough time on one core.
 double Microseconds(ProductShape shape) {
-  const bool vnni = !ThisMachine().kernels->needs_headroom;
-  const double reading = (vnni ? 2.0 : 0.5) * (StaysInL2(shape) ? 1 : 2);
-  return (shape.rows + reading) * (shape.depth + (vnni ? 64 : 24)) * (shape.columns + 16) /
-         (vnni ? 400e3 : 110e3);
+  const Costs& costs = ThisMachine().kernels->costs;
+  const double reading = costs.reading_in_rows * (StaysInL2(shape) ? 1 : 2);
+  return (shape.rows + reading) * (shape.depth + costs.epilogue_in_depth) * (shape.columns + 16) /
+         costs.multiply_adds_per_microsecond;
 }
 
 int AtMost(double threads, int available) {
@@ -41,29 +39,30 @@ Engine ChooseEngine(Backend backend, ProductShape tile) {
     Require(machine.onednn, "oneDNN is not usable here. Compile with JAXINT8_BACKEND=auto.");
     return Engine::kOneDnn;
   }
-  // Plain AVX2: headroom saves our tile a quarter of the multiplications.
-  if (backend == Backend::kNative || !machine.onednn || machine.panel_width == 8) {
-    return Engine::kNative;
-  }
-  // AVX-VNNI, or AVX-512 without VNNI: oneDNN has instructions that our tile does not use.
-  if (machine.kernels->needs_headroom) return Engine::kOneDnn;
-  // Untested: AMX should overtake VNNI as soon as it has a few rows.
-  if (machine.onednn->uses_amx) return tile.rows >= 4 ? Engine::kOneDnn : Engine::kNative;
-  // AVX-512 VNNI: the two are level once a tile hides oneDNN's cost for each call.
+  if (backend == Backend::kNative || !machine.onednn) return Engine::kNative;
+  const double ours = machine.kernels->tile.density, theirs = machine.onednn->tile.density;
+  if (ours > theirs || tile.rows < machine.onednn->fewest_rows) return Engine::kNative;
+  if (ours < theirs) return Engine::kOneDnn;
+  // The same instructions: the two are level once a tile hides oneDNN's cost for each call.
   const bool large = tile.rows >= 32 && tile.depth >= 256 && tile.columns >= 64;
   return large ? Engine::kOneDnn : Engine::kNative;
+}
+
+int64_t RowGroup(Backend backend) {
+  const bool onednn = ChooseEngine(backend, {kMostTileRows, 1024, 1024}) == Engine::kOneDnn;
+  return (onednn ? ThisMachine().onednn->tile : ThisMachine().kernels->tile).row_group;
 }
 
 }  // namespace
 
 Tiling ChooseTiling(Backend backend, ProductShape shape, int64_t column_step, int threads) {
+  const int64_t group = RowGroup(backend);
   // The quantized rows are reread for every strip of columns, so they must stay in L2.
-  const int64_t most_rows =
-      std::clamp(ThisMachine().l2_bytes / 3 / shape.depth / kRowGroup * kRowGroup, 2 * kRowGroup,
-                 kMostTileRows);
+  const int64_t most_rows = std::clamp(ThisMachine().l2_bytes / 3 / shape.depth / group * group,
+                                       2 * group, kMostTileRows);
   const int64_t blocks = std::max<int64_t>(CeilDiv(shape.rows, most_rows), 1);
-  const int64_t rows = blocks == 1 ? std::max<int64_t>(shape.rows, 1)
-                                   : RoundUp(CeilDiv(shape.rows, blocks), kRowGroup);
+  const int64_t rows =
+      blocks == 1 ? std::max<int64_t>(shape.rows, 1) : RoundUp(CeilDiv(shape.rows, blocks), group);
 
   int64_t columns = std::min(kMostTileSums / rows, kMostTileWeights / shape.depth);
   if (threads > 1) columns = std::min(columns, CeilDiv(shape.columns * blocks, 2 * threads));

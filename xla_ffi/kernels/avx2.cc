@@ -115,7 +115,8 @@ void MultiplyInt8(const Int8Tile& tile) {
 
 }  // namespace
 
-const Kernels kAvx2Kernels = {"avx2", Quantize,  MultiplyInt8, true,    MultiplyFloat,
-                              Finish, LstmGates, GruGates,     Maximum, SumExp};
+const Kernels kAvx2Kernels =
+    MakeKernels("avx2", /*panel_width=*/8, /*needs_headroom=*/true, TileTraits{64.0 / 5, 6},
+                Costs{110e3, 0.5, 24}, MultiplyInt8);
 
 }  // namespace jaxint8

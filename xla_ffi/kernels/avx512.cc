@@ -102,7 +102,7 @@ void MultiplyInt8(const Int8Tile& tile) {
 
 }  // namespace
 
-const Kernels kAvx512Kernels = {"avx512_vnni", Quantize,  MultiplyInt8, false,   MultiplyFloat,
-                                Finish,        LstmGates, GruGates,     Maximum, SumExp};
+const Kernels kAvx512Kernels = MakeKernels("avx512_vnni", kPanelWidth, /*needs_headroom=*/false,
+                                           TileTraits{64, 6}, Costs{400e3, 2.0, 64}, MultiplyInt8);
 
 }  // namespace jaxint8

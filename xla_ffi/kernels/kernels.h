@@ -82,12 +82,31 @@ struct GateJob {
   int64_t state_stride;
 };
 
+// What an engine's INT8 tile can do, and what it costs on one core.
+struct TileTraits {
+  // Multiply-adds for each vector instruction, which ranks the engines of one CPU.
+  double density;
+  // Tiles are fastest with a multiple of this many rows.
+  int64_t row_group;
+};
+
+// Rough times, for deciding how many threads a call is worth.
+struct Costs {
+  double multiply_adds_per_microsecond;
+  double reading_in_rows;    // Reading the weights from L2 takes as long as this many rows.
+  double epilogue_in_depth;  // Finishing a tile takes as long as this much more depth.
+};
+
 struct Kernels {
   const char* name;
-  void (*quantize)(const QuantizeJob&);
-  void (*multiply_int8)(const Int8Tile&);
+  int64_t panel_width;  // The one that multiply_int8 is fastest on.
   // Whether multiply_int8 adds four products in int16, and so needs weights with headroom.
   bool needs_headroom;
+  TileTraits tile;
+  Costs costs;
+
+  void (*quantize)(const QuantizeJob&);
+  void (*multiply_int8)(const Int8Tile&);
   void (*multiply_float)(const FloatTile&);
   void (*finish)(const FinishJob&);
   void (*lstm_gates)(const GateJob&);

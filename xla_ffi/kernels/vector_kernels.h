@@ -7,4 +7,5 @@
 #include "kernels/finish.h"
 #include "kernels/gates.h"
 #include "kernels/softmax.h"
+#include "kernels/table.h"
 // clang-format on
