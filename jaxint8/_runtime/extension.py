@@ -5,8 +5,10 @@ import ctypes
 import functools
 import importlib.metadata
 import importlib.util
+import os
 import re
 import sys
+from collections.abc import Iterator
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
@@ -44,7 +46,19 @@ def _preload_onednn(folder: Path) -> None:
                 ctypes.CDLL(str(next((p for p in places if p.exists()), file.name)))
 
 
+@contextlib.contextmanager
+def _keeping_affinity() -> Iterator[None]:
+    """libgomp binds the thread that loads it, if `OMP_PROC_BIND` or one of its kin is set."""
+    cores = os.sched_getaffinity(0) if sys.platform == "linux" else None
+    try:
+        yield
+    finally:
+        if cores and os.sched_getaffinity(0) != cores:
+            os.sched_setaffinity(0, cores)
+
+
 @functools.cache
+@_keeping_affinity()
 def _import() -> ModuleType | str:
     spec = _find()
     if not (spec and spec.origin and spec.loader):

@@ -1,6 +1,7 @@
 // The thread team, scratch memory and the bounded cache.
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <future>
 #include <new>
 #include <stdexcept>
@@ -48,11 +49,65 @@ void EachTaskRunsOnce() {
 
 void HelpersTakePart() {
   ThreadPool pool(2);
-  Team team(pool, 3);
-  std::atomic<int> arrived{0};
-  team.Run(3, [&](int64_t, int) {
-    for (++arrived; arrived < 3;) std::this_thread::yield();
-  });
+  // On a busy machine a helper may leave just as the loop starts, so there are several tries.
+  std::atomic<bool> met{false};
+  for (int tries = 0; tries < 50 && !met; ++tries) {
+    std::atomic<int> working{0};
+    const auto end = std::chrono::steady_clock::now() + std::chrono::milliseconds(200);
+    Team(pool, 3).Run(3, [&](int64_t, int) {
+      if (++working == 3) met = true;
+      while (!met && std::chrono::steady_clock::now() < end) std::this_thread::yield();
+      --working;
+    });
+  }
+  CHECK(met);
+}
+
+// Does with each task whatever the test says.
+struct OddPool final : Pool {
+  using Work = std::function<void()>;
+  explicit OddPool(std::function<void(Work)> schedule) : schedule(std::move(schedule)) {}
+  int Threads() override { return 4; }
+  void Schedule(Work work) override { schedule(std::move(work)); }
+
+  std::function<void(Work)> schedule;
+};
+
+void NoPoolCanHangATeam() {
+  using Work = OddPool::Work;
+  Work waiting = [] {};
+  OddPool pools[] = {
+      OddPool([](Work work) { work(); }),                    // On the caller.
+      OddPool([](Work) {}),                                  // Never.
+      OddPool([](Work work) { std::thread(work).join(); }),  // Elsewhere, blocking the caller.
+      OddPool([&](Work work) { std::exchange(waiting, work)(); })};  // An older one on the caller.
+  for (OddPool& pool : pools) {
+    Team first(pool, 3), second(pool, 4);
+    RunLoops(first, 20);
+    RunLoops(second, 20);
+  }
+}
+
+void TwoLeadersMayRunEachOthersHelpers() {
+  std::promise<OddPool::Work> posted[2];
+  const auto lead = [&](int own) {
+    OddPool pool([&](OddPool::Work work) {
+      posted[own].set_value(std::move(work));
+      posted[1 - own].get_future().get()();
+    });
+    Team team(pool, 2);
+    RunLoops(team, 20);
+  };
+  auto other = std::async(std::launch::async, lead, 1);
+  lead(0);
+}
+
+void AHelperThatLeftIsAskedBack() {
+  StalledPool pool;
+  Team team(pool, 2);
+  std::thread(pool.queue[0]).join();
+  RunLoops(team, 3);
+  CHECK(pool.queue.size() == 2);
 }
 
 void HelpersMayStartAfterTheEnd() {
@@ -67,8 +122,9 @@ void HelpersMayStartAfterTheEnd() {
 void HelpersMayJoinHalfway() {
   StalledPool pool;
   std::vector<std::future<void>> helpers;
+  pool.capacity = 1000;
   Team team(pool, 4);
-  for (const auto& help : pool.queue) {
+  for (const auto& help : std::vector(pool.queue)) {
     RunLoops(team, 30);
     helpers.push_back(std::async(std::launch::async, help));
   }
@@ -158,6 +214,9 @@ int main() {
   using namespace jaxint8;
   EachTaskRunsOnce();
   HelpersTakePart();
+  NoPoolCanHangATeam();
+  TwoLeadersMayRunEachOthersHelpers();
+  AHelperThatLeftIsAskedBack();
   HelpersMayStartAfterTheEnd();
   HelpersMayJoinHalfway();
   RefusedSchedulingDismissesHelpers();

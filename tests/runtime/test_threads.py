@@ -1,5 +1,7 @@
 import os
 import shutil
+import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -42,3 +44,50 @@ def test_overlapping_calls_give_the_same_bits_on_any_threads_and_engine(native, 
     threads, digests = zip(*(run.split() for run in runs), strict=True)
     assert len(set(threads)) == 3
     assert len(set(digests)) == 1
+
+
+def test_no_pool_can_hang_the_team(tmp_path):
+    root = Path(__file__).parents[2]
+    sources = [root / "tests/native/test_base.cc", *(root / "xla_ffi/base").glob("*.cc")]
+    compiler = [os.environ.get("CXX", "c++"), "-std=c++17", "-pthread", f"-I{root / 'xla_ffi'}"]
+    subprocess.run([*compiler, *sources, "-o", tmp_path / "test"], check=True)
+    subprocess.run([tmp_path / "test"], check=True, timeout=120)
+
+
+def test_small_calls_finish_while_long_ones_fill_the_pool(native, run_python):
+    # The loop's helpers overflow the pool's queue, and XLA then runs them on the caller.
+    code = """
+        import threading, jax, numpy as np
+        from jaxint8 import ops
+        small, large = (ops.quantize_weights(np.eye(512, n)) for n in (512, 16384))
+        def loop(x, w):
+            return jax.lax.fori_loop(0, 3000, lambda _, x: ops.dense(x, w), x)
+        long = (ops.dense_log_prob, np.ones((8192, 512), "f"), large, np.zeros(8192, "i"))
+        calls = [
+            (jax.jit(f).lower(*args).compile(), jax.device_put(args))
+            for f, *args in (long, long, (loop, np.ones((20, 512), "f"), small))
+        ]
+        def run(f, args):
+            print(f(*args).shape[0], flush=True)
+        for call in calls:
+            thread = threading.Thread(target=run, args=call)
+            thread.start()
+            thread.join(0.05)
+    """
+    assert sorted(run_python(code).split()) == ["20", "8192", "8192"]
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="needs Linux")
+@pytest.mark.parametrize(
+    "setting", [{"OMP_PROC_BIND": "true"}, {"OMP_PLACES": "cores"}, {"GOMP_CPU_AFFINITY": "0"}]
+)
+def test_no_thread_is_bound_to_a_core(native, run_python, setting):
+    code = """
+        import os, numpy as np
+        before = os.sched_getaffinity(0)
+        from jaxint8 import ops
+        ops.dense(np.ones((256, 512)), ops.quantize_weights(np.eye(512))).block_until_ready()
+        print({os.sched_getaffinity(int(t)) == before for t in os.listdir("/proc/self/task")})
+    """
+    engine = "onednn" if native.onednn_kernel() else "native"
+    assert run_python(code, JAXINT8_BACKEND=engine, **setting) == "{True}\n"

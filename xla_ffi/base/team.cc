@@ -1,6 +1,7 @@
 #include "base/team.h"
 
 #include <atomic>
+#include <chrono>
 #include <exception>
 #include <thread>
 #include <utility>
@@ -11,20 +12,34 @@
 namespace jaxint8 {
 namespace {
 
+using Clock = std::chrono::steady_clock;
+
+// A helper that finds no work for this long gives its thread back to the pool.
+constexpr auto kPatience = std::chrono::milliseconds(2);
+// A pool that keeps blocking the caller until its task ends is asked no more.
+constexpr int kMostBlocked = 4;
+
+thread_local int teams_led_here = 0;
+
 // Spins briefly, then yields: the thread that we wait for may need this core.
 class Backoff {
  public:
   void Wait() {
     if (spins_ == kSpinsBeforeYield) return std::this_thread::yield();
-    ++spins_;
+    if (++spins_ == kSpinsBeforeYield) yielding_since_ = Clock::now();
 #if defined(__x86_64__)
     __builtin_ia32_pause();
 #endif
   }
 
+  bool OutOfPatience() const {
+    return spins_ == kSpinsBeforeYield && Clock::now() - yielding_since_ > kPatience;
+  }
+
  private:
   static constexpr int kSpinsBeforeYield = 256;
   int spins_ = 0;
+  Clock::time_point yielding_since_;
 };
 
 // One member's unclaimed tasks. A single word holds all of it, so a claim that succeeds is
@@ -62,7 +77,7 @@ class alignas(64) TaskRange {
 
 class Team::Board {
  public:
-  explicit Board(int size) : ranges_(size) {}
+  explicit Board(int size) : ranges_(size), gone_(size) {}
 
   void Lead(int64_t tasks, const Loop& loop) {
     const int64_t size = ranges_.size();
@@ -81,15 +96,21 @@ class Team::Board {
   }
 
   void Help(int member) {
+    if (teams_led_here) return;
     Backoff backoff;
     while (!dismissed_.load(std::memory_order_relaxed)) {
       if (Work(member)) {
         backoff = Backoff();
+      } else if (backoff.OutOfPatience()) {
+        return gone_[member].store(true, std::memory_order_release);
       } else {
         backoff.Wait();
       }
     }
   }
+
+  // Set by a member that gives up waiting, and cleared by the leader.
+  std::atomic<bool>& Gone(int member) { return gone_[member]; }
 
   void Dismiss() { dismissed_.store(true, std::memory_order_relaxed); }
 
@@ -111,6 +132,7 @@ class Team::Board {
   }
 
   std::vector<TaskRange> ranges_;
+  std::vector<std::atomic<bool>> gone_;
   std::atomic<bool> dismissed_{false};
   std::atomic<bool> failed_{false};
   std::exception_ptr failure_;
@@ -122,18 +144,29 @@ Team::Team(Pool& pool, int size) : Team() {
   if (size <= 1) return;
   // Delegating above makes the destructor run, and dismiss the helpers, if Schedule throws.
   board_ = std::make_shared<Board>(size);
+  ++teams_led_here;
+  pool_ = &pool;
   size_ = size;
-  for (int member = 1; member < size; ++member) {
-    pool.Schedule([board = board_, member] { board->Help(member); });
-  }
+  for (int member = 1; member < size; ++member) Summon(member);
 }
 
 Team::~Team() {
-  if (board_) board_->Dismiss();
+  if (!board_) return;
+  board_->Dismiss();
+  --teams_led_here;
+}
+
+void Team::Summon(int member) {
+  board_->Gone(member) = false;
+  pool_->Schedule([board = board_, member] { board->Help(member); });
+  blocked_ += board_->Gone(member);
 }
 
 void Team::Share(int64_t tasks, const Loop& loop) {
   Require(tasks <= TaskRange::kMostTasks, "the call needs ", tasks, " tiles. Split the batch.");
+  for (int member = 1; member < size_ && blocked_ < kMostBlocked; ++member) {
+    if (board_->Gone(member)) Summon(member);
+  }
   board_->Lead(tasks, loop);
 }
 

@@ -2,6 +2,8 @@
 //
 // The pool is XLA's and may be busy or have one thread, so blocking on scheduled work could
 // deadlock. Instead the caller works too, and waits only for tasks that a helper has claimed.
+// A pool may also drop a task, run it on the caller, or block the caller until it ends. So a helper
+// never waits on a thread that leads a team, and anywhere else it waits only for a bounded time.
 // Each member starts on its own share of the tasks, which keeps it on the same weights from one
 // loop to the next, and then takes from the far end of the others' shares.
 #pragma once
@@ -27,7 +29,7 @@ class Team {
  public:
   // The calling thread alone.
   Team() = default;
-  // The calling thread and `size - 1` helpers, which spin between loops until the team ends.
+  // The calling thread and `size - 1` helpers, which spin briefly between loops.
   Team(Pool& pool, int size);
   ~Team();
   Team(const Team&) = delete;
@@ -57,9 +59,12 @@ class Team {
   };
   class Board;
 
+  void Summon(int member);
   void Share(int64_t tasks, const Loop& loop);
 
+  Pool* pool_ = nullptr;
   int size_ = 1;
+  int blocked_ = 0;               // How often a helper came and went before Schedule returned.
   std::shared_ptr<Board> board_;  // Shared, since a helper may start after the team has ended.
 };
 
