@@ -1,6 +1,6 @@
 """Accuracy, size and speed of real models at default options, on held-out data.
 
-    python -m benchmarks.accuracy [--models DIR] [--data DIR] [--only NAME] [--observers]
+    python -m benchmarks.accuracy [--models DIR] [--data DIR] [--only NAME] [--observers | --errors]
 
 `--models` is a folder of further `NAME.py` files, each with a `load()` like those in
 examples/models. `--data` is a folder with `stsb-en-dev.csv` and `wikitext2.test.txt`.
@@ -15,6 +15,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import flax.linen as nn
 import jax
 import numpy as np
 from flax import nnx
@@ -113,6 +114,46 @@ def compare_observers(example: Example) -> None:
         print(f"  {observer.__name__:<11}{scores(example, list(map(run, example.eval_batches)))}")
 
 
+def shifted(batch: Any, rng: np.random.Generator) -> Any:
+    """Floats three times as loud, and each row's tokens in a random order."""
+
+    def shift(array: np.ndarray) -> np.ndarray:
+        if array.dtype.kind == "f":
+            return 3 * array
+        return rng.permuted(array, axis=1) if array.dtype.kind == "i" and array.ndim > 1 else array
+
+    return jax.tree.map(lambda array: shift(np.asarray(array)), batch)
+
+
+def synthetic_inputs() -> dict[str, Callable[[], Example]]:
+    """Inputs on which calibrated ranges fail, through an untrained MLP."""
+    rng = np.random.default_rng(0)
+
+    def example(rows: np.ndarray) -> Example:
+        model = nn.Sequential([nn.Dense(256), nn.relu, nn.Dense(64)])
+        batches = np.split(rows.astype(np.float32), 8)
+        variables = model.init(jax.random.key(0), batches[0])
+        return Example(model, variables, batches[:2], batches[2:], lambda _: {})
+
+    return {
+        "one_hot": lambda: example(np.eye(2000)[rng.integers(0, 2000, 4096)]),
+        "heavy_tails": lambda: example(rng.standard_t(2, (4096, 128))),
+    }
+
+
+def compare_errors(example: Example) -> str:
+    """The report's output error, beside the same measure on data that it did not see."""
+    pair = quantized(example)
+    models = [m for m in (example.model, example.variables, *pair) if m is not None]
+    rng = np.random.default_rng(0)
+    held_out = example.eval_batches[:: -(-len(example.eval_batches) // 8)]
+    errors = [jaxint8.report(pair[0]).output_error] + [
+        jaxint8.compare(*models, data=data).output_error
+        for data in (held_out, [shifted(batch, rng) for batch in held_out])
+    ]
+    return " | ".join(f"{error:.3f}" for error in errors)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
@@ -121,16 +162,24 @@ def main() -> None:
     parser.add_argument("--data", type=Path)
     parser.add_argument("--only", help="comma-separated model names")
     parser.add_argument("--observers", action="store_true", help="compare the observers instead")
+    parser.add_argument("--errors", action="store_true", help="check the reported error instead")
     parser.add_argument("--report", action="store_true", help="print each model's report")
     arguments = parser.parse_args()
     models = find_models(arguments.models, arguments.data)
+    if arguments.errors:
+        models |= synthetic_inputs()
     names = arguments.only.split(",") if arguments.only else list(models)
     if unknown := set(names) - set(models):
         parser.error(f"unknown models {sorted(unknown)}: there are {', '.join(models)}")
     print(jaxint8.info())
+    if arguments.errors:
+        print("\n| Model | Reported | Held out | Shifted |\n|---|--:|--:|--:|")
     for name in names:
-        print(f"\n{name}", flush=True)
         example = models[name]()
+        if arguments.errors:
+            print(f"| {name} | {compare_errors(example)} |", flush=True)
+            continue
+        print(f"\n{name}", flush=True)
         if arguments.observers:
             compare_observers(example)
         else:

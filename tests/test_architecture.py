@@ -14,6 +14,7 @@ PYTHON_ORDER = [
     "_runtime",
     "_numerics",
     "_ops",
+    "_graph",
     "_layers",
     "_models",
     "_files",

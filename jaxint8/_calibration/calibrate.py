@@ -7,34 +7,51 @@ from collections.abc import Sequence
 from typing import Any
 
 import flax.linen as nn
-import jax.numpy as jnp
+import jax
 import numpy as np
 
 from jaxint8._calibration.calibration import Calibration, checked_range
-from jaxint8._calibration.findings import Findings, Workload, input_names
+from jaxint8._calibration.collector import Collector
+from jaxint8._calibration.findings import Findings, Workload
 from jaxint8._calibration.observers.min_max import MinMax
 from jaxint8._calibration.observers.protocol import Observer
-from jaxint8._calibration.sample import BatchSample
+from jaxint8._calibration.reader import Reader, bad_weights
+from jaxint8._calibration.sample import BatchSample, Split, load_of
 from jaxint8._calibration.statistics import InputStatistics
 from jaxint8._layers.kind import path_name
-from jaxint8._models.host import Host, Survey
+from jaxint8._models.host import Host, Survey, key_path
 from jaxint8._models.hosts import host_of
 from jaxint8._running.batches import Batch, read_batches
-from jaxint8._running.probe import Call, Probing
+from jaxint8._running.probe import Probed, Probing, fitting, survey_model
 from jaxint8._running.progress import track
-from jaxint8._running.runner import Runner
+from jaxint8._runtime.modes import in_default_modes
+from jaxint8._runtime.warning import warn
 
 
 def float_host(model: Any, variables: Any) -> Host:
     host = host_of(model, variables)
     if host.record:
         raise ValueError("This model is already quantized. Pass the float model.")
-    for path, array in host.arrays().items():
-        if jnp.issubdtype(jnp.result_type(array), jnp.floating) and not np.isfinite(array).all():
-            raise ValueError(
-                f"The weights '{path_name(path)}' hold NaN or infinity. Check the checkpoint."
-            )
     return host
+
+
+def checked_survey(host: Host, method: Any, first: Batch) -> Survey:
+    survey = survey_model(host, method, first)
+    for spec in survey.layers.values():
+        for keys, array in jax.tree.leaves_with_path(host.float_params(spec)):
+            # An infinite bias masks an output.
+            if (np.isnan(array) if key_path(keys)[-1] == "bias" else ~np.isfinite(array)).any():
+                raise bad_weights(path_name((*spec.path, *key_path(keys))))
+    return survey
+
+
+def warn_if_training(survey: Survey) -> None:
+    if survey.training:
+        warn(
+            f"'{survey.training[0]}' ran in training mode, so the model is measured with dropout "
+            "or with each batch's own statistics. Put it in evaluation mode first: model.eval() "
+            "in NNX, or the argument that does so in linen."
+        )
 
 
 def method_name(model: Any, method: Any) -> Any:
@@ -61,36 +78,37 @@ def refusals(survey: Survey) -> dict[str, str]:
     return {path_name(path): reason for path, (_, reason) in survey.refused.items()}
 
 
-def _rows_by_input(index: int, batch: Batch, calls: Sequence[Call]) -> dict[str, np.ndarray]:
-    parts: dict[str, list[np.ndarray]] = {}
-    remedy = "Remove or mend that batch."
-    for call in calls:
-        for product, rows in enumerate(call.inputs):
-            if not np.isfinite(rows).all():
-                raise ValueError(
-                    f"The batch at index {index} feeds NaN or infinity to layer "
-                    f"'{call.spec.name}'. {remedy}"
-                )
-            if len(rows):
-                parts.setdefault(input_names(call.spec, product)[call.position], []).append(rows)
-    # An infinity that no layer saw may be an attention mask.
-    if any(np.isnan(array).any() for array in batch.numeric_arrays()):
-        raise ValueError(f"The batch at index {index} holds NaN. {remedy}")
-    return {name: np.concatenate(p) if len(p) > 1 else p[0] for name, p in parts.items()}
-
-
-def _count_work(workload: Workload, calls: Sequence[Call], other_multiply_adds: int) -> int:
+def _count_work(workload: Workload, batch: Batch, probed: Probed) -> int:
     """Adds one batch to the workload, and returns its multiply-adds."""
     workload.batches += 1
-    workload.other_multiply_adds += other_multiply_adds
-    total = other_multiply_adds
-    for spec, _, rows, steps, _ in calls:
+    workload.examples += batch.examples()
+    workload.other_multiply_adds += probed.other_multiply_adds
+    total = probed.other_multiply_adds
+    for spec, _, rows, steps, _ in probed.calls:
         workload.rows[spec.name] = workload.rows.get(spec.name, 0) + rows * steps
         workload.call_shapes[spec.name] = (rows, steps)
         total += rows * steps * sum(depth * columns for depth, columns in spec.shapes)
     return total
 
 
+def _hold_out_the_last_rows(seen: InputStatistics, rows: np.ndarray) -> None:
+    fitted, held_out = np.split(rows, [len(rows) - len(rows) // 4])
+    seen.fit(fitted)
+    seen.hold_out(held_out)
+
+
+def _feed_the_sample(collector: Collector, reader: Reader, split: Split) -> None:
+    # Where no example can be held out, remedies are still chosen on rows of their own.
+    fit = InputStatistics.fit if split.held_out else _hold_out_the_last_rows
+    for batch in (*split.fitted, *split.unmeasured):
+        collector.feed(fit, reader.read(batch))
+    for batch in split.held_out:
+        collector.feed(InputStatistics.hold_out, reader.read(batch))
+    for name in reader.following_loudness([*split.held_out, *split.fitted][0]):
+        collector.statistics[name].follows_loudness = True
+
+
+@in_default_modes
 def calibrate(
     model: Any,
     variables: Any = None,
@@ -112,42 +130,42 @@ def calibrate(
             f"jaxint8.observers.MinMax(), but is {observer!r}."
         )
     host, method = float_host(model, variables), method_name(model, method)
-    batches = read_batches(data, max_batches)
+    fits = fitting(host, method)
+    batches = read_batches(data, max_batches, fits)
     first = next(batches)
-    probing = Probing(host, method, first)
+    probing = Probing(host, method, checked_survey(host, method, first), first)
+    warn_if_training(probing.survey)
 
-    def fits(batch: Batch) -> bool:
-        try:
-            Runner(host, (), method).trace({}, batch)
-        except Exception:
-            return False
-        return True
-
+    reader, collector, sample = Reader(host, probing, fits), Collector(), BatchSample()
     observers: dict[str, Observer] = {}
-    statistics: dict[str, InputStatistics] = {}
-    sample, workload = BatchSample(), Workload(refused=refusals(probing.survey))
+    workload = Workload(refused=refusals(probing.survey))
     known = isinstance(data, Sequence) and min(len(data), max_batches or len(data))
     stream = track(itertools.chain([first], batches), "Calibrating", progress, known or max_batches)
     for index, batch in enumerate(stream):
-        calls, other_multiply_adds = probing.run(index, batch)
-        multiply_adds = _count_work(workload, calls, other_multiply_adds)
-        inputs = _rows_by_input(index, batch, calls)
+        probed = probing.run(index, batch)
+        reader.check_finite(index, batch, probed)
+        multiply_adds, inputs = _count_work(workload, batch, probed), reader.inputs(probed)
+        collector.feed(InputStatistics.see, inputs)
         for name, rows in inputs.items():
-            if name not in statistics:
+            if name not in observers:
                 observers[name] = copy.deepcopy(observer)
-                statistics[name] = InputStatistics(rows.shape[1])
-            statistics[name].update(rows)
             observers[name].update(rows)
-        if inputs:
-            sample.offer(batch, multiply_adds, fits)
-    if not statistics:
-        if workload.rows:
-            raise ValueError("Every batch is empty. Pass batches with at least one row.")
+        if any(call.rows * call.steps for call in probed.calls):
+            for left in sample.offer(batch, load_of(batch, probed, multiply_adds)):
+                collector.feed(InputStatistics.fit, inputs if left is batch else reader.read(left))
+    if not workload.rows:
         raise nothing_to_quantize(host, workload.refused)
+    if not any(workload.rows.values()):
+        raise ValueError("Every batch is empty. Pass batches with at least one row.")
+
+    split = sample.split(reader.cut)
+    _feed_the_sample(collector, reader, split)
     ranges = {
         name: checked_range(f"The observer's range for {name!r}", own.range())
         for name, own in observers.items()
     }
+    statistics = {name: collector.statistics[name] for name in ranges}
+    measured, held_out = split.held_out + split.fitted, len(split.held_out)
     return Calibration(
-        Findings(ranges, statistics, first.abstract(), sample.batches(), workload, method)
+        Findings(ranges, statistics, first.abstract(), measured, held_out, workload, method)
     )

@@ -16,8 +16,9 @@ from jaxint8._table import Table, Tabular, range_text
 class Calibration(Tabular, Mapping[str, tuple[float, float]]):
     """Maps each input, such as "lstm0:hidden", to its static `(low, high)` range.
 
-    Assign to an entry to edit it. A calibration also holds each input's statistics and a few of
-    the batches, which `quantize` measures on, so a saved one contains some of your data.
+    Assign to an entry to edit it, which also makes that input static under `activations="auto"`.
+    A calibration also holds each input's statistics and some of the batches,
+    which `quantize` measures on, so a saved one contains some of your data.
     """
 
     def __init__(self, found: Findings) -> None:
@@ -31,6 +32,7 @@ class Calibration(Tabular, Mapping[str, tuple[float, float]]):
     def __setitem__(self, name: str, bounds: tuple[float, float]) -> None:
         self[name]
         self._found.ranges[name] = checked_range(f"The range of {name!r}", bounds)
+        self._found.edited.add(name)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._found.ranges)
@@ -54,7 +56,7 @@ class Calibration(Tabular, Mapping[str, tuple[float, float]]):
             name: {
                 "range": list(self[name]),
                 "seen": list(seen.histogram.extent()),
-                "rows": seen.count,
+                "rows": seen.extremes.count,
             }
             for name, seen in self._found.statistics.items()
         }

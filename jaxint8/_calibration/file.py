@@ -1,5 +1,8 @@
 """Calibration files. docs/file-format.md describes them."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import numpy as np
 
 from jaxint8._calibration.findings import Findings, Workload
@@ -8,34 +11,94 @@ from jaxint8._files import container, trees
 from jaxint8._files.container import FilePath
 from jaxint8._running.batches import Batch
 
-_WORKLOAD_KEYS = ("batches", "other_multiply_adds", "rows", "call_shapes", "refused")
+_WORKLOAD_KEYS = ("batches", "examples", "other_multiply_adds", "rows", "call_shapes", "refused")
+_EXTREMES = ("count", "lows", "highs")
+_MOMENTS = (*_EXTREMES, "active", "sums", "scatter")
+
+
+def _encode_statistics(seen: InputStatistics) -> dict[str, Any]:
+    return {
+        "bins": seen.histogram.bins,
+        "counts": seen.histogram.counts,
+        "extremes": {key: getattr(seen.extremes, key) for key in _EXTREMES},
+        "fitted": {key: getattr(seen.fitted, key) for key in _MOMENTS},
+        "fitted_sample": seen.fitted_sample.rows,
+        "held_out": seen.held_out.rows,
+        "follows_loudness": seen.follows_loudness,
+    }
+
+
+def _decode_statistics(fields: Mapping[str, Any]) -> InputStatistics:
+    lows, highs = fields["extremes"]["lows"], fields["extremes"]["highs"]
+    seen = InputStatistics.empty(len(lows))
+    seen.histogram.bins, seen.histogram.counts = fields["bins"], fields["counts"]
+    seen.histogram.low, seen.histogram.high = float(lows.min()), float(highs.max())
+    vars(seen.extremes).update({key: fields["extremes"][key] for key in _EXTREMES})
+    vars(seen.fitted).update({key: fields["fitted"][key] for key in _MOMENTS})
+    seen.fitted_sample.rows, seen.held_out.rows = fields["fitted_sample"], fields["held_out"]
+    seen.follows_loudness = fields["follows_loudness"]
+    return seen
+
+
+def _from_version_1(contents: Mapping[str, Any]) -> dict[str, Any]:
+    """It held no rows out. Its sample of rows stands in for those, and the report says so."""
+
+    def statistics(old: Mapping[str, np.ndarray]) -> dict[str, Any]:
+        count, sample = int(old["count"]), old["sample"]
+        active = np.count_nonzero(sample, 0) * count // max(len(sample), 1)
+        moments = {**old, "count": count, "active": active}
+        samples = {"fitted_sample": sample, "held_out": sample}
+        return {**old, **samples, "extremes": moments, "fitted": moments, "follows_loudness": True}
+
+    # Nor did it say which ranges were edited. An observer changes most, and an edit a few.
+    inputs = contents["statistics"]
+    extents = {name: (own["lows"].min(), own["highs"].max()) for name, own in inputs.items()}
+    changed = [name for name, bounds in contents["ranges"].items() if bounds != extents[name]]
+    return {
+        **contents,
+        "statistics": list(map(statistics, inputs.values())),
+        "inputs": {name: at for at, name in enumerate(inputs)},
+        "workload": contents["workload"] | {"examples": 0},
+        "held_out": 0,
+        "edited": changed if 2 * len(changed) <= len(inputs) else [],
+    }
 
 
 def write(path: FilePath, found: Findings) -> None:
-    tensors: dict[str, np.ndarray] = {}
+    distinct = {seen: at for at, seen in enumerate(dict.fromkeys(found.statistics.values()))}
     contents = {
         "ranges": found.ranges,
-        "statistics": {name: seen.to_arrays() for name, seen in found.statistics.items()},
+        "edited": sorted(found.edited),
+        "statistics": list(map(_encode_statistics, distinct)),
+        "inputs": {name: distinct[seen] for name, seen in found.statistics.items()},
         "first_shapes": tuple(found.first_shapes),
         "sample": [tuple(batch) for batch in found.sample],
+        "held_out": found.held_out,
         "workload": {key: getattr(found.workload, key) for key in _WORKLOAD_KEYS},
         # A function cannot be saved. `quantize` asks for it again.
         "method": found.method if isinstance(found.method, str | None) else False,
     }
-    container.write(path, "calibration", trees.encode(contents, "calibration", tensors), tensors)
+    tensors: dict[str, np.ndarray] = {}
+    document = trees.encode(contents, "calibration", tensors)
+    container.write(path, "calibration", 2, document, tensors)
 
 
 def read(path: FilePath) -> Findings:
     document, tensors = container.read(path, "calibration")
     try:
         contents = trees.decode(document, tensors)
+        if "inputs" not in contents:
+            contents = _from_version_1(contents)
+        distinct = list(map(_decode_statistics, contents["statistics"]))
         return Findings(
             contents["ranges"],
-            {n: InputStatistics.from_arrays(a) for n, a in contents["statistics"].items()},
+            {name: distinct[at] for name, at in contents["inputs"].items()},
             Batch(*contents["first_shapes"]),
             [Batch(*batch) for batch in contents["sample"]],
+            contents["held_out"],
             Workload(**{key: contents["workload"][key] for key in _WORKLOAD_KEYS}),
             contents["method"],
+            set(contents["edited"]),
         )
     except (LookupError, TypeError, ValueError) as error:
         raise container.malformed(path, error) from error

@@ -28,6 +28,7 @@ class Workload:
     """
 
     batches: int = 0
+    examples: int = 0  # Along the first axis of each batch. 0 if that is not known.
     other_multiply_adds: int = 0
     rows: dict[str, int] = dataclasses.field(default_factory=dict)
     call_shapes: dict[str, tuple[int, int]] = dataclasses.field(default_factory=dict)
@@ -36,9 +37,20 @@ class Workload:
 
 @dataclasses.dataclass
 class Findings:
+    """What calibration keeps.
+
+    Attributes:
+        first_shapes: Of the batch that the layers were found with.
+        sample: The batches that the guard measures on. Nothing is fitted to the first `held_out`.
+        method: Its name, None for the plain call, a function, or False for one that was not saved.
+        edited: The inputs whose ranges were set by hand.
+    """
+
     ranges: dict[str, tuple[float, float]]
     statistics: dict[str, InputStatistics]
-    first_shapes: Batch  # Of the batch that the layers were found with.
+    first_shapes: Batch
     sample: Sequence[Batch]
+    held_out: int
     workload: Workload
     method: Any
+    edited: set[str] = dataclasses.field(default_factory=set)

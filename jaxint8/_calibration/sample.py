@@ -1,42 +1,96 @@
-"""The bounded sample of batches that the guard measures on."""
+"""The bounded sample of batches that the guard measures on, part of which is held out."""
 
-from collections.abc import Callable
+import bisect
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
 
 from jaxint8._running.batches import Batch
+from jaxint8._running.probe import Probed
 
-_MOST_BATCHES = 8
-_MOST_SHAPES = 3  # Each shape costs a compilation.
-_MOST_BYTES = 32 << 20
+_MOST_EXAMPLES = 4096
+_MOST_BYTES = 32 << 20  # Of the batches.
+_MOST_OUTPUT_VALUES = 1 << 24
+MOST_VALUES_OF_AN_OUTPUT = 1 << 19  # In one batch. The guard samples whole rows beyond it.
 _MOST_MULTIPLY_ADDS = 4e10
+# Each shape costs a compilation, so more are taken only while examples are scarce.
+_FEW_SHAPES, _MOST_SHAPES, _ENOUGH_EXAMPLES = 3, 16, 64
+_ONE_HELD_OUT_IN = 4
+
+
+class _Entry(NamedTuple):
+    fingerprint: bytes
+    load: float  # Its share of the budget.
+    batch: Batch
+
+
+class Split(NamedTuple):
+    held_out: list[Batch]
+    fitted: list[Batch]  # Measured on too, since a rare fault may not be in the part held out.
+    unmeasured: list[Batch]
+
+
+def load_of(batch: Batch, probed: Probed, multiply_adds: int) -> float:
+    outputs = sum(min(y.size, MOST_VALUES_OF_AN_OUTPUT) for y in jax.tree.leaves(probed.outputs))
+    return max(
+        max(batch.examples(), 2) / _MOST_EXAMPLES,  # A call costs something however small it is.
+        sum(array.nbytes for array in batch.numeric_arrays()) / _MOST_BYTES,
+        outputs / _MOST_OUTPUT_VALUES,
+        multiply_adds / _MOST_MULTIPLY_ADDS,
+    )
 
 
 class BatchSample:
     """Chosen by content, so it does not depend on the order of the batches."""
 
     def __init__(self) -> None:
-        self._kept: list[tuple[int, float, Batch]] = []
+        self._kept: list[_Entry] = []
+        self._kept_load = self._whole_load = 0.0
+        self._distinct = 0
 
-    def offer(self, batch: Batch, multiply_adds: int, fits: Callable[[Batch], bool]) -> None:
-        """A batch over the whole budget is cut along its first axis, if the model allows it."""
-        arrays = batch.arrays()
-        load = max(sum(a.nbytes for a in arrays) / _MOST_BYTES, multiply_adds / _MOST_MULTIPLY_ADDS)
-        size = next((len(a) for a in arrays if a.ndim), 0)
-        if load > 1 and size > 1:
-            stride = min(int(load) + 1, size)
-            cut = batch.with_arrays(
-                a[::stride].copy() if a.shape[:1] == (size,) else a for a in arrays
-            )
-            if fits(cut):
-                batch, load = cut, load / stride
-        self._kept.append((batch.fingerprint(), load, batch))
-        self._kept = sorted(self._kept, key=lambda entry: entry[0])[:_MOST_BATCHES]
+    def offer(self, batch: Batch, load: float) -> list[Batch]:
+        """Returns the batches that leave the sample, which may include this one."""
+        entry = _Entry(batch.fingerprint(), load, batch)
+        at = bisect.bisect_left(self._kept, entry.fingerprint, key=lambda kept: kept.fingerprint)
+        if at < len(self._kept) and self._kept[at].fingerprint == entry.fingerprint:
+            return []  # A repeat of a batch that is held out must not be fitted to.
+        self._kept.insert(at, entry)
+        self._distinct += 1
+        self._kept_load += load
+        self._whole_load += load
+        left = []
+        while len(self._kept) > 1 and self._kept_load - self._kept[-1].load >= 1:
+            self._kept_load -= self._kept[-1].load
+            left.append(self._kept.pop().batch)
+        return left
 
-    def batches(self) -> list[Batch]:
-        chosen: list[Batch] = []
-        total = 0.0
-        for _, load, batch in self._kept:
-            shapes = {b.signature() for b in (*chosen, batch)}
-            if not chosen or (total + load <= 1 and len(shapes) <= _MOST_SHAPES):
-                chosen.append(batch)
-                total += load
-        return chosen
+    def split(self, cut: Callable[[Batch, int], Sequence[Batch]]) -> Split:
+        """`cut(batch, pieces)` gives at most so many pieces, and just the batch if it cannot."""
+        entries = []
+        for entry in self._kept:
+            wanted = math.ceil(_ONE_HELD_OUT_IN * entry.load) if entry.load > 1 else 1
+            if self._distinct < _ONE_HELD_OUT_IN:
+                wanted = max(wanted, _ONE_HELD_OUT_IN)
+            pieces = cut(entry.batch, wanted) if wanted > 1 else [entry.batch]
+            entries += [_Entry(b.fingerprint(), entry.load / len(pieces), b) for b in pieces]
+
+        split = Split([], [], [])
+        load = held_load = 0.0
+        examples, shapes = 0, set[object]()
+        for _, own, batch in sorted(entries, key=lambda entry: entry.fingerprint):
+            most_shapes = _FEW_SHAPES if examples >= _ENOUGH_EXAMPLES else _MOST_SHAPES
+            if shapes and (load + own > 1.001 or len(shapes | {batch.shapes()}) > most_shapes):
+                split.unmeasured.append(batch)
+                continue
+            # At least one is held out, but never all of the data.
+            share = (held_load + own) / self._whole_load
+            if share < (1.001 / _ONE_HELD_OUT_IN if split.held_out else 0.7):
+                split.held_out.append(batch)
+                held_load += own
+            else:
+                split.fitted.append(batch)
+            load, examples = load + own, examples + batch.examples()
+            shapes.add(batch.shapes())
+        return split

@@ -1,27 +1,38 @@
 """What is kept about one input of one product. Its size does not grow with the data."""
 
+import dataclasses
+import zlib
+
 import numpy as np
 
 from jaxint8._calibration.histogram import Histogram
-from jaxint8._running.batches import fingerprint
 
-_SAMPLE_ROWS = 512
+_HELD_OUT_ROWS, _FITTED_ROWS = 512, 64
 _BLOCK = 512  # Channels whose covariance is kept together.
-_FIELDS = ("count", "lows", "highs", "sums", "scatter", "sample")
 
 
-class InputStatistics:
-    """A histogram, the channels' extremes, means and covariances, and a sample of the rows."""
+class Extremes:
+    """Of each channel."""
 
     def __init__(self, depth: int) -> None:
-        self.histogram = Histogram()
         self.count = 0
         self.lows = np.full(depth, np.inf, np.float32)
         self.highs = np.full(depth, -np.inf, np.float32)
+
+    def update(self, rows: np.ndarray) -> None:
+        self.count += len(rows)
+        self.lows = np.minimum(self.lows, rows.min(0))
+        self.highs = np.maximum(self.highs, rows.max(0))
+
+
+class Moments(Extremes):
+    """Also the channels' means and covariances, and how often each was not zero."""
+
+    def __init__(self, depth: int) -> None:
+        super().__init__(depth)
+        self.active = np.zeros(depth, np.int64)
         self.sums = np.zeros(depth, np.float64)
         self.scatter = np.zeros((depth, min(depth, _BLOCK)), np.float32)  # Blocks, one on another.
-        self.sample = np.zeros((0, depth), np.float32)
-        self._draws = np.zeros(0)
 
     @property
     def means(self) -> np.ndarray:
@@ -31,7 +42,7 @@ class InputStatistics:
         spans = [slice(first, first + _BLOCK) for first in range(0, len(self.sums), _BLOCK)]
         return [(span, self.scatter[span, : len(self.sums[span])]) for span in spans]
 
-    def moments(self, centres: np.ndarray, factors: np.ndarray) -> list[np.ndarray]:
+    def second(self, centres: np.ndarray, factors: np.ndarray) -> list[np.ndarray]:
         """The diagonal blocks of the second moments of `(x - centres) * factors`."""
         offsets, factors = self.sums / self.count - centres, factors.astype(np.float64)
         return [
@@ -41,37 +52,73 @@ class InputStatistics:
         ]
 
     @np.errstate(over="ignore", invalid="ignore")  # Then the remedy that needs this is not used.
-    def _update_moments(self, rows: np.ndarray) -> None:
+    def update(self, rows: np.ndarray) -> None:
         sums = rows.sum(0, dtype=np.float64)
         means = (sums / len(rows)).astype(np.float32)
         # Centred batch by batch, so that a large offset does not cancel the precision away.
         shift = (means - self.means) * (self.count * len(rows) / (self.count + len(rows))) ** 0.5
         for span, block in self._blocks():
-            centred = rows[:, span] - means[span]
-            block += centred.T @ centred + np.outer(shift[span], shift[span])
+            centred = np.concatenate([rows[:, span] - means[span], shift[None, span]])
+            block += centred.T @ centred
         self.sums += sums
-        self.count += len(rows)
+        self.active += np.count_nonzero(rows, 0)
+        super().update(rows)
+
+
+class RowSample:
+    """A uniform sample, seeded by the contents so that the order of the batches does not matter."""
+
+    def __init__(self, depth: int, size: int) -> None:
+        self.rows, self._size = np.zeros((0, depth), np.float32), size
+        self._draws = np.zeros(0)
 
     def update(self, rows: np.ndarray) -> None:
-        self.histogram.update(rows)
-        self._update_moments(rows)
-        self.lows = np.minimum(self.lows, rows.min(0))
-        self.highs = np.maximum(self.highs, rows.max(0))
-        # The rows with the lowest random draws are a uniform sample of all rows so far.
-        draws = np.random.default_rng(fingerprint(rows)).random(len(rows))
-        best = np.argsort(draws)[:_SAMPLE_ROWS]
+        thinned = rows.ravel()[:: max(rows.size // 4096, 1) | 1]
+        draws = np.random.default_rng(zlib.crc32(thinned.tobytes())).random(len(rows))
+        best = np.argsort(draws)[: self._size]
         draws = np.concatenate([self._draws, draws[best]])
-        kept = np.argsort(draws, kind="stable")[:_SAMPLE_ROWS]
-        self.sample, self._draws = np.concatenate([self.sample, rows[best]])[kept], draws[kept]
+        kept = np.argsort(draws, kind="stable")[: self._size]
+        self.rows, self._draws = np.concatenate([self.rows, rows[best]])[kept], draws[kept]
 
-    def to_arrays(self) -> dict[str, np.ndarray]:
-        arrays = {name: np.asarray(getattr(self, name)) for name in _FIELDS}
-        return arrays | {"bins": self.histogram.bins, "counts": self.histogram.counts}
+
+@dataclasses.dataclass(eq=False)
+class InputStatistics:
+    """Products that are fed the same rows share one of these.
+
+    Attributes:
+        histogram, extremes: Of every row.
+        fitted, fitted_sample: Of the rows that remedies are fitted to.
+        held_out: Other rows, on which remedies are chosen and errors measured.
+        follows_loudness: Whether the input shrinks when the model's own inputs do.
+    """
+
+    histogram: Histogram
+    extremes: Extremes
+    fitted: Moments
+    fitted_sample: RowSample
+    held_out: RowSample
+    follows_loudness: bool = False
 
     @classmethod
-    def from_arrays(cls, arrays: dict[str, np.ndarray]) -> "InputStatistics":
-        self = cls(len(arrays["lows"]))
-        vars(self).update({name: arrays[name] for name in _FIELDS}, count=int(arrays["count"]))
-        self.histogram.bins, self.histogram.counts = arrays["bins"], arrays["counts"]
-        self.histogram.low, self.histogram.high = float(self.lows.min()), float(self.highs.max())
-        return self
+    def empty(cls, depth: int) -> "InputStatistics":
+        samples = RowSample(depth, _FITTED_ROWS), RowSample(depth, _HELD_OUT_ROWS)
+        return cls(Histogram(), Extremes(depth), Moments(depth), *samples)
+
+    def see(self, rows: np.ndarray) -> None:
+        self.histogram.update(rows)
+        self.extremes.update(rows)
+
+    def fit(self, rows: np.ndarray) -> None:
+        if len(rows := _without_padding(rows)):
+            self.fitted.update(rows)
+            self.fitted_sample.update(rows)
+
+    def hold_out(self, rows: np.ndarray) -> None:
+        if len(rows := _without_padding(rows)):
+            self.held_out.update(rows)
+
+
+def _without_padding(rows: np.ndarray) -> np.ndarray:
+    """Rows of zeros, such as an expert's empty places, say nothing about the input."""
+    real = rows.any(1)
+    return rows if real.all() else rows[real]

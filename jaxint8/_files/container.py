@@ -1,11 +1,12 @@
 """A safetensors file with a JSON document, a format version and a checksum."""
 
 import contextlib
+import functools
 import hashlib
 import json
 import os
 import secrets
-import shutil
+import stat
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-FORMAT_VERSION = 1
+NEWEST_VERSION = 2
 FilePath = str | os.PathLike[str]
 _MOST_HEADER_BYTES = 100_000_000  # The safetensors format's own limit.
 _BLANK_CHECKSUM = b"0" * 64
@@ -42,28 +43,57 @@ def _checksum(content: bytes, at: int) -> bytes:
     return digest.hexdigest().encode()
 
 
-def _replace(path: Path, *parts: bytes | memoryview) -> None:
-    """A crash or a full disk leaves the old file whole."""
-    path = path.resolve()  # Through a link, not over it.
+def _replaceable(path: Path) -> os.stat_result | None:
+    """The status of the file that is there now, if any."""
     if not path.parent.is_dir():
         raise FileNotFoundError(f"Cannot save {path}: create the folder {path.parent} first.")
-    temporary = path.with_name(f".{path.name[:100]}.{secrets.token_hex(6)}.tmp")
+    if not path.exists():
+        return None
+    status = path.stat()
+    if not stat.S_ISREG(status.st_mode):
+        error = IsADirectoryError if path.is_dir() else FileExistsError
+        raise error(f"Cannot save {path}: it is not a regular file. Choose another name.")
+    # A rename would ignore these permissions, and so would root.
+    if not (status.st_mode & 0o222 and os.access(path, os.W_OK)):
+        raise PermissionError(f"Cannot save {path}: it is read-only. Choose another name.")
+    return status
+
+
+def _take_permissions(path: Path, old: os.stat_result) -> None:
+    for owner, group in ((-1, old.st_gid), (old.st_uid, -1)):
+        with contextlib.suppress(PermissionError):
+            os.chown(path, owner, group)
+    group_bits = 0 if path.stat().st_gid == old.st_gid else stat.S_IRWXG
+    path.chmod(stat.S_IMODE(old.st_mode) & ~group_bits)
+
+
+def _replace(path: Path, *parts: bytes | memoryview) -> None:
+    """A crash or a full disk leaves the old file whole."""
+    path = path.expanduser().resolve()  # Through a link, not over it.
+    old = _replaceable(path)
+    temporary = path.with_name(f".jaxint8.{secrets.token_hex(8)}.tmp")
+    opener = functools.partial(os.open, mode=old.st_mode & 0o600 if old else 0o666)
     try:
-        with open(temporary, "xb") as file:
+        with open(temporary, "xb", opener=opener) as file:
             file.writelines(parts)
             file.flush()
             os.fsync(file.fileno())
-        with contextlib.suppress(FileNotFoundError):
-            shutil.copymode(path, temporary)
+        if old:
+            _take_permissions(temporary, old)
         os.replace(temporary, path)
     finally:
         temporary.unlink(missing_ok=True)
 
 
-def write(path: FilePath, content: str, document: Any, tensors: Mapping[str, np.ndarray]) -> None:
+def write(
+    path: FilePath, content: str, version: int, document: Any, tensors: Mapping[str, np.ndarray]
+) -> None:
+    for name, array in tensors.items():
+        if array.dtype not in _DTYPES.values():
+            raise TypeError(f"Cannot save '{name}': files do not hold {array.dtype}. Cast it.")
     metadata = {
         "format": f"jaxint8 {content}",
-        "format_version": str(FORMAT_VERSION),
+        "format_version": str(version),
         "sha256": _BLANK_CHECKSUM.decode(),
         "document": json.dumps(document),
     }
@@ -77,6 +107,8 @@ def write(path: FilePath, content: str, document: Any, tensors: Mapping[str, np.
 def _read_header(path: Path) -> dict[str, Any]:
     """Checks every size against the file's own before anything is allocated."""
     size = path.stat().st_size
+    if not path.is_file():
+        raise FileError(f"{path} is not a regular file. Pass the file that was saved.")
     if size == 0:
         raise FileError(f"{path} is empty. Save it again.")
     cut = FileError(f"{path} is cut short, at {size} bytes. Copy or save it again.")
@@ -102,15 +134,15 @@ def _read_header(path: Path) -> dict[str, Any]:
 
 def read(path: FilePath, content: str) -> tuple[Any, dict[str, np.ndarray]]:
     """The document and the tensors."""
-    path = Path(path)
+    path = Path(path).expanduser()
     metadata = _read_header(path)
     found, version = metadata.get("format"), str(metadata.get("format_version"))
     if found != f"jaxint8 {content}":
         raise FileError(f"{path} is not a jaxint8 {content} file: its format is {found!r}.")
-    if version.isdecimal() and len(version) < 10 and int(version) > FORMAT_VERSION:
+    if version.isdecimal() and len(version) < 10 and int(version) > NEWEST_VERSION:
         raise FileError(
             f"{path} has format version {version}, which is newer than this jaxint8 reads "
-            f"({FORMAT_VERSION}). Upgrade jaxint8."
+            f"({NEWEST_VERSION}). Upgrade jaxint8."
         )
     data, recorded = path.read_bytes(), str(metadata.get("sha256")).encode(errors="replace")
     if _checksum(data, max(data.find(recorded), 0)) != recorded:

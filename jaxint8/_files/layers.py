@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxint8._layers import stacks
 from jaxint8._layers.kind import Arrangement, LayerSpec, kind_named
-from jaxint8._layers.layer import State, from_state, to_state
+from jaxint8._layers.layer import State, checked_products, to_state
 from jaxint8._ops.product import COMPANIONS, Product, companions_of, with_companions
 from jaxint8._ops.weights import float_weights, is_int8, pack, to_matrix, unpack
 
@@ -50,7 +50,7 @@ def portable(spec: LayerSpec, state: State) -> dict[str, dict[str, Any]]:
 
     by_slice = [
         dict(zip(spec.kind.inputs, map(arrays, products), strict=True))
-        for products in stacks.slices(from_state(spec, state), spec.stack)
+        for products in stacks.slices(checked_products(spec, state), spec.stack)
     ]
     return stacks.stacked(by_slice, spec.stack)
 
@@ -70,11 +70,10 @@ def packed(spec: LayerSpec, stored: Mapping[str, Mapping[str, np.ndarray]]) -> S
             weights = pack(arrays["values"], arrays["scales"], gates=spec.kind.gates)
         return with_companions(weights, arrays)
 
-    by_slice = [
-        tuple(
-            product(one[name], shape)
-            for name, shape in zip(spec.kind.inputs, spec.shapes, strict=True)
+    products = tuple(
+        stacks.stacked_product(
+            [product(one, shape) for one in stacks.slices(stored[name], spec.stack)], spec.stack
         )
-        for one in stacks.slices(stored, spec.stack)
-    ]
-    return to_state(spec.kind, stacks.stacked(by_slice, spec.stack))
+        for name, shape in zip(spec.kind.inputs, spec.shapes, strict=True)
+    )
+    return to_state(spec.kind, products)

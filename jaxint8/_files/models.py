@@ -7,8 +7,11 @@ from jaxint8._files.container import FileError, FilePath
 from jaxint8._models.host import Mismatch, Saved
 from jaxint8._models.hosts import host_class, host_of, record_of
 from jaxint8._models.record import decode_record, encode_record
+from jaxint8._models.settings import holds_evaluation_mode
+from jaxint8._runtime.modes import in_default_modes
 
 
+@in_default_modes
 def save(path: FilePath, model: Any, variables: Any = None) -> None:
     """Saves a quantized model as one safetensors file that loads on any CPU.
 
@@ -30,9 +33,13 @@ def save(path: FilePath, model: Any, variables: Any = None) -> None:
         "layers": [layers.encode_spec(spec) for spec in host.frozen],
         "weights": trees.encode(weights, "layers", tensors),
         "variables": trees.encode(host.other_variables(), "variables", tensors),
+        "settings": host.settings(),
         **encode_record(record),
     }
-    container.write(path, "model", document, tensors)
+    # A reader of version 1 would drop these, and give other results.
+    float_slices = any("in_float" in arrays for own in weights.values() for arrays in own.values())
+    version = 2 if float_slices or holds_evaluation_mode(document["settings"]) else 1
+    container.write(path, "model", version, document, tensors)
 
 
 def _decode(document: Any, tensors: Any) -> Saved:
@@ -43,11 +50,13 @@ def _decode(document: Any, tensors: Any) -> Saved:
         specs,
         {spec.name: layers.packed(spec, weights[spec.name]) for spec in specs},
         trees.decode(document["variables"], tensors),
+        document.get("settings", {}),
         record,
         trees.decode(record.call, {}),
     )
 
 
+@in_default_modes
 def load(path: FilePath, model: Any) -> Any:
     """Loads a saved model and packs its weights for this CPU.
 

@@ -2,14 +2,16 @@
 
 import math
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
-from jaxint8._guard.output_error import output_error, summarise
+from jaxint8._calibration.findings import Findings
+from jaxint8._guard.output_error import Error, row_counts, summarise, worst_error
 from jaxint8._running.batches import Batch
 from jaxint8._running.runner import Candidate
 
 Metric = Callable[[Callable[..., Any]], float]
+_FEWEST_EXAMPLES, _FEWEST_ROWS = 4, 16
 
 
 def _check_limit(name: str, limit: Any) -> None:
@@ -36,21 +38,45 @@ class Judge:
     def __init__(
         self,
         reference: Candidate,
-        sample: Sequence[Batch],
+        found: Findings,
         tolerance: float | None,
         metric: Metric | None,
         max_drop: float | None,
     ) -> None:
-        self._sample, self._metric = sample, metric
-        self._expected = [summarise(reference(batch)) for batch in sample]
+        self._found, self._metric = found, metric
+        self._expected = [summarise(reference(batch)) for batch in found.sample]
+        self._latest: tuple[Candidate, Error] | None = None
         self.limit = max_drop if metric else tolerance
         self.goal = f"{'max_drop' if metric else 'tolerance'}={self.limit}"
         self.float_score = self.score(reference)
         if self.float_score is not None and not math.isfinite(self.float_score):
             raise ValueError(f"metric gave {self.float_score} for the float model. Mend it first.")
 
-    def error(self, model: Candidate) -> float:
-        return output_error(self._expected, [summarise(model(batch)) for batch in self._sample])
+    def error(self, model: Candidate) -> Error:
+        """On the batches held out, or on the whole sample if that shows more."""
+        if not (self._latest and self._latest[0] is model):
+            actual = [summarise(model(batch)) for batch in self._found.sample]
+            ends = {self._found.held_out or len(actual), len(actual)}
+            errors = [worst_error(self._expected[:end], actual[:end]) for end in ends]
+            self._latest = model, max(errors, key=lambda error: error.value)
+        return self._latest[1]
+
+    @property
+    def held_out_rows(self) -> int:
+        return row_counts(self._expected[: self._found.held_out])[0]
+
+    def lack_of_data(self) -> str | None:
+        """Why the sample is too small to judge by, if it is."""
+        (rows, integers), examples = row_counts(self._expected), self._found.workload.examples
+        if 0 < examples < _FEWEST_EXAMPLES:
+            lack = f"{examples} example{'s' * (examples > 1)}"
+        elif max(rows, examples) < _FEWEST_ROWS:
+            lack = f"{rows} row{'s' * (rows > 1)} of output"
+        elif self.limit and not self._metric and 0 < integers * self.limit < 1:
+            lack = f"{integers} integer outputs, where one change exceeds the tolerance"
+        else:
+            return None
+        return f"There is too little data to judge by: {lack}. Calibrate on more."
 
     def score(self, model: Candidate) -> float | None:
         if self._metric is None:
@@ -64,16 +90,7 @@ class Judge:
     def loss(self, model: Candidate) -> float:
         score = self.score(model)
         return (
-            self.error(model)
+            self.error(model).value
             if score is None or self.float_score is None
             else self.float_score - score
         )
-
-    def verdict(self, model: Candidate) -> dict[str, float | None]:
-        """For the report."""
-        return {
-            "output_error": self.error(model),
-            "tolerance": None if self._metric or self.limit is None else float(self.limit),
-            "float_score": self.float_score,
-            "score": self.score(model),
-        }

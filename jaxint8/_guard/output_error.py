@@ -12,12 +12,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-_MOST_VALUES = 1 << 19  # Of each output of each batch. Whole rows are sampled beyond it.
+from jaxint8._calibration.sample import MOST_VALUES_OF_AN_OUTPUT as _MOST_VALUES
+
 _FEWEST_FOR_A_MEAN = 8
 _NOISE = 1e-5  # A spread below this share of the values is float32's own rounding.
+# A few columns or rows may have this many times the error that is allowed of the whole.
+_MINORITY_ALLOWANCE = 3
 
 
 class Output(NamedTuple):
+    name: str
     rows: np.ndarray  # [rows, last axis]
     items: np.ndarray  # For each row, its index on the first axis.
     item_count: int
@@ -26,10 +30,15 @@ class Output(NamedTuple):
 Outputs = list[Output]
 
 
+class Error(NamedTuple):
+    value: float
+    output: str | None  # The worst one.
+
+
 def summarise(tree: Any) -> Outputs:
     """A bounded copy of one batch's outputs."""
     outputs = []
-    for leaf in jax.tree.leaves(tree):
+    for keys, leaf in jax.tree.leaves_with_path(tree):
         if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
             continue
         array = np.asarray(leaf)
@@ -43,26 +52,27 @@ def summarise(tree: Any) -> Outputs:
             taken = np.random.default_rng(0).permutation(taken)[: max(_MOST_VALUES // width, 16)]
         item_count = len(array) if array.ndim else 1
         items = taken * item_count // max(len(rows), 1)
-        outputs.append(
-            Output(rows[taken].astype(np.float32 if is_float else np.int64), items, item_count)
-        )
+        rows = rows[taken].astype(np.float32 if is_float else np.int64)
+        outputs.append(Output(f"output{jax.tree_util.keystr(keys)}", rows, items, item_count))
     return outputs
 
 
 def _ratios(
     errors: np.ndarray, values: np.ndarray, raw: np.ndarray, axis: int | None
-) -> np.ndarray:
-    """Relative errors along an axis, leaving out what has no spread to be relative to."""
-    error, size, whole = (np.atleast_1d(np.square(a).sum(axis)) for a in (errors, values, raw))
+) -> tuple[np.ndarray, np.ndarray]:
+    """Relative errors along an axis, and those of them whose spread rests on enough values.
+
+    What has no spread to be relative to is left out.
+    """
+    squares = np.square(values)
+    error, size, whole, peaks = (
+        np.atleast_1d(a.sum(axis)) for a in (errors**2, squares, raw**2, squares**2)
+    )
     usable = size > _NOISE**2 * whole
-    return np.sqrt(error[usable] / size[usable])
-
-
-def _typical(ratios: np.ndarray) -> float:
-    """The worst of a few, and the median of many, some of which are nearly constant."""
-    if len(ratios) <= _FEWEST_FOR_A_MEAN:
-        return float(ratios.max(initial=0))
-    return float(np.median(ratios))
+    ratios = np.sqrt(error[usable] / size[usable])
+    # The more spreads there are, the further the smallest falls short by chance.
+    enough = max(6, 3 * math.log(len(size)))
+    return ratios, ratios[(size**2 >= enough * peaks)[usable]]
 
 
 def _views(values: np.ndarray, errors: np.ndarray) -> Iterator[float]:
@@ -71,8 +81,13 @@ def _views(values: np.ndarray, errors: np.ndarray) -> Iterator[float]:
             array = array - array.mean(axis, keepdims=True)
         return array
 
-    def view(axes: Sequence[int], along: int | None) -> float:
-        return _typical(_ratios(centred(errors, *axes), centred(values, *axes), values, along))
+    def view(axes: Sequence[int], along: int | None, tail: float = 1.0) -> float:
+        """The worst of a few. Of many, the median, since some are nearly constant, and the tail."""
+        ratios, steady = _ratios(centred(errors, *axes), centred(values, *axes), values, along)
+        if len(ratios) <= _FEWEST_FOR_A_MEAN:
+            return float(ratios.max(initial=0))
+        worst = np.quantile(steady, tail, method="higher") if len(steady) else 0
+        return float(max(np.median(ratios), worst / _MINORITY_ALLOWANCE))
 
     rows, columns = values.shape
     axes = [axis for axis, enough in enumerate((rows >= _FEWEST_FOR_A_MEAN, columns > 1)) if enough]
@@ -81,7 +96,7 @@ def _views(values: np.ndarray, errors: np.ndarray) -> Iterator[float]:
     if 0 in axes:
         yield view([0], 0)  # Each column against its own spread.
     if min(rows, columns) > _FEWEST_FOR_A_MEAN:
-        yield view([1], 1)  # Each row against its own spread.
+        yield view([1], 1, tail=0.99)  # Each row against its own spread.
 
 
 def _float_error(expected: np.ndarray, actual: np.ndarray) -> float:
@@ -106,7 +121,7 @@ def _float_error(expected: np.ndarray, actual: np.ndarray) -> float:
 
 def _paired(
     expected: Sequence[Outputs], actual: Sequence[Outputs]
-) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
     """The rows of each output, over all batches."""
     groups: dict[Any, list[tuple[np.ndarray, np.ndarray]]] = {}
     for wanted, found in zip(expected, actual, strict=True):
@@ -116,32 +131,42 @@ def _paired(
         for a, b in pairs:
             if a.rows.dtype == np.int64 and a.item_count > 1:
                 diverged.setdefault(a.item_count, []).extend(a.items[(a.rows != b.rows).any(1)])
-        for position, (a, b) in enumerate(pairs):
+        for a, b in pairs:
             if a.rows.dtype == np.int64:
-                key, pair = (position, 0), (a.rows.ravel(), b.rows.ravel())
+                key, pair = (a.name, 0), (a.rows.ravel(), b.rows.ravel())
             else:
                 kept = ~np.isin(a.items, diverged.get(a.item_count, []))
                 kept |= kept.mean() < 0.5 if kept.size else False
-                key, pair = (position, a.rows.shape[1]), (a.rows[kept], b.rows[kept])
+                key, pair = (a.name, a.rows.shape[1]), (a.rows[kept], b.rows[kept])
             groups.setdefault(key, []).append(pair)
-    for group in groups.values():
-        yield np.concatenate([a for a, _ in group]), np.concatenate([b for _, b in group])
+    for (name, _), group in groups.items():
+        yield name, np.concatenate([a for a, _ in group]), np.concatenate([b for _, b in group])
+
+
+def worst_error(expected: Sequence[Outputs], actual: Sequence[Outputs]) -> Error:
+    errors = (
+        Error(float((a != b).mean()) if a.dtype == np.int64 else _float_error(a, b), name)
+        for name, a, b in _paired(expected, actual)
+        if a.size
+    )
+    return max(errors, key=lambda error: error.value, default=Error(0.0, None))
 
 
 def output_error(expected: Sequence[Outputs], actual: Sequence[Outputs]) -> float:
-    return max(
-        (
-            float((a != b).sum() / max(a.size, 1)) if a.dtype == np.int64 else _float_error(a, b)
-            for a, b in _paired(expected, actual)
-        ),
-        default=0.0,
-    )
+    return worst_error(expected, actual).value
+
+
+def row_counts(outputs: Sequence[Outputs]) -> tuple[int, int]:
+    """The rows of the longest output, and the elements of the largest one of integers."""
+    pairs = [rows for _, rows, _ in _paired(outputs, outputs)]
+    integers = (len(rows) for rows in pairs if rows.dtype == np.int64)
+    return max(map(len, pairs), default=0), max(integers, default=0)
 
 
 def mean_cosine(expected: Sequence[Outputs], actual: Sequence[Outputs]) -> float | None:
     """Between corresponding rows, of the worst float output."""
     cosines = []
-    for pair in _paired(expected, actual):
+    for _, *pair in _paired(expected, actual):
         if pair[0].dtype != np.int64 and pair[0].size:
             a, b = (np.where(np.isfinite(pair[0]), rows, 0).astype(np.float64) for rows in pair)
             a, b = (a.T, b.T) if a.shape[1] == 1 else (a, b)

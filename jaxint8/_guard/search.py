@@ -3,7 +3,8 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -14,13 +15,11 @@ from jaxint8._layers.kind import LayerSpec
 from jaxint8._layers.layer import HOOK, to_state
 from jaxint8._models.host import Host, States, Survey
 from jaxint8._ops.operation import Products
+from jaxint8._ops.product import Product
 from jaxint8._rounding.plan import ProductPlan
 from jaxint8._running.progress import track
 from jaxint8._running.runner import Candidate, Runner
 from jaxint8._runtime.warning import warn
-
-# The time that a form adds to its product, against that of moving it to float.
-_COST = {"static": 0.0, "dynamic": 0.03, "float": 1.0}
 
 
 @jax.tree_util.register_dataclass
@@ -36,8 +35,32 @@ class _Switch:
         return jax.lax.switch(self.index, [functools.partial(compute, c) for c in combinations])
 
 
+def _in_slices(plan: ProductPlan, slices: Collection[int], level: int, otherwise: int) -> Any:
+    levels = np.full(plan.spec.stack, otherwise)
+    levels.flat[list(slices)] = level
+    return levels
+
+
 def _by_layer(plans: Sequence[ProductPlan]) -> dict[LayerSpec, list[ProductPlan]]:
     return {spec: list(own) for spec, own in itertools.groupby(plans, lambda plan: plan.spec)}
+
+
+class _Trials:
+    """Versions of a model that share one compiled program."""
+
+    def __init__(self, host: Host, method: Any, forms: Mapping[ProductPlan, Sequence[Product]]):
+        self._forms, self._layers = forms, _by_layer(list(forms))
+        self._runner = Runner(host, list(self._layers), method)
+
+    def model(self, levels: Mapping[ProductPlan, Any]) -> Candidate:
+        """A level indexes a product's forms. It may differ between the slices of a stack."""
+        states = {}
+        for spec, plans in self._layers.items():
+            forms = tuple(tuple(self._forms[plan]) for plan in plans)
+            chosen = [np.broadcast_to(levels[plan], spec.stack) for plan in plans]
+            index = np.ravel_multi_index(chosen, list(map(len, forms)))
+            states[spec.name] = {HOOK: _Switch(forms, np.asarray(index, np.int32))}
+        return Candidate(self._runner, states)
 
 
 class _Search:
@@ -52,38 +75,39 @@ class _Search:
         progress: bool | None,
     ) -> None:
         self._plans, self._judge, self._progress = plans, judge, progress
-        self._runner = Runner(host, list(_by_layer(plans)), method)
+        self._trials = _Trials(host, method, {plan: self._products(plan) for plan in plans})
         self._harm: list[list[float]] = [
-            [self._error_alone(i, level) for level in range(len(plan.forms) - 1)] + [0.0]
-            for i, plan in enumerate(track(plans, "Measuring each product", progress))
+            [self._error_alone(plan, level) for level in range(len(plan.forms) - 1)] + [0.0]
+            for plan in track(plans, "Measuring each product", progress)
         ]
 
-    def _model(self, levels: Sequence[int]) -> Candidate:
-        states, remaining = {}, iter(levels)
-        for spec, plans in _by_layer(self._plans).items():
-            forms = tuple(tuple(form.product for form in plan.forms) for plan in plans)
-            index = np.ravel_multi_index([next(remaining) for _ in plans], list(map(len, forms)))
-            states[spec.name] = {HOOK: _Switch(forms, np.full(spec.stack, index, np.int32))}
-        return Candidate(self._runner, states)
+    @staticmethod
+    def _products(plan: ProductPlan) -> list[Product]:
+        """Its forms, and then, for a stack, that of a slice whose input stays in float."""
+        products = [form.product for form in plan.forms]
+        slices = math.prod(plan.spec.stack)
+        return (
+            [*products, plan.mixed(range(slices))] if min(slices, len(products)) > 1 else products
+        )
 
-    def _error_alone(self, index: int, level: int) -> float:
+    def _error_alone(self, plan: ProductPlan, level: Any) -> float:
         """With every other product in float: among the others' errors, its own would not show."""
-        levels = [len(plan.forms) - 1 for plan in self._plans]
-        levels[index] = level
-        return min(self._judge.error(self._model(levels)), 1e6)
+        levels = {other: len(other.forms) - 1 for other in self._plans} | {plan: level}
+        return min(self._judge.error(self._trials.model(levels)).value, 1e6)
 
     def _loss(self) -> float:
-        return self._judge.loss(self._model([plan.chosen for plan in self._plans]))
+        levels = {p: _in_slices(p, p.float_slices, len(p.forms), p.chosen) for p in self._plans}
+        return self._judge.loss(self._trials.model(levels))
 
     def _best_move(self) -> tuple[ProductPlan, int] | None:
         def worth(index: int, level: int) -> float:
             plan = self._plans[index]
             # Independent errors add as squares. A product's own error settles ties.
             before, after = (
-                self._harm[index][at] ** 2 + 1e-4 * plan.forms[at].error ** 2
+                self._harm[index][at] ** 2 + 1e-4 * plan.forms[at].error() ** 2
                 for at in (plan.chosen, level)
             )
-            cost = _COST[plan.forms[level].mode] - _COST[plan.form.mode]
+            cost = plan.forms[level].cost - plan.form.cost
             return (before - after) / (cost * max(plan.multiply_adds, 1))
 
         moves = [
@@ -94,7 +118,29 @@ class _Search:
         best = max(moves, key=lambda move: worth(*move), default=None)
         return best and (self._plans[best[0]], best[1])
 
+    def _spare_slices(self, plan: ProductPlan, limit: float) -> str:
+        """Takes a stack back to INT8 but for its worst slices, if that is enough. Says which."""
+        in_float, slices = plan.chosen, range(math.prod(plan.spec.stack))
+        harm = [
+            self._error_alone(plan, _in_slices(plan, [at], in_float - 1, in_float)) for at in slices
+        ]
+        worst = sorted(slices, key=lambda at: -harm[at])
+        names = [str(list(at)) for at in np.ndindex(plan.spec.stack)]
+        plan.chosen -= 1
+        for count in range(1, len(slices) // 2 + 1):
+            plan.float_slices = sorted(worst[:count])
+            if self._loss() <= limit:
+                spared = ", ".join(names[at] for at in plan.float_slices)
+                return f"; only slice {spared} of the stack multiplies in float, by INT8 weights"
+        plan.chosen, plan.float_slices = in_float, ()
+        return (
+            f"; slice {names[worst[0]]} is the worst, but the slices of a stack share one type of "
+            f"weights, so all {len(slices)} are in float"
+        )
+
     def tighten(self, limit: float) -> None:
+        for plan in self._plans:
+            plan.chosen, plan.float_slices = plan.chosen + bool(plan.float_slices), ()
         for _ in track(itertools.count(), "Searching", self._progress):
             if self._loss() <= limit or not (move := self._best_move()):
                 break
@@ -103,17 +149,22 @@ class _Search:
         # An early move to float may have become needless. The costliest get their chance first.
         floated = [plan for plan in self._plans if plan.chosen and plan.form.mode == "float"]
         floated.sort(key=lambda plan: -plan.multiply_adds)
+        about_slices = {}
         for plan in track(floated, "Rechecking", self._progress):
             plan.chosen -= 1
             if not self._loss() <= limit:
                 plan.chosen += 1
+                if math.prod(plan.spec.stack) > 1:
+                    about_slices[plan] = self._spare_slices(plan, limit)
 
         for plan, harm in zip(self._plans, self._harm, strict=True):
-            if plan.chosen:
+            if (left := plan.chosen - (not plan.float_slices)) >= 0:
                 plan.reason = (
-                    f"to meet {self._judge.goal}: as {plan.forms[plan.chosen - 1].mode} INT8 it "
-                    f"alone moved the outputs by {harm[plan.chosen - 1]:.2g}"
+                    f"to meet {self._judge.goal}: as {plan.forms[left].mode} INT8 it alone moved "
+                    f"the outputs by {harm[left]:.2g}{about_slices.get(plan, '')}"
                 )
+                if plan.form.mode == plan.forms[left].mode and not plan.float_slices:
+                    plan.reason += ", so its remedies now assume inputs about as loud as the data"
 
 
 def settle(
@@ -134,13 +185,13 @@ def settle(
             if spec.path in survey.on_the_fly or any(plan.form.mode != "float" for plan in own)
         }
         states = {
-            spec.name: to_state(spec.kind, tuple(plan.form.product for plan in own))
+            spec.name: to_state(spec.kind, tuple(plan.product for plan in own))
             for spec, own in layers.items()
         }
         candidate = Candidate(Runner(host, list(layers), method), states)
         if judge.limit is None or judge.loss(candidate) <= judge.limit:
             break
-        if margin is None:
+        if margin is None or not plans:
             warn(f"No choice of layers meets {judge.goal}. Check that the model is deterministic.")
             break
         search = search or _Search(host, method, plans, judge, progress)

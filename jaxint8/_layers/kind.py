@@ -5,6 +5,8 @@ import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+import jax
+
 from jaxint8._numerics.arrays import Array
 
 Path = tuple[str, ...]
@@ -134,8 +136,16 @@ def supported_by(drop_in: Any) -> Iterator[None]:
         ) from None
 
 
+def _is_same(value: Any, default: Any) -> bool:
+    """A deep copy of a jitted function is another object, which pickles as the same function."""
+    if isinstance(default, jax.stages.Wrapped) and type(value) is type(default):
+        states: Any = value.__getstate__(), default.__getstate__()
+        return states[0]["fun"] is states[1]["fun"]
+    return value is default
+
+
 def require_defaults(module: Any, **defaults: tuple[Any, ...]) -> None:
     """Raises `Unsupported` if the module has one of these options set to something else."""
     for name, accepted in defaults.items():
-        if hasattr(module, name) and not any(getattr(module, name) is a for a in accepted):
+        if hasattr(module, name) and not any(_is_same(getattr(module, name), a) for a in accepted):
             raise Unsupported(f"it has a custom {name}")

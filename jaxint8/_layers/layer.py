@@ -1,7 +1,7 @@
 """A layer's products, and the flat dictionary of arrays that they are stored as."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import jax
@@ -9,10 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxint8._layers.kind import Arrangement, Kind, LayerSpec, Params
-from jaxint8._numerics.arrays import Array
+from jaxint8._numerics.arrays import Array, is_traced
 from jaxint8._ops.operation import Products
-from jaxint8._ops.product import COMPANIONS, checked_product, companions_of, with_companions
-from jaxint8._ops.weights import Weights, layout_of, quantize_weights
+from jaxint8._ops.product import (
+    COMPANIONS,
+    checked_product,
+    companions_of,
+    has_its_companions,
+    with_companions,
+)
+from jaxint8._ops.weights import Weights, is_int8, layout_of, quantize_weights
 
 T = TypeVar("T")
 # No key is "kernel": a float layer given an int8 kernel would cast it and run without complaint.
@@ -67,6 +73,32 @@ def from_state(spec: LayerSpec, state: State) -> Products:
     return tuple(products)
 
 
+def checked_products(spec: LayerSpec, state: State) -> Products:
+    """Traced weights cannot be checked here. The handlers check them when they run."""
+    products = from_state(spec, state)
+    for product in products:
+        packed = product.weights.packed
+        if not is_int8(product.weights):
+            fits = companions_of(product).keys() <= {"bias"}
+        else:
+            fits = is_traced(packed) or has_its_companions(product, np.asarray(packed))
+        if not fits:
+            raise ValueError(
+                f"The weights of layer '{spec.name}' were made for other arrays than those beside "
+                "them, as when a checkpoint is restored into another quantization's variables. "
+                "Use jaxint8.save and jaxint8.load, or restore without a template."
+            )
+    return products
+
+
+def check_no_float_weights(spec: LayerSpec, names: Container[str]) -> None:
+    if stale := [name for name in spec.kind.parameters if name in names]:
+        raise ValueError(
+            f"Layer '{spec.name}' is in INT8, so its float '{stale[0]}' would be ignored. Put new "
+            "weights in the float model, and quantize that again."
+        )
+
+
 @dataclasses.dataclass(frozen=True)
 class Layer:
     """What an adapter computes with."""
@@ -82,7 +114,7 @@ class Layer:
         if HOOK in state:
             products = state[HOOK]
         else:
-            products = from_state(spec, state)
+            products = checked_products(spec, state)
             for product in products:
                 layout_of(product.weights, f"The variables of layer '{spec.name}'")
         title = f"Layer '{spec.name}'"

@@ -5,7 +5,7 @@ from typing import Any
 from flax import nnx
 
 from jaxint8._layers.kind import Arrangement, Kind, LayerSpec, Params
-from jaxint8._layers.layer import Layer, State, state_keys
+from jaxint8._layers.layer import Layer, State, check_no_float_weights, state_keys
 
 
 def float_params(module: nnx.Module, kind: Kind) -> Params:
@@ -26,19 +26,21 @@ def frozen_spec(module: Any) -> LayerSpec | None:
     return getattr(module, "int8_spec", None)
 
 
-def frozen_state(module: nnx.Module, kind: Kind) -> State:
-    keys = [key for key in state_keys(kind) if hasattr(module, key)]
-    return {key: getattr(module, key).get_value() for key in keys}
+def frozen_state(module: nnx.Module, spec: LayerSpec) -> State:
+    check_no_float_weights(spec, vars(module))
+    # `nnx.update` with a pure dictionary adds bare arrays.
+    found = {key: getattr(module, key) for key in state_keys(spec.kind) if hasattr(module, key)}
+    return {k: v.get_value() if isinstance(v, nnx.Variable) else v for k, v in found.items()}
 
 
 def layer_of(module: nnx.Module, kind: Kind, arrangement: Arrangement | None = None) -> Layer:
     if spec := frozen_spec(module):
-        return Layer.frozen(spec, frozen_state(module, kind))
+        return Layer.frozen(spec, frozen_state(module, spec))
     return Layer.on_the_fly(kind, float_params(module, kind), arrangement)
 
 
 def freeze(module: nnx.Module, spec: LayerSpec, state: State) -> None:
-    for name in spec.kind.parameters:
+    for name in (*spec.kind.parameters, *state_keys(spec.kind)):
         if name in vars(module):
             delattr(module, name)
     # Params, so that a scan over layers slices them as it sliced the kernel.

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from jaxint8._layers.kind import LayerSpec, Matrix, Params
+from jaxint8._ops.product import COMPANIONS, Product, companions_of, stamped, with_companions
 
 
 def slices(tree: Any, stack: tuple[int, ...]) -> list[Any]:
@@ -21,6 +22,17 @@ def stacked(trees: Sequence[Any], stack: tuple[int, ...]) -> Any:
     return jax.device_put(
         jax.tree.map(lambda *xs: np.stack(xs).reshape(*stack, *xs[0].shape), *trees)
     )
+
+
+def stacked_product(by_slice: Sequence[Product], stack: tuple[int, ...]) -> Product:
+    """Gives every slice the companions that any of them has, and stamps them."""
+    depth, columns = by_slice[0].weights.shape
+    used = {name for product in by_slice for name in companions_of(product)}
+    neutral = {name: np.zeros(COMPANIONS[name].shape(depth, columns), np.float32) for name in used}
+    if "smoothing" in used:
+        neutral["smoothing"][1] = 1
+    uniform = [with_companions(one.weights, neutral | companions_of(one)) for one in by_slice]
+    return stacked(list(map(stamped, uniform)), stack)
 
 
 def float_matrices(spec: LayerSpec, params: Params) -> list[tuple[Matrix, ...]]:

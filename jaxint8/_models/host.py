@@ -2,17 +2,28 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jaxint8._layers.kind import Adapter, Arrangement, LayerSpec, Params, Path, Unsupported
+from jaxint8._layers.kind import (
+    Adapter,
+    Arrangement,
+    LayerSpec,
+    Params,
+    Path,
+    Unsupported,
+    path_name,
+)
 from jaxint8._layers.layer import State
 from jaxint8._models.record import Record
+from jaxint8._models.settings import Settings
 from jaxint8._numerics.arrays import Array
 from jaxint8._numerics.layout import MOST_DEPTH
 
+T = TypeVar("T")
 RESHAPED = "its parameters are reshaped, or stacked along an inner axis"
 TRANSFORMED = "a module around it transforms its parameters"
 # The states of some layers, by name, and a pytree. Their specs travel beside them.
@@ -21,11 +32,20 @@ States = Mapping[str, State]
 
 @dataclasses.dataclass
 class Survey:
-    """The layers of a model. `refused` maps those that must stay in float to (kind, reason)."""
+    """The layers of a model.
+
+    Attributes:
+        refused: Maps those that must stay in float to (kind, reason).
+        on_the_fly: The drop-ins, which compute in INT8 even on float parameters.
+        unread: The parameters that the call does not use, where the host can tell.
+        training: The modules that ran in training mode.
+    """
 
     layers: dict[Path, LayerSpec] = dataclasses.field(default_factory=dict)
     refused: dict[Path, tuple[str, str]] = dataclasses.field(default_factory=dict)
     on_the_fly: set[Path] = dataclasses.field(default_factory=set)
+    unread: tuple[str, ...] | None = None
+    training: list[str] = dataclasses.field(default_factory=list)
 
     def accept(self, spec: LayerSpec, adapter: Adapter) -> None:
         self.layers[spec.path] = spec
@@ -41,11 +61,24 @@ class Survey:
         """Without the layers inside other layers, such as the `Dense` children of a cell."""
         paths = {*self.layers, *self.refused}
         outer = {p for p in paths if not any(p[:depth] in paths for depth in range(len(p)))}
-        return Survey(
-            {path: spec for path, spec in self.layers.items() if path in outer},
-            {path: why for path, why in self.refused.items() if path in outer},
-            self.on_the_fly & outer,
+        return dataclasses.replace(
+            self,
+            layers={path: spec for path, spec in self.layers.items() if path in outer},
+            refused={path: why for path, why in self.refused.items() if path in outer},
+            on_the_fly=self.on_the_fly & outer,
         )
+
+
+def by_name(items: Mapping[Path, T]) -> dict[str, T]:
+    """Reports, rules and files know a path by its name, so two must not share one."""
+    paths: dict[str, Path] = {}
+    for path in items:
+        if (other := paths.setdefault(path_name(path), path)) != path:
+            raise ValueError(
+                f"The paths {other} and {path} are both written '{path_name(path)}'. Rename the "
+                "one with a slash in it."
+            )
+    return {name: items[path] for name, path in paths.items()}
 
 
 class Saved(NamedTuple):
@@ -55,6 +88,7 @@ class Saved(NamedTuple):
     specs: Sequence[LayerSpec]
     states: States
     variables: Any  # From `Host.other_variables`.
+    settings: Settings
     record: Record
     call: Any  # The record's, decoded.
 
@@ -79,6 +113,7 @@ class Host(Protocol):
     """A model with its variables, which may be float or already quantized."""
 
     api: ClassVar[str]
+    holds_variables: ClassVar[bool]  # Whether the model comes without separate variables.
     model_name: str
     variables: Any  # A pytree, passed back to `call`.
     frozen: tuple[LayerSpec, ...]  # The layers that are already quantized.
@@ -100,6 +135,9 @@ class Host(Protocol):
     def other_variables(self) -> Any:
         """Those outside the quantized layers, as a file holds them."""
 
+    def settings(self) -> Settings:
+        """What the model holds that is neither a variable nor part of its definition."""
+
     def survey(self, method: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Survey: ...
 
     def call(
@@ -119,6 +157,9 @@ class Host(Protocol):
 
     def arrays(self) -> dict[Path, Array]:
         """Every array of the model, by the path of its module and then its own name."""
+
+    def variables_with(self, specs: Sequence[LayerSpec], states: States) -> Any:
+        """The variables that `build` would give."""
 
     def build(self, specs: Sequence[LayerSpec], states: States, record: str) -> Any:
         """What `quantize` returns."""
@@ -140,6 +181,28 @@ def layer_spec(
     if any(depth > MOST_DEPTH for depth, _ in shapes):
         raise Unsupported(f"more than {MOST_DEPTH} inputs could overflow int32")
     return LayerSpec(path, adapter.kind, shapes, stack, dtype.name, arrangement)
+
+
+def _distinct(tree: Any) -> dict[int, Any]:
+    return {id(leaf): leaf for leaf in jax.tree.leaves(tree)}
+
+
+def size_of(tree: Any) -> int:
+    """In bytes. An array that is shared counts once."""
+    return sum(getattr(leaf, "nbytes", 0) for leaf in _distinct(tree).values())
+
+
+def unshared(variables: Any, original: Any) -> Any:
+    """On the device, and with no buffer of `original`, which its owner may donate or overwrite."""
+    theirs = _distinct(original)
+
+    def own(leaf: Any) -> Any:
+        if not isinstance(leaf, jax.Array | np.ndarray | np.generic):
+            return leaf
+        return jnp.array(leaf) if id(leaf) in theirs else jnp.asarray(leaf)
+
+    copies = {key: own(leaf) for key, leaf in _distinct(variables).items()}
+    return jax.tree.map(lambda leaf: copies[id(leaf)], variables)
 
 
 def abstract(tree: Any) -> Any:

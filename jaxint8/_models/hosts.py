@@ -3,8 +3,9 @@
 from typing import Any
 
 from jaxint8._models.host import Host
-from jaxint8._models.linen import LinenHost
+from jaxint8._models.linen_host import LinenHost
 from jaxint8._models.nnx import NnxHost
+from jaxint8._models.parts import record_of_parts
 from jaxint8._models.record import Record
 
 _HOSTS: tuple[type[Host], ...] = (LinenHost, NnxHost)
@@ -24,10 +25,12 @@ def host_of(model: Any, variables: Any) -> Host:
 
 
 def record_of(model: Any) -> Record:
-    record = next((host.record_of(model) for host in _HOSTS if host.accepts(model)), None)
-    if record is None:
-        raise TypeError(
-            f"This {type(model).__name__} is not a quantized model. Pass the model that "
-            "jaxint8.quantize or jaxint8.load returned."
-        )
-    return Record.loads(record)
+    host = next((host for host in _HOSTS if host.accepts(model)), None)
+    if host and (record := host.record_of(model)):
+        return Record.loads(record)
+    if host and host.holds_variables and (whole := host(model, None)).frozen:
+        return record_of_parts(whole)
+    raise TypeError(
+        f"This {type(model).__name__} is not a quantized model. Pass the model that "
+        "jaxint8.quantize or jaxint8.load returned."
+    )

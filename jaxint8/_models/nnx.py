@@ -1,8 +1,8 @@
 """NNX models, converted by changing the classes of a copy's layers, so shared ones stay shared."""
 
-import functools
+import dataclasses
 import inspect
-import types
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -10,8 +10,9 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jaxint8._graph.bodies import all_equations, opened
 from jaxint8._layers import nnx_layer
-from jaxint8._layers.kind import Arrangement, LayerSpec, Params, Path, Unsupported
+from jaxint8._layers.kind import Arrangement, LayerSpec, Params, Path, Unsupported, path_name
 from jaxint8._layers.layer import State, state_keys
 from jaxint8._layers.recurrent.nnx import QuantRNN, is_plain_rnn
 from jaxint8._layers.registry import adapter_for
@@ -22,29 +23,20 @@ from jaxint8._models.host import (
     Saved,
     States,
     Survey,
+    by_name,
     check_layers,
     key_path,
     layer_spec,
+    unshared,
 )
+from jaxint8._models.nnx_classes import convert
+from jaxint8._models.settings import Settings, restore_settings, settings_of, trains
 from jaxint8._numerics.arrays import Array
+from jaxint8._runtime.warning import warn
 
 
 def _modules(model: nnx.Module) -> dict[Path, nnx.Module]:
     return {tuple(map(str, path)): module for path, module in nnx.iter_modules(model)}
-
-
-@functools.cache
-def _quantized_class(original: type, replacement: type) -> type:
-    if issubclass(original, replacement):
-        return original
-    if issubclass(replacement, original):
-        return replacement
-    # A user's subclass comes first, so that it keeps its own methods.
-    return types.new_class(f"Quant{original.__name__}", (original, replacement))
-
-
-def _convert(module: nnx.Module, replacement: type) -> None:
-    object.__setattr__(module, "__class__", _quantized_class(type(module), replacement))
 
 
 def _freeze_layers(model: nnx.Module, specs: Sequence[LayerSpec], states: States) -> None:
@@ -53,11 +45,11 @@ def _freeze_layers(model: nnx.Module, specs: Sequence[LayerSpec], states: States
         module = modules[spec.path]
         adapter = adapter_for(module)
         assert adapter and adapter.replacement
-        _convert(module, adapter.replacement)
+        convert(module, adapter.replacement)
         nnx_layer.freeze(module, spec, states[spec.name])
     for module in modules.values():
         if is_plain_rnn(module) and nnx_layer.frozen_spec(module.cell):  # type: ignore[attr-defined]
-            _convert(module, QuantRNN)
+            convert(module, QuantRNN)
 
 
 def _unstacked(module: Any, params: Params, arrangement: Arrangement | None) -> Params:
@@ -79,8 +71,15 @@ def _array_path(keys: Sequence[Any]) -> Path:
     return key_path([key for key in keys if not isinstance(key, jax.tree_util.GetAttrKey)])
 
 
+def _call(model: nnx.Module, method: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    if method is None or isinstance(method, str):
+        return getattr(model, method or "__call__")(*args, **kwargs)
+    return (method.__func__ if inspect.ismethod(method) else method)(model, *args, **kwargs)
+
+
 class NnxHost:
     api: ClassVar[str] = "nnx"
+    holds_variables: ClassVar[bool] = True
 
     def __init__(self, model: nnx.Module, variables: Any = None) -> None:
         if variables is not None:
@@ -88,7 +87,12 @@ class NnxHost:
         self.model_name = type(model).__name__
         self.graph, self.variables = nnx.split(model)
         self._modules = _modules(model)
-        self.frozen = tuple(filter(None, map(nnx_layer.frozen_spec, self._modules.values())))
+        # A layer may have moved since it was quantized: into a larger model, or under an adapter.
+        self.frozen = tuple(
+            dataclasses.replace(spec, path=path)
+            for path, module in self._modules.items()
+            if (spec := nnx_layer.frozen_spec(module))
+        )
         self.record = self.record_of(model)
 
     @staticmethod
@@ -101,34 +105,71 @@ class NnxHost:
 
     @classmethod
     def restore(cls, model: Any, saved: Saved) -> Any:
-        check_layers(saved.specs, cls(model).survey(None, (), {}))
-        host = cls(cls(model).build(saved.specs, saved.states, saved.record.dumps()))
+        definition = cls(model)
+        check_layers(saved.specs, definition._layers(definition.frozen))
+        host = cls(definition._copy(definition.variables, saved.specs, saved.states))
         arrays, own = saved.variables, host.other_variables()
         for name in sorted(own.keys() | arrays.keys()):
             held, defined = (jnp.shape(t[name]) if name in t else "absent" for t in (arrays, own))
             if held != defined:
                 raise Mismatch(f"'{name}' is {held} in the file and {defined} in the model")
         variables = jax.tree.map_with_path(
-            lambda keys, leaf: jnp.asarray(arrays.get("/".join(_array_path(keys)), leaf)),
+            lambda keys, leaf: jnp.asarray(arrays.get(path_name(_array_path(keys)), leaf)),
             host.variables,
         )
-        return nnx.merge(host.graph, variables)
+        loaded: Any = nnx.merge(host.graph, variables)
+        loaded.int8_report = saved.record.dumps()
+        modules = by_name(_modules(loaded))
+        restore_settings(modules, saved.settings)
+        # A file with no settings cannot say whether its model was in evaluation mode.
+        if not saved.settings and (training := [n for n, own in modules.items() if trains(own)]):
+            warn(f"'{training[0]}' of the loaded model is in training mode. Call eval() on it.")
+        return loaded
 
     def other_variables(self) -> Any:
         frozen = {(*spec.path, key) for spec in self.frozen for key in state_keys(spec.kind)}
-        return {"/".join(at): array for at, array in self.arrays().items() if at not in frozen}
+        return by_name({at: array for at, array in self.arrays().items() if at not in frozen})
+
+    def settings(self) -> Settings:
+        return settings_of(by_name(self._modules))
 
     def float_params(self, spec: LayerSpec) -> Params:
         return nnx_layer.float_params(self._modules[spec.path], spec.kind)
 
     def frozen_state(self, spec: LayerSpec) -> State:
-        return nnx_layer.frozen_state(self._modules[spec.path], spec.kind)
+        return nnx_layer.frozen_state(self._modules[spec.path], spec)
 
     def arrays(self) -> dict[Path, Array]:
         return {_array_path(keys): leaf for keys, leaf in jax.tree.leaves_with_path(self.variables)}
 
     def survey(self, method: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Survey:
-        survey = Survey()
+        survey = self._layers()
+        if suspects := [path for path, module in self._modules.items() if trains(module)]:
+            survey.training = self._really_training(suspects, method, args, kwargs)
+        return survey
+
+    def _really_training(self, suspects: Sequence[Path], *call: Any) -> list[str]:
+        """The call's own arguments can switch training off, so this looks at what it does."""
+        updated: list[Path] = []
+
+        def run(variables: Any) -> None:
+            model = self._copy(variables, (), {})
+            modules = _modules(model)
+
+            def averages(path: Path) -> list[Any]:
+                return jax.tree.leaves(nnx.state(modules[path], nnx.BatchStat))
+
+            before = {path: averages(path) for path in suspects}
+            _call(model, *call)
+            updated.extend(p for p in suspects if any(map(operator.is_not, before[p], averages(p))))
+
+        equations = all_equations(opened(jax.make_jaxpr(run)(self.variables)))
+        if any(equation.primitive.name == "random_bits" for equation in equations):
+            updated += [path for path in suspects if hasattr(self._modules[path], "deterministic")]
+        return list(map(path_name, updated))
+
+    def _layers(self, also: Sequence[LayerSpec] = ()) -> Survey:
+        survey = Survey({spec.path: spec for spec in also})
         normalized = {
             id(inner)
             for module in self._modules.values()
@@ -136,7 +177,7 @@ class NnxHost:
             for inner in _modules(module).values()
         }
         for path, module in self._modules.items():
-            if not (adapter := adapter_for(module)):
+            if not (adapter := adapter_for(module)) or nnx_layer.frozen_spec(module):
                 continue
             try:
                 if id(module) in normalized:
@@ -165,12 +206,13 @@ class NnxHost:
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
     ) -> Any:
-        model = self._copy(variables, specs, states)
-        if method is None or isinstance(method, str):
-            return getattr(model, method or "__call__")(*args, **kwargs)
-        return (method.__func__ if inspect.ismethod(method) else method)(model, *args, **kwargs)
+        return _call(self._copy(variables, specs, states), method, args, kwargs)
+
+    def variables_with(self, specs: Sequence[LayerSpec], states: States) -> Any:
+        return nnx.state(self._copy(self.variables, specs, states))
 
     def build(self, specs: Sequence[LayerSpec], states: States, record: str) -> Any:
-        model = self._copy(self.variables, specs, states)
+        graph, variables = nnx.split(self._copy(self.variables, specs, states))
+        model = nnx.merge(graph, unshared(variables, self.variables))
         model.int8_report = record
         return model

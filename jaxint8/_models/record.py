@@ -37,13 +37,21 @@ class Record:
     float_score: float | None = None
     score: float | None = None
     call: Any = None  # An encoded tree of the method, a batch's shapes and the replaced shapes.
+    # The rest changes no result, and readers of version 1 ignore it.
+    worst_output: str | None = None
+    held_out_rows: int | None = None
+    caveats: tuple[str, ...] = ()
+    unread: tuple[str, ...] | None = None  # The parameters that the call did not use.
+    ran_function: bool = False  # Whether calibration ran a function, which `call` cannot hold.
 
     def dumps(self) -> str:
         return json.dumps(encode_record(self))
 
     @staticmethod
     def loads(text: str) -> "Record":
-        return decode_record(json.loads(text))
+        document = json.loads(text)
+        # A model pickled by version 0.1 holds the record alone.
+        return decode_record(document if "record" in document else {"record": document})
 
 
 _ROW_KEYS = (
@@ -51,6 +59,7 @@ _ROW_KEYS = (
     *("multiply_adds", "product_shape", "reason"),
 )
 _KEYS = ("int8_share", "float_bytes", "bytes", "output_error", "tolerance", "float_score", "score")
+_NOTE_KEYS = ("worst_output", "held_out_rows", "caveats", "unread", "ran_function")
 
 
 def _values(fields: Mapping[str, Any], keys: tuple[str, ...]) -> dict[str, Any]:
@@ -61,10 +70,13 @@ def _values(fields: Mapping[str, Any], keys: tuple[str, ...]) -> dict[str, Any]:
 def encode_record(record: Record) -> dict[str, Any]:
     """The keys of a file's document."""
     rows = [_values(vars(row), _ROW_KEYS) for row in record.layers]
-    return {"record": {"layers": rows, **_values(vars(record), _KEYS), "call": record.call}}
+    return {
+        "record": {"layers": rows, **_values(vars(record), _KEYS), "call": record.call},
+        "notes": _values(vars(record), _NOTE_KEYS),
+    }
 
 
 def decode_record(document: Mapping[str, Any]) -> Record:
-    fields = document["record"]
+    fields, notes = document["record"], _values(document.get("notes", {}), _NOTE_KEYS)
     rows = tuple(Row(**_values(row, _ROW_KEYS)) for row in fields["layers"])
-    return Record(layers=rows, call=fields["call"], **_values(fields, _KEYS))
+    return Record(layers=rows, call=fields["call"], **_values(fields, _KEYS), **notes)

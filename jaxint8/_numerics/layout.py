@@ -17,6 +17,7 @@ PANEL_WIDTHS = (1, 8, 16, 64)
 MOST_DEPTH = 65536  # 255 * 128 * depth must fit int32.
 _MAGIC = 0x3138494A
 _HEADER_BYTES = 256
+_STAMP_AT = 28
 _COLUMN_PADDING = 64
 _GATE_UNITS = 16
 
@@ -124,6 +125,17 @@ def header_matches(packed: Array, layout: Layout) -> Array:
     # From scalars: custom_vmap fails on an array constant inside a mapped cond.
     expected = namespace(packed).stack([np.int32(field) for field in (_MAGIC, *layout)])
     return (packed.ravel()[: 4 * len(expected)].view(np.int32) == expected).all()
+
+
+def stamp_of(packed: Array) -> Array:
+    """One byte of the header, for each slice of a stack. 0 unless `stamped` set it."""
+    return packed[..., _STAMP_AT // packed.shape[-1], _STAMP_AT % packed.shape[-1]]
+
+
+def stamped(packed: np.ndarray, stamp: int) -> np.ndarray:
+    packed = np.array(packed)
+    packed.flat[_STAMP_AT] = stamp
+    return packed
 
 
 def pack_float(kernel: Array, layout: Layout) -> Array:

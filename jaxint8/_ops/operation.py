@@ -5,13 +5,14 @@ the same leading batch axes, and `shared`, a pytree of everything else. Its resu
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
 
 from jaxint8._ops import sharding
-from jaxint8._ops.product import Product, warn_if_foreign
+from jaxint8._ops.product import Product, warn_if_foreign, with_float_weights
 from jaxint8._runtime.backend import active_backend
 
 Products = tuple[Product, ...]
@@ -58,8 +59,25 @@ def _run(operation: Operation, backend: str, axes: int, rows: Any, shared: Produ
 def _reference(
     operation: Operation, axes: int, differentiable: bool, rows: Any, shared: Products
 ) -> Any:
-    return sharding.on_one_batch_axis(
-        lambda rows: operation.reference(rows, shared, differentiable), rows, axes
+    def call(shared: Products) -> Any:
+        return sharding.on_one_batch_axis(
+            lambda rows: operation.reference(rows, shared, differentiable), rows, axes
+        )
+
+    return _by_slice(call, shared)
+
+
+def _by_slice(call: Callable[[Products], Any], shared: Products, done: Products = ()) -> Any:
+    """Branches on each product whose stack has slices that multiply in float."""
+    if not shared:
+        return call(done)
+    product, rest = shared[0], shared[1:]
+    if product.in_float is None:
+        return _by_slice(call, rest, (*done, product))
+    return jax.lax.cond(
+        product.in_float != 0,
+        lambda: _by_slice(call, rest, (*done, with_float_weights(product))),
+        lambda: _by_slice(call, rest, (*done, product)),
     )
 
 
@@ -67,7 +85,9 @@ def _tuned(operation: Operation, backend: str, axes: int, rows: Any, shared: Pro
     """The custom call on a CPU, and the reference on other platforms."""
 
     def local(rows: Any, shared: Products) -> Any:
-        native = functools.partial(operation.native, backend=backend)
+        def native(rows: Any, shared: Products) -> Any:
+            return _by_slice(lambda own: operation.native(rows, own, backend), shared)
+
         reference = functools.partial(_reference, operation, axes, False)
         return jax.lax.platform_dependent(rows, shared, cpu=native, default=reference)
 

@@ -1,5 +1,6 @@
 """One matrix product: its operands, and its arithmetic in `jax.lax`."""
 
+import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -24,6 +25,7 @@ class Product(NamedTuple):
     bias: Array | None = None
     input_range: Array | None = None  # None gives each row its own.
     smoothing: Array | None = None
+    in_float: Array | None = None  # Nonzero in the slices of a stack whose input stays in float.
     source: Array | None = None  # The float kernel that receives the weights' gradient.
 
 
@@ -34,12 +36,16 @@ class Companion(NamedTuple):
     shape: Callable[[int, int], tuple[int, ...]]  # Given K and N.
 
 
-# By the name that variables and files use, in the order that the handlers read them.
+# By the name that variables and files use.
 COMPANIONS = {
     "bias": Companion("bias", lambda depth, columns: (columns,)),
     "range": Companion("input_range", lambda depth, columns: (2,)),
     "smoothing": Companion("smoothing", lambda depth, columns: (2, depth)),
+    "in_float": Companion("in_float", lambda depth, columns: ()),
 }
+_READ_BY_HANDLERS = ("bias", "range", "smoothing")
+# A stamp's bits after those of `_READ_BY_HANDLERS`. The handlers accept no float slice.
+_STAMPED, _FLOAT_SLICE = 8, 16
 
 
 def companions_of(product: Product) -> dict[str, Array]:
@@ -50,6 +56,42 @@ def companions_of(product: Product) -> dict[str, Array]:
 
 def with_companions(weights: Weights, arrays: Mapping[str, Array]) -> Product:
     return Product(weights, **{own.field: arrays.get(name) for name, own in COMPANIONS.items()})
+
+
+def _stamp(product: Product) -> int:
+    own = companions_of(product)
+    return _STAMPED + sum(1 << bit for bit, name in enumerate(_READ_BY_HANDLERS) if name in own)
+
+
+def stamped(product: Product) -> Product:
+    """Notes in the weights which companions they were made for. It takes one slice.
+
+    Restoring a checkpoint into other variables can drop an array, or leave a stale one.
+    """
+    if not is_int8(product.weights):
+        return product
+    stamp = _stamp(product) + (_FLOAT_SLICE if product.in_float else 0)
+    packed = layouts.stamped(product.weights.packed, stamp)
+    return product._replace(weights=dataclasses.replace(product.weights, packed=packed))
+
+
+def has_its_companions(product: Product, packed: Array) -> Array:
+    """`packed` is that of its weights, as a NumPy or a traced array."""
+    found = layouts.stamp_of(packed)
+    if product.in_float is not None:
+        found = found & ~_FLOAT_SLICE
+    return ((found == 0) | (found == _stamp(product))).all()
+
+
+def with_float_weights(product: Product) -> Product:
+    """The same INT8 values, multiplied in float by an input that is not quantized."""
+    matrix, bias = to_matrix(product.weights), product.bias
+    if product.smoothing is not None:
+        matrix = matrix * product.smoothing[1][:, None]
+        bias = (0 if bias is None else bias) - product.smoothing[0] @ matrix
+    layout = layout_of(product.weights)
+    packed = layouts.pack_float(matrix, layout)
+    return Product(dataclasses.replace(product.weights, packed=packed), bias)
 
 
 class Rows(NamedTuple):
@@ -94,7 +136,7 @@ def native_operands(product: Product) -> list[Array | None]:
     weights = product.weights
     if _is_foreign(weights):
         weights = pack(*unpack(weights), gates=weights.gates)
-    return [weights.packed, *map(companions_of(product).get, COMPANIONS)]
+    return [weights.packed, *map(companions_of(product).get, _READ_BY_HANDLERS)]
 
 
 def warn_if_foreign(product: Product) -> None:
@@ -137,7 +179,8 @@ def reference_product(rows: Rows, product: Product, differentiable: bool) -> Arr
     layout = layout_of(weights)
     scales = layouts.scales_and_sums(weights.packed, layout)[0]
     # Weights restored into the wrong layer show as NaN. The handlers raise an error instead.
-    scales = jnp.where(layouts.header_matches(weights.packed, layout), scales, np.nan)
+    fits = layouts.header_matches(weights.packed, layout)
+    scales = jnp.where(fits & has_its_companions(product, weights.packed), scales, np.nan)
     sums = integer_product(codes.values, codes.zero_point, weights)
     y = sums.astype(np.float32) * scales[None] * codes.scale
 

@@ -1,94 +1,128 @@
-"""The account of a quantization that travels with the model, as plain data."""
+"""Writes the account of a quantization."""
 
+import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 
 from jaxint8._calibration.findings import Findings, input_names
 from jaxint8._files import trees
+from jaxint8._guard.judge import Judge
 from jaxint8._layers.kind import LayerSpec, Path, path_name
-from jaxint8._models.host import Host, States, abstract
-from jaxint8._rounding.plan import ProductPlan, int8_multiply_adds
+from jaxint8._models.host import Host, States, Survey, abstract, size_of
+from jaxint8._models.parts import frozen_rows
+from jaxint8._models.record import Record, Row
+from jaxint8._rounding.plan import ProductPlan
+from jaxint8._running.runner import Candidate
 
 _UNKNOWN = "not a supported layer, or calibration did not run it"
+_ON_THE_FLY = ", so it keeps its float weights and quantizes them on every call"
 
 
-def size_of(tree: Any) -> int:
-    return sum(getattr(leaf, "nbytes", 0) for leaf in jax.tree.leaves(tree))
-
-
-def _owner(path: Path, layers: Any) -> Path | None:
+def _owner(path: Path, layers: Container[Path]) -> Path | None:
     return next((path[:depth] for depth in range(len(path)) if path[:depth] in layers), None)
 
 
-def float_leftovers(
-    host: Host, planned: set[Path], refused: Mapping[Path, tuple[str, str]]
-) -> dict[Path, dict[str, Any]]:
+def leftovers(host: Host, survey: Survey) -> dict[Path, Row]:
     """A row for each layer that was refused, and for each other matrix of weights."""
-    rows: dict[Path, dict[str, Any]] = {}
+    rows: dict[Path, Row] = {}
+    accounted = {*survey.layers, *(spec.path for spec in host.frozen)}
     for path, array in host.arrays().items():
-        owner = _owner(path, refused)
+        owner = _owner(path, survey.refused)
         is_matrix = jnp.ndim(array) > 1 and jnp.issubdtype(array.dtype, jnp.floating)
-        if _owner(path, planned) is None and (owner is not None or is_matrix):
-            kind, reason = ("other", _UNKNOWN) if owner is None else refused[owner]
-            key = path if owner is None else owner
-            blank = {"name": path_name(key), "kind": kind, "mode": "float", "reason": reason}
-            row = rows.setdefault(key, blank | {"bytes": 0})
-            row["bytes"] += size_of(array)
+        if _owner(path, accounted) is None and (owner is not None or is_matrix):
+            kind, reason = ("other", _UNKNOWN) if owner is None else survey.refused[owner]
+            key, in_int8 = path if owner is None else owner, owner in survey.on_the_fly
+            rows[key] = Row(
+                name=path_name(key),
+                kind=kind,
+                mode="dynamic" if in_int8 else "float",
+                bytes=size_of(array) + (rows[key].bytes if key in rows else 0),
+                reason=reason + _ON_THE_FLY * in_int8,
+            )
     return rows
 
 
-def _product_row(plan: ProductPlan, found: Findings, replaced: bool) -> dict[str, Any]:
-    spec, form = plan.spec, plan.form
-    ranges = [found.ranges[name] for name in input_names(spec, plan.index)]
-    depth, columns = spec.shapes[plan.index]
+def _product_row(plan: ProductPlan, found: Findings, states: States) -> Row:
+    spec, form, number = plan.spec, plan.form, plan.site.number
+    depth, columns = spec.shapes[number]
     rows, steps = found.workload.call_shapes[spec.name]
-    float_bytes = math.prod(spec.stack) * depth * columns * jnp.dtype(spec.dtype).itemsize
-    return {
-        "name": spec.name,
-        "input": spec.kind.inputs[plan.index],
-        "kind": spec.kind.name,
-        "mode": form.mode,
-        "range": (min(r[0] for r in ranges), max(r[1] for r in ranges))
-        if form.mode == "static"
-        else None,
-        "remedies": form.remedies,
-        "error": None if form.mode == "float" else form.error,
-        "bytes": size_of(form.product) if replaced else float_bytes,
-        "multiply_adds": plan.multiply_adds // found.workload.batches,
+    size, bounds = math.prod(spec.stack) * depth * columns * jnp.dtype(spec.dtype).itemsize, None
+    if spec.name in states:
+        own = f"{spec.kind.inputs[number]}_"
+        size = size_of([array for key, array in states[spec.name].items() if key.startswith(own)])
+    if form.mode == "static":
+        lows, highs = zip(*(found.ranges[name] for name in input_names(spec, number)), strict=True)
+        bounds = min(lows), max(highs)
+    return Row(
+        name=spec.name,
+        input=spec.kind.inputs[number],
+        kind=spec.kind.name,
+        mode=form.mode,
+        range=bounds,
+        remedies=form.remedies,
+        error=None if form.mode == "float" else form.error(but=plan.float_slices),
+        bytes=size,
+        multiply_adds=plan.multiply_adds // found.workload.batches,
         # Only the first product takes many steps at once.
-        "product_shape": (rows * (1 if plan.index else steps), depth, columns),
-        "reason": plan.reason,
-    }
+        product_shape=(rows * (1 if number else steps), depth, columns),
+        reason=plan.reason,
+    )
+
+
+def _replayable_call(host: Host, specs: Sequence[LayerSpec], found: Findings) -> Any:
+    """The shapes of a call and of the replaced parameters, which `load` checks a model against."""
+    parameters = {spec.name: abstract(host.float_params(spec)) for spec in specs}
+    try:
+        return trees.encode((found.method, tuple(found.first_shapes), parameters), "", {})
+    except TypeError:
+        return None
 
 
 def build(
     host: Host,
+    survey: Survey,
     found: Findings,
     plans: Sequence[ProductPlan],
-    leftovers: Mapping[Path, dict[str, Any]],
     specs: Sequence[LayerSpec],
     states: States,
-) -> dict[str, Any]:
-    total = found.workload.other_multiply_adds + sum(plan.multiply_adds for plan in plans)
-    float_bytes = size_of(host.variables)
-    replaced = size_of([host.float_params(spec) for spec in specs])
-    products = [_product_row(plan, found, plan.spec in specs) for plan in plans]
-    return {
-        "layers": [*products, *leftovers.values()],
-        "int8_share": int8_multiply_adds(plans) / total,
-        "float_bytes": float_bytes,
-        "bytes": float_bytes - replaced + size_of(states),
-    }
+) -> Record:
+    """All but what the judge says."""
+    workload = found.workload
+    earlier = [
+        row
+        for spec in host.frozen
+        for row in frozen_rows(host, spec, workload.rows.get(spec.name, 0) // workload.batches)
+    ]
+    total = workload.other_multiply_adds + sum(plan.multiply_adds for plan in plans)
+    in_int8 = sum(plan.int8_multiply_adds for plan in plans)
+    for row in earlier:
+        work = (row.multiply_adds or 0) * workload.batches
+        total, in_int8 = total + work, in_int8 + work * (row.mode != "float")
+    products = [_product_row(plan, found, states) for plan in plans]
+    return Record(
+        layers=(*earlier, *products, *leftovers(host, survey).values()),
+        int8_share=in_int8 / max(total, 1),
+        float_bytes=size_of(host.variables),
+        bytes=size_of(host.variables_with(specs, states)),
+        output_error=math.nan,
+        call=_replayable_call(host, specs, found),
+        unread=survey.unread,
+        ran_function=callable(found.method),
+    )
 
 
-def replayable_call(host: Host, specs: Sequence[LayerSpec], found: Findings, method: Any) -> Any:
-    """The shapes of a call and of the replaced parameters, which `load` checks a model against."""
-    parameters = {spec.name: abstract(host.float_params(spec)) for spec in specs}
-    try:
-        return trees.encode((method, tuple(found.first_shapes), parameters), "", {})
-    except TypeError:
-        return None
+def with_verdict(record: Record, judge: Judge, model: Candidate, caveats: Sequence[str]) -> Record:
+    error, score = judge.error(model), judge.score(model)
+    return dataclasses.replace(
+        record,
+        output_error=error.value,
+        worst_output=error.output,
+        held_out_rows=judge.held_out_rows,
+        tolerance=None if score is not None or judge.limit is None else float(judge.limit),
+        float_score=judge.float_score,
+        score=score,
+        caveats=tuple(caveats),
+    )

@@ -8,18 +8,22 @@ from typing import Any
 import jax
 from flax import nnx
 
-from jaxint8._calibration.calibrate import float_host
+from jaxint8._calibration.calibrate import float_host, method_name, warn_if_training
 from jaxint8._files import trees
-from jaxint8._guard.output_error import Outputs, mean_cosine, output_error, summarise
+from jaxint8._guard.output_error import Outputs, mean_cosine, summarise, worst_error
+from jaxint8._models.host import size_of
 from jaxint8._models.hosts import host_of, record_of
-from jaxint8._quantize.account import size_of
+from jaxint8._reports.clipping import Clipping
 from jaxint8._reports.profile import LayerProfile, profile_layers
-from jaxint8._reports.report import size_summary
+from jaxint8._reports.report import error_summary, size_summary
 from jaxint8._reports.timing import time_calls
-from jaxint8._running.batches import Batch, misfit, read_batches
-from jaxint8._running.probe import Probing, float_reference
+from jaxint8._running.batches import Batch, read_batches
+from jaxint8._running.misfit import misfit
+from jaxint8._running.probe import Probing, fitting, float_reference, survey_model
 from jaxint8._running.progress import track
 from jaxint8._running.runner import Candidate, Runner
+from jaxint8._runtime.modes import in_default_modes
+from jaxint8._runtime.warning import warn
 from jaxint8._table import Table, Tabular
 
 _MOST_KEPT_BYTES = 64 << 20
@@ -37,6 +41,8 @@ class Comparison(Tabular):
     float_seconds: float
     seconds: float
     layers: tuple[LayerProfile, ...]
+    worst_output: str | None
+    clipped: dict[str, float]
 
     @property
     def speedup(self) -> float:
@@ -59,9 +65,14 @@ class Comparison(Tabular):
             ]
             for layer in self.layers
         ]
+        if self.clipped:
+            header.append("clipped")
+            for row, layer in zip(rows, self.layers, strict=True):
+                own = [s for key, s in self.clipped.items() if key.rpartition(":")[0] == layer.name]
+                row.append(", ".join(f"{100 * share:.2g}%" for share in own))
         cosine = "" if self.cosine is None else f", cosine {self.cosine:.5f}"
         summary = [
-            f"Output error: {self.output_error:.4f}{cosine}",
+            f"{error_summary(self.output_error, self.worst_output)}{cosine}",
             size_summary(self.float_bytes, self.bytes),
             f"Latency: {self.float_seconds * 1e3:.3f} ms to {self.seconds * 1e3:.3f} ms "
             f"({self.speedup:.2f}x)",
@@ -69,6 +80,7 @@ class Comparison(Tabular):
         return Table(header, rows, header[1:], summary)
 
 
+@in_default_modes
 def compare(
     *models: Any,
     data: Any,
@@ -89,13 +101,22 @@ def compare(
             "compare takes (model, variables, qmodel, qvariables) for linen, and (model, qmodel) "
             "for NNX."
         )
-    call = record_of(models[2]).call
-    if method is None and call:
-        method = trees.decode(call, {})[0]
+    record = record_of(models[2])
+    unknown_method = method is None and record.ran_function
+    if method is None and record.call:
+        method = trees.decode(record.call, {})[0]
     original, quantized = float_host(*models[:2]), host_of(*models[2:])
-    batches = read_batches(data, max_batches)
+    method = method_name(models[0], method)
+    batches = read_batches(data, max_batches, fitting(original, method))
     first = next(batches)
-    probing = Probing(original, method, first)
+    probing = Probing(original, method, survey_model(original, method, first), first)
+    warn_if_training(probing.survey)
+    calls, frozen = probing.run(0, first).calls, {spec.name for spec in quantized.frozen}
+    if frozen and not record.call and frozen.isdisjoint(call.spec.name for call in calls):
+        raise ValueError("This call runs no quantized layer. Pass the method that was calibrated.")
+    if unknown_method:
+        warn("The model was calibrated with a function, and this is its plain call. Pass method.")
+    clipping = Clipping(quantized)
     runs = (
         float_reference(original, probing.survey, method),
         Candidate(Runner(quantized, (), method), {}),
@@ -104,6 +125,8 @@ def compare(
     kept: list[tuple[Outputs, Outputs]] = []
     stride = 1  # Doubles whenever the outputs outgrow their budget.
     for index, batch in enumerate(track(itertools.chain([first], batches), "Comparing", progress)):
+        if clipping.has_ranges:
+            clipping.count(probing.run(index, batch).calls)
         if index % stride == 0:
             try:
                 kept.append((summarise(runs[0](batch)), summarise(runs[1](batch))))
@@ -115,12 +138,15 @@ def compare(
 
     on_device: Batch = first.with_arrays(jax.device_put(first.arrays()))
     totals = time_calls([run.prepared(on_device) for run in runs], _SECONDS_FOR_THE_MODELS)
+    worst = worst_error(expected, actual)
     return Comparison(
-        output_error(expected, actual),
+        worst.value,
         mean_cosine(expected, actual),
         size_of(original.variables),
         size_of(quantized.variables),
         totals[0],
         totals[1],
-        profile_layers(probing.run(0, first)[0], quantized, totals),
+        profile_layers(calls, quantized, totals),
+        worst.output,
+        clipping.shares(),
     )

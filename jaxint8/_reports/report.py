@@ -39,6 +39,9 @@ class Report(Tabular):
     tolerance: float | None
     float_score: float | None
     score: float | None
+    worst_output: str | None
+    held_out_rows: int | None
+    caveats: tuple[str, ...]
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data, as JSON would hold it."""
@@ -60,15 +63,21 @@ class Report(Tabular):
             for layer in self.layers
         ]
         limit = "" if self.tolerance is None else f" (tolerance {self.tolerance:g})"
+        rows_held_out = f", with {self.held_out_rows:,} rows held out" if self.held_out_rows else ""
         summary = [
             f"Multiply-adds in INT8: {self.int8_share:.1%}",
             size_summary(self.float_bytes, self.bytes),
-            f"Output error on the calibration sample: {self.output_error:.4f}{limit}",
+            f"{error_summary(self.output_error, self.worst_output)}{limit}{rows_held_out}",
         ]
         if self.score is not None:
             summary.append(f"Metric: {self.float_score:.6g} in float, {self.score:.6g} quantized")
         header = ["layer", "kind", "mode", "range", "error", "size", "kernel", "notes"]
-        return Table(header, rows, ["error", "size"], summary)
+        return Table(header, rows, ["error", "size"], [*summary, *self.caveats])
+
+
+def error_summary(error: float, worst_output: str | None) -> str:
+    where = "" if worst_output in (None, "output") else f" in {worst_output}"
+    return f"Output error: {error:.4f}{where}"
 
 
 def size_summary(float_bytes: int, int8_bytes: int) -> str:
@@ -89,4 +98,6 @@ def _layer(row: Row) -> LayerReport:
 def report(model: Any) -> Report:
     """What was quantized, what stayed in float and why, and how far the outputs moved."""
     record = record_of(model)
-    return Report(**_shown(record, Report) | {"layers": tuple(map(_layer, record.layers))})
+    fields = _shown(record, Report)
+    fields["layers"] = tuple(map(_layer, record.layers))
+    return Report(**fields)

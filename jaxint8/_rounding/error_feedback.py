@@ -10,6 +10,8 @@ import numpy as np
 from jaxint8._numerics.headroom import GROUP
 
 _LEAST_SHRINKAGE = 0.02
+# An input that was quiet may not be later, so it takes on little of the loud ones' errors.
+_DAMPING = 0.01
 _REFINEMENTS = 2
 _RUN = 32  # Inputs that receive the others' errors in one matrix product.
 
@@ -17,8 +19,8 @@ _RUN = 32  # Inputs that receive the others' errors in one matrix product.
 def _feedbacks(moments: np.ndarray, rows: int) -> list[np.ndarray]:
     """For each sweep, a matrix whose `[k, j]` is how much of input j's error goes to input k."""
     size = len(moments)
-    spread = np.sqrt(np.maximum(np.diag(moments), 0))
-    spread = np.maximum(spread, 0.01 * np.median(spread) + 1e-30)
+    energies = np.maximum(np.diag(moments), 0)
+    spread = np.sqrt(energies + _DAMPING * np.median(energies) + 1e-60)
     correlations = moments / np.outer(spread, spread)
     np.fill_diagonal(correlations, 0)
     # Shrunk by the share that sampling noise explains, so independent inputs get no feedback.

@@ -2,136 +2,91 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+import math
+from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from jaxint8._calibration.findings import Findings, input_names
 from jaxint8._layers import stacks
 from jaxint8._layers.kind import LayerSpec, Matrix
 from jaxint8._ops.product import Product
-from jaxint8._rounding.remedies import (
-    FEWEST_ROWS,
-    Choice,
-    best_choices,
-    build_product,
-    no_smoothing,
-)
-from jaxint8._rounding.rules import Rule
+from jaxint8._ops.weights import quantize_weights
 from jaxint8._running.probe import float_product
 
-# A static range may have this many times the error of a range for each row.
-_ABOUT_AS_ACCURATE = 1.2
-# With fewer inputs or outputs, quantizing or padding costs more than the product saves.
-_SMALLEST_SIDE = 8
 
-
-class Options(NamedTuple):
-    activations: str
-    remedies: bool
-    guarded: bool
-
-
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class Form:
+    """`cost` is the time that it adds to its product, against that of moving it to float."""
+
     mode: str  # "static", "dynamic" or "float"
+    cost: float
     build: Callable[[], Product]
-    error: float = 0.0
+    errors: Sequence[float] = (0.0,)  # Of the product's own outputs, in each slice.
     remedies: tuple[str, ...] = ()
+
+    def error(self, but: Collection[int] = ()) -> float:
+        return float(np.sqrt(np.mean(np.square(np.delete(self.errors, list(but))))))
 
     @functools.cached_property
     def product(self) -> Product:
         return self.build()
 
 
-@dataclasses.dataclass
-class ProductPlan:
-    """`forms` ends in float. `chosen` indexes it, and `reason` explains any exception."""
+class Site(NamedTuple):
+    """One product of a layer, with its float matrix in each slice of the stack."""
 
     spec: LayerSpec
-    index: int
+    number: int
+    matrices: Sequence[Matrix]
+
+    def float_form(self) -> Form:
+        return Form("float", 1.0, lambda: float_product(self.spec, self.matrices))
+
+
+@dataclasses.dataclass(eq=False)
+class ProductPlan:
+    """`forms` ends in float. `chosen` indexes it, and `reason` explains any exception.
+
+    `float_slices` are the slices of a stack that multiply in float, though the others do not.
+    """
+
+    site: Site
     multiply_adds: int
     forms: list[Form]
     chosen: int = 0
     reason: str | None = None
     skipped: bool = False
+    float_slices: Collection[int] = ()
+
+    @property
+    def spec(self) -> LayerSpec:
+        return self.site.spec
 
     @property
     def form(self) -> Form:
         return self.forms[self.chosen]
 
+    @property
+    def product(self) -> Product:
+        return self.mixed(self.float_slices) if self.float_slices else self.form.product
 
-def _uniform(products: Sequence[Product], shape: tuple[int, int]) -> list[Product]:
-    """Gives every slice of a stack the arrays that any of them has."""
-    depth, columns = shape
-    neutral: dict[str, Any] = {
-        "bias": np.zeros(columns, np.float32),
-        "smoothing": no_smoothing(depth),
-    }
-    used = {n: v for n, v in neutral.items() if any(getattr(p, n) is not None for p in products)}
-    return [
-        p._replace(**{n: v for n, v in used.items() if getattr(p, n) is None}) for p in products
-    ]
+    @property
+    def int8_multiply_adds(self) -> int:
+        if self.form.mode == "float":
+            return 0
+        slices = math.prod(self.spec.stack)
+        return self.multiply_adds * (slices - len(self.float_slices)) // slices
 
+    def mixed(self, float_slices: Collection[int]) -> Product:
+        """The safest INT8 form, with float inputs in some slices.
 
-def _root_mean_square(values: Sequence[float]) -> float:
-    return float(np.sqrt(np.mean(np.square(values))))
-
-
-def plan_product(
-    spec: LayerSpec,
-    index: int,
-    matrices: Sequence[Matrix],
-    found: Findings,
-    options: Options,
-    rule: Rule | None,
-) -> ProductPlan:
-    depth, columns = shape = spec.shapes[index]
-    work = found.workload.rows[spec.name] * depth * columns
-    in_float = Form("float", lambda: float_product(spec, matrices))
-    if rule and rule.skip:
-        reason = f"skipped by the rule {rule.pattern!r}"
-        return ProductPlan(spec, index, work, [in_float], reason=reason, skipped=True)
-    if options.guarded and min(shape) < _SMALLEST_SIDE:
-        reason = f"{depth} x {columns} is too small to gain speed"
-        return ProductPlan(spec, index, work, [in_float], reason=reason)
-
-    activations = (rule and rule.activations) or options.activations
-    remedies = options.remedies if rule is None or rule.remedies is None else rule.remedies
-    names = input_names(spec, index)
-    statistics = [found.statistics[name] for name in names]
-    by_slice = [
-        best_choices(spec.kind, matrix.kernel, seen, found.ranges[name], remedies)
-        for matrix, seen, name in zip(matrices, statistics, names, strict=True)
-    ]
-
-    def form(mode: str) -> Form:
-        choices: list[Choice] = [best[mode] for best in by_slice]
-
-        def build() -> Product:
-            build_one = functools.partial(build_product, spec.kind)
-            products = list(map(build_one, matrices, statistics, choices))
-            return stacks.stacked(_uniform(products, shape), spec.stack)
-
-        used = {
-            "smoothing": any(choice.smoothing is not None for choice in choices),
-            "error feedback": any(choice.feeds_back for choice in choices),
-            "bias correction": any(choice.corrects_bias for choice in choices),
-        }
-        error = _root_mean_square([choice.error for choice in choices])
-        return Form(mode, build, error, tuple(name for name in used if used[name]))
-
-    if activations == "auto":
-        static, dynamic = (
-            _root_mean_square([best[mode].score for best in by_slice])
-            for mode in ("static", "dynamic")
-        )
-        trusted = all(s.count >= FEWEST_ROWS and (s.lows < s.highs).any() for s in statistics)
-        activations = "static" if trusted and static <= _ABOUT_AS_ACCURATE * dynamic else "dynamic"
-    modes = ("static", "dynamic") if activations == "static" else ("dynamic",)
-    return ProductPlan(spec, index, work, [*map(form, modes), in_float])
-
-
-def int8_multiply_adds(plans: Sequence[ProductPlan]) -> int:
-    return sum(plan.multiply_adds for plan in plans if plan.form.mode != "float")
+        A scan copies each slice of every array, so float weights would slow all the slices. These
+        keep INT8 weights, rounded plainly, as remedies are for inputs that are quantized.
+        """
+        by_slice = stacks.slices(self.forms[-2].product, self.spec.stack)
+        for at in float_slices:
+            kernel, bias = self.site.matrices[at]
+            weights = quantize_weights(kernel, gates=self.spec.kind.gates)
+            by_slice[at] = Product(weights, bias, in_float=np.float32(1))
+        return stacks.stacked_product(by_slice, self.spec.stack)

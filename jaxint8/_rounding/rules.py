@@ -40,7 +40,7 @@ class Rule:
             check_activations(self.activations)
 
 
-def _matches(rule: Rule, path: Path, input_name: str | None) -> bool:
+def matches(rule: Rule, path: Path, input_name: str | None) -> bool:
     names = [path_name(path), *("/".join(path[:depth]) for depth in range(1, len(path)))]
     if input_name and rule.pattern.endswith(f":{input_name}"):
         names = [f"{name}:{input_name}" for name in names]
@@ -48,7 +48,7 @@ def _matches(rule: Rule, path: Path, input_name: str | None) -> bool:
 
 
 def rule_for(rules: Sequence[Rule], path: Path, input_name: str) -> Rule | None:
-    return next((rule for rule in rules if _matches(rule, path, input_name)), None)
+    return next((rule for rule in rules if matches(rule, path, input_name)), None)
 
 
 def as_rules(rules: Any) -> list[Rule]:
@@ -60,7 +60,7 @@ def as_rules(rules: Any) -> list[Rule]:
 
 def check_all_match(rules: Sequence[Rule], targets: Sequence[tuple[Path, str | None]]) -> None:
     for rule in rules:
-        if not any(_matches(rule, *target) for target in targets):
+        if not any(matches(rule, *target) for target in targets):
             paths = ", ".join(dict.fromkeys(path_name(path) for path, _ in targets))
             raise ValueError(
                 f"The rule {rule.pattern!r} matches no layer. The layers are: {paths}."

@@ -1,13 +1,18 @@
 """Batches of any accepted form, as the arguments of a call."""
 
+import contextlib
+import copy
+import hashlib
 import itertools
-import zlib
-from collections.abc import Iterable, Iterator, Mapping
+import pickle
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+_PLAIN = (bool, int, float, complex, str, bytes)
 
 
 def is_array(leaf: Any) -> bool:
@@ -18,17 +23,53 @@ def _is_torch(leaf: Any) -> bool:
     return hasattr(leaf, "detach") and hasattr(leaf, "numpy")
 
 
+def is_number(leaf: Any) -> bool:
+    return type(leaf) in (int, float)
+
+
 def _as_leaf(leaf: Any) -> Any:
+    """A copy, since a loader may refill its buffer and a user may donate theirs."""
     if _is_torch(leaf):
         leaf = leaf.detach().cpu()
         if str(leaf.dtype) == "torch.bfloat16":
             return leaf.float().numpy().astype(jnp.bfloat16)
         leaf = leaf.numpy()
-    if isinstance(leaf, jax.Array) or not hasattr(leaf, "__array__"):
-        return leaf
-    # A copy, since a loader may refill its buffer.
-    array = np.asarray(leaf)
-    return array.astype(jax.dtypes.canonicalize_dtype(array.dtype))
+    if isinstance(leaf, jax.Array):
+        return jnp.array(leaf)
+    if hasattr(leaf, "__array__"):
+        array = np.asarray(leaf)
+        if array.dtype.kind in "OUSMm":
+            raise TypeError(f"A batch holds an array of {array.dtype}. JAX takes only numbers.")
+        return array.astype(jax.dtypes.canonicalize_dtype(array.dtype))
+    # An object that JAX cannot look into may hold arrays too.
+    with contextlib.suppress(Exception):
+        return copy.deepcopy(leaf) if _contents(leaf) is not None else leaf
+    return leaf
+
+
+def _contents(leaf: Any) -> bytes | None:
+    try:
+        return hashlib.blake2b(pickle.dumps(leaf)).digest()
+    except Exception:
+        return None
+
+
+class _Identity:
+    """Keeps its object alive, so that no other takes its address."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __hash__(self) -> int:
+        return 0
+
+    def __eq__(self, other: object) -> bool:
+        # An object that cannot be copied may have changed since, but a function is taken on trust.
+        return isinstance(other, _Identity) and other.value is self.value and callable(self.value)
+
+
+def _static_key(leaf: Any) -> Any:
+    return repr(leaf) if type(leaf) in _PLAIN else _contents(leaf) or _Identity(leaf)
 
 
 class Batch(NamedTuple):
@@ -51,16 +92,45 @@ class Batch(NamedTuple):
     def abstract(self) -> "Batch":
         return self.with_arrays(jax.ShapeDtypeStruct(a.shape, a.dtype) for a in self.arrays())
 
+    def shapes(self) -> Any:
+        """Equal for batches that differ only in their values."""
+        leaves, structure = jax.tree.flatten(self)
+        return structure, *((x.shape, x.dtype) if is_array(x) else type(x) for x in leaves)
+
     def signature(self) -> Any:
         """Equal for batches that can share a compiled program."""
-        leaves, structure = jax.tree.flatten(self)
-        return structure, *((x.shape, x.dtype) if is_array(x) else repr(x) for x in leaves)
+        return self.shapes(), *(
+            getattr(x, "weak_type", False) if is_array(x) else _static_key(x)
+            for x in jax.tree.leaves(self)
+        )
+
+    def examples(self, axis: int = 0) -> int:
+        """The length of the axis in the first array that has it."""
+        return next((a.shape[axis] for a in self.arrays() if a.ndim > axis), 1)
+
+    def cut(self, pieces: int, axis: int) -> list["Batch"]:
+        """Deals out the examples of every array that has as many as the first."""
+        size = self.examples(axis)
+
+        def share(array: Any, first: int) -> Any:
+            if array.shape[axis : axis + 1] != (size,):
+                return array
+            return array.take(np.arange(first, size, pieces), axis)
+
+        return [self.with_arrays(share(a, i) for a in self.arrays()) for i in range(pieces)]
 
     def numeric_arrays(self) -> list[np.ndarray]:
         return [np.asarray(a) for a in self.arrays() if jnp.issubdtype(a.dtype, jnp.number)]
 
-    def fingerprint(self) -> int:
-        return fingerprint(*self.numeric_arrays())
+    def fingerprint(self) -> bytes:
+        """Of the contents, so that sampling does not depend on the order of the batches."""
+        digest = hashlib.blake2b()
+        for leaf in jax.tree.leaves(self):
+            if not is_array(leaf):
+                digest.update(repr(_static_key(leaf)).encode())
+            elif not jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+                digest.update(repr(leaf.shape).encode() + np.asarray(leaf).tobytes())
+        return digest.digest()
 
     def describe(self) -> str:
         def show(value: Any) -> str:
@@ -73,19 +143,21 @@ class Batch(NamedTuple):
         return ", ".join([*map(show, self.args[:8]), *keywords])
 
 
-def fingerprint(*arrays: np.ndarray) -> int:
-    """A seed made of contents, so that sampling does not depend on the order of the batches."""
-    thinned = (a.ravel()[:: max(a.size // 4096, 1) | 1] for a in arrays)
-    return zlib.crc32(b"".join(a.tobytes() for a in thinned))
+def _is_one_batch(data: Any) -> bool:
+    if is_array(data) or _is_torch(data) or isinstance(data, Mapping) or hasattr(data, "_fields"):
+        return True
+    return not isinstance(data, Iterable) and any(map(is_array, jax.tree.leaves(data)))
 
 
-def read_batches(data: Any, max_batches: int | None) -> Iterator[Batch]:
+def read_batches(
+    data: Any, max_batches: int | None, fits: Callable[[Batch], bool]
+) -> Iterator[Batch]:
     """Reads `data` once, and no further than `max_batches`."""
     if max_batches is not None and (
         not isinstance(max_batches, int | np.integer) or max_batches < 1
     ):
         raise ValueError(f"max_batches must be a positive integer or None, but is {max_batches!r}.")
-    if is_array(data) or _is_torch(data) or isinstance(data, Mapping):
+    if _is_one_batch(data):
         data = [data]
     try:
         batches = iter(None if isinstance(data, str | bytes) else data)  # type: ignore[arg-type]
@@ -94,19 +166,17 @@ def read_batches(data: Any, max_batches: int | None) -> Iterator[Batch]:
             f"data must be an array or an iterable of batches, but is {type(data).__name__}."
         ) from None
     empty = True
+    whole: dict[type, bool] = {}  # A named tuple is one argument, if the model takes it so.
     for batch in itertools.islice(batches, max_batches):
         empty = False
         if isinstance(batch, Mapping):
             yield Batch.of((), batch)
-        else:
-            yield Batch.of(batch if isinstance(batch, tuple | list) else (batch,), {})
+            continue
+        spread = isinstance(batch, tuple | list)
+        if spread and hasattr(batch, "_fields"):
+            if type(batch) not in whole:
+                whole[type(batch)] = not fits(Batch.of(batch, {})) and fits(Batch.of([batch], {}))
+            spread = not whole[type(batch)]
+        yield Batch.of(batch if spread else (batch,), {})
     if empty:
         raise ValueError("data has no batches. Pass at least one, and a generator that is unused.")
-
-
-def misfit(index: int, batch: Batch, error: Exception) -> ValueError:
-    return ValueError(
-        f"The batch at index {index} ({batch.describe()}) does not fit the model's call: "
-        f"{type(error).__name__}: {error}\nA batch is an array, a tuple or list of positional "
-        "arguments, or a dict of keyword arguments. Leave labels out."
-    )

@@ -6,16 +6,18 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxint8._layers import stacks
 from jaxint8._layers.kind import LayerSpec, Matrix
-from jaxint8._layers.layer import HOOK, Seen, to_state
-from jaxint8._models.host import Host, States, Survey
+from jaxint8._layers.layer import HOOK, Seen, checked_products, to_state
+from jaxint8._models.host import Host, States, Survey, by_name
 from jaxint8._ops.operation import Products
 from jaxint8._ops.product import Product
 from jaxint8._ops.weights import float_weights
-from jaxint8._running.batches import Batch, misfit
+from jaxint8._running.batches import Batch
+from jaxint8._running.misfit import misfit
 from jaxint8._running.runner import Candidate, Runner
 
 
@@ -27,9 +29,15 @@ class Call(NamedTuple):
     inputs: tuple[np.ndarray, ...]  # For each product, the rows that count.
 
 
+class Probed(NamedTuple):
+    calls: list[Call]  # In the model's order.
+    other_multiply_adds: int  # Outside those layers.
+    outputs: Any
+
+
 def float_product(spec: LayerSpec, matrices: Sequence[Matrix]) -> Product:
-    gates = spec.kind.gates
-    return stacks.stacked([Product(float_weights(k, gates), b) for k, b in matrices], spec.stack)
+    by_slice = [Product(float_weights(kernel, spec.kind.gates), bias) for kernel, bias in matrices]
+    return stacks.stacked_product(by_slice, spec.stack)
 
 
 def float_products(host: Host, spec: LayerSpec) -> Products:
@@ -67,13 +75,41 @@ class _Probe:
         if seen:
             inputs, rows, steps = seen(result)
             self.log.order.setdefault(self.spec, len(self.log.order))
-            receive = functools.partial(self.log.receive, self.spec, rows, steps)
+            operands = jax.lax.stop_gradient((self.position, inputs))
+            done = self._sender(rows, steps)(*operands)
             if self.log.pure:  # It runs only if something depends on it.
-                operands = jax.lax.stop_gradient((self.position, inputs))
-                done = jax.pure_callback(receive, np.True_, *operands, vmap_method="sequential")
-                return jax.tree.map(lambda y: jax.numpy.where(done, y, 0), result)
-            jax.debug.callback(receive, self.position, inputs)
+                return jax.tree.map(lambda y: jnp.where(done, y, 0), result)
         return result
+
+    def _sender(self, rows: int, steps: int) -> Callable[[Any, Any], Any]:
+        """Under `vmap`, the mapped rows go as one call, as they do through the operation."""
+        receive = functools.partial(self.log.receive, self.spec, rows, steps)
+
+        @jax.custom_batching.custom_vmap
+        def send(position: Any, inputs: Any) -> Any:
+            if self.log.pure:
+                return jax.pure_callback(receive, np.True_, position, inputs)
+            jax.debug.callback(receive, position, inputs)
+            return jnp.array(True)
+
+        @send.def_vmap
+        def _(size: int, mapped: Any, position: Any, inputs: Any) -> tuple[Any, bool]:
+            inputs = jax.tree.map(
+                lambda x, is_mapped: x if is_mapped else jnp.broadcast_to(x, (size, *x.shape)),
+                inputs,
+                mapped[1],
+            )
+            if mapped[0]:
+                return jax.lax.map(lambda own: send(*own), (position, inputs)).all(), False
+            folded = jax.tree.map(lambda x: x.reshape(size * x.shape[1], *x.shape[2:]), inputs)
+            return self._sender(size * rows, steps)(position, folded), False
+
+        return send
+
+
+def fitting(host: Host, method: Any) -> Callable[[Batch], bool]:
+    """Says whether the model's call takes a batch."""
+    return lambda batch: Runner(host, (), method).fits({}, batch)
 
 
 def survey_model(host: Host, method: Any, batch: Batch) -> Survey:
@@ -86,15 +122,16 @@ def survey_model(host: Host, method: Any, batch: Batch) -> Survey:
         jax.eval_shape(survey, batch.arrays())
     except Exception as error:
         raise misfit(0, batch, error) from error
+    by_name(surveys[0].layers | {spec.path: spec for spec in host.frozen})
     return surveys[0]
 
 
 class Probing:
     """A float model with a probe in each supported layer."""
 
-    def __init__(self, host: Host, method: Any, first: Batch) -> None:
+    def __init__(self, host: Host, method: Any, survey: Survey, first: Batch) -> None:
         self._host, self._method, self._log = host, method, _Log()
-        self.survey = survey_model(host, method, first)
+        self.survey = survey
         self._attach(list(self.survey.layers.values()))
         try:
             self._runner.program(self._states, first)
@@ -108,9 +145,13 @@ class Probing:
     def _attach(self, specs: Sequence[LayerSpec]) -> None:
         def probe(spec: LayerSpec) -> _Probe:
             positions = np.arange(np.prod(spec.stack, dtype=int), dtype=np.int32)
-            products = float_products(self._host, spec)
+            if spec in self._host.frozen:
+                products = checked_products(spec, self._host.frozen_state(spec))
+            else:
+                products = float_products(self._host, spec)
             return _Probe(products, positions.reshape(spec.stack), spec, self._log)
 
+        specs = [*specs, *self._host.frozen]
         self._states: States = {spec.name: {HOOK: probe(spec)} for spec in specs}
         self._runner = Runner(self._host, specs, self._method)
 
@@ -133,16 +174,18 @@ class Probing:
                 reason = f"the model uses its float parameters in another way ({detail})"
                 self.survey.refuse(spec.path, spec.kind.name, reason)
 
-    def run(self, index: int, batch: Batch) -> tuple[list[Call], int]:
-        """The layers' calls in the model's order, and the multiply-adds outside those layers."""
+    def run(self, index: int, batch: Batch) -> Probed:
         try:
-            program = self._runner.program(self._states, batch)
+            program, call = self._runner.program(self._states, batch)
+        except Warning:
+            raise
         except Exception as error:
             raise misfit(index, batch, error) from error
-        jax.block_until_ready(self._runner.prepared(self._states, batch)())
+        outputs = jax.block_until_ready(call())
         jax.effects_barrier()
         calls, self._log.calls = self._log.calls, []
-        return sorted(calls, key=lambda c: self._log.order[c.spec]), program.other_multiply_adds
+        calls.sort(key=lambda call: self._log.order[call.spec])
+        return Probed(calls, program.other_multiply_adds, outputs)
 
 
 def float_reference(host: Host, survey: Survey, method: Any) -> Candidate:

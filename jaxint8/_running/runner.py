@@ -1,18 +1,22 @@
 """Runs a model with some layers replaced, compiling once for each shape of batch."""
 
+import collections
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-from jax.extend.core import jaxprs_in_params
+import jax.numpy as jnp
 
+from jaxint8._graph.bodies import opened
+from jaxint8._graph.work import multiply_adds
 from jaxint8._layers.kind import LayerSpec
 from jaxint8._models.host import Host, States
-from jaxint8._running.batches import Batch
+from jaxint8._running.batches import Batch, is_number
+from jaxint8._runtime.warning import warn
 
 _MOST_PROGRAMS = 64  # Ragged data must not keep a program for every shape.
+_MANY_COMPILATIONS = 4
 
 
 class Program(NamedTuple):
@@ -20,32 +24,16 @@ class Program(NamedTuple):
     other_multiply_adds: int  # Outside our operations: convolutions, attention scores and so on.
 
 
-def _count_multiply_adds(jaxpr: Any) -> int:
-    """A `while_loop` counts once, as its length is unknown."""
-    total = 0
-    for equation in jaxpr.eqns:
-        name, params = equation.primitive.name, equation.params
-        if "jaxint8." in str(equation.source_info.name_stack):
-            continue
-        if name == "dot_general":
-            left = equation.invars[0].aval.shape
-            depth = math.prod(left[axis] for axis in params["dimension_numbers"][0][0])
-            total += equation.outvars[0].aval.size * depth
-        elif name == "conv_general_dilated":
-            kernel = equation.invars[1].aval
-            features = kernel.shape[params["dimension_numbers"].rhs_spec[0]]
-            total += equation.outvars[0].aval.size * kernel.size // max(features, 1)
-        else:
-            inner = max(map(_count_multiply_adds, jaxprs_in_params(params)), default=0)
-            total += inner * (params["length"] if name == "scan" else 1)
-    return total
-
-
 class Runner:
+    """`states` must have the same structure in every call."""
+
     def __init__(self, host: Host, specs: Sequence[LayerSpec], method: Any) -> None:
         self._host, self._specs, self._method = host, tuple(specs), method
-        self._variables = jax.tree.map(jax.numpy.asarray, host.variables)
+        self._variables = jax.tree.map(jnp.asarray, host.variables)
         self._programs: dict[Any, Program] = {}
+        self._compilations: collections.Counter[Any] = collections.Counter()
+        # For each shape of batch: its first Python numbers, and whether the nth can be traced.
+        self._numbers: dict[Any, tuple[dict[int, Any], dict[int, bool]]] = {}
 
     def trace(self, states: States, batch: Batch) -> Any:
         def call(variables: Any, states: States, arrays: list[Any]) -> Any:
@@ -54,21 +42,51 @@ class Runner:
 
         return jax.jit(call).trace(self._variables, states, batch.arrays())
 
-    def program(self, states: States, batch: Batch) -> Program:
-        """`states` must have the same structure in every call."""
+    def fits(self, states: States, batch: Batch) -> bool:
+        try:
+            self.trace(states, batch)
+        except Exception:
+            return False
+        return True
+
+    def _with_traced_numbers(self, states: States, batch: Batch) -> Batch:
+        """A Python number that changes between batches becomes an array, if the model allows it."""
+        leaves, structure = jax.tree.flatten(batch)
+        numbers = {at: leaf for at, leaf in enumerate(leaves) if is_number(leaf)}
+        if not numbers:
+            return batch
+        first, traceable = self._numbers.setdefault(batch.shapes(), (numbers, {}))
+
+        def traced(positions: Sequence[int]) -> Batch:
+            arrays = {at: jnp.asarray(numbers[at]) for at in positions if abs(numbers[at]) < 2**31}
+            return jax.tree.unflatten(structure, [arrays.get(*pair) for pair in enumerate(leaves)])
+
+        changed = [at for at in numbers if at not in traceable and numbers[at] != first[at]]
+        if changed:
+            traceable |= dict.fromkeys(changed, self.fits(states, traced(changed)))
+        return traced([at for at in traceable if traceable[at]])
+
+    def _compile(self, states: States, batch: Batch) -> Program:
+        traced = self.trace(states, batch)
+        self._compilations[batch.shapes()] += 1
+        if self._compilations[batch.shapes()] == _MANY_COMPILATIONS:
+            warn(
+                "The model is compiled again for batches of the same shapes, because they differ "
+                f"in something that JAX cannot trace: ({batch.describe()}). Pass what varies as "
+                "arrays in dicts, tuples or other pytrees, or pass fewer batches."
+            )
+        return Program(traced.lower().compile(), multiply_adds(opened(traced.jaxpr)))
+
+    def program(self, states: States, batch: Batch) -> tuple[Program, Callable[[], Any]]:
+        """The program for the batch, and a function that runs it."""
+        batch = self._with_traced_numbers(states, batch)
         key = batch.signature()
-        if key not in self._programs:
+        if (program := self._programs.get(key)) is None:
             if len(self._programs) == _MOST_PROGRAMS:
                 self._programs.clear()
-                jax.clear_caches()  # JAX also keeps traces of every shape, for thousands of them.
-            traced = self.trace(states, batch)
-            call = traced.lower().compile()
-            self._programs[key] = Program(call, _count_multiply_adds(traced.jaxpr.jaxpr))
-        return self._programs[key]
-
-    def prepared(self, states: States, batch: Batch) -> Callable[[], Any]:
-        call = self.program(states, batch).call
-        return functools.partial(call, self._variables, states, batch.arrays())
+                self._compilations.clear()
+            program = self._programs[key] = self._compile(states, batch)
+        return program, functools.partial(program.call, self._variables, states, batch.arrays())
 
 
 class Candidate(NamedTuple):
@@ -78,7 +96,7 @@ class Candidate(NamedTuple):
     states: States
 
     def prepared(self, batch: Batch) -> Callable[[], Any]:
-        return self.runner.prepared(self.states, batch)
+        return self.runner.program(self.states, batch)[1]
 
     def __call__(self, batch: Batch) -> Any:
         return self.prepared(batch)()

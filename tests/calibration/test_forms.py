@@ -31,15 +31,10 @@ def kernel(rng):
     return rng.standard_normal((64, 32), np.float32)
 
 
-def test_even_rows_are_static_and_need_no_remedy(rng, kernel, quantize_dense):
+def test_even_rows_need_no_remedy(rng, kernel, quantize_dense):
     layer, error = quantize_dense(rng.uniform(-1, 1, (2000, 64)), kernel)
-    assert (layer.mode, layer.remedies) == ("static", ())
+    assert (layer.mode, layer.remedies) == ("dynamic", ())
     assert error == pytest.approx(layer.error, rel=0.1)
-
-
-def test_rows_of_many_sizes_are_dynamic(rng, kernel, quantize_dense):
-    x = rng.standard_normal((2000, 64)) * 10 ** rng.uniform(-2, 2, (2000, 1))
-    assert quantize_dense(x, kernel)[0].mode == "dynamic"
 
 
 def test_data_that_says_nothing_gives_no_static_range(rng, kernel, quantize_dense):
@@ -59,11 +54,11 @@ def test_smoothing_rescues_outlier_channels(rng, kernel, quantize_dense, activat
     assert error < 0.1 * quantize_dense(x, kernel, activations=activations, remedies=False)[1]
 
 
-def test_the_mean_error_of_the_weights_is_removed(rng, kernel, quantize_dense):
+@pytest.mark.parametrize("activations", ["static", "dynamic"])
+def test_the_mean_error_of_the_weights_is_removed(rng, kernel, quantize_dense, activations):
     x = rng.uniform(0, 1, (2000, 64))
-    layer, error = quantize_dense(x, kernel)
-    assert {"smoothing", "bias correction"} & set(layer.remedies)
-    assert error < 0.7 * quantize_dense(x, kernel, remedies=False)[1]
+    layer, error = quantize_dense(x, kernel, activations=activations)
+    assert layer.remedies and error < 0.7 * quantize_dense(x, kernel, remedies=False)[1]
 
 
 def test_error_feedback_helps_correlated_inputs(rng, kernel, quantize_dense):

@@ -100,4 +100,4 @@ def test_unsupported_work_counts_against_the_share():
 def test_a_tiny_model_will_not_be_faster(mlp):
     model, variables, batches = mlp
     with pytest.warns(jaxint8.QuantizationWarning, match="not be faster"):
-        jaxint8.quantize(model, variables, data=batches[0][:2])
+        jaxint8.quantize(model, variables, data=list(batches[0][:, None]))

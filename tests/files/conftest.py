@@ -46,6 +46,30 @@ class NnxNet(nnx.Module):
         return self.embed.attend(self.again(self.layers[1](self.layers[0](x))))
 
 
+# The files in version2/ were saved from these two.
+class SpikedBlock(nn.Module):
+    @nn.compact
+    def __call__(self, x, spike):
+        return x + nn.Dense(16, name="mix")(x.at[:, 0].set(spike * jnp.exp(x[:, 1] / 4))), None
+
+
+class SpikedStack(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        stack = nn.scan(SpikedBlock, variable_axes={"params": 0}, split_rngs={"params": True})
+        return stack(name="blocks")(jnp.asarray(x), jnp.array([0, 1e12, 0]))[0]
+
+
+def with_dropout():
+    rngs = nnx.Rngs(0)
+    return nnx.Sequential(nnx.Linear(16, 16, rngs=rngs), nnx.Dropout(0.5, rngs=rngs))
+
+
+@pytest.fixture(scope="session")
+def version_2_nets():
+    return {"linen": SpikedStack, "nnx": with_dropout}
+
+
 @pytest.fixture(scope="session")
 def nets():
     return {"linen": LinenNet, "nnx": NnxNet}

@@ -1,5 +1,7 @@
+import os
 from pathlib import Path
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -27,7 +29,7 @@ def load(nets, tmp_path):
         pytest.param(GOOD.replace(b"LinenNet", b"LinenNot"), "altered", id="header"),
         pytest.param(GOOD + b"more", "altered", id="longer"),
         pytest.param(
-            GOOD.replace(b'"format_version":"1"', b'"format_version":"2"'), "newer", id="newer"
+            GOOD.replace(b'"format_version":"1"', b'"format_version":"3"'), "newer", id="newer"
         ),
         pytest.param(b"\xff" * 8 + GOOD[8:], "not a safetensors file", id="huge header"),
         pytest.param(b"plain text, and nothing else", "not a safetensors file", id="text"),
@@ -72,3 +74,42 @@ def test_saving_keeps_a_link_and_the_permissions(quantized, tmp_path):
     link.symlink_to(real)
     jaxint8.save(link, *quantized["linen"])
     assert link.is_symlink() and real.stat().st_size > 1000 and real.stat().st_mode & 0o777 == 0o600
+
+
+def test_a_private_file_is_never_written_more_openly(quantized, tmp_path, monkeypatch):
+    path, modes, fsync = tmp_path / "model", [], os.fsync
+    path.touch(0o600)
+    monkeypatch.setattr(os, "fsync", lambda fd: modes.append(os.fstat(fd).st_mode) or fsync(fd))
+    jaxint8.save(path, *quantized["linen"])
+    assert [mode & 0o777 for mode in modes] == [0o600]
+
+
+@pytest.mark.parametrize("name", ["~/model", "~/" + "\u6a21" * 80])
+def test_paths_as_people_write_them(quantized, nets, tmp_path, monkeypatch, name):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    jaxint8.save(name, *quantized["linen"])
+    assert os.listdir(tmp_path) == [name[2:]] and len(jaxint8.load(name, nets["linen"]())) == 2
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (os.mkfifo, "regular file"),
+        (os.mkdir, "regular file"),
+        (lambda p: p.touch(0o444), "read-only"),
+    ],
+)
+def test_what_must_not_be_replaced(quantized, tmp_path, make, message):
+    make(path := tmp_path / "target")
+    before = path.stat()
+    with pytest.raises(OSError, match=message):
+        jaxint8.save(path, *quantized["linen"])
+    assert path.stat() == before and len(os.listdir(tmp_path)) == 1
+
+
+@pytest.mark.parametrize("dtype", [jnp.float8_e4m3fnuz, jnp.int4, np.complex128])
+def test_an_array_that_could_not_be_loaded_is_not_saved(quantized, tmp_path, dtype):
+    qmodel, qvariables = quantized["linen"]
+    with pytest.raises(TypeError, match=r"extra/odd.*Cast it"):
+        jaxint8.save(tmp_path / "model", qmodel, qvariables | {"extra": {"odd": np.ones(2, dtype)}})
+    assert not os.listdir(tmp_path)

@@ -116,3 +116,22 @@ def test_a_version_1_calibration_still_quantizes(nets, outputs):
     qmodel = jaxint8.quantize(nets["nnx"](), calibration=calibration, tolerance=None)
     assert calibration["embed:input"] == (-3, 3)
     np.testing.assert_allclose(outputs(qmodel), outputs(nets["nnx"]()), atol=0.2)
+
+
+@both_apis
+def test_version_2_opens(api, backend, version_2_nets):
+    folder, x = VERSION_1.with_name("version2"), np.linspace(-2, 2, 128, dtype="f").reshape(8, 16)
+    loaded = jaxint8.load(folder / f"{api}.safetensors", version_2_nets[api]())
+    y = loaded[0].apply(loaded[1], x) if api == "linen" else loaded(x)
+    differences = np.abs(y - np.load(folder / f"{api}_outputs.npy"))
+    assert np.median(differences) < 1e-5 and differences.max() < 0.03
+
+
+def test_a_version_2_calibration_opens(version_2_nets):
+    calibration = jaxint8.Calibration.load(
+        VERSION_1.with_name("version2") / "calibration.safetensors"
+    )
+    model = version_2_nets["nnx"]()
+    model.eval()
+    report = jaxint8.report(jaxint8.quantize(model, calibration=calibration, tolerance=None))
+    assert (report.layers[0].range, report.held_out_rows) == ((-5, 5), 16)

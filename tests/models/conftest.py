@@ -148,8 +148,10 @@ def check_guarded():
     def check(model, quantized, *args):
         tolerance = 0.8 * jaxint8.report(quantized.module).output_error
         with warnings.catch_warnings():
-            # Tiny models are warned that they gain no speed.
-            warnings.filterwarnings("ignore", ".*(faster|gain)", jaxint8.QuantizationWarning)
+            # Tiny models are warned that they gain no speed, and have little data.
+            warnings.filterwarnings(
+                "ignore", ".*(faster|gain|little data)", jaxint8.QuantizationWarning
+            )
             guarded = model.quantize(*args, tolerance=tolerance)
         assert any("to meet" in (row.reason or "") for row in guarded.rows)
         assert bool(guarded.calls(*args)) == bool(guarded.int8)

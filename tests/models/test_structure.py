@@ -88,6 +88,7 @@ def test_a_subclass_keeps_its_own_methods(api, build, rngs, x):
     assert 0 < quantized.error(model, x, method="log_prob") < 0.05
 
 
+@pytest.mark.filterwarnings("ignore:.*training mode")
 def test_linen_batch_stats_dropout_and_frozen_dicts(build, x):
     class Model(nn.Module):
         @nn.compact
@@ -109,6 +110,7 @@ def test_linen_batch_stats_dropout_and_frozen_dicts(build, x):
     assert 0 < model.quantize(data=[{"x": x} | training]).error(model, x, **training) < 0.05
 
 
+@pytest.mark.filterwarnings("ignore:.*training mode")
 def test_nnx_batch_stats_and_dropout(build, rngs, x):
     layers = nnx.Linear(16, 16, rngs=rngs), nnx.BatchNorm(16, rngs=rngs)
     model = build(nnx.Sequential(*layers, nnx.Dropout(0.5, rngs=rngs)))

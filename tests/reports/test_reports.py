@@ -58,7 +58,20 @@ def test_compare_matches_numpy(mlp):
         ("dense0", 1),
         ("dense1", 1),
     ]
-    assert sum(row["share"] for row in comparison.to_dict()["layers"]) == pytest.approx(1)
+    assert comparison.clipped == {}
+
+
+def test_compare_gives_the_share_that_a_static_range_clips(mlp):
+    model, variables, batches = mlp
+    options = {"activations": "static", "remedies": False, "tolerance": None}
+    quantized = jaxint8.quantize(model, variables, data=batches, **options)
+    low, high = np.min(batches), np.max(batches)
+    louder = [3 * batch for batch in batches]
+    comparison = jaxint8.compare(model, variables, *quantized, data=louder)
+    share = np.mean((np.array(louder) < low) | (np.array(louder) > high))
+    assert comparison.clipped["dense0:input"] == pytest.approx(share, rel=0.03)
+    assert f"{100 * share:.0f}%" in str(comparison)
+    assert set(jaxint8.compare(model, variables, *quantized, data=batches).clipped.values()) == {0}
 
 
 def test_compare_counts_calls_in_a_scan_and_follows_the_calibrated_method(rng):

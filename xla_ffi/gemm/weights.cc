@@ -10,7 +10,7 @@ namespace jaxint8 {
 namespace {
 
 struct Header {
-  int32_t magic, depth, units, gates, panel_width, group_bound, column_bound;
+  int32_t magic, depth, units, gates, panel_width, group_bound, column_bound, stamp;
 };
 
 constexpr int32_t kMagic = 0x3138494a;  // "JI81"
@@ -53,6 +53,7 @@ Weights ViewInt8Weights(const int8_t* data, int64_t bytes, WeightShape shape, in
   weights.sums = reinterpret_cast<const int32_t*>(weights.scales + columns);
   weights.group_bound = header.group_bound;
   weights.column_bound = header.column_bound;
+  weights.stamp = header.stamp;
   return weights;
 }
 

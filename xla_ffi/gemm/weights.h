@@ -10,6 +10,9 @@
 
 namespace jaxint8 {
 
+// The bits of a header's stamp, which says what its weights were made to be used with.
+enum Stamp : int32_t { kWithBias = 1, kWithRange = 2, kWithSmoothing = 4, kStamped = 8 };
+
 struct Weights {
   int64_t depth = 0;
   int64_t columns = 0;            // With the padding between gates.
@@ -23,6 +26,7 @@ struct Weights {
   // The largest total of the weights of one sign: in a group of four, and in a column.
   int64_t group_bound = 0;
   int64_t column_bound = 0;
+  int32_t stamp = 0;  // 0 for weights that go with anything.
 };
 
 // What the call expects: `units` outputs for each of `gates` gates.

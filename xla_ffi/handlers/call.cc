@@ -92,6 +92,12 @@ Product Call::ProductOperands(WeightShape shape) {
   product.bias = Floats("the bias", {shape.gates * shape.units}, true);
   product.range = Floats("the input range", {2}, true);
   product.smoothing = Floats("the smoothing", {2, shape.depth}, true);
+  const int32_t stamp = kStamped | (product.bias ? kWithBias : 0) |
+                        (product.range ? kWithRange : 0) | (product.smoothing ? kWithSmoothing : 0);
+  Require(!product.weights.stamp || product.weights.stamp == stamp,
+          "the weights were made for other arrays than those beside them, as when a checkpoint is "
+          "restored into another quantization's variables. Use jaxint8.save and jaxint8.load, or "
+          "restore without a template.");
   return product;
 }
 

@@ -1,0 +1,93 @@
+"""Turns a batch into the rows that each product is fed, and cuts batches where that is safe."""
+
+import collections
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxint8._calibration.findings import input_names
+from jaxint8._layers.kind import path_name
+from jaxint8._models.host import Host
+from jaxint8._running.batches import Batch
+from jaxint8._running.probe import Probed, Probing
+
+_QUIETER = 1 / 16
+
+
+def _floats(tree: object) -> list[np.ndarray]:
+    leaves = [leaf for leaf in jax.tree.leaves(tree) if hasattr(leaf, "dtype")]
+    return [np.asarray(leaf) for leaf in leaves if jnp.issubdtype(leaf.dtype, jnp.floating)]
+
+
+def _energies(inputs: dict[str, np.ndarray]) -> dict[str, float]:
+    return {name: np.einsum("mk,mk->", x, x, dtype=np.float64) for name, x in inputs.items()}
+
+
+class Reader:
+    def __init__(self, host: Host, probing: Probing, fits: Callable[[Batch], bool]) -> None:
+        self._host, self._probing, self._fits = host, probing, fits
+
+    def inputs(self, probed: Probed) -> dict[str, np.ndarray]:
+        parts = collections.defaultdict(list)
+        for call in probed.calls:
+            for product, rows in enumerate(call.inputs):
+                if len(rows) and call.spec.path in self._probing.survey.layers:
+                    parts[input_names(call.spec, product)[call.position]].append(rows)
+        return {name: np.concatenate(p) if len(p) > 1 else p[0] for name, p in parts.items()}
+
+    def read(self, batch: Batch) -> dict[str, np.ndarray]:
+        """For a batch that is known to fit."""
+        return self.inputs(self._probing.run(0, batch))
+
+    def check_finite(self, index: int, batch: Batch, probed: Probed) -> None:
+        """An infinity that reaches no layer may be a mask, in a batch or in the variables."""
+        remedy = "Remove or mend that batch."
+        fed = (c.spec.name for c in probed.calls if not all(np.isfinite(x).all() for x in c.inputs))
+        layer = next(fed, None)
+        clean = all(np.isfinite(array).all() for array in _floats(batch))
+        if clean and (layer or any(np.isnan(y).any() for y in _floats(probed.outputs))):
+            for is_bad in (np.isnan, np.isinf) if layer else (np.isnan,):
+                for path, array in self._host.arrays().items():
+                    if any(is_bad(values).any() for values in _floats(array)):
+                        raise bad_weights(path_name(path))
+        if layer:
+            raise ValueError(
+                f"The batch at index {index} feeds NaN or infinity to layer '{layer}'. {remedy}"
+            )
+        if any(np.isnan(array).any() for array in _floats(batch)):
+            raise ValueError(f"The batch at index {index} holds NaN. {remedy}")
+
+    def cut(self, batch: Batch, wanted: int) -> list[Batch]:
+        """Only along an axis of independent examples: the pieces must feed the layers the same."""
+        whole = _energies(self.read(batch))
+        for axis in (0, 1):
+            size = batch.examples(axis)
+            # Pieces of one size share a program.
+            even = (n for n in range(wanted, 2 * wanted) if size % n == 0)
+            pieces = batch.cut(min(next(even, wanted), size), axis)
+            if len(pieces) < 2 or not all(map(self._fits, (pieces[0], pieces[-1]))):
+                continue
+            parts = [_energies(self.read(piece)) for piece in pieces]
+            # An input that does not depend on the examples comes once with each piece.
+            if all(
+                np.allclose(energies, total, 1e-3, 0) or np.isclose(sum(energies), total, 1e-3, 0)
+                for name, total in whole.items()
+                for energies in [[part.get(name, 0) for part in parts]]
+            ):
+                return pieces
+        return [batch]
+
+    def following_loudness(self, batch: Batch) -> list[str]:
+        """The inputs that shrink when the batch's floats do, as none does behind a norm."""
+        arrays = batch.arrays()
+        quiet = [(a * _QUIETER).astype(a.dtype) if a.ndim and _floats(a) else a for a in arrays]
+        if all(a is b for a, b in zip(arrays, quiet, strict=True)):
+            return []
+        usual, found = (_energies(self.read(b)) for b in (batch, batch.with_arrays(quiet)))
+        return [name for name in usual if not found.get(name, 0) > usual[name] / 4]
+
+
+def bad_weights(name: str) -> ValueError:
+    return ValueError(f"The weights '{name}' hold NaN or infinity. Check the checkpoint.")

@@ -1,0 +1,1 @@
+"""Reads and rewrites traced programs, on public JAX alone."""

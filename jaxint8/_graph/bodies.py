@@ -1,0 +1,39 @@
+"""The programs inside an equation: those of `jit`, loops, branches and custom derivatives."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from jax.extend.core import Jaxpr
+
+
+def opened(program: Any) -> Any:
+    """The jaxpr of a closed jaxpr. Newer versions of JAX have one class for both."""
+    return program if isinstance(program, Jaxpr) else getattr(program, "jaxpr", None)
+
+
+def bodies(equation: Any) -> Iterator[tuple[Any, Sequence[Any]]]:
+    """Each inner jaxpr, with the equation's operands that become its last inputs."""
+    params = equation.params
+    for name, value in params.items():
+        for program in value if isinstance(value, tuple) else (value,):
+            body = opened(opened(program))
+            if not isinstance(body, Jaxpr):
+                continue
+            operands = equation.invars
+            if name == "cond_jaxpr":
+                own, others = params["cond_nconsts"], params["body_nconsts"]
+                operands = [*operands[:own], *operands[own + others :]]
+            # A loop's or a branch's own operands come before those of its body.
+            yield body, operands[max(len(operands) - len(body.invars), 0) :]
+
+
+def passed(body: Any, operands: Sequence[Any]) -> Iterator[tuple[Any, Any]]:
+    """Each operand with the body's variable for it."""
+    return zip(operands[::-1], body.invars[::-1], strict=False)
+
+
+def all_equations(jaxpr: Any) -> Iterator[Any]:
+    for equation in jaxpr.eqns:
+        yield equation
+        for body, _ in bodies(equation):
+            yield from all_equations(body)

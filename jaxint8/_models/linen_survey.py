@@ -1,0 +1,129 @@
+"""Finds a linen model's layers by tracing one call."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+
+from jaxint8._graph.bodies import opened
+from jaxint8._graph.flow import derived_tags, read_variables, tag
+from jaxint8._layers.kind import Adapter, LayerSpec, Params, Path, Unsupported, path_name
+from jaxint8._layers.registry import adapter_for
+from jaxint8._models.host import TRANSFORMED, Survey, abstract, key_path, layer_spec
+from jaxint8._models.linen import MARK, Mark, mark_of, own_params, without_marks
+
+_NOT_RUN = "calibration did not run it"
+
+
+class _Place(NamedTuple):
+    """Marks where a dictionary of parameters is stored."""
+
+    survey: object  # A new one each time, so that an `nn.jit` inside must trace again.
+    path: Path
+
+
+def _placed(params: Any, survey: object, path: Path = ()) -> Any:
+    if not isinstance(params, Mapping):
+        return params
+    children = {name: _placed(value, survey, (*path, name)) for name, value in params.items()}
+    return children | {MARK: Mark(_Place(survey, path))}
+
+
+def params_at(variables: Any, path: Path, names: Sequence[str]) -> Params:
+    params = functools.reduce(lambda tree, key: tree[key], path, variables["params"])
+    return nn.unbox({name: params[name] for name in names if name in params})
+
+
+def _trains(module: nn.Module, args: Any, kwargs: Any) -> bool:
+    if isinstance(module, nn.Dropout) and module.rate > 0:
+        mode = "deterministic"
+    elif isinstance(module, nn.BatchNorm):
+        mode = "use_running_average"
+    else:
+        return False
+    given = None
+    with contextlib.suppress(TypeError):
+        given = inspect.signature(module.__call__).bind(*args, **kwargs).arguments.get(mode)
+    return (getattr(module, mode) if given is None else given) is False
+
+
+def _declared(module: nn.Module) -> Iterator[nn.Module]:
+    """It and the submodules that `setup` and fields declare, whether or not they run."""
+    hasattr(module, "any_name")  # A failed look-up runs `setup`.
+    yield module
+    for child in jax.tree.leaves(list(vars(module).values())):
+        if isinstance(child, nn.Module) and child.parent is module:
+            yield from _declared(child)
+
+
+class _Surveyor:
+    def __init__(self, variables: Any) -> None:
+        self._variables = variables
+        self.survey, self.tagged = Survey(), list[Path]()
+
+    def _spec(self, module: nn.Module, path: Path, adapter: Adapter, *call: Any) -> LayerSpec:
+        adapter.check_not_overridden(module)
+        arrangement = adapter.describe(module, *call[0], **call[1])
+        params, names = without_marks(own_params(module)), adapter.kind.parameters
+        params = {name: params[name] for name in names if name in params}
+        tag(params, len(self.tagged))
+        self.tagged.append(path)
+        inner, outer = abstract(params), without_marks(params_at(self._variables, path, names))
+        if not inner or len({jax.tree.structure(inner), jax.tree.structure(outer)}) > 1:
+            raise Unsupported("its parameters are not stored at its own path")
+        return layer_spec(path, adapter, arrangement, inner, outer)
+
+    def note(self, proceed: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+        module, name, survey = context.module, context.method_name, self.survey
+        adapter = adapter_for(module)
+        if name == "__call__" and _trains(module, args, kwargs):
+            survey.training.append(path_name(module.path))
+        # A layer without a mark runs on parameters that were put together for a nested `apply`.
+        if adapter and name in adapter.methods and name != "setup":
+            place = mark_of(module)
+            if isinstance(place, _Place):
+                # Noted before the call, so the plain class inside a lifted one has the last word.
+                try:
+                    spec = self._spec(module, place.path, adapter, args, kwargs)
+                    survey.accept(survey.layers.get(place.path, spec), adapter)
+                except (Unsupported, KeyError) as reason:
+                    if place.path not in survey.layers:
+                        survey.refuse(place.path, adapter.kind.name, str(reason))
+        return proceed(*args, **kwargs)
+
+    def note_idle(self, model: nn.Module) -> None:
+        for module in _declared(model):
+            adapter, place = adapter_for(module), mark_of(module)
+            known = self.survey.layers.keys() | self.survey.refused.keys()
+            if adapter and isinstance(place, _Place) and place.path not in known:
+                self.survey.refuse(place.path, adapter.kind.name, _NOT_RUN)
+                if adapter.on_the_fly:
+                    self.survey.on_the_fly.add(place.path)
+
+
+def survey_call(
+    model: nn.Module, variables: Any, method: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Survey:
+    surveyor = _Surveyor(variables)
+
+    def run(params: Any, others: Any) -> None:
+        with nn.intercept_methods(surveyor.note):
+            model.apply(others | {"params": params}, *args, method=method, **kwargs)
+
+    params = _placed(variables["params"], object())
+    program = opened(jax.make_jaxpr(run)(params, variables | {"params": None}))
+    survey = surveyor.survey
+    for path in {surveyor.tagged[number] for number in derived_tags(program)} & {*survey.layers}:
+        survey.refuse(path, survey.layers[path].kind.name, TRANSFORMED)
+    read = read_variables(program)
+    leaves = zip(jax.tree.leaves_with_path(nn.unbox(params)), program.invars, strict=False)
+    survey.unread = tuple(path_name(key_path(keys)) for (keys, _), own in leaves if own not in read)
+    if survey.unread:
+        # `setup` may need what only a real call has, such as rngs. Then the report says less.
+        with contextlib.suppress(Exception):
+            model.apply(variables | {"params": params}, method=surveyor.note_idle)
+    return survey.outermost()

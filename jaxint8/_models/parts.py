@@ -1,0 +1,52 @@
+"""Accounts for layers that were quantized earlier, as parts of another model."""
+
+import math
+
+import numpy as np
+
+from jaxint8._layers.kind import LayerSpec
+from jaxint8._layers.layer import from_state
+from jaxint8._models.host import Host, size_of
+from jaxint8._models.record import Record, Row
+from jaxint8._ops.weights import is_int8
+
+
+def frozen_rows(host: Host, spec: LayerSpec, rows: int | None = None) -> list[Row]:
+    """`rows` go through the layer in an average batch, if that is known."""
+    products = from_state(spec, host.frozen_state(spec))
+    described = []
+    for name, shape, product in zip(spec.kind.inputs, spec.shapes, products, strict=True):
+        mode = "dynamic" if product.input_range is None else "static"
+        described.append(
+            Row(
+                name=spec.name,
+                input=name,
+                kind=spec.kind.name,
+                mode=mode if is_int8(product.weights) else "float",
+                remedies=() if product.smoothing is None else ("smoothing",),
+                bytes=size_of(product),
+                multiply_adds=None if rows is None else rows * math.prod(shape),
+                product_shape=(rows or 1, *shape),
+                reason="it was quantized earlier",
+            )
+        )
+    return described
+
+
+def record_of_parts(host: Host) -> Record:
+    """For a model that was put together from quantized parts, and never measured as a whole."""
+    rows = tuple(row for spec in host.frozen for row in frozen_rows(host, spec))
+    in_int8 = sum(row.bytes for row in rows if row.mode != "float")
+    size = size_of(host.variables)
+    float_bytes = size + 3 * in_int8
+    return Record(
+        layers=rows,
+        int8_share=4 * in_int8 / float_bytes,
+        float_bytes=float_bytes,
+        bytes=size,
+        output_error=np.nan,
+        caveats=(
+            "Only parts of this model were quantized. Its error was not measured, and its share "
+            "in INT8 is estimated from the weights. Pass it to jaxint8.quantize for both.",
+        ),
+    )
