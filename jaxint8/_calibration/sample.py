@@ -13,7 +13,6 @@ from jaxint8._running.probe import Probed
 _MOST_EXAMPLES = 4096
 _MOST_BYTES = 32 << 20  # Of the batches.
 _MOST_OUTPUT_VALUES = 1 << 24
-MOST_VALUES_OF_AN_OUTPUT = 1 << 19  # In one batch. The guard samples whole rows beyond it.
 _MOST_MULTIPLY_ADDS = 4e10
 # Each shape costs a compilation, so more are taken only while examples are scarce.
 _FEW_SHAPES, _MOST_SHAPES, _ENOUGH_EXAMPLES = 3, 16, 64
@@ -32,8 +31,14 @@ class Split(NamedTuple):
     unmeasured: list[Batch]
 
 
+def rows_to_keep(width: int) -> int:
+    """Of one output of one batch. The guard samples whole rows beyond it."""
+    return max((1 << 19) // max(width, 1), 64)
+
+
 def load_of(batch: Batch, probed: Probed, multiply_adds: int) -> float:
-    outputs = sum(min(y.size, MOST_VALUES_OF_AN_OUTPUT) for y in jax.tree.leaves(probed.outputs))
+    widths = [(y.size, y.shape[-1] if y.ndim > 1 else 1) for y in jax.tree.leaves(probed.outputs)]
+    outputs = sum(min(size, width * rows_to_keep(width)) for size, width in widths)
     return max(
         max(batch.examples(), 2) / _MOST_EXAMPLES,  # A call costs something however small it is.
         sum(array.nbytes for array in batch.numeric_arrays()) / _MOST_BYTES,

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxint8._calibration.sample import MOST_VALUES_OF_AN_OUTPUT as _MOST_VALUES
+from jaxint8._calibration.sample import rows_to_keep
 
 _FEWEST_FOR_A_MEAN = 8
 _NOISE = 1e-5  # A spread below this share of the values is float32's own rounding.
@@ -48,8 +48,8 @@ def summarise(tree: Any) -> Outputs:
         width = array.shape[-1] if array.ndim > 1 else 1
         rows = array.reshape(array.size // max(width, 1), width)
         taken = np.arange(len(rows))
-        if is_float and rows.size > _MOST_VALUES:
-            taken = np.random.default_rng(0).permutation(taken)[: max(_MOST_VALUES // width, 16)]
+        if is_float and len(rows) > rows_to_keep(width):
+            taken = np.random.default_rng(0).permutation(taken)[: rows_to_keep(width)]
         item_count = len(array) if array.ndim else 1
         items = taken * item_count // max(len(rows), 1)
         rows = rows[taken].astype(np.float32 if is_float else np.int64)
