@@ -11,7 +11,8 @@ NBCONVERT := PATH="$(CURDIR)/$(BIN):$$PATH" jupyter nbconvert --to notebook --ex
   --ExecutePreprocessor.record_timing=False \
   --Exporter.preprocessors=nbconvert.preprocessors.CoalesceStreamsPreprocessor
 
-.PHONY: demo test lint bench notebooks notebooks-check sanitize dist-check cpu-check clean
+.PHONY: demo test lint bench bench-models notebooks notebooks-check sanitize dist-check \
+  cpu-check clean
 .DELETE_ON_ERROR:
 .NOTPARALLEL:
 
@@ -29,6 +30,9 @@ lint: $(VENV)/built $(VENV)/dev.txt
 
 bench: $(VENV)/built $(VENV)/peers.txt
 	$(BIN)/python -m benchmarks.suite $(ARGS)
+
+bench-models: $(VENV)/built $(VENV)/peers.txt $(VENV)/bench-models.txt
+	$(BIN)/python -m benchmarks.whole_models $(ARGS)
 
 notebooks: $(VENV)/built $(VENV)/notebooks.txt
 	$(NBCONVERT) --inplace notebooks/*.ipynb
@@ -66,7 +70,9 @@ $(VENV)/built-strictly: $(BUILD_INPUTS) $(VENV)/created
 	@touch $(VENV)/built $@
 
 # One extra of pyproject.toml. Asking pip for ".[extra]" would build the extension again.
+# OpenVINO and NNCF bring a package that reports their use, and both run without it.
 $(VENV)/%.txt: pyproject.toml $(VENV)/created
 	@$(BIN)/python -c 'import tomllib; project = tomllib.load(open("$<", "rb"))["project"]; \
 	  print(*project["optional-dependencies"]["$*"], sep="\n")' > $@
 	$(PIP) --requirement $@
+	@if grep -q openvino $@; then $(BIN)/python -m pip uninstall -qq --yes openvino-telemetry; fi

@@ -5,10 +5,11 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-# Ours is the one strong colour, and the three also differ in lightness, for colour-blind readers.
+# Ours is the one strong colour, and the four also differ in lightness, for colour-blind readers.
 _SERIES = {
     "auto": ("jaxint8", "#0b5cad"),
     "onnxruntime": ("ONNX Runtime INT8", "#eda33b"),
+    "openvino": ("OpenVINO INT8", "#8c8299"),
     "pytorch": ("PyTorch INT8", "#c4c8cd"),
 }
 _INK = "#24292f"

@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks.cases import Workload
-from benchmarks.peers import Entry, UnavailableError, onnxruntime_int8, pytorch_int8
+from benchmarks.peers import Entry, UnavailableError, onnx_runtime, open_vino, pytorch
 
 BACKENDS = ("auto", "onednn", "native", "xla")
-INT8_PEERS = ("xla-dot", "onnxruntime", "pytorch")
+INT8_PEERS = ("xla-dot", "onnxruntime", "openvino", "pytorch")
 
 
 def flax_fp32(workload: Workload) -> Entry:
@@ -55,8 +55,9 @@ def jaxint8_backend(backend: str, workload: Workload) -> Entry:
 CONTESTANTS: dict[str, Callable[[Workload], Entry]] = {
     "fp32": flax_fp32,
     "xla-dot": xla_int8_dot,
-    "pytorch": pytorch_int8,
-    "onnxruntime": onnxruntime_int8,
+    "pytorch": pytorch.layer_entry,
+    "onnxruntime": onnx_runtime.layer_entry,
+    "openvino": open_vino.layer_entry,
     **{backend: partial(jaxint8_backend, backend) for backend in BACKENDS},
 }
 

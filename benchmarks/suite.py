@@ -18,11 +18,11 @@ from benchmarks.contestants import BACKENDS, CONTESTANTS, INT8_PEERS, relative_e
 from benchmarks.peers import UnavailableError, cpu_field, usable_cores
 from benchmarks.timing import race, rival_cpu_seconds
 
-_PACKAGES = ("jaxint8", "jax", "flax", "onnxruntime", "torch")
+_PACKAGES = ("jaxint8", "jax", "flax", "onnxruntime", "openvino", "nncf", "torch")
 # Quantization costs a few percent on these models. Far more means a different function.
 _MAX_ERROR = 0.2
 # Above this, PyTorch's OpenMP threads wait whole time slices for each other, which flatters us.
-_MAX_RIVAL_CORES = 0.25
+MAX_RIVAL_CORES = 0.25
 
 
 @dataclass
@@ -110,7 +110,7 @@ def markdown(results: Sequence[Result], machine: Machine) -> str:
         )
     if means := _geometric_means(results):
         paragraphs.append(means)
-    if disturbed := sum(result.rival_cores > _MAX_RIVAL_CORES for result in results):
+    if disturbed := sum(result.rival_cores > MAX_RIVAL_CORES for result in results):
         paragraphs.append(
             f"**Other jobs used these cores during {disturbed} of {len(results)} cases.** That"
             " slows some contestants far more than others, so repeat the run on a quiet machine."
@@ -150,6 +150,7 @@ def _geometric_means(results: Sequence[Result]) -> str:
     rivals = {
         "the best INT8 peer": INT8_PEERS,
         "ONNX Runtime": ("onnxruntime",),
+        "OpenVINO": ("openvino",),
         "Flax FP32": ("fp32",),
     }
     lines = []

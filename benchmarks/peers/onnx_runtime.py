@@ -1,0 +1,97 @@
+"""ONNX Runtime, set up as its guide to quantization says for transformers and recurrent nets."""
+
+import copy
+import logging
+import tempfile
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from benchmarks.cases import Workload
+from benchmarks.peers import Entry, UnavailableError, products_saturate, require, usable_cores
+from benchmarks.peers.onnx_layers import export
+
+# What attention, GELU and a norm leave behind when they are not fused.
+_UNFUSED = {"Softmax", "Erf", "ReduceMean"}
+_FUSED_DOMAIN = "com.microsoft"
+_FLOAT_PRODUCTS = {"MatMul", "LSTM", "Attention"}
+
+
+def layer_entry(workload: Workload) -> Entry:
+    if workload.case.kind == "gru":
+        raise UnavailableError("it has no INT8 GRU")
+    require("onnx", "onnxruntime")
+    exported = export(workload)
+    runner = session(quantize(exported.model).SerializeToString())
+    outputs = [output.name for output in runner.get_outputs()]
+    call = partial(runner.run, outputs, exported.feed(*workload.inputs))
+    return Entry(call, exported.restore(call()))
+
+
+def session(model: bytes | Path) -> Any:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = usable_cores()
+    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+
+
+def fuse_transformer(model: Any, multi_head: bool = False) -> Any:
+    """Run the transformer optimizer.
+
+    `multi_head` asks for MultiHeadAttention, which leaves the projections outside, in place of
+    Attention. Only the former has a flash kernel, and only when there is no mask.
+    """
+    from onnxruntime.transformers.fusion_options import FusionOptions
+    from onnxruntime.transformers.optimizer import optimize_by_fusion
+
+    options = FusionOptions("bert")
+    options.use_multi_head_attention = multi_head
+    # `optimize_model` needs PyTorch, and adds only the basic passes that every session runs.
+    with _quiet():
+        fused = optimize_by_fusion(copy.deepcopy(model), "bert", optimization_options=options).model
+    # The optimizer skips what it does not recognise, and we would race a weakened peer.
+    if left := _UNFUSED & set(operators(fused)):
+        raise RuntimeError(f"ONNX Runtime's optimizer left {sorted(left)} unfused")
+    if all(opset.domain != _FUSED_DOMAIN for opset in fused.opset_import):
+        fused.opset_import.add(domain=_FUSED_DOMAIN, version=1)
+    return fused
+
+
+def quantize(model: Any) -> Any:
+    import onnx
+    from onnxruntime.quantization import QuantType, quantize_dynamic
+
+    with tempfile.TemporaryDirectory() as directory, _quiet():
+        path = Path(directory, "int8.onnx")
+        quantize_dynamic(
+            model,
+            path,
+            per_channel=True,
+            reduce_range=products_saturate(),
+            weight_type=QuantType.QInt8,
+            # ONNX cannot infer types through the fused operators.
+            extra_options={"DefaultTensorType": onnx.TensorProto.FLOAT},
+        )
+        quantized = onnx.load(path)
+    # The quantizer skips what it cannot handle, and float would then be timed as INT8.
+    if left := _FLOAT_PRODUCTS & set(operators(quantized)):
+        raise RuntimeError(f"ONNX Runtime left {sorted(left)} in float")
+    return quantized
+
+
+def operators(model: Any) -> Counter[str]:
+    return Counter(node.op_type for node in model.graph.node)
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Its tools advise pre-processing that is idle or done, and the results are checked here."""
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(logging.NOTSET)

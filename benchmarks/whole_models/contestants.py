@@ -1,0 +1,137 @@
+"""Who is timed. A contestant prepares a model once, then returns a `Runner` for each shape.
+
+subject = encoders.minilm()
+batch = subject.held_out["1 x 128"][0]
+runner = openvino_int8(subject)(batch)
+call = runner.bind(batch)
+"""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from benchmarks.peers import onnx_runtime, open_vino, require
+from benchmarks.whole_models.cache import cached
+from benchmarks.whole_models.subject import Batch, Subject
+
+
+@dataclass(frozen=True)
+class Runner:
+    """A model that is ready for one shape."""
+
+    # Converts a batch, and returns the call to time. That returns the finished output, which
+    # the next call may overwrite.
+    bind: Callable[[Batch], Callable[[], Any]]
+    compile_seconds: float | None = None  # To trace and compile, for JAX.
+    operators: dict[str, int] = field(default_factory=dict)  # What a peer made of the model.
+
+
+Prepared = Callable[[Batch], Runner]
+
+
+def flax_fp32(subject: Subject) -> Prepared:
+    return partial(jitted, subject.model.apply, subject.variables)
+
+
+def jaxint8_default(subject: Subject) -> Prepared:
+    import jaxint8  # Late, so that the peers can be timed without building the extension.
+
+    qmodel, qvariables = jaxint8.quantize(
+        subject.model, subject.variables, data=subject.calibration
+    )
+    return partial(jitted, qmodel.apply, qvariables)
+
+
+def onnxruntime_int8(subject: Subject) -> Prepared:
+    require("onnx", "onnxruntime")
+    import onnx
+
+    def write(folder: Path) -> None:
+        onnx.save(subject.onnxruntime_recipe(subject.onnx_model), folder / "model.onnx")
+
+    folder = cached(
+        f"{subject.name}-onnxruntime",
+        write,
+        data=[subject.onnx_model.SerializeToString()],
+        code=[subject.onnxruntime_recipe, onnx_runtime.fuse_transformer, onnx_runtime.quantize],
+        packages=["onnxruntime"],
+    )
+    session = onnx_runtime.session(folder / "model.onnx")
+    operators = dict(onnx_runtime.operators(onnx.load(folder / "model.onnx")))
+
+    def bind(batch: Batch) -> Callable[[], Any]:
+        feed = subject.feed(*batch)
+        return lambda: session.run(None, feed)[0]
+
+    return lambda example: Runner(bind, operators=operators)
+
+
+def openvino_int8(subject: Subject) -> Prepared:
+    require("openvino", "nncf")
+    import openvino
+
+    # A row at a time, since NNCF averages the ranges of its samples.
+    feeds = [
+        subject.feed(*(x[None] for x in row))
+        for batch in subject.calibration
+        for row in zip(*batch, strict=True)
+    ]
+
+    def write(folder: Path) -> None:
+        model = open_vino.quantize(subject.onnx_model, feeds, subject.is_transformer)
+        openvino.save_model(model, folder / "model.xml", compress_to_fp16=False)
+
+    samples = [x.tobytes() for feed in feeds for x in feed.values()]
+    folder = cached(
+        f"{subject.name}-openvino",
+        write,
+        data=[subject.onnx_model.SerializeToString(), bytes([subject.is_transformer]), *samples],
+        code=[open_vino.quantize],
+        packages=["openvino", "nncf"],
+    )
+    model = openvino.Core().read_model(folder / "model.xml")
+
+    def specialize(example: Batch) -> Runner:
+        compiled = open_vino.compile_for(model, subject.feed(*example))
+        if left := open_vino.float_layers(compiled):
+            raise RuntimeError(f"OpenVINO runs {left} of {subject.name} in float")
+        run = open_vino.runner(compiled)
+
+        def bind(batch: Batch) -> Callable[[], Any]:
+            feed = subject.feed(*batch)
+            return lambda: run(feed)[0]
+
+        counts = open_vino.operators(compiled)
+        return Runner(bind, operators={" ".join(key): n for key, n in counts.items()})
+
+    return specialize
+
+
+CONTESTANTS: dict[str, Callable[[Subject], Prepared]] = {
+    "fp32": flax_fp32,
+    "jaxint8": jaxint8_default,
+    "onnxruntime": onnxruntime_int8,
+    "openvino": openvino_int8,
+}
+PEERS = ("onnxruntime", "openvino")
+
+
+def jitted(apply: Callable[..., Any], variables: Any, example: Batch) -> Runner:
+    """`apply(variables, *batch)` under `jax.jit`."""
+    device = jax.devices("cpu")[0]
+    variables, example = jax.device_put((variables, example), device)
+    run = jax.jit(apply)
+    start = time.perf_counter()
+    run.lower(variables, *example).compile()
+    seconds = time.perf_counter() - start
+
+    def bind(batch: Batch) -> Callable[[], Any]:
+        inputs = jax.device_put(batch, device)
+        return lambda: run(variables, *inputs).block_until_ready()
+
+    return Runner(bind, seconds)

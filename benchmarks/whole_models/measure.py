@@ -1,0 +1,91 @@
+"""Check that the contestants compute one function, then score and race them."""
+
+import sys
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from benchmarks.contestants import relative_error
+from benchmarks.peers import UnavailableError, onnx_runtime
+from benchmarks.timing import race, rival_cpu_seconds
+from benchmarks.whole_models.contestants import CONTESTANTS, Prepared, Runner
+from benchmarks.whole_models.subject import Batch, Subject
+
+# Rounding in float32 gives about a hundredth of this.
+_MAX_FLOAT_ERROR = 1e-3
+
+
+@dataclass(frozen=True)
+class Result:
+    """One model at one shape. The dictionaries are by contestant."""
+
+    model: str
+    shape: str
+    seconds: dict[str, float]
+    cosines: dict[str, float]
+    compile_seconds: dict[str, float]
+    operators: dict[str, dict[str, int]]
+    rival_cores: float  # How many of our cores other jobs kept busy meanwhile.
+
+
+def measure(subject: Subject, names: Sequence[str], seconds: float) -> Iterator[Result]:
+    """Race the named contestants at each shape. Flax FP32 always runs: it is the reference."""
+    check_onnx(subject)
+    prepared: dict[str, Prepared] = {}
+    for name in dict.fromkeys(["fp32", *names]):
+        try:
+            prepared[name] = CONTESTANTS[name](subject)
+        except UnavailableError as reason:
+            print(f"Skipping {name}: {reason}.", file=sys.stderr)
+    for shape, batches in subject.held_out.items():
+        print(f"{subject.name}, {shape}", file=sys.stderr)
+        runners = {}
+        for name, specialize in prepared.items():
+            try:
+                runners[name] = specialize(batches[0])
+            except UnavailableError as reason:
+                print(f"Skipping {name}: {reason}.", file=sys.stderr)
+        yield compare(subject, shape, runners, seconds)
+
+
+def compare(subject: Subject, shape: str, runners: Mapping[str, Runner], seconds: float) -> Result:
+    """Score and race `runners`, of which one is "fp32"."""
+    batches = subject.held_out[shape]
+    results = {name: outputs(runner, batches) for name, runner in runners.items()}
+    calls = {name: runner.bind(batches[0]) for name, runner in runners.items()}
+    start, rival_start = time.perf_counter(), rival_cpu_seconds()
+    times = race(calls, seconds)
+    rival_cores = max(0.0, rival_cpu_seconds() - rival_start) / (time.perf_counter() - start)
+    return Result(
+        subject.name,
+        shape,
+        times,
+        {name: mean_cosine(output, results["fp32"]) for name, output in results.items()},
+        {name: r.compile_seconds for name, r in runners.items() if r.compile_seconds is not None},
+        {name: runner.operators for name, runner in runners.items() if runner.operators},
+        rival_cores,
+    )
+
+
+def check_onnx(subject: Subject) -> None:
+    """Raise unless the float ONNX model agrees with Flax FP32."""
+    batch = next(iter(subject.held_out.values()))[0]
+    session = onnx_runtime.session(subject.onnx_model.SerializeToString())
+    expected = outputs(CONTESTANTS["fp32"](subject)(batch), [batch])
+    error = relative_error(session.run(None, subject.feed(*batch))[0], expected)
+    message = f"{subject.name}: the float ONNX model is {error:.1e} away from Flax FP32"
+    if not error <= _MAX_FLOAT_ERROR:  # Also true of NaN.
+        raise RuntimeError(message)
+    print(message, file=sys.stderr)
+
+
+def outputs(runner: Runner, batches: Sequence[Batch]) -> np.ndarray:
+    return np.concatenate([np.array(runner.bind(batch)(), np.float64) for batch in batches])
+
+
+def mean_cosine(output: np.ndarray, reference: np.ndarray) -> float:
+    """The mean over all vectors along the last axis."""
+    norms = np.linalg.norm(output, axis=-1) * np.linalg.norm(reference, axis=-1)
+    return float(np.mean((output * reference).sum(-1) / norms))

@@ -1,0 +1,27 @@
+"""What is timed: one pretrained model in Flax and in ONNX, with its data."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from benchmarks.peers import Feed
+
+Batch = tuple[np.ndarray, ...]
+"""The Flax model's arguments. Each has the batch as its first axis."""
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A model with one output, whose last axis holds the vectors that are compared."""
+
+    name: str
+    model: Any
+    variables: Any
+    calibration: list[Batch]
+    held_out: dict[str, list[Batch]]  # By the name of their shape. The first of each is timed.
+    onnx_model: Any  # The same function, in float, with free batch and length.
+    feed: Callable[..., Feed]  # From the Flax model's arguments to the ONNX model's.
+    onnxruntime_recipe: Callable[[Any], Any]  # From `onnx_model` to ONNX Runtime's INT8 model.
+    is_transformer: bool = True

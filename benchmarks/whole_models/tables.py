@@ -1,0 +1,95 @@
+"""The results in Markdown."""
+
+import statistics
+from collections.abc import Iterable, Sequence
+
+from benchmarks.suite import MAX_RIVAL_CORES, Machine
+from benchmarks.whole_models.contestants import PEERS
+from benchmarks.whole_models.measure import Result
+
+_LABELS = {
+    "fp32": "Flax FP32",
+    "onnxruntime": "ONNX Runtime INT8",
+    "openvino": "OpenVINO INT8",
+}
+_RIVALS = {"vs the faster peer": PEERS, "vs FP32": ("fp32",)}
+
+
+def markdown(results: Sequence[Result], machine: Machine) -> str:
+    versions = ", ".join(f"{name} {version}" for name, version in machine.versions.items())
+    paragraphs = [
+        f"{machine}. {versions}.",
+        "Milliseconds a call from Python (lower quartile), with the mean cosine to Flax FP32 on"
+        " held-out inputs in brackets. A ratio above 1 means that jaxint8 is faster.",
+        _times(results),
+        "Geometric means over each model's shapes.",
+        _means(results),
+        "Seconds to trace and compile under `jax.jit`, measured once.",
+        _compile_times(results),
+    ]
+    if disturbed := sum(result.rival_cores > MAX_RIVAL_CORES for result in results):
+        paragraphs.append(
+            f"**Other jobs used these cores during {disturbed} of {len(results)} races.** That"
+            " slows some contestants far more than others, so repeat the run on a quiet machine."
+        )
+    return "\n\n".join(paragraphs) + "\n"
+
+
+def _times(results: Sequence[Result]) -> str:
+    names = _names(result.seconds for result in results)
+    rows = [
+        [_title(result), *(_cell(result, name) for name in names), *_ratios([result])]
+        for result in results
+    ]
+    return _table(["Model, input", *(_LABELS.get(name, name) for name in names), *_RIVALS], rows)
+
+
+def _means(results: Sequence[Result]) -> str:
+    rows = [
+        [model, *_ratios([result for result in results if result.model == model])]
+        for model in dict.fromkeys(result.model for result in results)
+    ]
+    return _table(["Model", *_RIVALS], rows)
+
+
+def _compile_times(results: Sequence[Result]) -> str:
+    names = _names(result.compile_seconds for result in results)
+    rows = [
+        [_title(result), *(f"{result.compile_seconds[name]:.2f}" for name in names)]
+        for result in results
+    ]
+    return _table(["Model, input", *(_LABELS.get(name, name) for name in names)], rows)
+
+
+def _ratios(results: Sequence[Result]) -> list[str]:
+    cells = []
+    for rivals in _RIVALS.values():
+        ratios = [
+            min(times) / result.seconds["jaxint8"]
+            for result in results
+            if "jaxint8" in result.seconds
+            and (times := [result.seconds[name] for name in rivals if name in result.seconds])
+        ]
+        cells.append(f"{statistics.geometric_mean(ratios):.2f}x" if ratios else "")
+    return cells
+
+
+def _cell(result: Result, name: str) -> str:
+    if name not in result.seconds:
+        return ""
+    milliseconds = result.seconds[name] * 1e3
+    text = f"{milliseconds:,.{(milliseconds < 10) + (milliseconds < 100)}f}"
+    return text if name == "fp32" else f"{text} ({result.cosines[name]:.4f})"
+
+
+def _title(result: Result) -> str:
+    return f"{result.model}, {result.shape}"
+
+
+def _names(groups: Iterable[Iterable[str]]) -> list[str]:
+    return list(dict.fromkeys(name for group in groups for name in group))
+
+
+def _table(header: list[str], rows: list[list[str]]) -> str:
+    rule = ["---"] + ["--:"] * (len(header) - 1)
+    return "\n".join(f"| {' | '.join(row)} |" for row in [header, rule, *rows])
