@@ -61,6 +61,7 @@ def _speak(passages: Sequence[str], voices: Sequence[str]) -> tuple[list[np.ndar
 
     espeak = ctypes.CDLL(espeakng_loader.get_library_path())
     rate = espeak.espeak_Initialize(_SYNCHRONOUS, 0, espeakng_loader.get_data_path().encode(), 0)
+    espeak.espeak_ng_SetRandSeed(ctypes.c_long(0))  # Its noise is otherwise seeded by the clock.
     espeak.espeak_SetSynthCallback(collect)
     clips = []
     for passage, voice in zip(passages, voices, strict=True):
