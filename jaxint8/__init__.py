@@ -4,6 +4,7 @@ from jaxint8 import linen, nnx, observers, ops
 from jaxint8._calibration.calibrate import calibrate
 from jaxint8._calibration.calibration import Calibration
 from jaxint8._files.models import load, save
+from jaxint8._fusion.fuse import fuse
 from jaxint8._quantize.quantize import quantize
 from jaxint8._reports.compare import compare
 from jaxint8._reports.report import report
@@ -18,6 +19,7 @@ __all__ = [
     "Rule",
     "calibrate",
     "compare",
+    "fuse",
     "info",
     "linen",
     "load",

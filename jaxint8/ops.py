@@ -1,5 +1,6 @@
 """INT8 operations on arrays, for use under any JAX transformation."""
 
+from jaxint8._fusion.attention_operation import attention
 from jaxint8._ops.custom_call import export_checks
 from jaxint8._ops.dense import dense, matmul
 from jaxint8._ops.heads import dense_log_prob, dense_top_k
@@ -10,6 +11,7 @@ from jaxint8._ops.weights import Weights, pack, quantize_weights, unpack
 __all__ = [
     "Quantized",
     "Weights",
+    "attention",
     "dense",
     "dense_log_prob",
     "dense_top_k",

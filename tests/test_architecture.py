@@ -15,6 +15,7 @@ PYTHON_ORDER = [
     "_numerics",
     "_ops",
     "_graph",
+    "_fusion",
     "_layers",
     "_models",
     "_files",

@@ -22,8 +22,9 @@ function(ask_python result code)
 endfunction()
 
 add_library(core STATIC
-  base/scratch.cc base/team.cc
+  base/profile.cc base/scratch.cc base/team.cc
   gemm/machine.cc gemm/multiply.cc gemm/select.cc gemm/weights.cc
+  operators/attention.cc operators/attention_mask.cc operators/chain.cc operators/chain_check.cc
   operators/dense.cc operators/heads.cc operators/product.cc operators/recurrent.cc)
 target_include_directories(core PUBLIC "${CMAKE_CURRENT_SOURCE_DIR}")
 target_link_libraries(core PUBLIC Threads::Threads)
@@ -57,7 +58,8 @@ if(JAXINT8_EXTENSION)
     message(FATAL_ERROR "jaxint8 needs jaxlib's headers, but ${Python_EXECUTABLE} has no jaxlib")
   endif()
   # Not sources of the module, which nanobind optimizes for size.
-  target_sources(core PRIVATE handlers/call.cc handlers/handlers.cc)
+  target_sources(core PRIVATE
+    handlers/attention.cc handlers/call.cc handlers/chain.cc handlers/handlers.cc)
   target_include_directories(core SYSTEM PUBLIC "${jaxlib_dir}/include")
 
   nanobind_add_module(_native NB_SUPPRESS_WARNINGS module.cc)

@@ -6,6 +6,7 @@
 #include <string>
 #include <utility>
 
+#include "base/profile.h"
 #include "gemm/machine.h"
 #include "gemm/select.h"
 #include "handlers/handlers.h"
@@ -17,9 +18,9 @@ namespace nb = nanobind;
 
 nb::dict Handlers() {
   const std::pair<const char*, XLA_FFI_Handler*> handlers[] = {
-      {"matmul", JaxInt8Matmul},  {"dense", JaxInt8Dense}, {"log_prob", JaxInt8LogProb},
-      {"top_k", JaxInt8TopK},     {"lstm", JaxInt8Lstm},   {"gru", JaxInt8Gru},
-      {"threads", JaxInt8Threads}};
+      {"matmul", JaxInt8Matmul}, {"dense", JaxInt8Dense},         {"log_prob", JaxInt8LogProb},
+      {"top_k", JaxInt8TopK},    {"lstm", JaxInt8Lstm},           {"gru", JaxInt8Gru},
+      {"chain", JaxInt8Chain},   {"attention", JaxInt8Attention}, {"threads", JaxInt8Threads}};
   nb::dict capsules;
   for (const auto& [name, handler] : handlers) {
     capsules[name] = nb::capsule(reinterpret_cast<void*>(handler));
@@ -45,6 +46,12 @@ std::pair<int64_t, int64_t> PrimitiveCounts() {
   return {counts.held, counts.built};
 }
 
+nb::dict FinishedProfile() {
+  nb::dict seconds;
+  for (const auto& [key, took] : StopProfile()) seconds[nb::bytes(key.data(), key.size())] = took;
+  return seconds;
+}
+
 }  // namespace
 }  // namespace jaxint8
 
@@ -58,5 +65,7 @@ NB_MODULE(_native, module) {
   module.def("panel_width", [] { return ThisMachine().panel_width; });
   module.def("uses_onednn", UsesOneDnn);
   module.def("primitive_counts", PrimitiveCounts);
+  module.def("start_profile", StartProfile);
+  module.def("stop_profile", FinishedProfile);
   module.def("peak_multiply_adds", MeasurePeak);
 }

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import jax
 from jax.extend.core import Jaxpr
 
 
@@ -37,3 +38,17 @@ def all_equations(jaxpr: Any) -> Iterator[Any]:
         yield equation
         for body, _ in bodies(equation):
             yield from all_equations(body)
+
+
+def called_program(equation: Any) -> Any:
+    """The program that the equation does nothing but call, or None."""
+    name, params = equation.primitive.name, equation.params
+    if name == "jit":
+        placements = (*params["in_shardings"], *params["out_shardings"])
+        placed = any(isinstance(placement, jax.sharding.Sharding) for placement in placements)
+        return None if placed else params["jaxpr"]
+    # Inlining what a derivative recomputes would let XLA store it after all.
+    if name == "jaxint8_fused" or (name == "remat2" and not params["differentiated"]):
+        return params["jaxpr"]
+    calls = ("custom_jvp_call", "custom_vjp_call", "closed_call", "eval_jaxpr")
+    return params["call_jaxpr"] if name in calls else None

@@ -44,7 +44,8 @@ def read_variables(jaxpr: Any) -> set[Any]:
     read = {atom for atom in jaxpr.outvars if isinstance(atom, Var)}
     for equation in jaxpr.eqns:
         inner = list(bodies(equation))
-        atoms = [] if inner else list(equation.invars)
+        own_operands = len(equation.invars) - max((len(given) for _, given in inner), default=0)
+        atoms = list(equation.invars[:own_operands])
         for body, operands in inner:
             used = read_variables(body)
             atoms += [atom for atom, own in passed(body, operands) if own in used]

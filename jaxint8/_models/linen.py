@@ -14,6 +14,7 @@ import flax.linen as nn
 import jax
 from flax.core import FrozenDict, freeze
 
+from jaxint8._fusion.fuse import call_fused
 from jaxint8._layers.kind import LayerSpec, Params, Path, Unsupported
 from jaxint8._layers.layer import Layer, no_weights
 from jaxint8._layers.recurrent.linen import call_rnn, fused_cell
@@ -101,7 +102,11 @@ class QuantizedModel:
 
     def apply(self, variables: Any, *args: Any, **kwargs: Any) -> Any:
         """As `nn.Module.apply`, on the variables that came with this model."""
-        return apply_quantized(self._model, self._specs, variables, *args, **kwargs)
+
+        def apply(*args: Any, **kwargs: Any) -> Any:
+            return apply_quantized(self._model, self._specs, variables, *args, **kwargs)
+
+        return call_fused(apply, args, kwargs)
 
     def bind(self, variables: Any, **options: Any) -> Any:
         """As `nn.Module.bind`. Methods and submodules of the result run in INT8."""

@@ -29,7 +29,7 @@ from jaxint8._models.host import (
     layer_spec,
     unshared,
 )
-from jaxint8._models.nnx_classes import convert
+from jaxint8._models.nnx_classes import Fused, convert
 from jaxint8._models.settings import Settings, restore_settings, settings_of, trains
 from jaxint8._numerics.arrays import Array
 from jaxint8._runtime.warning import warn
@@ -50,6 +50,12 @@ def _freeze_layers(model: nnx.Module, specs: Sequence[LayerSpec], states: States
     for module in modules.values():
         if is_plain_rnn(module) and nnx_layer.frozen_spec(module.cell):  # type: ignore[attr-defined]
             convert(module, QuantRNN)
+
+
+def _finish(model: Any, record: str) -> None:
+    model.int8_report = record
+    if not (adapter_for(model) or isinstance(model, nnx.RNN)):  # One layer has nothing to fuse.
+        convert(model, Fused)
 
 
 def _unstacked(module: Any, params: Params, arrangement: Arrangement | None) -> Params:
@@ -118,7 +124,7 @@ class NnxHost:
             host.variables,
         )
         loaded: Any = nnx.merge(host.graph, variables)
-        loaded.int8_report = saved.record.dumps()
+        _finish(loaded, saved.record.dumps())
         modules = by_name(_modules(loaded))
         restore_settings(modules, saved.settings)
         # A file with no settings cannot say whether its model was in evaluation mode.
@@ -214,5 +220,5 @@ class NnxHost:
     def build(self, specs: Sequence[LayerSpec], states: States, record: str) -> Any:
         graph, variables = nnx.split(self._copy(self.variables, specs, states))
         model = nnx.merge(graph, unshared(variables, self.variables))
-        model.int8_report = record
+        _finish(model, record)
         return model

@@ -1,14 +1,34 @@
 """The classes that NNX modules are turned into.
 
-A user's subclass needs a new class. Its qualified name spells out its two bases, and this module
+A user's model, or subclass of a layer, needs a new class. Its qualified name spells out its two bases, and this module
 makes it again from that name, so that it can be pickled.
 """
 
 import functools
+import inspect
 import pkgutil
 import types
+from typing import Any
 
 from flax import nnx
+
+from jaxint8._fusion.fuse import fuse
+
+
+class Fused:
+    """Marks the class of a whole quantized model, whose public methods are fused."""
+
+
+def _fused_methods(cls: type) -> dict[str, Any]:
+    names = [name for name in dir(cls) if name == "__call__" or not name.startswith("_")]
+    found = {
+        name: inspect.getattr_static(cls, name) for name in names if name not in dir(nnx.Module)
+    }
+    # `nnx.jit` and `jax.jit` make objects that bind as functions do.
+    methods = {
+        name: own for name, own in found.items() if callable(own) and hasattr(own, "__get__")
+    }
+    return {n: fuse(own) for n, own in methods.items() if not isinstance(own, staticmethod | type)}
 
 
 def _spelt(cls: type) -> str:
@@ -22,7 +42,16 @@ def _combined(original: type, replacement: type) -> type:
     if issubclass(replacement, original):
         return replacement
     # A user's subclass comes first, so that it keeps its own methods.
-    combined = types.new_class(f"Quant{original.__name__}", (original, replacement))
+    bases, options = (original, replacement), {}
+    if not getattr(original, "_pytree__is_pytree", True):  # Flax does not inherit this.
+        options["pytree"] = False
+    if replacement is Fused:
+        methods = _fused_methods(original) | {"__doc__": original.__doc__}
+        combined = types.new_class(
+            original.__name__, bases, options, lambda own: own.update(methods)
+        )
+    else:
+        combined = types.new_class(f"Quant{original.__name__}", bases, options)
     combined.__module__ = __name__
     combined.__qualname__ = f"{_spelt(original)}+{_spelt(replacement)}"
     return combined

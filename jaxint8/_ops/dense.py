@@ -1,8 +1,9 @@
 """Products whose whole result is stored."""
 
 import dataclasses
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -26,49 +27,53 @@ from jaxint8._ops.quantized import Quantized, codes_of
 from jaxint8._ops.weights import Weights
 
 # In the order of xla_ffi/kernels/kernels.h.
-_ACTIVATIONS: dict[str | None, Callable[[Array], Array]] = {
+ACTIVATIONS: dict[str | None, Callable[[Array], Array]] = {
     None: lambda x: x,
     "relu": jax.nn.relu,
     "gelu": jax.nn.gelu,
     "tanh": jnp.tanh,
     "sigmoid": jax.nn.sigmoid,
     "silu": jax.nn.silu,
+    "exact_gelu": functools.partial(jax.nn.gelu, approximate=False),
 }
 
 
 @dataclasses.dataclass(frozen=True)
 class Matmul:
-    def native(self, rows: Array, shared: Products, backend: str) -> Array:
-        (product,) = shared
-        operands = [rows, None, None, Shared(native_operands(product)[0])]
-        return custom_call(
-            "matmul", operands, [Result(product.weights.shape[1:], np.int32)], backend
-        )[0]
+    def results(self, rows: Array, shared: Products) -> list[Result]:
+        return [Result(shared[0].weights.shape[1:], np.int32)]
 
-    def reference(self, rows: Array, shared: Products, differentiable: bool) -> Array:
-        return integer_product(rows, 0, shared[0].weights)
+    def native(self, rows: Array, shared: Products, backend: str) -> Sequence[Array]:
+        operands = [rows, None, None, Shared(native_operands(shared[0])[0])]
+        return custom_call("matmul", operands, self.results(rows, shared), backend)
+
+    def reference(self, rows: Array, shared: Products, differentiable: bool) -> list[Array]:
+        return [integer_product(rows, 0, shared[0].weights)]
 
 
 @dataclasses.dataclass(frozen=True)
 class Dense:
+    """Its rows are the input and the residual, or None."""
+
     activation: str | None
 
-    def native(self, rows: tuple[Rows, Array | None], shared: Products, backend: str) -> Array:
-        (x, residual), (product,) = rows, shared
+    def results(self, rows: Any, shared: Products) -> list[Result]:
+        return [Result(shared[0].weights.shape[1:])]
+
+    def native(self, rows: Any, shared: Products, backend: str) -> Sequence[Array]:
+        x, residual = rows
         return custom_call(
             "dense",
-            [x.values, x.scale, x.zero_point, product, residual],
-            [Result(product.weights.shape[1:])],
+            [x.values, x.scale, x.zero_point, shared[0], residual],
+            self.results(rows, shared),
             backend,
-            activation=np.int32(list(_ACTIVATIONS).index(self.activation)),
-        )[0]
+            activation=np.int32(list(ACTIVATIONS).index(self.activation)),
+        )
 
-    def reference(
-        self, rows: tuple[Rows, Array | None], shared: Products, differentiable: bool
-    ) -> Array:
+    def reference(self, rows: Any, shared: Products, differentiable: bool) -> list[Array]:
         x, residual = rows
-        y = _ACTIVATIONS[self.activation](reference_product(x, shared[0], differentiable))
-        return y if residual is None else y + residual
+        y = ACTIVATIONS[self.activation](reference_product(x, shared[0], differentiable))
+        return [y if residual is None else y + residual]
 
 
 def as_matrix(x: Array) -> Array:
@@ -95,7 +100,7 @@ def matmul(a: Any, weights: Weights) -> jax.Array:
     if a.dtype not in (np.uint8, np.int8):
         raise TypeError(f"a must be uint8 or int8, but is {a.dtype}. Use ops.dense for floats.")
     check_depth(a, weights, "a")
-    return run(Matmul(), a, (product._replace(source=None),), a.ndim - 1)
+    return run(Matmul(), a, (product._replace(source=None),), a.ndim - 1)[0]
 
 
 def apply_dense(
@@ -104,7 +109,7 @@ def apply_dense(
     """`dense`, in float32."""
     rows, batch = input_rows(x, product)
     residual = checks.float32("residual", residual, (*batch, product.weights.shape[1]))
-    return run(Dense(activation), (rows, residual), (product,), len(batch))
+    return run(Dense(activation), (rows, residual), (product,), len(batch))[0]
 
 
 def dense(
@@ -123,7 +128,8 @@ def dense(
         weights: From `quantize_weights` or `pack`.
         bias: `[N]`.
         input_range: `(low, high)`, beyond which `x` is clipped. None gives each row its own range.
-        activation: "relu", "gelu" (the tanh form, as in JAX), "tanh", "sigmoid" or "silu".
+        activation: "relu", "gelu" (the tanh form, as in JAX), "exact_gelu", "tanh", "sigmoid"
+            or "silu".
         residual: `[..., N]`.
 
     Returns:
@@ -132,7 +138,7 @@ def dense(
     >>> dense(np.ones((2, 64)), quantize_weights(np.ones((64, 8))), activation="relu").shape
     (2, 8)
     """
-    if not isinstance(activation, str | None) or activation not in _ACTIVATIONS:
-        raise ValueError(f"activation must be one of {list(_ACTIVATIONS)}, but is {activation!r}.")
+    if not isinstance(activation, str | None) or activation not in ACTIVATIONS:
+        raise ValueError(f"activation must be one of {list(ACTIVATIONS)}, but is {activation!r}.")
     y = apply_dense(x, checked_product(weights, bias, input_range), activation, residual)
     return y.astype(checks.result_dtype(x))

@@ -18,28 +18,35 @@ from jaxint8._ops.weights import Weights
 
 @dataclasses.dataclass(frozen=True)
 class LogProb:
-    def native(self, rows: tuple[Rows, Array], shared: Products, backend: str) -> Array:
+    def results(self, rows: Any, shared: Products) -> list[Result]:
+        return [Result(())]
+
+    def native(self, rows: tuple[Rows, Array], shared: Products, backend: str) -> Any:
         (x, targets), (product,) = rows, shared
         operands = [x.values, x.scale, x.zero_point, product, targets]
         columns = np.int32(product.weights.shape[1])
-        return custom_call("log_prob", operands, [Result(())], backend, columns=columns)[0]
+        return custom_call(
+            "log_prob", operands, self.results(rows, shared), backend, columns=columns
+        )
 
-    def reference(self, rows: tuple[Rows, Array], shared: Products, differentiable: bool) -> Array:
+    def reference(self, rows: tuple[Rows, Array], shared: Products, differentiable: bool) -> Any:
         x, targets = rows
         log_probs = jax.nn.log_softmax(reference_product(x, shared[0], differentiable))
         picked = jnp.take_along_axis(log_probs, targets[:, None], 1, mode="clip")[:, 0]
-        return jnp.where((targets >= 0) & (targets < log_probs.shape[1]), picked, np.nan)
+        return [jnp.where((targets >= 0) & (targets < log_probs.shape[1]), picked, np.nan)]
 
 
 @dataclasses.dataclass(frozen=True)
 class TopK:
     k: int
 
+    def results(self, rows: Any, shared: Products) -> list[Result]:
+        return [Result((self.k,)), Result((self.k,), np.int32)]
+
     def native(self, rows: Rows, shared: Products, backend: str) -> Any:
         operands = [rows.values, rows.scale, rows.zero_point, shared[0]]
-        results = [Result((self.k,)), Result((self.k,), np.int32)]
         columns = np.int32(shared[0].weights.shape[1])
-        return tuple(custom_call("top_k", operands, results, backend, columns=columns))
+        return custom_call("top_k", operands, self.results(rows, shared), backend, columns=columns)
 
     def reference(self, rows: Rows, shared: Products, differentiable: bool) -> Any:
         logits = reference_product(rows, shared[0], differentiable)
@@ -50,7 +57,7 @@ class TopK:
 def apply_log_prob(x: Any, product: Product, targets: Any) -> jax.Array:
     rows, batch = input_rows(x, product)
     targets = checks.int32("targets", targets, batch)
-    return run(LogProb(), (rows, targets), (product,), len(batch))
+    return run(LogProb(), (rows, targets), (product,), len(batch))[0]
 
 
 def apply_top_k(x: Any, product: Product, k: int) -> tuple[jax.Array, jax.Array]:
@@ -59,7 +66,8 @@ def apply_top_k(x: Any, product: Product, k: int) -> tuple[jax.Array, jax.Array]
     if not 1 <= k <= product.weights.shape[1]:
         raise ValueError(f"k must be between 1 and N = {product.weights.shape[1]}, but is {k}.")
     rows, batch = input_rows(x, product)
-    return run(TopK(int(k)), rows, (product,), len(batch))
+    values, indices = run(TopK(int(k)), rows, (product,), len(batch))
+    return values, indices
 
 
 def dense_log_prob(

@@ -2,16 +2,22 @@
 
 Every operation maps rows to rows independently. Its operands are `rows`, a pytree of arrays with
 the same leading batch axes, and `shared`, a pytree of everything else. Its results are rows too.
+In a traced program it is one equation, which the fusion pass can read.
 """
 
 import functools
-from collections.abc import Callable
-from typing import Any, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+from jax.sharding import PartitionSpec
 
+from jaxint8._numerics.arrays import Array
 from jaxint8._ops import sharding
+from jaxint8._ops.custom_call import Result
 from jaxint8._ops.product import Product, warn_if_foreign, with_float_weights
 from jaxint8._runtime.backend import active_backend
 
@@ -21,50 +27,64 @@ Products = tuple[Product, ...]
 class Operation(Protocol):
     """Hashable, with the static options as its fields."""
 
-    def native(self, rows: Any, shared: Products, backend: str) -> Any:
+    def results(self, rows: Any, shared: Products) -> Sequence[Result]: ...
+
+    def native(self, rows: Any, shared: Products, backend: str) -> Sequence[Array]:
         """Takes any number of batch axes."""
 
-    def reference(self, rows: Any, shared: Products, differentiable: bool) -> Any:
+    def reference(self, rows: Any, shared: Products, differentiable: bool) -> Sequence[Array]:
         """Takes one batch axis."""
 
 
-def run(operation: Operation, rows: Any, shared: Products, axes: int) -> Any:
+class Use(NamedTuple):
+    """The parameter of an equation. The first `axes` axes of the rows are the batch."""
+
+    operation: Operation
+    backend: str
+    axes: int
+    structure: Any = None
+
+    def unflatten(self, operands: Sequence[Any]) -> tuple[Any, Products]:
+        return jax.tree.unflatten(self.structure, operands)
+
+    def __repr__(self) -> str:
+        return repr(self.operation)
+
+
+operation_p = Primitive("jaxint8")
+operation_p.multiple_results = True
+
+
+def run(operation: Operation, rows: Any, shared: Products, axes: int) -> Sequence[Array]:
     """Applies `operation` to `rows`, whose first `axes` axes are the batch."""
     for product in shared:
         warn_if_foreign(product)
-    return _run(operation, active_backend(), axes, rows, shared)
+    return _run(Use(operation, active_backend(), axes), rows, shared)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
-def _run(operation: Operation, backend: str, axes: int, rows: Any, shared: Products) -> Any:
-    def in_lax(rows: Any, shared: Products, differentiable: bool = False) -> Any:
-        local = functools.partial(_reference, operation, axes, differentiable)
-        return sharding.on_local_rows(local, rows, shared, axes)
+@functools.partial(jax.jit, static_argnums=0, inline=True)
+def _run(use: Use, rows: Any, shared: Products) -> Sequence[Array]:
+    def local(rows: Any, shared: Products) -> Sequence[Array]:
+        operands, structure = jax.tree.flatten((rows, shared))
+        own = use._replace(structure=structure)
+        return operation_p.bind(*operands, use=own, **sharding.device_request())
 
-    @jax.custom_jvp
-    def call(rows: Any, shared: Products) -> Any:
-        if backend == "xla":
-            return in_lax(rows, shared)
-        return _tuned(operation, backend, axes, rows, shared)
-
-    @call.defjvp
-    def _(primals: Any, tangents: Any) -> Any:
-        surrogate = functools.partial(in_lax, differentiable=True)
-        return call(*primals), jax.jvp(surrogate, primals, tangents)[1]
-
-    with jax.named_scope(f"jaxint8.{type(operation).__name__.lower()}"):
-        return call(rows, shared)
+    with jax.named_scope(f"jaxint8.{type(use.operation).__name__.lower()}"):
+        return sharding.on_local_rows(local, rows, shared, use.axes)
 
 
-def _reference(
-    operation: Operation, axes: int, differentiable: bool, rows: Any, shared: Products
-) -> Any:
-    def call(shared: Products) -> Any:
-        return sharding.on_one_batch_axis(
-            lambda rows: operation.reference(rows, shared, differentiable), rows, axes
-        )
+@operation_p.def_impl
+def _eagerly(*operands: Array, use: Use, **_: Any) -> Sequence[Array]:
+    with jax.disable_jit(False):
+        return _run(use, *use.unflatten(operands))
 
-    return _by_slice(call, shared)
+
+@operation_p.def_abstract_eval
+def _types(*operands: Any, use: Use, **_: Any) -> list[Any]:
+    first, results = operands[0], use.operation.results(*use.unflatten(operands))
+    whole = {"sharding": first.sharding.update(spec=PartitionSpec()), "weak_type": False}
+    batch = first.shape[: use.axes]
+    return [first.update(shape=(*batch, *r.row_shape), dtype=r.dtype, **whole) for r in results]
 
 
 def _by_slice(call: Callable[[Products], Any], shared: Products, done: Products = ()) -> Any:
@@ -81,43 +101,62 @@ def _by_slice(call: Callable[[Products], Any], shared: Products, done: Products 
     )
 
 
-def _tuned(operation: Operation, backend: str, axes: int, rows: Any, shared: Products) -> Any:
-    """The custom call on a CPU, and the reference on other platforms."""
+def _in_lax(*operands: Array, use: Use, differentiable: bool = False, **_: Any) -> list[Array]:
+    rows, shared = use.unflatten(operands)
 
-    def local(rows: Any, shared: Products) -> Any:
-        def native(rows: Any, shared: Products) -> Any:
-            return _by_slice(lambda own: operation.native(rows, own, backend), shared)
-
-        reference = functools.partial(_reference, operation, axes, False)
-        return jax.lax.platform_dependent(rows, shared, cpu=native, default=reference)
-
-    @jax.custom_batching.custom_vmap
-    def call(rows: Any, shared: Products) -> Any:
-        return sharding.on_local_rows(local, rows, shared, axes)
-
-    @call.def_vmap
-    def _(size: int, mapped: Any, rows: Any, shared: Products) -> Any:
-        rows = jax.tree.map(
-            lambda x, is_mapped: x if is_mapped else jnp.broadcast_to(x, (size, *x.shape)),
-            rows,
-            mapped[0],
+    def call(shared: Products) -> list[Array]:
+        return sharding.on_one_batch_axis(
+            lambda rows: list(use.operation.reference(rows, shared, differentiable)), rows, use.axes
         )
-        if any(flags := jax.tree.leaves(mapped[1])):
-            out = _loop(call, rows, shared, flags)
-        else:
-            out = _tuned(operation, backend, axes + 1, rows, shared)
-        return out, jax.tree.map(lambda _: True, out)
 
-    return call(rows, shared)
+    return _by_slice(call, shared)
 
 
-def _loop(call: Any, rows: Any, shared: Products, mapped: list[bool]) -> Any:
-    """One call for each slice of `rows` and of the `mapped` leaves of `shared`."""
-    leaves, structure = jax.tree.flatten(shared)
+def _on_a_cpu(*operands: Array, use: Use, **_: Any) -> Sequence[Array]:
+    if use.backend == "xla":
+        return _in_lax(*operands, use=use)
+    rows, shared = use.unflatten(operands)
+    return _by_slice(lambda own: use.operation.native(rows, own, use.backend), shared)
 
-    def one(sliced: tuple[Any, list[Any]]) -> Any:
-        parts = zip(leaves, sliced[1], strict=True)
-        own = [whole if part is None else part for whole, part in parts]
-        return call(sliced[0], jax.tree.unflatten(structure, own))
 
-    return jax.lax.map(one, (rows, [x if m else None for x, m in zip(leaves, mapped, strict=True)]))
+def _straight_through(operands: Sequence[Array], tangents: Sequence[Any], **params: Any) -> Any:
+    surrogate = functools.partial(_in_lax, differentiable=True, **params)
+    return operation_p.bind(*operands, **params), jvp_of(surrogate, operands, tangents)[1]
+
+
+def jvp_of(function: Callable[..., Any], operands: Sequence[Any], tangents: Sequence[Any]) -> Any:
+    """`jax.jvp` for the rule of a primitive, whose tangents may be symbolic zeros."""
+    moving = [at for at, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
+
+    def moved(*values: Array) -> Any:
+        given = dict(zip(moving, values, strict=True))
+        return function(*(given.get(*pair) for pair in enumerate(operands)))
+
+    results, changes = jax.jvp(moved, [operands[i] for i in moving], [tangents[i] for i in moving])
+    return results, [ad.Zero(jax.typeof(t)) if t.dtype == jax.float0 else t for t in changes]
+
+
+def _mapped(operands: Sequence[Array], axes: Sequence[int | None], *, use: Use, **_: Any) -> Any:
+    """The mapped axis joins the batch. Mapped weights take one call for each slice."""
+    size = next(x.shape[axis] for x, axis in zip(operands, axes, strict=True) if axis is not None)
+    row_count = len(jax.tree.leaves(use.unflatten(operands)[0]))
+    mapped = {
+        at: jnp.broadcast_to(x, (size, *x.shape)) if axis is None else jnp.moveaxis(x, axis, 0)
+        for at, (x, axis) in enumerate(zip(operands, axes, strict=True))
+        if axis is not None or at < row_count
+    }
+
+    def call(use: Use, own: dict[int, Array]) -> Sequence[Array]:
+        return _run(use, *use.unflatten([own.get(*pair) for pair in enumerate(operands)]))
+
+    if len(mapped) > row_count:
+        results = jax.lax.map(functools.partial(call, use), mapped)
+    else:
+        results = call(use._replace(axes=use.axes + 1), mapped)
+    return results, [0] * len(results)
+
+
+mlir.register_lowering(operation_p, mlir.lower_fun(_in_lax))
+mlir.register_lowering(operation_p, mlir.lower_fun(_on_a_cpu), platform="cpu")
+ad.primitive_jvps[operation_p] = _straight_through
+batching.primitive_batchers[operation_p] = _mapped

@@ -50,13 +50,18 @@ class Recurrence:
     reverse: bool = False
     keep_order: bool = False
 
+    def results(self, rows: tuple[Array, Array, State], shared: Products) -> list[Result]:
+        """The outputs, and then the state."""
+        x, _, state = rows
+        units = shared[1].weights.shape[0]
+        return [Result((x.shape[-2], units)), *[Result((units,))] * len(state)]
+
     def native(self, rows: tuple[Array, Array, State], shared: Products, backend: str) -> Any:
         x, lengths, state = rows
-        units = shared[1].weights.shape[0]
-        y, *final = custom_call(
+        return custom_call(
             self.cell,
             [x, lengths, *shared, *state],
-            [Result((x.shape[-2], units)), *[Result((units,))] * len(state)],
+            self.results(rows, shared),
             backend,
             row_axes=2,
             around=_with_time_outermost if self.time_major else operator.call,
@@ -64,7 +69,6 @@ class Recurrence:
             reverse=self.reverse,
             keep_order=self.keep_order,
         )
-        return tuple(final), y
 
     def reference(
         self, rows: tuple[Array, Array, State], shared: Products, differentiable: bool
@@ -72,7 +76,7 @@ class Recurrence:
         x, lengths, initial = rows
         batch, steps, depth = x.shape
         if steps == 0:
-            return initial, jnp.broadcast_to(initial[-1][:, None], (batch, 0, initial[-1].shape[1]))
+            return jnp.zeros_like(initial[-1][:, None][:, :0]), *initial
         times = jnp.arange(steps, dtype=np.int32)
         lengths = jnp.full(batch, steps, np.int32) if lengths is None else lengths
         # Flax flips the valid steps and the padding separately.
@@ -96,7 +100,9 @@ class Recurrence:
         projected = projected.reshape(batch, steps, projected.shape[-1]).swapaxes(0, 1)
         (_, final), y = jax.lax.scan(step, (initial, initial), (times, projected))
         y = y.swapaxes(0, 1)
-        return final, jnp.take_along_axis(y, flipped, 1) if self.reverse and self.keep_order else y
+        if self.reverse and self.keep_order:
+            y = jnp.take_along_axis(y, flipped, 1)
+        return y, *final
 
 
 def apply_recurrence(
@@ -129,8 +135,8 @@ def apply_recurrence(
     if seq_lengths is not None:
         seq_lengths = checks.int32("seq_lengths", seq_lengths, tuple(batch)).reshape(rows)
 
-    final, y = run(recurrence, (x, seq_lengths, tuple(state)), products, 1)
-    final = tuple(part.reshape(*batch, units) for part in final)
+    y, *state = run(recurrence, (x, seq_lengths, tuple(state)), products, 1)
+    final = tuple(part.reshape(*batch, units) for part in state)
     if recurrence.time_major:
         y = y.swapaxes(0, 1).reshape(steps, *batch, units)
     else:

@@ -1,5 +1,6 @@
 """Keeps each device on its own rows. XLA would otherwise gather the batch around a custom call."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -56,13 +57,34 @@ def on_local_rows(call: Callable[[Any, Any], Any], rows: Any, shared: Any, axes:
     )
 
 
+def _has_several_cpus() -> bool:
+    try:
+        return jax.device_count("cpu") > 1
+    except RuntimeError:  # JAX has no CPU backend.
+        return False
+
+
+@functools.cache
+def device_request() -> dict[str, Any]:
+    """Parameters for an equation that calls `partitioned` when it is lowered.
+
+    JAX tells the lowering which devices there are only if it finds `custom_partitioning` somewhere
+    in the program. This one is never run.
+    """
+    if not _has_several_cpus():
+        return {}
+    marker: Any = custom_partitioning(lambda x: x)
+    marker.def_partition(partition=lambda *_: None, sharding_rule="i -> i")
+    return {"devices": jax.make_jaxpr(marker)(jax.ShapeDtypeStruct((1,), "float32"))}
+
+
 def partitioned(
     call: Callable[..., Sequence[Any]], operands: Sequence[Any], by_row: Sequence[bool], axes: int
 ) -> Sequence[Any]:
     """Handles automatic sharding, which only the compiler knows. Operand 0 holds rows."""
     mesh = jax.typeof(operands[0]).sharding.mesh
     if (
-        jax.device_count("cpu") == 1
+        not _has_several_cpus()
         or not (mesh.empty or mesh.auto_axes)
         # JAX can partition a custom call neither inside `shard_map` nor at an unknown size.
         or jax.sharding.get_abstract_mesh().manual_axes

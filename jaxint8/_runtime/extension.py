@@ -19,9 +19,8 @@ import jaxlib
 _MODULE = "jaxint8._runtime._native"
 # Persistent caches and exported programs name the target, so a changed contract needs a new name.
 _TARGET = "jaxint8_{}_v1"
-TARGETS = tuple(
-    _TARGET.format(name) for name in ("matmul", "dense", "log_prob", "top_k", "lstm", "gru")
-)
+_OPERATIONS = ("matmul", "dense", "log_prob", "top_k", "lstm", "gru", "chain", "attention")
+TARGETS = tuple(map(_TARGET.format, _OPERATIONS))
 _NEWEST_TRIED_FFI = (0, 5)
 
 

@@ -1,7 +1,6 @@
 """Builds small models in either Flax API, and checks their quantized forms against them."""
 
 import dataclasses
-import re
 import warnings
 from typing import Any
 
@@ -18,14 +17,12 @@ import jaxint8
 
 def int8_calls(jaxpr, where=""):
     for equation in jaxpr.eqns:
-        inner = list(jaxprs_in_params(equation.params))
-        if scope := re.search(r"jaxint8\.(\w+)", str(equation.source_info.name_stack)):
-            if inner and any(operand.aval.dtype == np.int8 for operand in equation.invars):
-                yield scope[1] + where
-        else:
-            loops = equation.primitive.name in ("scan", "while")
-            for body in inner:
-                yield from int8_calls(body, " in a loop" if loops else where)
+        in_int8 = any(operand.aval.dtype == np.int8 for operand in equation.invars)
+        if equation.primitive.name == "jaxint8" and in_int8:
+            yield type(equation.params["use"].operation).__name__.lower() + where
+        loops = equation.primitive.name in ("scan", "while")
+        for body in jaxprs_in_params(equation.params):
+            yield from int8_calls(body, " in a loop" if loops else where)
 
 
 @dataclasses.dataclass

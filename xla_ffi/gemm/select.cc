@@ -13,6 +13,8 @@ namespace {
 // after every step of a sequence.
 constexpr double kWorthWaking = 6, kWorthMeeting = 0.8;
 
+constexpr double kFloatMultiplyAddsPerMicrosecond = 40e3;
+
 constexpr int64_t kMostTileRows = 96;
 constexpr int64_t kMostTileSums = 12 << 10;      // They are finished straight from cache.
 constexpr int64_t kMostTileWeights = 256 << 10;  // Smaller tasks balance better.
@@ -75,6 +77,24 @@ Tiling ChooseTiling(Backend backend, ProductShape shape, int64_t column_step, in
 
 int ChooseThreads(ProductShape shape, int available) {
   return AtMost(Microseconds(shape) / kWorthWaking, available);
+}
+
+int ChooseAttentionThreads(int64_t heads, ProductShape head, int available) {
+  const double work = 1.0 * heads * RoundUp(head.rows, 8) * head.depth * (head.columns + 16);
+  return AtMost(work / kFloatMultiplyAddsPerMicrosecond / kWorthWaking, available);
+}
+
+ChainSplit ChooseChainSplit(Backend backend, const std::vector<ProductShape>& products,
+                            int available) {
+  double work = 0;
+  for (const ProductShape& shape : products) work += Microseconds(shape);
+  const int threads = AtMost(work / kWorthWaking, available);
+  const int64_t rows = products[0].rows;
+  static const int64_t kFewestOwnRows = getenv("T_OWN") ? atoi(getenv("T_OWN")) : 48;
+  static const int64_t kMostRows = getenv("T_ROWS") ? atoi(getenv("T_ROWS")) : 96;
+  const bool by_rows = rows >= threads * kFewestOwnRows;
+  const int64_t blocks = RoundUp(CeilDiv(rows, kMostRows), by_rows ? threads : 1);
+  return {threads, by_rows, std::min(rows, RoundUp(CeilDiv(rows, blocks), RowGroup(backend)))};
 }
 
 SequenceThreads ChooseSequenceThreads(ProductShape step, int64_t input_depth, int64_t steps,

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
 namespace jaxint8 {
 
@@ -22,6 +23,20 @@ struct Tiling {
 Tiling ChooseTiling(Backend backend, ProductShape shape, int64_t column_step, int threads);
 
 int ChooseThreads(ProductShape shape, int available);
+
+// `head` is queries by the depths of keys and values together by keys.
+int ChooseAttentionThreads(int64_t heads, ProductShape head, int available);
+
+// A chain's threads take blocks of rows of their own, or share the columns of every block.
+struct ChainSplit {
+  int threads;
+  bool by_rows;
+  int64_t block_rows;
+};
+
+// The products all have the same rows, and there is at least one.
+ChainSplit ChooseChainSplit(Backend backend, const std::vector<ProductShape>& products,
+                            int available);
 
 // What a recurrent layer's threads divide among themselves: whole sequences, the columns of the
 // input projection and of every step, or those of the projection alone.

@@ -7,6 +7,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string_view>
 
 namespace jaxint8 {
 
@@ -28,6 +29,11 @@ struct Weights {
   int64_t column_bound = 0;
   int32_t stamp = 0;  // 0 for weights that go with anything.
 };
+
+// Names the weights in a profile by their first scales, which survive the copies that a scan makes.
+inline std::string_view ProfileKey(const Weights& weights) {
+  return {reinterpret_cast<const char*>(weights.scales), weights.scales ? 64u : 0u};
+}
 
 // What the call expects: `units` outputs for each of `gates` gates.
 struct WeightShape {

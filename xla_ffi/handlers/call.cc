@@ -98,6 +98,7 @@ Product Call::ProductOperands(WeightShape shape) {
           "the weights were made for other arrays than those beside them, as when a checkpoint is "
           "restored into another quantization's variables. Use jaxint8.save and jaxint8.load, or "
           "restore without a template.");
+  if (profile_key_.empty()) profile_key_ = ProfileKey(product.weights);
   return product;
 }
 

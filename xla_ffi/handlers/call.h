@@ -3,10 +3,13 @@
 #pragma once
 
 #include <cstdint>
+#include <cstring>
 #include <initializer_list>
 #include <new>
 #include <string>
 
+#include "base/profile.h"
+#include "base/require.h"
 #include "operators/product.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -23,8 +26,12 @@ class Call final : public Pool {
   int Threads() override { return static_cast<int>(pool_.num_threads()); }
   void Schedule(std::function<void()> work) override { pool_.Schedule(std::move(work)); }
 
+  // Credits the time so far to the first INT8 weights that were read.
+  void AddToProfile() { jaxint8::AddToProfile(profile_key_, stopwatch_.Lap()); }
+
   Backend backend() const { return backend_; }
 
+  ffi::AnyBuffer Next(const char* name);
   ffi::AnyBuffer Operand(const char* name, size_t rank);
   const float* Floats(const char* name, Dimensions shape, bool optional = false);
   const int32_t* Ints(const char* name, Dimensions shape, bool optional = false);
@@ -34,18 +41,41 @@ class Call final : public Pool {
   // Weights, bias, range and smoothing.
   Product ProductOperands(WeightShape shape);
 
+  ffi::AnyBuffer Result(size_t result) const;
   int64_t ResultSize(size_t result, size_t axis) const;
   float* FloatResult(size_t result, Dimensions shape) const;
   int32_t* IntResult(size_t result, Dimensions shape) const;
 
  private:
-  ffi::AnyBuffer Next(const char* name);
-  ffi::AnyBuffer Result(size_t result) const;
-
   ffi::ThreadPool pool_;
   ffi::RemainingArgs operands_;
   ffi::RemainingRets results_;
   Backend backend_;
+  size_t next_ = 0;
+  Stopwatch stopwatch_;
+  std::string_view profile_key_;
+};
+
+// An attribute that describes a call, read from front to back.
+class Numbers {
+ public:
+  explicit Numbers(ffi::Span<const int32_t> numbers) : numbers_(numbers) {}
+  bool empty() const { return next_ == numbers_.size(); }
+
+  int32_t Int() {
+    Require(!empty(), "the description of the call is cut short");
+    return numbers_[next_++];
+  }
+
+  float Float() {
+    const int32_t bits = Int();
+    float value;
+    std::memcpy(&value, &bits, sizeof value);
+    return value;
+  }
+
+ private:
+  ffi::Span<const int32_t> numbers_;
   size_t next_ = 0;
 };
 

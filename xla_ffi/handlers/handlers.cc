@@ -26,14 +26,15 @@ void HandleMatmul(Call& call) {
 
 void HandleDense(Call& call, int32_t activation_code) {
   const Activation activation{activation_code};
-  Require(activation >= Activation::kNone && activation <= Activation::kSilu, "unknown activation ",
-          activation_code);
+  Require(activation >= Activation::kNone && activation <= Activation::kExactGelu,
+          "unknown activation ", activation_code);
   const Rows rows = call.InputRows();
   const int64_t columns = call.ResultSize(0, 1);
   const Product product = DenseProduct(call, rows, columns);
   const float* const residual = call.Floats("the residual", {rows.count, columns}, true);
   Dense(rows, product, activation, residual, call.FloatResult(0, {rows.count, columns}),
         call.backend(), call);
+  call.AddToProfile();
 }
 
 void HandleLogProb(Call& call, int32_t columns) {
@@ -41,6 +42,7 @@ void HandleLogProb(Call& call, int32_t columns) {
   const Product product = DenseProduct(call, rows, columns);
   const int32_t* const targets = call.Ints("the targets", {rows.count});
   DenseLogProb(rows, product, targets, call.FloatResult(0, {rows.count}), call.backend(), call);
+  call.AddToProfile();
 }
 
 void HandleTopK(Call& call, int32_t columns) {
@@ -50,6 +52,7 @@ void HandleTopK(Call& call, int32_t columns) {
   Require(k >= 1 && k <= columns, "k must be between 1 and ", columns, ", but is ", k);
   DenseTopK(rows, product, k, call.FloatResult(0, {rows.count, k}),
             call.IntResult(1, {rows.count, k}), call.backend(), call);
+  call.AddToProfile();
 }
 
 // x and y are [batch, time, features]. With `time_major` they are laid out with time outermost.
@@ -77,6 +80,7 @@ void HandleRecurrent(Call& call, bool time_major, bool reverse, bool keep_order)
   r.initial_h = call.Floats("h", {r.batch, r.units});
   r.final_h = call.FloatResult(kCell == Cell::kLstm ? 2 : 1, {r.batch, r.units});
   Recur(r, call.backend(), call);
+  call.AddToProfile();
 }
 
 auto BindRecurrent() {

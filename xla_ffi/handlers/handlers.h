@@ -10,5 +10,7 @@ XLA_FFI_Error* JaxInt8LogProb(XLA_FFI_CallFrame*);
 XLA_FFI_Error* JaxInt8TopK(XLA_FFI_CallFrame*);
 XLA_FFI_Error* JaxInt8Lstm(XLA_FFI_CallFrame*);
 XLA_FFI_Error* JaxInt8Gru(XLA_FFI_CallFrame*);
+XLA_FFI_Error* JaxInt8Chain(XLA_FFI_CallFrame*);
+XLA_FFI_Error* JaxInt8Attention(XLA_FFI_CallFrame*);
 XLA_FFI_Error* JaxInt8Threads(XLA_FFI_CallFrame*);
 }

@@ -26,6 +26,7 @@ inline void StoreFirst(float* to, Floats x, int64_t count) {
 inline Floats MulAdd(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 inline Floats Min(Floats a, Floats b) { return _mm256_min_ps(a, b); }
 inline Floats Max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+inline Floats Root(Floats x) { return _mm256_sqrt_ps(x); }
 inline Ints Round(Floats x) { return (Ints)_mm256_cvtps_epi32(x); }
 inline bool Any(Ints x) { return !_mm256_testz_si256((__m256i)x, (__m256i)x); }
 
@@ -40,13 +41,15 @@ inline float Sum(Floats x) {
   return Reduce(x, [](Floats a, Floats b) { return a + b; });
 }
 
-inline void StoreCodes(uint8_t* to, Ints codes) {
+inline void StoreCodes(uint8_t* to, Ints codes, int64_t /*wanted*/) {
   const __m256i spread = _mm256_shuffle_epi8(
       (__m256i)codes, _mm256_setr_epi64x(0x80800c0880800400, 0, 0x0c08808004008080, 0));
   _mm_storel_epi64(reinterpret_cast<__m128i*>(to),
                    _mm256_castsi256_si128(spread) | _mm256_extracti128_si256(spread, 1));
 }
 
+#include "kernels/x86.h"
+// The shared kernels come last: they are written over everything above.
 #include "kernels/vector_kernels.h"
 
 // Eight steps of depth cost five instructions, not six: the two vpmaddubsw results hold halves of

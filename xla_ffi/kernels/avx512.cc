@@ -32,17 +32,22 @@ inline void StoreFirst(float* to, Floats x, int64_t count) {
 inline Floats MulAdd(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 inline Floats Min(Floats a, Floats b) { return _mm512_min_ps(a, b); }
 inline Floats Max(Floats a, Floats b) { return _mm512_max_ps(a, b); }
+inline Floats Root(Floats x) { return _mm512_sqrt_ps(x); }
 inline Ints Round(Floats x) { return (Ints)_mm512_cvtps_epi32(x); }
 inline bool Any(Ints x) { return _mm512_test_epi32_mask((__m512i)x, (__m512i)x) != 0; }
 inline float Largest(Floats x) { return _mm512_reduce_max_ps(x); }
 inline float Sum(Floats x) { return _mm512_reduce_add_ps(x); }
 
-inline void StoreCodes(uint8_t* to, Ints codes) {
+// Writes only eight codes if no more are `wanted`: the next row may be another thread's.
+inline void StoreCodes(uint8_t* to, Ints codes, int64_t wanted) {
   const __m128i order = _mm_setr_epi8(0, 1, 4, 5, 2, 3, 6, 7, 8, 9, 12, 13, 10, 11, 14, 15);
-  _mm_storeu_si128(reinterpret_cast<__m128i*>(to),
-                   _mm_shuffle_epi8(_mm512_cvtepi32_epi8((__m512i)codes), order));
+  const __m128i bytes = _mm_shuffle_epi8(_mm512_cvtepi32_epi8((__m512i)codes), order);
+  __m128i* const at = reinterpret_cast<__m128i*>(to);
+  wanted > 8 ? _mm_storeu_si128(at, bytes) : _mm_storel_epi64(at, bytes);
 }
 
+#include "kernels/x86.h"
+// The shared kernels come last: they are written over everything above.
 #include "kernels/vector_kernels.h"
 
 constexpr int64_t kPanelWidth = 64;

@@ -7,7 +7,14 @@ inline Floats Activate(Floats x) {
   if constexpr (kActivation == Activation::kTanh) return Tanh(x);
   if constexpr (kActivation == Activation::kSigmoid) return Sigmoid(x);
   if constexpr (kActivation == Activation::kSilu) return x * Sigmoid(x);
+  if constexpr (kActivation == Activation::kExactGelu) return ExactGelu(x);
   return x;
+}
+
+template <typename Body>
+inline void WithActivation(Activation activation, const Body& body) {
+  WithConstant<static_cast<int>(Activation::kExactGelu) + 1>(
+      static_cast<int>(activation) + 1, [&](auto number) { body(Constant<number.value - 1>{}); });
 }
 
 // The job is copied so that stores cannot alias its fields.
@@ -38,12 +45,5 @@ void FinishRows(const FinishJob job) {
 }
 
 void Finish(const FinishJob& job) {
-  switch (job.activation) {
-    case Activation::kNone: return FinishRows<Activation::kNone>(job);
-    case Activation::kRelu: return FinishRows<Activation::kRelu>(job);
-    case Activation::kGelu: return FinishRows<Activation::kGelu>(job);
-    case Activation::kTanh: return FinishRows<Activation::kTanh>(job);
-    case Activation::kSigmoid: return FinishRows<Activation::kSigmoid>(job);
-    case Activation::kSilu: return FinishRows<Activation::kSilu>(job);
-  }
+  WithActivation(job.activation, [&](auto kind) { FinishRows<Activation{kind.value}>(job); });
 }

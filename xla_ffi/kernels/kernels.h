@@ -12,10 +12,10 @@ namespace jaxint8 {
 constexpr int64_t kGateUnits = 16;
 // Float weights are stored as [panel][depth][kFloatPanel].
 constexpr int64_t kFloatPanel = 64;
-// Quantized rows may be written this many bytes past their end.
+// Quantized rows may be read this many bytes past their end.
 constexpr int64_t kRowSlack = 64;
 
-enum class Activation : int32_t { kNone, kRelu, kGelu, kTanh, kSigmoid, kSilu };
+enum class Activation : int32_t { kNone, kRelu, kGelu, kTanh, kSigmoid, kSilu, kExactGelu };
 
 // value = scale * (code - zero_point). The scale is NaN if the row held a NaN or an infinity.
 struct RowScale {
@@ -82,6 +82,74 @@ struct GateJob {
   int64_t state_stride;
 };
 
+// jaxint8/_fusion/chain_program.py numbers these too. The first six take two operands.
+enum class RowOperation : int32_t {
+  kAdd,
+  kSubtract,
+  kMultiply,
+  kDivide,
+  kMaximum,
+  kMinimum,
+  kCopy,
+  kAbsolute,
+  kRoot,
+  kInverseRoot,
+  kSum,
+  kActivate
+};
+
+// A stride of 0 gives every row the same values. `repeats` gives every column the row's one value.
+struct RowOperand {
+  const float* data;
+  int64_t stride;
+  bool repeats;
+};
+
+// out = operation(a, b), which may overwrite either. kSum gives one value for each row.
+struct RowJob {
+  RowOperation operation;
+  Activation activation;
+  RowOperand a, b;
+  int64_t rows, columns;
+  float* out;
+  int64_t out_stride;
+};
+
+// The queries of one attention job, which each have a bit in a word, and the keys taken at once.
+constexpr int64_t kQueryBlock = 64;
+constexpr int64_t kKeyBlock = 96;
+
+template <typename T>
+struct Strided {
+  T* data;
+  int64_t row_stride, column_stride;
+};
+
+struct ScoreBias {
+  Strided<const float> values;  // [query][key]
+  float factor;
+  bool after_mask;
+};
+
+// scores = scale * q . k, then cap * tanh(scores) if there is a cap, then the biases and the mask.
+struct Scoring {
+  float scale, cap, fill;
+  bool fill_adds;  // Whether `fill` is added to a masked score, or takes its place.
+};
+
+// out = softmax(scores) x values, for at most kQueryBlock queries.
+struct AttentionJob {
+  Strided<const float> queries, keys, values;  // Keys and values have a column stride of 1.
+  Strided<float> out;
+  int64_t query_count, key_count, depth, value_depth;
+  Scoring scoring;
+  const ScoreBias* biases;
+  int64_t bias_count;
+  const uint64_t* allowed;  // For each key, the queries that may see it. Null means all.
+  bool skips;               // Leave out keys that none of a few queries may see.
+  float* scratch;           // (depth + value_depth + kKeyBlock + 2) * kQueryBlock, aligned.
+};
+
 // What an engine's INT8 tile can do, and what it costs on one core.
 struct TileTraits {
   // Multiply-adds for each vector instruction, which ranks the engines of one CPU.
@@ -114,6 +182,11 @@ struct Kernels {
   // NaN if any value is.
   float (*maximum)(const float* values, int64_t count);
   float (*sum_exp)(const float* values, int64_t count, float shift);
+  void (*row_operation)(const RowJob&);
+  // Returns the lowest of the queries' highest scores.
+  float (*attend)(const AttentionJob&);
+  // The largest absolute value, or NaN if any value is not finite.
+  float (*magnitude)(Strided<const float>, int64_t rows, int64_t columns);
 };
 
 extern const Kernels kAvx2Kernels;

@@ -32,11 +32,15 @@ inline Exp2Parts SplitExp2(Floats t) {
 
 constexpr float kLog2E = 1.44269504f;
 
-// For x <= 0. Very negative inputs give 2^-126 rather than zero.
-inline Floats Exp(Floats x) {
-  const Exp2Parts e = SplitExp2(Max(Splat(-126.0f), x * kLog2E));
+// For t <= 0. It gives zero from -126.5 down, where the exponent's bits are all clear.
+inline Floats Exp2(Floats t) {
+  const Exp2Parts e = SplitExp2(Max(Splat(-127.0f), t));
   return MulAdd(e.power, e.rest, e.power);
 }
+
+inline Floats Exp(Floats x) { return Exp2(x * kLog2E); }
+
+inline Floats Absolute(Floats x) { return (Floats)((Bits)x & 0x7fffffff); }
 
 inline Floats Sigmoid(Floats x) {
   const Exp2Parts e = SplitExp2(Clamp(x * -kLog2E, -126.0f, 126.0f));
@@ -53,6 +57,18 @@ inline Floats Tanh(Floats x) {
 inline Floats Gelu(Floats x) {
   constexpr float kLinear = 2 * 0.79788456f, kCubic = kLinear * 0.044715f;
   return x * Sigmoid(x * MulAdd(x * x, Splat(kCubic), Splat(kLinear)));
+}
+
+// x P(x) = max(x, 0) - |x| P(-|x|) for the normal distribution, to within 6e-7.
+inline Floats ExactGelu(Floats x) {
+  const Floats t = Min(Splat(14.0f), Absolute(x));
+  // Minimax fit of log2 P(-t), weighted by its effect on the result.
+  Floats p = Splat(-4.916150786e-04f);
+  p = MulAdd(p, t, Splat(7.223905593e-03f));
+  p = MulAdd(p, t, Splat(-5.220950220e-02f));
+  p = MulAdd(p, t, Splat(-4.595317562e-01f));
+  p = MulAdd(p, t, Splat(-1.151022754e+00f));
+  return MulAdd(-t, Exp2(MulAdd(p, t, Splat(-1.0f))), Max(Floats{}, x));
 }
 
 // Calls body(offset, load) over [0, count). `load` reads a vector, with zeros past the end.

@@ -46,7 +46,7 @@ void QuantizeRows(const QuantizeJob& job) {
     ForEachVector(depth, [&](int64_t k, const auto& load) {
       const Floats x = read(row, k, load);
       non_finite |= (Ints)(x - x);
-      StoreCodes(codes + k, Round(Min(Max(x * inverse, lowest), highest)) + zero_point);
+      StoreCodes(codes + k, Round(Min(Max(x * inverse, lowest), highest)) + zero_point, depth - k);
     });
     if (bad_range || Any(non_finite)) scale.scale = __builtin_nanf("");
     job.scales[i] = scale;

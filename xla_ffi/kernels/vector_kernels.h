@@ -7,5 +7,7 @@
 #include "kernels/finish.h"
 #include "kernels/gates.h"
 #include "kernels/softmax.h"
+#include "kernels/row_operations.h"
+#include "kernels/attention.h"
 #include "kernels/table.h"
 // clang-format on

@@ -1,0 +1,1 @@
+"""Replaces parts of a traced program with fused custom calls. Each rule has its own file."""

@@ -1,0 +1,94 @@
+"""Rule: GELU and SiLU become one node, however their factors are ordered.
+
+A candidate is expanded into a polynomial in x and f(x), and compared with the known ones.
+"""
+
+import contextlib
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from jaxint8._graph.graph import Graph, Node, Value, feeds_only
+from jaxint8._graph.views import NoMatch, require
+from jaxint8._ops.dense import ACTIVATIONS
+
+# From the powers of x and of f to their coefficient.
+Polynomial = dict[tuple[int, int], float]
+
+_ROOT_HALF, _TANH_SLOPE = math.sqrt(0.5), math.sqrt(2 / math.pi)
+_HALF_OF_ONE_PLUS = {(1, 0): 0.5, (1, 1): 0.5}
+# For each f: the activation, f's argument and the whole.
+_FORMS: dict[str, tuple[str, Polynomial, Polynomial]] = {
+    "erfc": ("exact_gelu", {(1, 0): -_ROOT_HALF}, {(1, 1): 0.5}),
+    "erf": ("exact_gelu", {(1, 0): _ROOT_HALF}, _HALF_OF_ONE_PLUS),
+    "tanh": ("gelu", {(1, 0): _TANH_SLOPE, (3, 0): 0.044715 * _TANH_SLOPE}, _HALF_OF_ONE_PLUS),
+    "logistic": ("silu", {(1, 0): 1.0}, {(1, 1): 1.0}),
+}
+_ARITHMETIC = ("add", "sub", "mul", "div", "neg", "square", "integer_pow", "pow")
+_DEEPEST = 7
+
+
+def _times(a: Polynomial, b: Polynomial) -> Polynomial:
+    product: Polynomial = {}
+    for (i, j), x in a.items():
+        for (k, m), y in b.items():
+            product[i + k, j + m] = product.get((i + k, j + m), 0) + x * y
+    return product
+
+
+def _expand(value: Value, x: Value, f: Value, depth: int = _DEEPEST) -> Polynomial:
+    if value.scalar is not None:
+        return {(0, 0): float(value.scalar)}
+    require(value.shape == x.shape)
+    if value.source in (x.source, f):
+        return {(0, 1) if value.source is f else (1, 0): 1.0}
+    node = value.source.made_by(*_ARITHMETIC)
+    if not (node and depth):
+        raise NoMatch
+    a, *others = (_expand(operand, x, f, depth - 1) for operand in node.inputs)
+    if node.name in ("add", "sub"):
+        b = _times(others[0], {(0, 0): 1.0 if node.name == "add" else -1.0})
+        return {powers: a.get(powers, 0) + b.get(powers, 0) for powers in a.keys() | b.keys()}
+    if node.name in ("mul", "neg"):
+        return _times(a, others[0] if others else {(0, 0): -1.0})
+    number = node.inputs[-1].scalar if others else node.params.get("y", 2)
+    if node.name == "div":
+        require(number)
+        return _times(a, {(0, 0): 1 / float(number)})
+    require(number in (2, 3))
+    return _times(a, a if number == 2 else _times(a, a))
+
+
+def _equals(value: Value, x: Value, f: Value, expected: Polynomial) -> bool:
+    with contextlib.suppress(NoMatch):
+        found = _expand(value, x, f)
+        return found.keys() == expected.keys() and all(
+            math.isclose(found[powers], expected[powers], rel_tol=1e-6) for powers in expected
+        )
+    return False
+
+
+def _ancestors(value: Value, depth: int = _DEEPEST) -> Iterator[Value]:
+    yield value
+    if depth and (node := value.made_by(*_ARITHMETIC)):
+        for operand in dict.fromkeys(node.inputs):
+            yield from _ancestors(operand, depth - 1)
+
+
+def _descendants(value: Value, depth: int = 4) -> Iterator[Node]:
+    for user in value.users if depth else ():
+        if user.name in _ARITHMETIC:
+            yield user
+            yield from _descendants(user.outputs[0], depth - 1)
+
+
+def fuse(graph: Graph, node: Node, backend: str) -> None:
+    require(node.name in _FORMS and node.outputs[0].dtype == np.float32)
+    (argument,), (f,), (name, inner, whole) = node.inputs, node.outputs, _FORMS[node.name]
+    for x in _ancestors(argument):
+        if _equals(argument, x, f, inner):
+            for last in _descendants(f):
+                if _equals(last.outputs[0], x, f, whole) and feeds_only(node, last):
+                    new = Node("activation", [x], lambda x: [ACTIVATIONS[name](x)], {"name": name})
+                    return graph.replace(last, new)

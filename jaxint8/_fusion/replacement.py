@@ -1,0 +1,42 @@
+"""What the rules share."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxint8._graph.graph import Node, Value
+from jaxint8._numerics.arrays import Array
+from jaxint8._ops.dense import Dense
+from jaxint8._ops.operation import operation_p
+
+
+def is_unsharded(value: Value) -> bool:
+    """A sharding that is part of a type would be lost in a custom call."""
+    return not any(value.aval.sharding.spec)
+
+
+def typed_as(value: Value, array: Array) -> Array:
+    array = array.reshape(value.shape).astype(value.dtype)
+    missing = value.aval.manual_axis_type.varying - jax.typeof(array).manual_axis_type.varying
+    return jax.lax.pcast(array, tuple(missing), to="varying") if missing else array
+
+
+def dense_operands(node: Node | None) -> Any:
+    """The input, the residual and the product of an INT8 `ops.dense` on floats, or None."""
+    if not (node and node.name == operation_p.name):
+        return None
+    use = node.params["use"]
+    if not isinstance(use.operation, Dense) or use.backend == "xla":
+        return None
+    (rows, residual), (product,) = use.unflatten(node.inputs)
+    in_int8 = product.weights.packed.dtype == np.int8 and product.in_float is None
+    if not in_int8 or rows.scale is not None or rows.values.size == 0:
+        return None
+    return rows.values, residual, product._replace(source=None)
+
+
+def float_bits(number: Any) -> int:
+    """Attributes are arrays of int32."""
+    with np.errstate(over="ignore"):
+        return int(np.float32(number).view(np.int32))

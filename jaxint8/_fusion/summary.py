@@ -1,0 +1,62 @@
+"""What the rules make of a program, for the report."""
+
+import collections
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from jaxint8._fusion.fuse import is_enabled
+from jaxint8._fusion.rules import all_nodes, rewrite
+from jaxint8._graph.graph import Graph, Node, Value
+from jaxint8._graph.work import own_multiply_adds
+from jaxint8._runtime.backend import active_backend
+
+_REARRANGEMENTS = ("transpose", "broadcast_in_dim", "convert_element_type", "concatenate")
+
+
+class FloatWork(NamedTuple):
+    """A product of two activations that XLA computes."""
+
+    scope: str
+    is_attention: bool
+    multiply_adds: int
+
+
+class Summary(NamedTuple):
+    fused: dict[str, int]
+    float_work: list[FloatWork]
+
+
+def _is_stored(value: Value) -> bool:
+    node = value.source.node
+    return not node or (node.name in _REARRANGEMENTS and all(map(_is_stored, node.inputs)))
+
+
+def _nearby(node: Node, forwards: bool, depth: int = 12) -> set[str]:
+    """The names of the nodes within reach, as far as the next product."""
+    names, layer = set[str](), {node}
+    for _ in range(depth):
+        onward = (user for n in layer for value in n.outputs for user in value.users)
+        layer = set(onward if forwards else filter(None, (v.node for n in layer for v in n.inputs)))
+        layer = {n for n in layer if n.name != "dot_general" and not n.name.startswith("jaxint8")}
+        layer = {n for n in layer if not n.fused}
+        names |= {n.name for n in layer}
+    return names
+
+
+def _float_work(graph: Graph, repeats: int = 1) -> Iterator[FloatWork]:
+    for node in graph.nodes:
+        if node.name == "dot_general" and not any(map(_is_stored, node.inputs)):
+            is_attention = any("exp" in _nearby(node, forwards) for forwards in (True, False))
+            # The last scope of an einsum is its equation.
+            scope = "/".join(part for part in str(node.scope).split("/") if "->" not in part)
+            yield FloatWork(scope, is_attention, repeats * own_multiply_adds(node.equation))
+        for body in node.inner:
+            yield from _float_work(body, repeats * node.params.get("length", 1))
+
+
+def summarise_fusion(program: Any) -> Summary:
+    graph = rewrite(program, active_backend(), apply_rules=is_enabled())
+    counts: collections.Counter[str] = collections.Counter()
+    for node in all_nodes(graph):
+        counts.update(node.fused)
+    return Summary(dict(+counts), list(_float_work(graph)))

@@ -1,0 +1,184 @@
+"""A jaxpr as a graph that rules can edit, with its calls inlined, and the interpreter that runs it.
+
+It is built when a program is lowered. Nothing is differentiated after that, so custom derivatives
+can be inlined too. An equation that is not understood is copied as it is.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from jax.extend import source_info_util
+from jax.extend.core import Literal
+
+from jaxint8._graph import identities
+from jaxint8._graph.bodies import called_program, opened
+
+
+class Value:
+    """An array. `scalar` is the number that all of its elements are known to equal, if any."""
+
+    def __init__(self, aval: Any, node: "Node | None" = None, constant: Any = None) -> None:
+        self.aval, self.node, self.constant = aval, node, constant
+        self.scalar = identities.as_scalar(constant, aval)
+        self.users: list[Node] = []
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        return self.aval.shape
+
+    @property
+    def size(self) -> Any:
+        return math.prod(self.aval.shape)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.aval.dtype
+
+    @property
+    def source(self) -> "Value":
+        """The earliest value with the same elements in the same order."""
+        value = self
+        while value.node and value.node.passes:
+            value = value.node.passes
+        return value
+
+    def made_by(self, *names: str) -> "Node | None":
+        return self.node if self.node and self.node.name in names else None
+
+
+class Node:
+    """One equation, or a rule's replacement for several.
+
+    Attributes:
+        run: Computes the outputs from the inputs.
+        passes: The input that the output merely reshapes or copies.
+        fused: What a replacement stands for, by kind, for the report.
+        inner: The graphs of its bodies, once they have been rewritten.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        inputs: Iterable[Value],
+        run: Callable[..., Sequence[Any]],
+        params: Any = None,
+        fused: dict[str, int] | None = None,
+    ) -> None:
+        self.name, self.inputs, self.run = name, list(inputs), run
+        self.params, self.fused = params or {}, fused or {}
+        self.outputs: list[Value] = []
+        self.equation: Any = None
+        self.scope: Any = None
+        self.passes: Value | None = None
+        self.inner: list[Graph] = []
+        self.position = 0
+
+    @property
+    def has_effects(self) -> bool:
+        return self.name == "return" or bool(self.equation and self.equation.effects)
+
+    def link(self, outputs: Iterable[Value]) -> "Node":
+        self.outputs = list(outputs)
+        for value in self.outputs:
+            value.node = self
+        for value in self.inputs:
+            value.users.append(self)
+        return self
+
+    def unlink(self) -> None:
+        for value in self.inputs:
+            value.users.remove(self)
+
+
+def bind(equation: Any, params: Any, *inputs: Any) -> Sequence[Any]:
+    primitive = equation.primitive
+    with equation.ctx.manager:
+        results = primitive.bind(*inputs, **primitive.get_bind_params(params))
+    return results if primitive.multiple_results else [results]
+
+
+class Graph:
+    """`nodes` are in an order that can run, and the last one returns the results."""
+
+    def __init__(self, program: Any) -> None:
+        self.inputs = [Value(variable.aval) for variable in opened(program).invars]
+        self.nodes: list[Node] = []
+        results = self._add(program, self.inputs, source_info_util.new_name_stack())
+        self.nodes.append(Node("return", results, lambda *_: ()).link(()))
+        self.prune()
+
+    def _add(self, program: Any, inputs: Sequence[Value], scope: Any) -> list[Value]:
+        jaxpr = opened(program)
+        constants = zip(jaxpr.constvars, getattr(program, "consts", ()), strict=True)
+        values = {variable: Value(variable.aval, constant=array) for variable, array in constants}
+        values |= zip(jaxpr.invars, inputs, strict=True)
+
+        def read(atom: Any) -> Value:
+            return (
+                Value(atom.aval, constant=atom.val) if isinstance(atom, Literal) else values[atom]
+            )
+
+        for equation in jaxpr.eqns:
+            operands, own = (
+                list(map(read, equation.invars)),
+                scope + equation.source_info.name_stack,
+            )
+            if (called := called_program(equation)) is not None:
+                outputs = self._add(called, operands, own)
+            else:
+                run = functools.partial(bind, equation, equation.params)
+                node = Node(equation.primitive.name, operands, run, equation.params)
+                node.equation, node.scope = equation, own
+                outputs = node.link(Value(variable.aval) for variable in equation.outvars).outputs
+                identities.annotate(node)
+                self.nodes.append(node)
+            values |= zip(equation.outvars, outputs, strict=True)
+        return list(map(read, jaxpr.outvars))
+
+    def prune(self) -> None:
+        self.splice(0, len(self.nodes), self.nodes)
+
+    def splice(self, begin: int, end: int, nodes: Sequence[Node]) -> None:
+        """Puts `nodes` in place of `self.nodes[begin:end]`, less those that nothing needs."""
+        kept = []
+        for node in reversed(nodes):
+            if node.has_effects or any(value.users for value in node.outputs):
+                kept.append(node)
+            else:
+                node.unlink()
+        self.nodes[begin:end] = kept[::-1]
+        for position in range(begin, len(self.nodes)):
+            self.nodes[position].position = position
+
+    def replace(self, old: Node, new: Node) -> None:
+        """`new` takes over the outputs. What only `old` needed stays until the next `prune`."""
+        old.unlink()
+        new.position, new.scope = old.position, old.scope
+        self.nodes[old.position] = new.link(old.outputs)
+
+    def run(self, *arguments: Any) -> list[Any]:
+        arrays = dict(zip(self.inputs, arguments, strict=True))
+        outer = source_info_util.current_name_stack()
+        for node in self.nodes:
+            inputs = [arrays.get(value, value.constant) for value in node.inputs]
+            traceback = node.equation.source_info.traceback if node.equation else None
+            scope = outer + node.scope if node.scope else outer
+            with source_info_util.user_context(traceback, name_stack=scope):
+                arrays.update(zip(node.outputs, node.run(*inputs), strict=True))
+        return inputs
+
+
+def feeds_only(first: Node, last: Node) -> bool:
+    """Whether all that `first` computes goes nowhere but into `last`."""
+    seen, pending = {first, last}, [first]
+    while pending:
+        node = pending.pop()
+        if node.has_effects or node.position > last.position:
+            return False
+        fresh = {user for value in node.outputs for user in value.users} - seen
+        seen |= fresh
+        pending += fresh
+    return True

@@ -1,0 +1,133 @@
+"""Follows the axes of a computation through reshapes, transposes and broadcasts.
+
+A layout lists the axes that an array varies along, outermost first. A reshape leaves it alone, and
+may split an axis into parts.
+"""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+
+from jaxint8._graph.graph import Node, Value
+from jaxint8._numerics.arrays import Array
+
+
+class NoMatch(Exception):
+    """The graph is not what a rule is looking for."""
+
+
+def require(condition: object) -> None:
+    if not condition:
+        raise NoMatch
+
+
+class Axis:
+    def __init__(self, size: Any) -> None:
+        self.size = size
+        self.parts: tuple[Axis, ...] = ()
+
+
+Layout = Sequence[Axis]
+
+
+def new_axes(*sizes: Any) -> list[Axis]:
+    require(all(size != 0 for size in sizes))
+    return [Axis(size) for size in sizes if size != 1]
+
+
+def atoms(*layouts: Iterable[Axis]) -> list[Axis]:
+    """The layouts joined, with each axis that has been split replaced by its parts."""
+    axes = itertools.chain(*layouts)
+    return [atom for axis in axes for atom in (atoms(axis.parts) if axis.parts else (axis,))]
+
+
+def dimensions(layout: Layout, shape: Sequence[Any]) -> list[list[Axis]]:
+    """The axes that make up each dimension of an array of this shape."""
+    pending, found = atoms(layout)[::-1], []
+    for size in shape:
+        found.append(own := list[Axis]())
+        while size != 1:
+            require(pending and size != 0)
+            axis = pending.pop()
+            if size % axis.size != 0:
+                require(axis.size % size == 0)
+                axis.parts = Axis(size), Axis(axis.size // size)
+                pending.append(axis.parts[1])
+                axis = axis.parts[0]
+            own.append(axis)
+            size //= axis.size
+    require(not pending)
+    return found
+
+
+class View(NamedTuple):
+    value: Value
+    layout: Layout
+
+    @property
+    def axes(self) -> list[Axis]:
+        return atoms(self.layout)
+
+    @property
+    def dimensions(self) -> list[list[Axis]]:
+        return dimensions(self.layout, self.value.shape)
+
+    def operands(self) -> list["View"]:
+        """Of the element-wise node that made it, which repeats scalars and dimensions of one."""
+        assert self.value.node
+        own = self.dimensions
+        return [
+            View(v, atoms(*(axes for axes, size in zip(own, v.shape, strict=False) if size != 1)))
+            for v in self.value.node.inputs
+        ]
+
+    def origin(self, transposes: bool = True, broadcasts: bool = True) -> "View":
+        """The earliest array that holds these elements."""
+        view = View(self.value.source, self.layout)
+        node = view.value.node
+        try:
+            if node and node.name == "transpose" and transposes:
+                own = dict(zip(node.params["permutation"], view.dimensions, strict=True))
+                kept = [own[axis] for axis in sorted(own)]
+            elif node and node.name == "broadcast_in_dim" and broadcasts:
+                whole, places = view.dimensions, node.params["broadcast_dimensions"]
+                sizes = zip(places, node.inputs[0].shape, strict=True)
+                kept = [whole[place] for place, size in sizes if size != 1]
+            else:
+                return view
+        except NoMatch:
+            return view
+        return View(node.inputs[0], atoms(*kept)).origin(transposes, broadcasts)
+
+    def onward(self) -> "View":
+        """The last array that nothing but reshapes and transposes make of this one."""
+        if len(self.value.users) == 1:
+            (user,) = self.value.users
+            if user.passes is self.value:
+                return View(user.outputs[0], self.layout).onward()
+            if user.name == "transpose":
+                try:
+                    own = self.dimensions
+                except NoMatch:
+                    return self
+                moved = atoms(*(own[axis] for axis in user.params["permutation"]))
+                return View(user.outputs[0], moved).onward()
+        return self
+
+
+def is_view(node: Node) -> bool:
+    return bool(node.passes) or node.name == "broadcast_in_dim"
+
+
+def arranged(array: Array, layout: Layout, wanted: Layout) -> Array:
+    """With one dimension for each wanted axis. It repeats along new ones, and drops the others."""
+    own, axes = atoms(layout), atoms(wanted)
+    array = jnp.reshape(array, [axis.size for axis in own])
+    if not set(own) <= set(axes):
+        array = array[tuple(slice(None) if axis in axes else 0 for axis in own)]
+        own = [axis for axis in own if axis in axes]
+    array = array.transpose([own.index(axis) for axis in axes if axis in own])
+    array = array.reshape([axis.size if axis in own else 1 for axis in axes])
+    return jnp.broadcast_to(array, [axis.size for axis in axes])

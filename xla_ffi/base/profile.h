@@ -1,0 +1,36 @@
+// The time that calls take inside a running program, for jaxint8.compare. It is off by default, and
+// then costs one load for each call.
+#pragma once
+
+#include <chrono>
+#include <map>
+#include <string>
+#include <string_view>
+
+namespace jaxint8 {
+
+// Seconds, by what they were spent on.
+using Profile = std::map<std::string, double, std::less<>>;
+
+void StartProfile();
+Profile StopProfile();
+bool Profiling();
+void AddToProfile(std::string_view key, double seconds);
+
+class Stopwatch {
+ public:
+  // The seconds since the last lap, or 0 when no profile is being taken.
+  double Lap() {
+    if (!running_) return 0;
+    const Clock::time_point before = last_;
+    last_ = Clock::now();
+    return std::chrono::duration<double>(last_ - before).count();
+  }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+  const bool running_ = Profiling();
+  Clock::time_point last_ = running_ ? Clock::now() : Clock::time_point();
+};
+
+}  // namespace jaxint8

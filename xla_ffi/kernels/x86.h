@@ -1,0 +1,17 @@
+// What every x86 ISA does in the same way.
+
+// to[column][row] = from[row][column], for eight of each.
+inline void TransposeEight(const float* from, int64_t from_stride, float* to, int64_t to_stride) {
+  for (int half = 0; half < 8; half += 4) {
+    __m256 r[4];
+    for (int i = 0; i < 4; ++i) {
+      r[i] = _mm256_loadu2_m128(from + (i + 4) * from_stride + half, from + i * from_stride + half);
+    }
+    const __m256 low = _mm256_unpacklo_ps(r[0], r[1]), next_low = _mm256_unpacklo_ps(r[2], r[3]);
+    const __m256 high = _mm256_unpackhi_ps(r[0], r[1]), next_high = _mm256_unpackhi_ps(r[2], r[3]);
+    _mm256_storeu_ps(to + half * to_stride, _mm256_shuffle_ps(low, next_low, 0x44));
+    _mm256_storeu_ps(to + (half + 1) * to_stride, _mm256_shuffle_ps(low, next_low, 0xee));
+    _mm256_storeu_ps(to + (half + 2) * to_stride, _mm256_shuffle_ps(high, next_high, 0x44));
+    _mm256_storeu_ps(to + (half + 3) * to_stride, _mm256_shuffle_ps(high, next_high, 0xee));
+  }
+}

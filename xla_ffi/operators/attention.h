@@ -1,0 +1,52 @@
+// softmax(queries x keys) x values, over any batch axes, in memory linear in the length.
+//
+// Operands are read where they lie. Each axis of the problem has a stride in each operand, and a
+// stride of 0 repeats it, which is all that grouped heads and broadcast masks need.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <vector>
+
+#include "base/team.h"
+#include "kernels/kernels.h"
+
+namespace jaxint8 {
+
+enum Axis : int { kQueryAxis, kKeyAxis, kDepthAxis, kValueAxis, kFirstBatchAxis, kMostAxes = 12 };
+using PerAxis = std::array<int64_t, kMostAxes>;
+
+template <typename T>
+struct Tensor {
+  T* data;
+  PerAxis strides;
+};
+
+struct BiasTerm {
+  Tensor<const float> values;
+  float factor;
+  bool after_mask;
+};
+
+// A query may see a key if the query's number stands in one of these relations to the key's.
+enum Relations : int32_t { kLess = 1, kEqual = 2, kGreater = 4 };
+
+struct Comparison {
+  Tensor<const int32_t> of_query, of_key;
+  int32_t relations;
+};
+
+// A key is masked unless every mask and every comparison allows it.
+struct Attention {
+  PerAxis sizes;
+  Tensor<const float> queries, keys, values;
+  Tensor<float> out;
+  Scoring scoring;
+  std::vector<BiasTerm> biases;
+  std::vector<Tensor<const uint8_t>> masks;
+  std::vector<Comparison> comparisons;
+};
+
+void Attend(const Attention& attention, Pool& pool);
+
+}  // namespace jaxint8
