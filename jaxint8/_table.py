@@ -1,8 +1,13 @@
 """Tables that print in a terminal and render in Jupyter."""
 
 import html
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import re
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+T = TypeVar("T")
+_FEW_ROWS, _A_SCREEN = 16, 40
+_NUMBER = re.compile(r"(\d+)")
 
 
 class Table(NamedTuple):
@@ -10,6 +15,38 @@ class Table(NamedTuple):
     rows: Sequence[Sequence[str]]
     numeric: Sequence[str]  # The columns that align right.
     summary: Sequence[str]
+    ungrouped: Sequence[Sequence[str]] = ()  # If the rows are groups, their members.
+
+
+def _common_name(names: Sequence[str]) -> str:
+    """With a star for each number that differs, as a `Rule` would take it."""
+    if len(names) == 1:
+        return names[0]
+    if len({_NUMBER.sub("0", name) for name in names}) > 1:
+        return f"{names[0]} and {len(names) - 1} more"
+    parts = zip(*map(_NUMBER.split, names), strict=True)
+    return "".join(own[0] if len(set(own)) == 1 else "*" for own in parts) + f" (x{len(names)})"
+
+
+def grouped_table(
+    header: Sequence[str],
+    items: Sequence[tuple[str, T]],
+    alike: Callable[[T], Hashable],
+    cells: Callable[[Sequence[T]], Sequence[str]],
+    numeric: Sequence[str],
+    summary: Sequence[str],
+) -> Table:
+    """Named items. Many are grouped: those `alike` whose names differ only in their numbers."""
+    rows = each = [[name, *cells([item])] for name, item in items]
+    for most, numbers_only in ((_FEW_ROWS, True), (_A_SCREEN, False)):
+        if len(rows) > most:
+            groups: dict[Hashable, list[tuple[str, T]]] = {}
+            for name, item in items:
+                key = numbers_only and _NUMBER.sub("0", name), alike(item)
+                groups.setdefault(key, []).append((name, item))
+            members = (zip(*group, strict=True) for group in groups.values())
+            rows = [[_common_name(names), *cells(own)] for names, own in members]
+    return Table(header, rows, numeric, summary, each if len(rows) < len(each) else ())
 
 
 class Tabular:
@@ -22,10 +59,12 @@ class Tabular:
         table = self._table()
         rows = [[_printable(cell) for cell in row] for row in (table.header, *table.rows)]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        widths[-1] = min(widths[-1], 30)  # One long note must not stretch the rule.
         rows.insert(1, ["-" * width for width in widths])
         aligns = [">" if name in table.numeric else "<" for name in table.header]
         lines = ["  ".join(map("{:{}{}}".format, row, aligns, widths)).rstrip() for row in rows]
-        return "\n".join([*lines, "", *table.summary])
+        more = ["", f"to_dict() has all {len(table.ungrouped)} rows."] if table.ungrouped else []
+        return "\n".join([*map(_printable, table.summary), "", *lines, *more])
 
     def _repr_html_(self) -> str:
         table = self._table()
@@ -39,12 +78,19 @@ class Tabular:
                 for name, cell in zip(table.header, cells, strict=True)
             )
 
-        body = "".join(f"<tr>{row('td', cells)}</tr>" for cells in table.rows)
-        return (
-            '<div class="tex2jax_ignore mathjax_ignore"><table style="table-layout:auto">'
-            f"<thead><tr>{row('th', table.header)}</tr></thead><tbody>{body}</tbody></table>"
-            f"<p>{'<br>'.join(map(html.escape, table.summary))}</p></div>"
-        )
+        def folded(title: str, rows: Sequence[Sequence[str]], is_open: bool) -> str:
+            body = "".join(f"<tr>{row('td', cells)}</tr>" for cells in rows)
+            return (
+                f"<details{' open' * is_open}><summary>{title}</summary>"
+                f'<table style="table-layout:auto"><thead><tr>{row("th", table.header)}</tr>'
+                f"</thead><tbody>{body}</tbody></table></details>"
+            )
+
+        parts = [folded("Details", table.rows, True)]
+        if table.ungrouped:
+            parts.append(folded(f"All {len(table.ungrouped)} rows", table.ungrouped, False))
+        summary = "<br>".join(map(html.escape, table.summary))
+        return f'<div class="tex2jax_ignore mathjax_ignore"><p>{summary}</p>{"".join(parts)}</div>'
 
 
 def _printable(text: str) -> str:

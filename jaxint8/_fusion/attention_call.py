@@ -144,4 +144,6 @@ def attention_node(a: Attention, value: View, value_axes: Layout, out: View, bac
         return [typed_as(out.value, arranged(result, roles.layout(out_axes), out.layout))]
 
     inputs = [operand.view.value for operand in operands]
-    return Node("attention", inputs, run, fused={"attention": 1})
+    sizes = roles.shape(range(len(roles.runs)))
+    work = sizes[0] * sizes[1] * (sizes[2] + sizes[3]) * math.prod(sizes[4:])
+    return Node("attention", inputs, run, {"multiply_adds": work}, fused={"attention": 1})

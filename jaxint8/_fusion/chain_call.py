@@ -121,11 +121,12 @@ class _Program:
 
 def _counts(steps: Sequence[Step]) -> dict[str, int]:
     whole = [s for s in steps if all(isinstance(o, Rows) and o.width > 1 for o in s.operands)]
+    activated = {step.out for step in steps if step.activation}
     return {
         "chain": 1,
         "product": sum(step.product is not None for step in steps),
         "activation": sum(step.activation is not None for step in steps),
-        "gate": sum(s.operation == "mul" and s.operands[0] != s.operands[1] for s in whole),
+        "gate": sum(s.operation == "mul" and not activated.isdisjoint(s.operands) for s in whole),
         "residual": sum(s.operation in ("add", "product") and len(s.operands) == 2 for s in whole),
         "norm": sum(step.operation in ("sqrt", "rsqrt") for step in steps),
     }

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from jaxint8._fusion.fuse import is_enabled
-from jaxint8._fusion.rules import all_nodes, rewrite
+from jaxint8._fusion.rules import rewrite
 from jaxint8._graph.graph import Graph, Node, Value
 from jaxint8._graph.work import own_multiply_adds
 from jaxint8._runtime.backend import active_backend
@@ -24,6 +24,7 @@ class FloatWork(NamedTuple):
 class Summary(NamedTuple):
     fused: dict[str, int]
     float_work: list[FloatWork]
+    attention_multiply_adds: int  # Of the attention that was fused.
 
 
 def _is_stored(value: Value) -> bool:
@@ -43,20 +44,24 @@ def _nearby(node: Node, forwards: bool, depth: int = 12) -> set[str]:
     return names
 
 
-def _float_work(graph: Graph, repeats: int = 1) -> Iterator[FloatWork]:
+def _repeated(graph: Graph, repeats: int = 1) -> Iterator[tuple[Node, int]]:
     for node in graph.nodes:
-        if node.name == "dot_general" and not any(map(_is_stored, node.inputs)):
-            is_attention = any("exp" in _nearby(node, forwards) for forwards in (True, False))
-            # The last scope of an einsum is its equation.
-            scope = "/".join(part for part in str(node.scope).split("/") if "->" not in part)
-            yield FloatWork(scope, is_attention, repeats * own_multiply_adds(node.equation))
+        yield node, repeats
         for body in node.inner:
-            yield from _float_work(body, repeats * node.params.get("length", 1))
+            yield from _repeated(body, repeats * node.params.get("length", 1))
 
 
 def summarise_fusion(program: Any) -> Summary:
-    graph = rewrite(program, active_backend(), apply_rules=is_enabled())
     counts: collections.Counter[str] = collections.Counter()
-    for node in all_nodes(graph):
-        counts.update(node.fused)
-    return Summary(dict(+counts), list(_float_work(graph)))
+    float_work, in_attention = [], 0
+    for node, repeats in _repeated(rewrite(program, active_backend(), apply_rules=is_enabled())):
+        counts.update({kind: repeats * count for kind, count in node.fused.items()})
+        if node.name == "attention":
+            in_attention += repeats * node.params["multiply_adds"]
+        elif node.name == "dot_general" and not any(map(_is_stored, node.inputs)):
+            is_attention = any("exp" in _nearby(node, forwards) for forwards in (True, False))
+            # The last scope of an einsum is its equation.
+            scope = "/".join(part for part in str(node.scope).split("/") if "->" not in part)
+            work = repeats * own_multiply_adds(node.equation)
+            float_work.append(FloatWork(scope, is_attention, work))
+    return Summary(dict(+counts), float_work, in_attention)

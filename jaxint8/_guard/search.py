@@ -177,7 +177,7 @@ def settle(
 ) -> tuple[list[LayerSpec], States, Candidate]:
     """Searches, if need be, until the model that will be returned meets the limit."""
     search = None
-    # The search's model differs from the final one by float rounding, so it may need a margin.
+    # The search's model is not fused, and differs by float rounding, so it may need a margin.
     for margin in (1.0, 0.9, 0.5, 0.0, None):
         layers = {
             spec: own
@@ -188,7 +188,7 @@ def settle(
             spec.name: to_state(spec.kind, tuple(plan.product for plan in own))
             for spec, own in layers.items()
         }
-        candidate = Candidate(Runner(host, list(layers), method), states)
+        candidate = Candidate(Runner(host, list(layers), method, fused=True), states)
         if judge.limit is None or judge.loss(candidate) <= judge.limit:
             break
         if margin is None or not plans:

@@ -41,6 +41,7 @@ class Record:
     worst_output: str | None = None
     held_out_rows: int | None = None
     caveats: tuple[str, ...] = ()
+    fused: dict[str, int] | None = None
     unread: tuple[str, ...] | None = None  # The parameters that the call did not use.
     ran_function: bool = False  # Whether calibration ran a function, which `call` cannot hold.
 
@@ -59,7 +60,7 @@ _ROW_KEYS = (
     *("multiply_adds", "product_shape", "reason"),
 )
 _KEYS = ("int8_share", "float_bytes", "bytes", "output_error", "tolerance", "float_score", "score")
-_NOTE_KEYS = ("worst_output", "held_out_rows", "caveats", "unread", "ran_function")
+_NOTE_KEYS = ("worst_output", "held_out_rows", "caveats", "fused", "unread", "ran_function")
 
 
 def _values(fields: Mapping[str, Any], keys: tuple[str, ...]) -> dict[str, Any]:

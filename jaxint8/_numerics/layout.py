@@ -116,6 +116,11 @@ def scales_and_sums(packed: Array, layout: Layout) -> tuple[Array, Array]:
     )
 
 
+def profile_key(packed: np.ndarray, layout: Layout) -> bytes:
+    """As `ProfileKey` in xla_ffi/gemm/weights.h."""
+    return packed.ravel()[-8 * layout.stored_columns :][:64].tobytes()
+
+
 def unpack_int8(packed: Array, layout: Layout) -> tuple[Array, Array]:
     columns = swap_depth_order(stored_columns(packed, layout), layout)[:, : layout.depth]
     return from_stored_columns(columns.T, layout), scales_and_sums(packed, layout)[0]

@@ -42,7 +42,7 @@ class Use(NamedTuple):
     operation: Operation
     backend: str
     axes: int
-    structure: Any = None
+    structure: Any = jax.tree.structure(None)
 
     def unflatten(self, operands: Sequence[Any]) -> tuple[Any, Products]:
         return jax.tree.unflatten(self.structure, operands)

@@ -1,5 +1,6 @@
 """Writes the account of a quantization."""
 
+import collections
 import dataclasses
 import math
 from collections.abc import Container, Sequence
@@ -9,6 +10,8 @@ import jax.numpy as jnp
 
 from jaxint8._calibration.findings import Findings, input_names
 from jaxint8._files import trees
+from jaxint8._fusion.fuse import is_enabled
+from jaxint8._fusion.summary import Summary, summarise_fusion
 from jaxint8._guard.judge import Judge
 from jaxint8._layers.kind import LayerSpec, Path, path_name
 from jaxint8._models.host import Host, States, Survey, abstract, size_of
@@ -18,6 +21,10 @@ from jaxint8._rounding.plan import ProductPlan
 from jaxint8._running.runner import Candidate
 
 _UNKNOWN = "not a supported layer, or calibration did not run it"
+_UNFUSED = {
+    "attention": "not fused: its weights are read elsewhere, or it has a step that is not supported",
+    "matmul": "a product of two activations, which XLA computes",
+}
 _ON_THE_FLY = ", so it keeps its float weights and quantizes them on every call"
 
 
@@ -72,6 +79,34 @@ def _product_row(plan: ProductPlan, found: Findings, states: States) -> Row:
     )
 
 
+def fusion_of(model: Candidate, found: Findings) -> Summary:
+    """On a batch of the sample, with its work scaled to that of an average batch."""
+    batch, workload = found.sample[0], found.workload
+    summary = summarise_fusion(model.runner.program(model.states, batch)[0].jaxpr)
+    scale = workload.examples / workload.batches / batch.examples() if workload.examples else 1
+    work = [w._replace(multiply_adds=round(w.multiply_adds * scale)) for w in summary.float_work]
+    return Summary(summary.fused, work, round(summary.attention_multiply_adds * scale))
+
+
+def _float_work_rows(fusion: Summary) -> list[Row]:
+    work: collections.Counter[tuple[str, bool]] = collections.Counter()
+    for scope, is_attention, multiply_adds in fusion.float_work:
+        # Linen's first scope is the model's class.
+        work[scope.partition("/")[2], is_attention] += multiply_adds
+    return [
+        Row(
+            name=name or f"({kind})",
+            kind=kind,
+            mode="float",
+            bytes=0,
+            multiply_adds=multiply_adds,
+            reason=_UNFUSED[kind] if is_enabled() else "fusion is off, so XLA computes it",
+        )
+        for (name, is_attention), multiply_adds in work.items()
+        for kind in ["attention" if is_attention else "matmul"]
+    ]
+
+
 def _replayable_call(host: Host, specs: Sequence[LayerSpec], found: Findings) -> Any:
     """The shapes of a call and of the replaced parameters, which `load` checks a model against."""
     parameters = {spec.name: abstract(host.float_params(spec)) for spec in specs}
@@ -88,6 +123,7 @@ def build(
     plans: Sequence[ProductPlan],
     specs: Sequence[LayerSpec],
     states: States,
+    fusion: Summary,
 ) -> Record:
     """All but what the judge says."""
     workload = found.workload
@@ -103,7 +139,8 @@ def build(
         total, in_int8 = total + work, in_int8 + work * (row.mode != "float")
     products = [_product_row(plan, found, states) for plan in plans]
     return Record(
-        layers=(*earlier, *products, *leftovers(host, survey).values()),
+        layers=(*earlier, *products, *leftovers(host, survey).values(), *_float_work_rows(fusion)),
+        fused=fusion.fused,
         int8_share=in_int8 / max(total, 1),
         float_bytes=size_of(host.variables),
         bytes=size_of(host.variables_with(specs, states)),

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from jaxint8._calibration.findings import Findings, input_names
+from jaxint8._fusion.summary import Summary
 from jaxint8._guard.judge import Judge
 from jaxint8._models.host import Host, Survey
 from jaxint8._models.record import Record
@@ -72,17 +73,20 @@ def about_ranges(found: Findings, plans: Sequence[ProductPlan], activations: str
 
 
 def about_speed(
-    record: Record, found: Findings, plans: Sequence[ProductPlan], backend: str
+    record: Record, found: Findings, plans: Sequence[ProductPlan], fusion: Summary, backend: str
 ) -> Iterator[str]:
     in_int8 = sum(row.multiply_adds or 0 for row in record.layers if row.mode != "float")
-    # What the user's own rules keep in float is no surprise to them.
-    in_float = found.workload.other_multiply_adds
+    # What the user's own rules keep in float is no surprise, and fused attention is fast.
+    workload = found.workload
+    in_float = max(
+        workload.other_multiply_adds - fusion.attention_multiply_adds * workload.batches, 0
+    )
     in_float += sum(p.multiply_adds - p.int8_multiply_adds for p in plans if not p.skipped)
     in_int8 -= (
         sum(p.multiply_adds - p.int8_multiply_adds for p in plans if p.float_slices)
-        // found.workload.batches
+        // workload.batches
     )
-    share = in_float / max(in_float + in_int8 * found.workload.batches, 1)
+    share = in_float / max(in_float + in_int8 * workload.batches, 1)
     if share > _MUCH_OF_THE_WORK:
         yield (
             f"{share:.0%} of the model's multiply-adds stay in float, which limits the gain. "

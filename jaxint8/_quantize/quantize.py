@@ -109,12 +109,13 @@ def quantize(
     specs, states, candidate = settle(host, survey, found.method, plans, judge, progress)
 
     caveats = list(cautions.about_the_measurement(found, plans, judge))
-    record = account.build(host, survey, found, plans, specs, states)
+    fusion = account.fusion_of(candidate, found)
+    record = account.build(host, survey, found, plans, specs, states, fusion)
     for caution in (
         *(caveats if guarded and metric is None else ()),
         *cautions.about_rules(rules, plans, host, survey),
         *cautions.about_ranges(found, plans, activations),
-        *(cautions.about_speed(record, found, plans, backend) if guarded else ()),
+        *(cautions.about_speed(record, found, plans, fusion, backend) if guarded else ()),
     ):
         warn(caution)
     if host.frozen:

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import json
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -24,7 +25,7 @@ from jaxint8._running.progress import track
 from jaxint8._running.runner import Candidate, Runner
 from jaxint8._runtime.modes import in_default_modes
 from jaxint8._runtime.warning import warn
-from jaxint8._table import Table, Tabular
+from jaxint8._table import Table, Tabular, grouped_table
 
 _MOST_KEPT_BYTES = 64 << 20
 _SECONDS_FOR_THE_MODELS = 0.6
@@ -54,22 +55,7 @@ class Comparison(Tabular):
 
     def _table(self) -> Table:
         header = ["layer", "calls", "float ms", "float share", "INT8 ms", "INT8 share"]
-        rows = [
-            [
-                layer.name,
-                str(layer.calls or ""),
-                f"{layer.float_seconds * 1e3:.3f}",
-                f"{layer.float_share:.0%}",
-                f"{layer.seconds * 1e3:.3f}",
-                f"{layer.share:.0%}",
-            ]
-            for layer in self.layers
-        ]
-        if self.clipped:
-            header.append("clipped")
-            for row, layer in zip(rows, self.layers, strict=True):
-                own = [s for key, s in self.clipped.items() if key.rpartition(":")[0] == layer.name]
-                row.append(", ".join(f"{100 * share:.2g}%" for share in own))
+        header += ["clipped"] * bool(self.clipped)
         cosine = "" if self.cosine is None else f", cosine {self.cosine:.5f}"
         summary = [
             f"{error_summary(self.output_error, self.worst_output)}{cosine}",
@@ -77,7 +63,28 @@ class Comparison(Tabular):
             f"Latency: {self.float_seconds * 1e3:.3f} ms to {self.seconds * 1e3:.3f} ms "
             f"({self.speedup:.2f}x)",
         ]
-        return Table(header, rows, header[1:], summary)
+        named = [(layer.name, layer) for layer in self.layers]
+        return grouped_table(header, named, _own_row, self._cells, header[1:], summary)
+
+    def _cells(self, layers: Sequence[LayerProfile]) -> list[str]:
+        """Of a group: the sums, and the largest share that is clipped."""
+        calls, float_seconds, float_share, seconds, share = (
+            sum(value or 0 for value in column)
+            for column in zip(*(dataclasses.astuple(layer)[1:] for layer in layers), strict=True)
+        )
+        # The float model's time for the fused work is among its "everything else".
+        in_float = (
+            [f"{float_seconds * 1e3:.3f}", f"{float_share:.0%}"] if float_seconds else ["", ""]
+        )
+        cells = [str(calls or ""), *in_float, f"{seconds * 1e3:.3f}", f"{share:.0%}"]
+        names = {layer.name for layer in layers}
+        clipped = [own for key, own in self.clipped.items() if key.rpartition(":")[0] in names]
+        return cells + [f"{100 * max(clipped):.3g}%" if clipped else ""] * bool(self.clipped)
+
+
+def _own_row(layer: LayerProfile) -> str | None:
+    """What is not a layer is never grouped."""
+    return None if layer.calls else layer.name
 
 
 @in_default_modes
@@ -119,7 +126,7 @@ def compare(
     clipping = Clipping(quantized)
     runs = (
         float_reference(original, probing.survey, method),
-        Candidate(Runner(quantized, (), method), {}),
+        Candidate(Runner(quantized, (), method, fused=True), {}),
     )
 
     kept: list[tuple[Outputs, Outputs]] = []
@@ -137,7 +144,8 @@ def compare(
     expected, actual = zip(*kept, strict=True)
 
     on_device: Batch = first.with_arrays(jax.device_put(first.arrays()))
-    totals = time_calls([run.prepared(on_device) for run in runs], _SECONDS_FOR_THE_MODELS)
+    prepared = [run.prepared(on_device) for run in runs]
+    totals = time_calls(prepared, _SECONDS_FOR_THE_MODELS)
     worst = worst_error(expected, actual)
     return Comparison(
         worst.value,
@@ -146,7 +154,7 @@ def compare(
         size_of(quantized.variables),
         totals[0],
         totals[1],
-        profile_layers(calls, quantized, totals),
+        profile_layers(calls, quantized, prepared[1], totals),
         worst.output,
         clipping.shares(),
     )

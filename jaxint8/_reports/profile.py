@@ -1,9 +1,14 @@
-"""Where the time goes. XLA fuses across layers, so each is timed alone, at its own shapes."""
+"""Where the time goes.
+
+The quantized model's own calls are timed inside its real, fused program. XLA's work cannot be, so a
+layer that XLA runs is timed alone, at its own shapes.
+"""
 
 import collections
 import dataclasses
 import functools
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import flax.linen as nn
@@ -12,17 +17,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxint8._layers import stacks
-from jaxint8._layers.kind import LayerSpec
+from jaxint8._layers.kind import Kind, LayerSpec
 from jaxint8._layers.layer import from_state
 from jaxint8._models.host import Host
-from jaxint8._ops.dense import apply_dense
-from jaxint8._ops.operation import Products
-from jaxint8._ops.recurrent import Recurrence, apply_recurrence
+from jaxint8._numerics.layout import profile_key
+from jaxint8._ops.weights import is_int8, layout_of
 from jaxint8._reports.timing import time_calls
 from jaxint8._running.probe import Call
+from jaxint8._runtime.backend import tuned_extension
 
-_SECONDS_FOR_A_LAYER = 0.06
+_SECONDS_FOR_A_LAYER, _SECONDS_FOR_THE_PROGRAM = 0.04, 0.2
 _STOCK_CELLS: dict[str, Any] = {"lstm": nn.OptimizedLSTMCell, "gru": nn.GRUCell}
+# By the keys that the handlers use.
+_FUSED_WORK = {b"attention": "(fused attention)", b"rows": "(fused norms and gates)"}
 OTHER = "(everything else)"
 
 
@@ -38,61 +45,75 @@ class LayerProfile:
     share: float
 
 
-def _time_layer(spec: LayerSpec, products: Products | None, rows: int, steps: int) -> list[float]:
-    """As the stock Flax layer and as quantized, less the cost of dispatching any call."""
-    depth, columns = spec.shapes[0]
+def _time_stock_layer(kind: Kind, shape: tuple[int, int], dtype: str, *batch: int) -> float:
+    """Less the cost of dispatching any call."""
     rng = np.random.default_rng(0)
 
     def random(like: Any) -> jax.Array:
-        return jnp.asarray((rng.standard_normal(like.shape, np.float32) / 8).astype(spec.dtype))
+        return jnp.asarray((rng.standard_normal(like.shape, np.float32) / 8).astype(dtype))
 
-    x = random(jax.ShapeDtypeStruct((rows, steps, depth), np.float32))
-    cell = _STOCK_CELLS.get(spec.kind.name)
-    stock = nn.RNN(cell(columns // spec.kind.gates)) if cell else nn.Dense(columns)
-
-    def quantized(x: jax.Array, products: Products) -> Any:
-        if cell:
-            return apply_recurrence(Recurrence(spec.kind.name), x, products, None, None)
-        return apply_dense(x, products[0])
-
+    x, cell = (
+        random(jax.ShapeDtypeStruct((*batch, shape[0]), np.float32)),
+        _STOCK_CELLS.get(kind.name),
+    )
+    stock = nn.RNN(cell(shape[1] // kind.gates)) if cell else nn.Dense(shape[1])
     params = jax.tree.map(random, jax.eval_shape(stock.init, jax.random.key(0), x))
     calls = [
         functools.partial(jax.jit(jnp.negative), x[:1, :1, :1]),
         functools.partial(jax.jit(stock.apply), params, x),
     ]
-    if products is not None:
-        calls.append(functools.partial(jax.jit(quantized), x, products))
-    dispatch, *times = time_calls(calls, _SECONDS_FOR_A_LAYER)
-    return [max(times[i] - dispatch, 0.0) for i in (0, -1)]
+    dispatch, took = time_calls(calls, _SECONDS_FOR_A_LAYER)
+    return max(took - dispatch, 0.0)
+
+
+def _shares_inside(run: Callable[[], Any]) -> dict[bytes, float]:
+    """Of the program's whole time, for each key of the handlers."""
+    native = tuned_extension()
+    if native is None:
+        return {}
+    native.start_profile()
+    try:
+        start = now = time.perf_counter()
+        while now - start < _SECONDS_FOR_THE_PROGRAM:
+            jax.block_until_ready(run())
+            now = time.perf_counter()
+    finally:
+        seconds = native.stop_profile()
+    whole = max(now - start, sum(seconds.values()))  # Independent calls may overlap.
+    return {key: own / whole for key, own in seconds.items()}
+
+
+def _keys(quantized: Host, spec: LayerSpec) -> set[bytes]:
+    products = from_state(spec, quantized.frozen_state(spec))
+    weights = next((own.weights for own in products if is_int8(own.weights)), None)
+    slices = stacks.slices(weights, spec.stack) if weights else []
+    return {profile_key(one.packed, layout_of(one)) for one in slices}
 
 
 def profile_layers(
-    calls: Sequence[Call], quantized: Host, totals: Sequence[float]
+    calls: Sequence[Call], quantized: Host, run: Callable[[], Any], totals: Sequence[float]
 ) -> tuple[LayerProfile, ...]:
-    frozen = {spec.name: spec for spec in quantized.frozen}
-    measured: dict[Any, list[float]] = {}
-    seconds: dict[str, np.ndarray] = collections.defaultdict(lambda: np.zeros(2))
-    for (spec, rows, steps), count in collections.Counter(
-        (c.spec, c.rows, c.steps) for c in calls
-    ).items():
-        products = None
-        if spec.name in frozen:
-            stack = from_state(spec, quantized.frozen_state(spec))
-            products = jax.device_put(stacks.slices(stack, spec.stack)[0])
-        key = (spec.kind, spec.shapes, rows, steps, str(jax.tree.map(jnp.shape, products)))
-        if key not in measured:
-            measured[key] = _time_layer(spec, products, rows, steps)
-        seconds[spec.name] += count * np.array(measured[key])
-    seconds[OTHER] = np.maximum(np.array(totals) - sum(seconds.values()), 0)
-    whole, counts = (
-        np.sum(list(seconds.values()), 0),
-        collections.Counter(c.spec.name for c in calls),
-    )
+    """`totals` are the latencies of the float model and of `run`, the quantized one."""
+    time_alone = functools.cache(_time_stock_layer)
+    in_float: dict[str, float] = collections.defaultdict(float)
+    for spec, _, rows, steps, _ in calls:
+        in_float[spec.name] += time_alone(spec.kind, spec.shapes[0], spec.dtype, rows, steps)
+
+    inside = _shares_inside(run)
+    keys = {spec.name: _keys(quantized, spec) for spec in quantized.frozen if spec.name in in_float}
+    # Layers with the same weights have the same key, and share its time.
+    holders = collections.Counter(key for own in keys.values() for key in own)
+    seconds = {
+        name: (alone, totals[1] * sum(inside.get(key, 0) / holders[key] for key in keys[name]))
+        if name in keys
+        else (alone, alone)
+        for name, alone in in_float.items()
+    }
+    seconds |= {name: (0, totals[1] * inside[k]) for k, name in _FUSED_WORK.items() if k in inside}
+    times = np.array([(0, 0), *seconds.values()], float)[1:]
+    times = np.vstack([times, np.maximum(np.array(totals) - times.sum(0), 0)])
+    counts = collections.Counter(call.spec.name for call in calls)
     return tuple(
-        LayerProfile(
-            name,
-            counts.get(name),
-            *map(float, (own[0], own[0] / whole[0], own[1], own[1] / whole[1])),
-        )
-        for name, own in seconds.items()
+        LayerProfile(name, counts.get(name), *map(float, (own[0], share[0], own[1], share[1])))
+        for name, own, share in zip([*seconds, OTHER], times, times / times.sum(0), strict=True)
     )

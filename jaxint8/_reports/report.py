@@ -1,13 +1,16 @@
 """`report`."""
 
+import collections
 import dataclasses
 import json
+import re
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from jaxint8._models.hosts import record_of
 from jaxint8._models.record import Row
 from jaxint8._runtime.info import kernel_name
-from jaxint8._table import Table, Tabular, range_text, size_text
+from jaxint8._table import Table, Tabular, grouped_table, range_text, size_text
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -42,25 +45,17 @@ class Report(Tabular):
     worst_output: str | None
     held_out_rows: int | None
     caveats: tuple[str, ...]
+    fused: dict[str, int] | None = dataclasses.field(hash=False)
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data, as JSON would hold it."""
         return json.loads(json.dumps(dataclasses.asdict(self)))
 
     def _table(self) -> Table:
-        names = [layer.name for layer in self.layers]
-        rows = [
-            [
-                f"{layer.name}:{layer.input}" if names.count(layer.name) > 1 else layer.name,
-                layer.kind,
-                layer.mode,
-                range_text(layer.range),
-                "" if layer.error is None else f"{layer.error:.4f}",
-                size_text(layer.bytes),
-                layer.kernel or "",
-                "; ".join([*layer.remedies, *filter(None, [layer.reason])]),
-            ]
-            for layer in self.layers
+        counts = collections.Counter(layer.name for layer in self.layers)
+        named = [
+            (f"{row.name}:{row.input}" if row.input and counts[row.name] > 1 else row.name, row)
+            for row in self.layers
         ]
         limit = "" if self.tolerance is None else f" (tolerance {self.tolerance:g})"
         rows_held_out = f", with {self.held_out_rows:,} rows held out" if self.held_out_rows else ""
@@ -71,8 +66,45 @@ class Report(Tabular):
         ]
         if self.score is not None:
             summary.append(f"Metric: {self.float_score:.6g} in float, {self.score:.6g} quantized")
+        summary += [_fusion_summary(self.fused), *self.caveats]
         header = ["layer", "kind", "mode", "range", "error", "size", "kernel", "notes"]
-        return Table(header, rows, ["error", "size"], [*summary, *self.caveats])
+        return grouped_table(header, named, _decision, _cells, ["error", "size"], summary)
+
+
+def _decision(layer: LayerReport) -> Hashable:
+    return layer.kind, layer.mode, layer.kernel, re.sub(r"[\d.]+", "", layer.reason or "")
+
+
+def _cells(layers: Sequence[LayerReport]) -> list[str]:
+    """Of a group: the widest range, the worst error and the whole size."""
+    first = layers[0]
+    bounds = [end for layer in layers for end in layer.range or ()]
+    errors = [layer.error for layer in layers if layer.error is not None]
+    size = sum(layer.bytes for layer in layers)
+    remedies = dict.fromkeys(remedy for layer in layers for remedy in layer.remedies)
+    return [
+        first.kind,
+        first.mode,
+        range_text((min(bounds), max(bounds)) if bounds else None),
+        f"{max(errors):.4f}" if errors else "",
+        size_text(size) if size else "",
+        first.kernel or "",
+        "; ".join([*remedies, *filter(None, [first.reason])]),
+    ]
+
+
+def _fusion_summary(fused: dict[str, int] | None) -> str:
+    if fused is None:
+        return "Fused: not recorded for this model. compare shows what runs."
+
+    def listed(*kinds: str) -> list[str]:
+        return [f"{fused[kind]} {kind}{'s' * (fused[kind] > 1)}" for kind in kinds if kind in fused]
+
+    parts = listed("attention", "log_prob", "top_k", "argmax")
+    if "chain" in fused:
+        inside = ", ".join(listed("product", "activation", "gate", "residual", "norm"))
+        parts.append(f"{listed('chain')[0]} ({inside})")
+    return f"Fused: {', '.join(parts) or 'nothing'}"
 
 
 def error_summary(error: float, worst_output: str | None) -> str:

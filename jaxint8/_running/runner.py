@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxint8._fusion.fuse import fuse
 from jaxint8._graph.bodies import opened
 from jaxint8._graph.work import multiply_adds
 from jaxint8._layers.kind import LayerSpec
@@ -21,14 +22,17 @@ _MANY_COMPILATIONS = 4
 
 class Program(NamedTuple):
     call: Any
+    jaxpr: Any
     other_multiply_adds: int  # Outside our operations: convolutions, attention scores and so on.
 
 
 class Runner:
     """`states` must have the same structure in every call."""
 
-    def __init__(self, host: Host, specs: Sequence[LayerSpec], method: Any) -> None:
-        self._host, self._specs, self._method = host, tuple(specs), method
+    def __init__(
+        self, host: Host, specs: Sequence[LayerSpec], method: Any, fused: bool = False
+    ) -> None:
+        self._host, self._specs, self._method, self._fused = host, tuple(specs), method, fused
         self._variables = jax.tree.map(jnp.asarray, host.variables)
         self._programs: dict[Any, Program] = {}
         self._compilations: collections.Counter[Any] = collections.Counter()
@@ -38,7 +42,11 @@ class Runner:
     def trace(self, states: States, batch: Batch) -> Any:
         def call(variables: Any, states: States, arrays: list[Any]) -> Any:
             args, kwargs = batch.with_arrays(arrays)
-            return self._host.call(variables, self._specs, states, self._method, args, kwargs)
+
+            def model() -> Any:
+                return self._host.call(variables, self._specs, states, self._method, args, kwargs)
+
+            return fuse(model)() if self._fused else model()
 
         return jax.jit(call).trace(self._variables, states, batch.arrays())
 
@@ -75,7 +83,7 @@ class Runner:
                 f"in something that JAX cannot trace: ({batch.describe()}). Pass what varies as "
                 "arrays in dicts, tuples or other pytrees, or pass fewer batches."
             )
-        return Program(traced.lower().compile(), multiply_adds(opened(traced.jaxpr)))
+        return Program(traced.lower().compile(), traced.jaxpr, multiply_adds(opened(traced.jaxpr)))
 
     def program(self, states: States, batch: Batch) -> tuple[Program, Callable[[], Any]]:
         """The program for the batch, and a function that runs it."""

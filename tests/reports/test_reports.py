@@ -70,7 +70,7 @@ def test_compare_gives_the_share_that_a_static_range_clips(mlp):
     comparison = jaxint8.compare(model, variables, *quantized, data=louder)
     share = np.mean((np.array(louder) < low) | (np.array(louder) > high))
     assert comparison.clipped["dense0:input"] == pytest.approx(share, rel=0.03)
-    assert f"{100 * share:.0f}%" in str(comparison)
+    assert f"{100 * comparison.clipped['dense0:input']:.3g}%" in str(comparison)
     assert set(jaxint8.compare(model, variables, *quantized, data=batches).clipped.values()) == {0}
 
 
@@ -96,3 +96,65 @@ def test_a_float_model_is_refused(mlp):
         jaxint8.compare(model, variables, model, variables, data=batches)
     with pytest.raises(TypeError, match="compare takes"):
         jaxint8.compare(model, variables, data=batches)
+
+
+class Encoder(nn.Module):
+    depth: int = 1
+    shows_weights: bool = False
+
+    @nn.compact
+    def __call__(self, x):
+        for index in range(self.depth):
+            attention = nn.MultiHeadDotProductAttention(2, name=f"attention{index}")
+            x = nn.LayerNorm()(x + attention(x, sow_weights=self.shows_weights))
+        return nn.Dense(2048, name="wide")(x)
+
+
+def quantize_encoder(model, x, **options):
+    variables = {"params": jax.jit(model.init)(jax.random.key(0), x)["params"]}
+    data = {"x": x} | options
+    return variables, *jaxint8.quantize(model, variables, data=data, tolerance=None, remedies=False)
+
+
+@pytest.fixture
+def tuned():
+    if jaxint8.info().backend == "xla":
+        pytest.skip("needs the tuned kernels")
+
+
+def test_the_report_says_what_was_fused_and_what_was_not(rng, tuned):
+    x = rng.standard_normal((4, 12, 16), np.float32)
+    fused = jaxint8.report(quantize_encoder(Encoder(), x)[1])
+    assert fused.fused == {"attention": 1, "chain": 2, "product": 5, "residual": 1, "norm": 1}
+    assert "Fused: 1 attention, 2 chains (5 products" in str(fused)
+    assert {row.kind for row in fused.layers} == {"dense"}
+
+    shown = quantize_encoder(Encoder(shows_weights=True), x, mutable="intermediates")[1]
+    row = jaxint8.report(shown).layers[-1]
+    assert (row.name, row.kind, row.mode) == ("attention0", "attention", "float")
+    assert row.multiply_adds == 2 * 4 * 12 * 12 * 16 and "not fused" in row.reason
+
+
+def test_the_profile_is_of_the_fused_program(rng, tuned):
+    x = rng.standard_normal((4, 64, 16), np.float32)
+    variables, *quantized = quantize_encoder(Encoder(), x)
+    rows = jaxint8.compare(Encoder(), variables, *quantized, data=x).layers
+    # Only calls that really ran have a time.
+    assert [row.name for row in rows[:-1] if row.seconds > 0] == [
+        *(f"attention0/{name}" for name in ("query", "key", "value", "out")),
+        *("wide", "(fused attention)", "(fused norms and gates)"),
+    ]
+
+
+def test_a_deep_model_fits_a_screen_with_its_totals_first(rng):
+    x = rng.standard_normal((4, 4, 16), np.float32)
+    variables, *quantized = quantize_encoder(Encoder(6), x)
+    for table in (
+        jaxint8.report(quantized[0]),
+        jaxint8.compare(Encoder(6), variables, *quantized, data=x),
+    ):
+        text, page = str(table), table._repr_html_()
+        assert len(text.splitlines()) < 22 and text.index("Size") < text.index(
+            "attention*/key (x6)"
+        )
+        assert "attention5/key" not in text and "attention5/key" in page.split("<details>")[1]

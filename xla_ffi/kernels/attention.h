@@ -132,25 +132,34 @@ struct Strip {
 
   // Turns scores into weights, and gives the factors that bring the earlier sums to their scale.
   template <int kVectors>
-  void Weigh(int64_t keys, float* scores, float* factors) const {
-    Floats most[kVectors], shift[kVectors], sums[kVectors] = {};
-    for (int v = 0; v < kVectors; ++v) most[v] = Load(maxima + v * kLanes);
-    for (int64_t key = 0; key < keys; ++key) {
-#pragma GCC unroll 4
-      for (int v = 0; v < kVectors; ++v) {
-        most[v] = Max(Load(scores + key * kStrip + v * kLanes), most[v]);
-      }
+  [[gnu::flatten]] void Weigh(int64_t keys, float* scores, float* factors) const {
+    // Several vectors are one key's, or those of a few keys in turn.
+    constexpr int kKeys = kVectors == 3 ? 1 : Several::kCount / kVectors;
+    const auto vector = [](int i) { return Least(i % (Several::kCount / kKeys), kVectors - 1); };
+    const auto at = [&](int64_t key, int i) {
+      return scores + (key + i * kKeys / Several::kCount) * kStrip + vector(i) * kLanes;
+    };
+    for (int64_t key = keys; key % kKeys; ++key) {
+      for (int v = 0; v < kVectors; ++v)
+        Store(scores + key * kStrip + v * kLanes, Splat(-kInfinity));
     }
+    Several running = Several::Of([&](int i) { return Load(maxima + vector(i) * kLanes); });
+    for (int64_t key = 0; key < keys; key += kKeys) {
+      running = Max(Several::Of([&](int i) { return Load(at(key, i)); }), running);
+    }
+    Floats most[kVectors], shift[kVectors], sums[kVectors] = {};
+    for (int v = 0; v < kVectors; ++v) most[v] = running[v];
+    for (int i = kVectors; i < kKeys * kVectors; ++i)
+      most[vector(i)] = Max(running[i], most[vector(i)]);
     // A query that has seen nothing yet must not get the NaN of infinity less infinity.
     for (int v = 0; v < kVectors; ++v) shift[v] = most[v] == -kInfinity ? Floats{} : most[v];
-#pragma GCC unroll 2
-    for (int64_t key = 0; key < keys; ++key) {
+    for (int64_t key = 0; key < keys; key += kKeys) {
+      const Several weights =
+          Exp(Several::Of([&](int i) { return Load(at(key, i)) - shift[vector(i)]; }));
 #pragma GCC unroll 4
-      for (int v = 0; v < kVectors; ++v) {
-        float* const at = scores + key * kStrip + v * kLanes;
-        const Floats weight = Exp(Load(at) - shift[v]);
-        Store(at, weight);
-        sums[v] += weight;
+      for (int i = 0; i < kKeys * kVectors; ++i) {
+        Store(at(key, i), weights[i]);
+        sums[vector(i)] += weights[i];
       }
     }
     for (int v = 0; v < kVectors; ++v) {

@@ -55,7 +55,8 @@ inline void StoreCodes(uint8_t* to, Ints codes, int64_t /*wanted*/) {
 // Eight steps of depth cost five instructions, not six: the two vpmaddubsw results hold halves of
 // the same groups of four weights, and headroom lets them be added before they are widened.
 template <int kRows, int kVectors, int kPanelWidth>
-[[gnu::noinline]] void Int8Block(const Int8Tile& tile, int64_t row, int64_t column) {
+[[gnu::noinline]] void Int8Block(const Int8Tile& tile, int64_t row, int64_t column,
+                                 const int8_t* upcoming) {
   constexpr int64_t kQuadBytes = 4 * kPanelWidth;
   const int64_t depth = tile.depth;
   const uint8_t* const codes = tile.codes + row * depth;
@@ -67,6 +68,7 @@ template <int kRows, int kVectors, int kPanelWidth>
   const __m256i ones = _mm256_set1_epi16(1);
   Ints sums[kRows][kVectors] = {};
   for (int64_t k = 0; k < depth; k += 8) {
+    if constexpr (kRows > 1) __builtin_prefetch(upcoming + 8 * k, 0, 2);
     __m256i first[kVectors], second[kVectors];
 #pragma GCC unroll 4
     for (int v = 0; v < kVectors; ++v) {
@@ -101,11 +103,17 @@ template <int kPanelWidth>
 void MultiplyPanels(const Int8Tile& tile) {
   int64_t column = 0;
   if (tile.rows == 1) {
-    for (; column + 32 <= tile.columns; column += 32) Int8Block<1, 4, kPanelWidth>(tile, 0, column);
+    for (; column + 32 <= tile.columns; column += 32) {
+      Int8Block<1, 4, kPanelWidth>(tile, 0, column, nullptr);
+    }
   }
   for (; column < tile.columns; column += 16) {
+    // Two groups of rows each fetch half of the next strip into L2 as they work.
+    const int8_t* const next = tile.weights + (column + 16) * (tile.panel_bytes / kPanelWidth);
+    int64_t group = 0;
     ForEachRowGroup<3>(tile.rows, [&](auto height, int64_t row) {
-      Int8Block<decltype(height)::value, 2, kPanelWidth>(tile, row, column);
+      Int8Block<decltype(height)::value, 2, kPanelWidth>(tile, row, column,
+                                                         next + group++ % 2 * 8 * tile.depth);
     });
   }
 }

@@ -1,74 +1,79 @@
-// Elementwise functions over the including file's `Floats`. NaN in gives NaN out.
+// Elementwise functions over `Floats` or `Several`. NaN in gives NaN out.
 // Like every *.h beside it but kernels.h, this is included inside an ISA's unnamed namespace.
 
-inline Floats Splat(float value) { return value - Floats{}; }
-inline Ints Splat(int32_t value) { return value - Ints{}; }
-inline int64_t Least(int64_t a, int64_t b) { return a < b ? a : b; }
-
 // Min and Max return their second operand when either is NaN.
-inline Floats Clamp(Floats x, float low, float high) {
+template <typename V>
+[[gnu::always_inline]] inline V Clamp(V x, float low, float high) {
   return Min(Splat(high), Max(Splat(low), x));
 }
 
 // 2^t = power * (1 + rest), for |t| <= 126. Keeping `rest` apart keeps tanh precise near zero.
+template <typename V>
 struct Exp2Parts {
-  Floats power, rest;
+  V power, rest;
 };
 
-inline Exp2Parts SplitExp2(Floats t) {
+template <typename V>
+[[gnu::always_inline]] inline Exp2Parts<V> SplitExp2(V t) {
   // Adding this rounds t to an integer, and leaves the biased exponent in the low bits.
   constexpr float kRounder = 12582912.0f + 127.0f;
-  const Floats shifted = t + kRounder;
-  const Floats r = t - (shifted - kRounder);
+  const V shifted = t + kRounder;
+  const V r = t - (shifted - kRounder);
   // Minimax fit of (2^r - 1) / r on [-0.5, 0.5].
-  Floats p = Splat(1.54035127e-04f);
+  V p = Splat(1.54035127e-04f);
   p = MulAdd(p, r, Splat(1.33907359e-03f));
   p = MulAdd(p, r, Splat(9.61823750e-03f));
   p = MulAdd(p, r, Splat(5.55035743e-02f));
   p = MulAdd(p, r, Splat(2.40226498e-01f));
   p = MulAdd(p, r, Splat(6.93147188e-01f));
-  return {(Floats)((Bits)shifted << 23), p * r};
+  return {LowBitsAsExponent(shifted), p * r};
 }
 
 constexpr float kLog2E = 1.44269504f;
 
 // For t <= 0. It gives zero from -126.5 down, where the exponent's bits are all clear.
-inline Floats Exp2(Floats t) {
-  const Exp2Parts e = SplitExp2(Max(Splat(-127.0f), t));
+template <typename V>
+[[gnu::always_inline]] inline V Exp2(V t) {
+  const Exp2Parts<V> e = SplitExp2(Max(Splat(-127.0f), t));
   return MulAdd(e.power, e.rest, e.power);
 }
 
-inline Floats Exp(Floats x) { return Exp2(x * kLog2E); }
+template <typename V>
+[[gnu::always_inline]] inline V Exp(V x) {
+  return Exp2(x * kLog2E);
+}
 
-inline Floats Absolute(Floats x) { return (Floats)((Bits)x & 0x7fffffff); }
-
-inline Floats Sigmoid(Floats x) {
-  const Exp2Parts e = SplitExp2(Clamp(x * -kLog2E, -126.0f, 126.0f));
+template <typename V>
+[[gnu::always_inline]] inline V Sigmoid(V x) {
+  const Exp2Parts<V> e = SplitExp2(Clamp(x * -kLog2E, -126.0f, 126.0f));
   return 1.0f / MulAdd(e.power, e.rest, e.power + 1.0f);
 }
 
-inline Floats Tanh(Floats x) {
-  const Exp2Parts e = SplitExp2(Clamp(x * (2 * kLog2E), -60.0f, 60.0f));
-  const Floats exp_minus_one = MulAdd(e.power, e.rest, e.power - 1.0f);
+template <typename V>
+[[gnu::always_inline]] inline V Tanh(V x) {
+  const Exp2Parts<V> e = SplitExp2(Clamp(x * (2 * kLog2E), -60.0f, 60.0f));
+  const V exp_minus_one = MulAdd(e.power, e.rest, e.power - 1.0f);
   return exp_minus_one / (exp_minus_one + 2.0f);
 }
 
 // jax.nn.gelu's default, the tanh form, written with (1 + tanh u) / 2 = sigmoid 2u.
-inline Floats Gelu(Floats x) {
+template <typename V>
+[[gnu::always_inline]] inline V Gelu(V x) {
   constexpr float kLinear = 2 * 0.79788456f, kCubic = kLinear * 0.044715f;
   return x * Sigmoid(x * MulAdd(x * x, Splat(kCubic), Splat(kLinear)));
 }
 
 // x P(x) = max(x, 0) - |x| P(-|x|) for the normal distribution, to within 6e-7.
-inline Floats ExactGelu(Floats x) {
-  const Floats t = Min(Splat(14.0f), Absolute(x));
+template <typename V>
+[[gnu::always_inline]] inline V ExactGelu(V x) {
+  const V t = Min(Splat(14.0f), Absolute(x));
   // Minimax fit of log2 P(-t), weighted by its effect on the result.
-  Floats p = Splat(-4.916150786e-04f);
+  V p = Splat(-4.916150786e-04f);
   p = MulAdd(p, t, Splat(7.223905593e-03f));
   p = MulAdd(p, t, Splat(-5.220950220e-02f));
   p = MulAdd(p, t, Splat(-4.595317562e-01f));
   p = MulAdd(p, t, Splat(-1.151022754e+00f));
-  return MulAdd(-t, Exp2(MulAdd(p, t, Splat(-1.0f))), Max(Floats{}, x));
+  return MulAdd(-t, Exp2(MulAdd(p, t, Splat(-1.0f))), Max(Splat(0.0f), x));
 }
 
 // Calls body(offset, load) over [0, count). `load` reads a vector, with zeros past the end.

@@ -23,6 +23,10 @@ float Maximum(const float* values, int64_t count) {
 
 float SumExp(const float* values, int64_t count, float shift) {
   Floats sums{};
+  for (; count >= kSeveralLanes; count -= kSeveralLanes, values += kSeveralLanes) {
+    const Several powers = Exp(LoadSeveral(values) - shift);
+    sums += (powers[0] + powers[1]) + (powers[2] + powers[3]);
+  }
   ForEachPadded(values, count, -__builtin_inff(), [&](Floats x) { sums += Exp(x - shift); });
   return Sum(sums);
 }

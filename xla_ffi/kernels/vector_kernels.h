@@ -1,5 +1,6 @@
 // Everything that is written once over an ISA's vector type. The order is that of dependency.
 // clang-format off
+#include "kernels/several.h"
 #include "kernels/maths.h"
 #include "kernels/row_groups.h"
 #include "kernels/quantize.h"
