@@ -5,40 +5,53 @@ inline int64_t GateColumn(int64_t unit, int64_t gates) {
   return unit / kGateUnits * kGateUnits * gates + unit % kGateUnits;
 }
 
-void LstmGates(const GateJob& shared) {
-  const GateJob job = shared;
-  const auto gate = [&](int64_t row, int64_t unit, int64_t index) {
-    const int64_t column = GateColumn(unit, 4) + index * kGateUnits;
-    return Load(job.from_input + row * job.input_stride + column) +
-           Load(job.from_hidden + row * job.hidden_stride + column);
-  };
-  // Two passes halve the chain of dependent instructions, so more units are in flight.
+// Calls body(row, unit, load) over the units, several vectors at a time where there are enough.
+// `load(address)` reads from address(u) for the first unit u of each vector.
+template <typename Body>
+inline void ForEachUnit(const GateJob& job, const Body& body) {
   for (int64_t row = 0; row < job.rows; ++row) {
-    for (int64_t unit = 0; unit < job.units; unit += kLanes) {
-      float* const cell = job.cell + row * job.state_stride + unit;
-      const Floats written = Sigmoid(gate(row, unit, 0)) * Tanh(gate(row, unit, 2));
-      Store(cell, MulAdd(Sigmoid(gate(row, unit, 1)), Load(cell), written));
+    int64_t unit = 0;
+    for (; unit + kSeveralLanes <= job.units; unit += kSeveralLanes) {
+      body(row, unit, [&](const auto& address) {
+        return Several::Of([&](int i) { return Load(address(unit + i * kLanes)); });
+      });
     }
-  }
-  for (int64_t row = 0; row < job.rows; ++row) {
-    for (int64_t unit = 0; unit < job.units; unit += kLanes) {
-      const int64_t at = row * job.state_stride + unit;
-      Store(job.next + at, Sigmoid(gate(row, unit, 3)) * Tanh(Load(job.cell + at)));
+    for (; unit < job.units; unit += kLanes) {
+      body(row, unit, [&](const auto& address) { return Load(address(unit)); });
     }
   }
 }
 
-void GruGates(const GateJob& shared) {
+[[gnu::flatten]] void LstmGates(const GateJob& shared) {
   const GateJob job = shared;
-  for (int64_t row = 0; row < job.rows; ++row) {
-    for (int64_t unit = 0; unit < job.units; unit += kLanes) {
-      const float* const x = job.from_input + row * job.input_stride + GateColumn(unit, 3);
-      const float* const h = job.from_hidden + row * job.hidden_stride + GateColumn(unit, 3);
-      const Floats reset = Sigmoid(Load(x) + Load(h));
-      const Floats update = Sigmoid(Load(x + kGateUnits) + Load(h + kGateUnits));
-      const Floats fresh = Tanh(MulAdd(reset, Load(h + 2 * kGateUnits), Load(x + 2 * kGateUnits)));
-      const int64_t at = row * job.state_stride + unit;
-      Store(job.next + at, MulAdd(update, Load(job.previous + at), (1.0f - update) * fresh));
-    }
-  }
+  ForEachUnit(job, [&](int64_t row, int64_t unit, const auto& load) {
+    const auto gate = [&](int64_t index) {
+      const float* const x = job.from_input + row * job.input_stride + index * kGateUnits;
+      const float* const h = job.from_hidden + row * job.hidden_stride + index * kGateUnits;
+      return load([&](int64_t u) { return x + GateColumn(u, 4); }) +
+             load([&](int64_t u) { return h + GateColumn(u, 4); });
+    };
+    float* const cells = job.cell + row * job.state_stride;
+    const auto written = Sigmoid(gate(0)) * Tanh(gate(2));
+    const auto cell = MulAdd(Sigmoid(gate(1)), load([&](int64_t u) { return cells + u; }), written);
+    Store(cells + unit, cell);
+    Store(job.next + row * job.state_stride + unit, Sigmoid(gate(3)) * Tanh(cell));
+  });
+}
+
+[[gnu::flatten]] void GruGates(const GateJob& shared) {
+  const GateJob job = shared;
+  ForEachUnit(job, [&](int64_t row, int64_t unit, const auto& load) {
+    const auto gate = [&](const float* products, int64_t index) {
+      return load([&](int64_t u) { return products + GateColumn(u, 3) + index * kGateUnits; });
+    };
+    const float* const x = job.from_input + row * job.input_stride;
+    const float* const h = job.from_hidden + row * job.hidden_stride;
+    const auto reset = Sigmoid(gate(x, 0) + gate(h, 0)), update = Sigmoid(gate(x, 1) + gate(h, 1));
+    const auto fresh = Tanh(MulAdd(reset, gate(h, 2), gate(x, 2)));
+    const auto previous =
+        load([&](int64_t u) { return job.previous + row * job.state_stride + u; });
+    Store(job.next + row * job.state_stride + unit,
+          MulAdd(update, previous, (1.0f - update) * fresh));
+  });
 }

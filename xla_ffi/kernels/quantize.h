@@ -11,7 +11,7 @@ inline RowScale ScaleOfRange(float low, float high) {
 }
 
 template <bool kSmooth>
-void QuantizeRows(const QuantizeJob& job) {
+[[gnu::flatten]] void QuantizeRows(const QuantizeJob& job) {
   const int64_t depth = job.depth;
   const float* const smoothing = job.smoothing;
   const auto read = [=](const float* row, int64_t k, const auto& load) {
@@ -30,9 +30,17 @@ void QuantizeRows(const QuantizeJob& job) {
     const float* const row = job.rows[i];
     RowScale scale = fixed;
     if (!job.range) {
-      Floats low{}, high{};
-      ForEachVector(depth, [&](int64_t k, const auto& load) {
-        const Floats x = read(row, k, load);
+      Several lows(0.0f), highs(0.0f);
+      int64_t first = 0;
+      for (; first + kSeveralLanes <= depth; first += kSeveralLanes) {
+        const Several x = read(row, first, [](const float* at) { return LoadSeveral(at); });
+        lows = Min(lows, x);
+        highs = Max(highs, x);
+      }
+      Floats low = Min(Min(lows[0], lows[1]), Min(lows[2], lows[3]));
+      Floats high = Max(Max(highs[0], highs[1]), Max(highs[2], highs[3]));
+      ForEachVector(depth - first, [&](int64_t k, const auto& load) {
+        const Floats x = read(row, first + k, load);
         low = Min(low, x);
         high = Max(high, x);
       });
