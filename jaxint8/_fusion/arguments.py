@@ -38,7 +38,7 @@ def flatten(tree: Any) -> tuple[list[Any], Rebuild]:
     if type(tree) not in (dict, list, tuple):
         leaves, structure = jax.tree.flatten(tree, _is_nnx)
         count = len(leaves)
-        return leaves, lambda new: structure.unflatten([next(new) for _ in range(count)])
+        return leaves, lambda new: jax.tree.unflatten(structure, [next(new) for _ in range(count)])
     kind, keys = type(tree), list(tree) if type(tree) is dict else None
     parts = [flatten(child) for child in (tree if keys is None else tree.values())]
     builders = [builder for _, builder in parts]
@@ -79,8 +79,11 @@ class Copies:
         if list(map(id, leaves)) != list(map(id, self._leaves)):
             raise Untraceable("it changes a container among its arguments")
         graph, state = nnx.split(self.objects)
-        (old, old_structure), (new, structure) = map(jax.tree.flatten, (self._split[1], state))
-        if graph != self._split[0] or structure != old_structure:
+        old, new = map(jax.tree.leaves, (self._split[1], state))
+        if (graph, jax.tree.structure(state)) != (
+            self._split[0],
+            jax.tree.structure(self._split[1]),
+        ):
             raise Untraceable("it changes the attributes of a module")
         changed = {id(after) for before, after in zip(old, new, strict=True) if after is not before}
         if not changed:

@@ -51,7 +51,8 @@ def _in_lax(
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
 def _run(backend: str, is_causal: bool, known_scale: float | None, scale: Any, *rest: Any) -> Array:
-    call = functools.partial(_in_lax, *rest, known_scale if scale is None else scale, is_causal)
+    scale = known_scale if scale is None else scale
+    call = functools.partial(_in_lax, *rest, scale=scale, is_causal=is_causal)
     with jax.named_scope("jaxint8.attention"):
         return call() if backend == "xla" else run_fused(jax.make_jaxpr(call)(), backend)[0]
 

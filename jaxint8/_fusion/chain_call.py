@@ -141,7 +141,7 @@ def chain_node(
     values, structure = jax.tree.flatten(([one.value for one in program.inputs], products))
 
     def run(*arrays: Array) -> list[Array]:
-        inputs, own_products = structure.unflatten(list(map(jnp.asarray, arrays)))
+        inputs, own_products = jax.tree.unflatten(structure, map(jnp.asarray, arrays))
         operands = [
             array.reshape(*batch, one.width)
             if isinstance(one, Rows)

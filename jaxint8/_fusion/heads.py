@@ -1,5 +1,7 @@
 """Rules: a product whose logits are only reduced never stores them."""
 
+import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxint8._fusion.masks import two_valued
 from jaxint8._fusion.replacement import dense_operands, typed_as
 from jaxint8._fusion.softmax import node_of, reduced_axes, unshifted
 from jaxint8._graph.graph import Graph, Node, Value, feeds_only
@@ -37,7 +40,7 @@ def _replace(
     values, structure = jax.tree.flatten((x, product, *others))
 
     def run(*arrays: Array) -> list[Array]:
-        return list(map(typed_as, last.outputs, head(*structure.unflatten(arrays))))
+        return list(map(typed_as, last.outputs, head(*jax.tree.unflatten(structure, arrays))))
 
     graph.replace(last, Node(kind, values, run, fused={kind: 1}))
 
@@ -93,38 +96,82 @@ def _summed_logits(total: View, rows: Layout, columns: Layout) -> Value:
 
 
 def _replace_log_prob(
-    graph: Graph, last: Node, gather: Node, x: View, columns: Layout, sign: int
+    graph: Graph, last: Node, x: View, columns: Layout, targets: Value, pick: Callable[..., Array]
 ) -> None:
+    """`pick(log_prob, targets, product)` has a function from targets to their log-probabilities."""
     if x.value.source.made_by("sub"):  # A shift changes no log-softmax.
         x, axes = unshifted(x, guarded=True)
         require(axes == atoms(columns))
-    width, clips = gather.inputs[0].shape[-1], gather.params["mode"].name != "FILL_OR_DROP"
 
     def head(x: Array, product: Any, targets: Array) -> list[Array]:
         targets = checks.int32("targets", targets.reshape(x.shape[:-1]), x.shape[:-1])
-        return [
-            sign * apply_log_prob(x, product, jnp.clip(targets, 0, width - 1) if clips else targets)
-        ]
+        return [pick(functools.partial(apply_log_prob, x, product), targets, product)]
 
-    _replace(graph, last, x.value, width, "log_prob", head, gather.inputs[1])
+    width = math.prod(axis.size for axis in columns)
+    _replace(graph, last, x.value, width, "log_prob", head, targets)
+
+
+def _log_softmax_input(table: View, rows: Layout, columns: Layout) -> View:
+    node_of(table, "sub")
+    x, total = table.operands()
+    require(x.axes == table.axes and _summed_logits(total, rows, columns) is x.value.source)
+    return x
 
 
 def fuse_log_prob(graph: Graph, gather: Node, backend: str) -> None:
     """`log_softmax(x)[target]`, or the difference of `x[target]` and `logsumexp(x)`."""
     require(gather.name == "gather" and gather.outputs[0].dtype == np.float32)
     require(gather.inputs[0].shape and _picks_one_in_each_row(gather))
-    shape = gather.inputs[0].shape
+    shape, clips = gather.inputs[0].shape, gather.params["mode"].name != "FILL_OR_DROP"
     rows, columns = new_axes(*shape[:-1]), new_axes(shape[-1])
-    table = View(gather.inputs[0].source, rows + columns)
-    if table.value.made_by("sub"):
-        x, total = table.operands()
-        require(x.axes == table.axes and _summed_logits(total, rows, columns) is x.value.source)
-        return _replace_log_prob(graph, gather, gather, x, columns, 1)
+    x, last, sign = View(gather.inputs[0].source, rows + columns), gather, 1
+    if x.value.made_by("sub"):
+        x = _log_softmax_input(x, rows, columns)
+    else:
+        picked = View(gather.outputs[0], rows).onward()
+        require(len(picked.value.users) == 1 and picked.axes == atoms(rows))
+        (last,) = picked.value.users
+        require(last.name == "sub")
+        sign = 1 if last.inputs[0] is picked.value else -1
+        total = View(last.outputs[0], rows).operands()[sign > 0]
+        require(_summed_logits(total, rows, columns) is x.value)
 
-    picked = View(gather.outputs[0], rows).onward()
-    require(len(picked.value.users) == 1 and picked.axes == atoms(rows))
-    (last,) = picked.value.users
-    require(last.name == "sub")
-    operands, first = View(last.outputs[0], rows).operands(), last.inputs[0] is picked.value
-    require(_summed_logits(operands[first], rows, columns) is table.value)
-    _replace_log_prob(graph, last, gather, table, columns, 1 if first else -1)
+    def pick(log_prob: Callable[[Array], Array], targets: Array, _: Any) -> Array:
+        return sign * log_prob(jnp.clip(targets, 0, shape[-1] - 1) if clips else targets)
+
+    _replace_log_prob(graph, last, x, columns, gather.inputs[1], pick)
+
+
+def _hot_targets(labels: View, rows: Layout, columns: Layout) -> Value:
+    """Reads `one_hot(targets)` as the targets."""
+    known = two_valued(labels)
+    if not (known and known[1:] == (0, 1) and known.condition.value.made_by("eq")):
+        raise NoMatch
+    targets, counted = (side.origin() for side in known.condition.operands())
+    targets, counted = (counted, targets) if targets.value.made_by("iota") else (targets, counted)
+    require(counted.dimensions[node_of(counted, "iota").params["dimension"]] == atoms(columns))
+    require(targets.axes == atoms(rows) and targets.value.dtype in (np.int32, np.int64))
+    return targets.value
+
+
+def fuse_one_hot(graph: Graph, total: Node, backend: str) -> None:
+    """`sum(one_hot(targets) * log_softmax(x))`."""
+    require(total.name == "reduce_sum" and total.outputs[0].dtype == np.float32)
+    shape, axes = total.inputs[0].shape, total.params["axes"]
+    require(len(shape) - 1 in axes)
+    rows, columns = new_axes(*shape[:-1]), new_axes(shape[-1])
+    terms = View(total.inputs[0].source, rows + columns)
+    node_of(terms, "mul")
+    a, b = (operand.origin(False, False) for operand in terms.operands())
+    table, labels = (a, b) if a.value.made_by("sub") else (b, a)
+    require(table.axes == terms.axes)
+
+    def pick(log_prob: Callable[[Array], Array], targets: Array, product: Any) -> Array:
+        inside = jnp.clip(targets, 0, shape[-1] - 1)
+        picked = log_prob(inside) * (inside == targets).astype(np.float32)
+        if product.bias is not None:  # An infinite logit, times a zero of the labels, is NaN.
+            picked += (0 * product.bias).sum()
+        return picked.reshape(*shape[:-1], 1).sum(axes)
+
+    x = _log_softmax_input(table, rows, columns)
+    _replace_log_prob(graph, total, x, columns, _hot_targets(labels, rows, columns), pick)

@@ -13,7 +13,14 @@ from jaxint8._graph.graph import Graph, Node, bind
 from jaxint8._graph.views import NoMatch
 
 # Each is tried on every node, in this order. A chain takes whatever the others have left.
-_RULES = (attention.fuse, heads.fuse_log_prob, heads.fuse_top_k, activations.fuse, chain.fuse)
+_RULES = (
+    attention.fuse,
+    heads.fuse_log_prob,
+    heads.fuse_one_hot,
+    heads.fuse_top_k,
+    activations.fuse,
+    chain.fuse,
+)
 _BODIES = {
     "scan": ("jaxpr",),
     "while": ("cond_jaxpr", "body_jaxpr"),

@@ -1,4 +1,4 @@
-"""Finds the equations that compute a known number, or nothing at all, so that rules see past them."""
+"""Finds the equations that give a known number or a copy, so that rules can see past them."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

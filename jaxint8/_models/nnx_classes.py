@@ -1,7 +1,7 @@
 """The classes that NNX modules are turned into.
 
-A user's model, or subclass of a layer, needs a new class. Its qualified name spells out its two bases, and this module
-makes it again from that name, so that it can be pickled.
+A user's model, or subclass of a layer, needs a new class. Its qualified name spells out its two
+bases, and this module makes it again from that name, so that it can be pickled.
 """
 
 import functools

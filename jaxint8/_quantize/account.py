@@ -22,7 +22,7 @@ from jaxint8._running.runner import Candidate
 
 _UNKNOWN = "not a supported layer, or calibration did not run it"
 _UNFUSED = {
-    "attention": "not fused: its weights are read elsewhere, or it has a step that is not supported",
+    "attention": "not fused: its weights are read elsewhere, or it has an unsupported step",
     "matmul": "a product of two activations, which XLA computes",
 }
 _ON_THE_FLY = ", so it keeps its float weights and quantizes them on every call"

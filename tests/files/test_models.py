@@ -135,3 +135,12 @@ def test_a_version_2_calibration_opens(version_2_nets):
     model.eval()
     report = jaxint8.report(jaxint8.quantize(model, calibration=calibration, tolerance=None))
     assert (report.layers[0].range, report.held_out_rows) == ((-5, 5), 16)
+
+
+@both_apis
+def test_a_version_1_model_is_fused(api, nets, batch):
+    if jaxint8.info().backend == "xla":
+        pytest.skip("fusion needs the tuned kernels")
+    loaded = jaxint8.load(VERSION_1 / f"{api}.safetensors", nets[api]())
+    call = (lambda *args: loaded[0].apply(loaded[1], *args)) if api == "linen" else loaded
+    assert "jaxint8_chain" in jax.jit(call).lower(*batch).as_text()

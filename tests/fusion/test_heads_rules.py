@@ -18,9 +18,12 @@ HEADS = {
     "optax": ("log_prob", optax.softmax_cross_entropy_with_integer_labels),
     "logsumexp": ("log_prob", lambda y, t: at(y, t) - jax.nn.logsumexp(y, -1)),
     "subtracted": ("log_prob", lambda y, t: at(y - jax.nn.logsumexp(y, -1, keepdims=True), t)),
+    "one hot": ("log_prob", lambda y, t: (jax.nn.one_hot(t, 300) * jax.nn.log_softmax(y)).sum(-1)),
+    "one sum": ("log_prob", lambda y, t: (jax.nn.log_softmax(y) * jax.nn.one_hot(t, 300)).sum()),
     "argmax": ("top_k", lambda y, t: y.argmax(-1)),
     "top_k": ("top_k", lambda y, t: jax.lax.top_k(y, 5)),
     # Near misses.
+    "smoothed": (None, lambda y, t: ((jax.nn.one_hot(t, 300) + 0.1) * jax.nn.log_softmax(y)).sum()),
     "another fill": (None, lambda y, t: at(jax.nn.log_softmax(y), t, fill_value=0.0)),
     "softmax over time": (None, lambda y, t: at(jax.nn.log_softmax(y, 1), t)),
     "argmax over time": (None, lambda y, t: y.argmax(1)),

@@ -197,7 +197,8 @@ def test_several_devices(run_python):
         for kind in ("auto", "manual", "explicit"):
             own = AxisType.Explicit if kind == "explicit" else AxisType.Auto
             mesh = jax.make_mesh((2,), ("b",), (own,))
-            given = jax.device_put((variables, x), (NamedSharding(mesh, P()), NamedSharding(mesh, P("b"))))
+            places = NamedSharding(mesh, P()), NamedSharding(mesh, P("b"))
+            given = jax.device_put((variables, x), places)
             f = jax.shard_map(apply, mesh=mesh, in_specs=(P(), P("b")), out_specs=P("b"))
             compiled = jax.jit(f if kind == "manual" else apply).lower(*given).compile()
             assert np.median(np.abs(compiled(*given) - np.asarray(apply(variables, x)))) < 1e-5

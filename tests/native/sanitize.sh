@@ -15,9 +15,11 @@ build/address/test_base
 for isa in ALL AVX512_CORE AVX2_VNNI AVX2; do
   echo "ONEDNN_MAX_CPU_ISA=$isa"
   ONEDNN_MAX_CPU_ISA=$isa build/address/test_operators
+  ONEDNN_MAX_CPU_ISA=$isa build/address/test_fused
 done
 
 echo "== ThreadSanitizer"
 build thread thread
 build/thread/test_base
 build/thread/test_operators
+build/thread/test_fused

@@ -22,6 +22,15 @@ def packed(depth, columns, gates=1):
     return np.asarray(ops.quantize_weights(floats(depth, columns), gates=gates).packed)
 
 
+def program(*steps):
+    """Slot 0 is an input of 8 floats, and slot 1 an output of 4."""
+    return np.int32([2, 0, 8, 1, 4, -1, 0, 1, 0, -1, 0, *steps])
+
+
+def description(result=(0, 3), *terms):
+    return np.int32([0, 0, 0, 0, 0, 2, 1, 2, 1, 3, *result, *terms])
+
+
 def call(name, **changes):
     """Calls a handler correctly, except for `changes`. None leaves an operand out."""
     rows = {"x": floats(2, 8), "scales": ABSENT, "zero_points": ABSENT}
@@ -44,6 +53,12 @@ def call(name, **changes):
         ),
         "log_prob": (rows | product | {"targets": ints(2)}, [floats(2)], columns),
         "top_k": (rows | product, [floats(2, 3), ints(2, 3)], columns),
+        "chain": ({"x": floats(2, 8)} | product, [floats(2, 4)], {"program": program()}),
+        "attention": (
+            {"queries": floats(3, 8), "keys": floats(5, 8), "values": floats(5, 2)},
+            [floats(3, 2)],
+            {"description": description()},
+        ),
         "gru": (recurrent, [floats(2, 3, 4), floats(2, 4)], flags),
     }[name]
     attributes["backend"] = np.int32(0)
@@ -71,12 +86,27 @@ BAD_CALLS = [
     ("dense", "is missing", {"residual": None}),
     ("dense", "a result must have shape", {"results": [floats(1, 4)]}),
     ("dense", "too few axes", {"results": [floats(8)]}),
-    ("dense", "unknown activation", {"activation": np.int32(6)}),
+    ("dense", "unknown activation", {"activation": np.int32(7)}),
     ("dense", "unknown backend", {"backend": np.int32(-1)}),
     ("log_prob", "targets must have shape", {"targets": ints(1)}),
     ("log_prob", "the call needs", {"columns": np.int32(64)}),
     ("top_k", "k must be between", {"results": [floats(2, 5), ints(2, 5)]}),
     ("top_k", "result 1 is missing", {"results": [floats(2, 3)]}),
+    ("chain", "an input must have shape", {"x": floats(2, 9)}),
+    ("chain", "cut short", {"program": program(0, 0)}),
+    ("chain", "no slot 2", {"program": program(6, 0, 1, 2, -1, 0)}),
+    ("chain", "does not fit its slots", {"program": program(6, 0, 1, 0, -1, 5)}),
+    ("chain", "does not fit its slots", {"program": program(0, 0, 1, 0, 1, 0)}),
+    ("chain", "does not fit its slots", {"program": program(6, 0, 0, 0, -1, 0)}),
+    ("attention", "disagree about axis 1", {"values": floats(4, 2)}),
+    ("attention", "wrong type", {"keys": ints(5, 8)}),
+    (
+        "attention",
+        "must lack axis 1",
+        {"description": description((0, 1)), "results": [floats(3, 5)]},
+    ),
+    ("attention", "lacks an axis", {"description": description((0,)), "results": [floats(3)]}),
+    ("attention", "'mask' is missing", {"description": description((0, 3), 2)}),
     ("gru", "x must be float32", {"x": ints(2, 3, 8)}),
     ("gru", "lengths must have shape", {"lengths": ints(1)}),
     ("gru", "h must have shape", {"h": floats(1, 4)}),

@@ -16,6 +16,8 @@ constexpr double kWorthWaking = 6, kWorthMeeting = 0.8;
 constexpr double kFloatMultiplyAddsPerMicrosecond = 40e3;
 
 constexpr int64_t kMostTileRows = 96;
+// A thread with fewer rows of its own would spend its time reading all the weights.
+constexpr int64_t kFewestOwnRows = 48;
 constexpr int64_t kMostTileSums = 12 << 10;      // They are finished straight from cache.
 constexpr int64_t kMostTileWeights = 256 << 10;  // Smaller tasks balance better.
 
@@ -90,10 +92,8 @@ ChainSplit ChooseChainSplit(Backend backend, const std::vector<ProductShape>& pr
   for (const ProductShape& shape : products) work += Microseconds(shape);
   const int threads = AtMost(work / kWorthWaking, available);
   const int64_t rows = products[0].rows;
-  static const int64_t kFewestOwnRows = getenv("T_OWN") ? atoi(getenv("T_OWN")) : 48;
-  static const int64_t kMostRows = getenv("T_ROWS") ? atoi(getenv("T_ROWS")) : 96;
   const bool by_rows = rows >= threads * kFewestOwnRows;
-  const int64_t blocks = RoundUp(CeilDiv(rows, kMostRows), by_rows ? threads : 1);
+  const int64_t blocks = RoundUp(CeilDiv(rows, kMostTileRows), by_rows ? threads : 1);
   return {threads, by_rows, std::min(rows, RoundUp(CeilDiv(rows, blocks), RowGroup(backend)))};
 }
 

@@ -108,12 +108,13 @@ void MultiplyPanels(const Int8Tile& tile) {
     }
   }
   for (; column < tile.columns; column += 16) {
-    // Two groups of rows each fetch half of the next strip into L2 as they work.
-    const int8_t* const next = tile.weights + (column + 16) * (tile.panel_bytes / kPanelWidth);
+    // The first two groups of rows each fetch half of the next strip as they work.
+    const int8_t* const strip = tile.weights + column * (tile.panel_bytes / kPanelWidth);
+    const int8_t* const next = strip + 16 * (tile.panel_bytes / kPanelWidth);
     int64_t group = 0;
     ForEachRowGroup<3>(tile.rows, [&](auto height, int64_t row) {
-      Int8Block<decltype(height)::value, 2, kPanelWidth>(tile, row, column,
-                                                         next + group++ % 2 * 8 * tile.depth);
+      const int8_t* const upcoming = group < 2 ? next + group++ * 8 * tile.depth : strip;
+      Int8Block<decltype(height)::value, 2, kPanelWidth>(tile, row, column, upcoming);
     });
   }
 }
