@@ -13,7 +13,7 @@ import numpy as np
 Kind = Literal["dense", "lstm", "lstm_step", "gru"]
 
 _GATES = {"lstm": 4, "lstm_step": 4, "gru": 3}
-_CALIBRATION_BATCHES = 2
+_CALIBRATION_BATCHES = 4
 # A calibrated range from one or two rows would clip the held-out input.
 _CALIBRATION_ROWS = 16
 

@@ -20,6 +20,16 @@ def backend(request, monkeypatch):
     return request.param
 
 
+@pytest.fixture(autouse=True)
+def quick_compilation(request):
+    """Compiling is nearly all the time that tests of whole tiny models take."""
+    before = jax.config.read("jax_disable_most_optimizations")
+    whole_models = request.path.parent.name in ("calibration", "layers", "models", "reports")
+    jax.config.update("jax_disable_most_optimizations", before or whole_models)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
+
+
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "base/profile.h"
+#include "base/team.h"
 #include "gemm/machine.h"
 #include "gemm/select.h"
 #include "handlers/handlers.h"
@@ -65,6 +66,7 @@ NB_MODULE(_native, module) {
   module.def("panel_width", [] { return ThisMachine().panel_width; });
   module.def("uses_onednn", UsesOneDnn);
   module.def("primitive_counts", PrimitiveCounts);
+  module.def("helped_loops", HelpedLoops);
   module.def("start_profile", StartProfile);
   module.def("stop_profile", FinishedProfile);
   module.def("peak_multiply_adds", MeasurePeak);

@@ -1,6 +1,5 @@
 """Takes a call's arguments into a trace and its results out, as if there had been no trace."""
 
-import dataclasses
 import enum
 from collections.abc import Callable, Iterator, MutableMapping, MutableSequence, MutableSet
 from typing import Any
@@ -21,16 +20,16 @@ def _is_nnx(leaf: Any) -> bool:
 
 
 def _may_hide_arrays(leaf: Any) -> bool:
-    frozen = dataclasses.is_dataclass(leaf) and leaf.__dataclass_params__.frozen  # type: ignore[union-attr]
-    if (
-        frozen
-        or callable(leaf)
-        or isinstance(leaf, jax.Array | np.ndarray | enum.Enum | int | float)
-    ):
+    """Whether traced arrays could be put in it, or left in it, without our seeing."""
+    if isinstance(leaf, jax.Array | np.ndarray | enum.Enum | int | float | type):
         return False
-    return hasattr(leaf, "__dict__") or isinstance(
-        leaf, MutableMapping | MutableSequence | MutableSet
-    )
+    containers = MutableMapping | MutableSequence | MutableSet | Iterator
+    return hasattr(leaf, "__dict__") or callable(leaf) or isinstance(leaf, containers)
+
+
+def _is_fixed(leaf: Any) -> bool:
+    """A call is trusted not to change a function or a frozen configuration that it is given."""
+    return callable(leaf) or getattr(getattr(leaf, "__dataclass_params__", None), "frozen", False)
 
 
 def flatten(tree: Any) -> tuple[list[Any], Rebuild]:
@@ -65,7 +64,9 @@ class Copies:
 
     def __init__(self, arguments: Any) -> None:
         leaves, rebuild = flatten(arguments)
-        check_plain([leaf for leaf in leaves if not _is_nnx(leaf)], "arguments")
+        check_plain(
+            [leaf for leaf in leaves if not (_is_nnx(leaf) or _is_fixed(leaf))], "arguments"
+        )
         self._originals = list(filter(_is_nnx, leaves))
         self._split = nnx.split(self._originals)
         self.objects = nnx.merge(*self._split, copy=True)

@@ -38,7 +38,7 @@ class NnxBlock(nnx.Module):
         return x * nnx.silu(self.up(x))
 
     def noted(self, x):
-        self.sow(nnx.Intermediate, "mixed", y := self.mix(x))
+        self.mixed = nnx.Intermediate(y := self.mix(x))
         return y
 
 
@@ -105,7 +105,7 @@ def test_what_cannot_be_traced_still_runs_and_says_so(qblock, x):
     model = nnx.clone(qblock)
     with pytest.warns(jaxint8.QuantizationWarning, match="'noted' runs without fusion.*attributes"):
         y = nnx.jit(lambda model, x: model.noted(x))(model, x)
-    np.testing.assert_array_equal(model.mixed[0], y)
+    np.testing.assert_array_equal(model.mixed[...], y)
 
     def fills(cache, x):
         cache["y"] = qblock.mix(x)
@@ -116,6 +116,16 @@ def test_what_cannot_be_traced_still_runs_and_says_so(qblock, x):
 
     with pytest.warns(jaxint8.QuantizationWarning, match="changes a container"):
         np.testing.assert_allclose(jax.jit(outer)(x), y, atol=1e-5)
+
+
+def test_a_result_that_hides_arrays_is_not_taken_out_of_the_trace(qblock, x):
+    def later(x):
+        y = qblock.mix(x)
+        return lambda: y
+
+    with pytest.warns(jaxint8.QuantizationWarning, match="results hold a function"):
+        y = jax.jit(lambda x: jaxint8.fuse(later)(x)())(x)
+    np.testing.assert_allclose(y, qblock.mix(x), atol=1e-5)
 
 
 def test_arguments_and_results_pass_as_they_are(x):

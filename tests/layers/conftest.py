@@ -63,15 +63,6 @@ class Layer:
         return Layer(module, variables["params"])
 
 
-@pytest.fixture(autouse=True)
-def quick_compilation():
-    """Compiling is nearly all the time that these tiny models take."""
-    before = jax.config.read("jax_disable_most_optimizations")
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", before)
-
-
 @pytest.fixture(params=["linen", "nnx"])
 def api(request):
     return request.param

@@ -119,15 +119,6 @@ def ids(rng):
     return rng.integers(0, 24, (3, 5), np.int32)
 
 
-@pytest.fixture(autouse=True)
-def quick_compilation():
-    """Compiling is nearly all the time that these tiny models take."""
-    before = jax.config.read("jax_disable_most_optimizations")
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", before)
-
-
 @pytest.fixture(params=["linen", "nnx"])
 def api(request):
     return request.param

@@ -104,7 +104,7 @@ def test_a_scan_over_rnns(build, x):
 @pytest.mark.parametrize("guarded", [False, True])
 def test_a_vmap_over_layers(build, x, check_guarded, guarded):
     model = build(compact(lambda _, x: nn.vmap(Block, **STACKED)(name="stack")(x)[0]), x)
-    quantized = model.check(x, int8=["stack/up", "stack/down"], calls=["dense"] * 2)
+    quantized = model.check(x, int8=["stack/up", "stack/down"], calls=["dense in a loop"] * 2)
     if guarded:
         check_guarded(model, quantized, x)
 

@@ -78,7 +78,7 @@ def test_a_vmap_over_layers(build, x, check_guarded, guarded):
             return nnx.vmap(lambda layer, x: layer(x))(self.stack, x)
 
     model = build(Mapped(Block))
-    quantized = model.check(x, int8=["stack/up", "stack/down"], calls=["dense"] * 2)
+    quantized = model.check(x, int8=["stack/up", "stack/down"], calls=["dense in a loop"] * 2)
     if guarded:
         check_guarded(model, quantized, x)
 

@@ -10,7 +10,12 @@ import jaxint8
 from jaxint8 import ops
 
 HERE = Path(__file__).parent
-LOWER_ISAS = ["AVX2", "AVX2_VNNI", "AVX512_CORE"]
+# The flag that each needs, and the end of the name of oneDNN's kernel.
+LOWER_ISAS = {
+    "AVX2": ("avx2", "avx2"),
+    "AVX2_VNNI": ("avx_vnni", "avx2_vnni"),
+    "AVX512_CORE": ("avx512bw", "avx512_core"),
+}
 
 
 @pytest.fixture(autouse=True)
@@ -21,7 +26,13 @@ def needs_onednn(monkeypatch):
 
 
 @pytest.mark.parametrize("isa", LOWER_ISAS)
-def test_operations(run_pytest, isa):
+def test_operations(run_pytest, run_python, isa):
+    flag, kernel = LOWER_ISAS[isa]
+    if flag not in Path("/proc/cpuinfo").read_text().split():
+        pytest.skip(f"this CPU has no {flag}")
+    code = "import jaxint8; info = jaxint8.info(); print(info.isa, info.onednn_kernel)"
+    ours, theirs = run_python(code, ONEDNN_MAX_CPU_ISA=isa).split()
+    assert ours == "avx2" and theirs.endswith(kernel)
     tests = [
         "test_matmul.py",
         "test_dense.py::test_random_shapes_and_options",

@@ -28,6 +28,9 @@ OVERLAPPING_CALLS = """
     serial = list(map(digest, inputs))
     with concurrent.futures.ThreadPoolExecutor(8) as pool:
         assert list(pool.map(digest, inputs * 4)) == serial * 4
+    native = jaxint8._runtime.backend.tuned_extension()
+    # The check at first use builds no cached primitive, so any is from a real call.
+    print(native.helped_loops() > 0, native.primitive_counts()[1] > 0)
     print(jaxint8.info().threads, hashlib.sha256(b"".join(serial)).hexdigest())
 """
 
@@ -41,7 +44,9 @@ def test_overlapping_calls_give_the_same_bits_on_any_threads_and_engine(native, 
         run_python(OVERLAPPING_CALLS, prefix=one_core, PJRT_NPROC="3", JAXINT8_BACKEND="native"),
         run_python(OVERLAPPING_CALLS, PJRT_NPROC="7", JAXINT8_BACKEND=engine),
     ]
-    threads, digests = zip(*(run.split() for run in runs), strict=True)
+    helped, used_onednn, threads, digests = zip(*(run.split() for run in runs), strict=True)
+    assert helped == ("False", "True", "True")
+    assert used_onednn[1:] == ("False", str(engine == "onednn"))
     assert len(set(threads)) == 3
     assert len(set(digests)) == 1
 

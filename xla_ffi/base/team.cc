@@ -20,6 +20,7 @@ constexpr auto kPatience = std::chrono::milliseconds(2);
 constexpr int kMostBlocked = 4;
 
 thread_local int teams_led_here = 0;
+std::atomic<int64_t> helped_loops{0};
 
 // Spins briefly, then yields: the thread that we wait for may need this core.
 class Backoff {
@@ -101,6 +102,7 @@ class Team::Board {
     while (!dismissed_.load(std::memory_order_relaxed)) {
       if (Work(member)) {
         backoff = Backoff();
+        helped_loops.fetch_add(1, std::memory_order_relaxed);
       } else if (backoff.OutOfPatience()) {
         return gone_[member].store(true, std::memory_order_release);
       } else {
@@ -139,6 +141,8 @@ class Team::Board {
   alignas(64) Loop loop_{};
   std::atomic<int64_t> unfinished_{0};
 };
+
+int64_t HelpedLoops() { return helped_loops; }
 
 Team::Team(Pool& pool, int size) : Team() {
   if (size <= 1) return;

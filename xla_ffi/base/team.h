@@ -25,6 +25,9 @@ class Pool {
 
 enum class Order { kForwards, kBackwards };
 
+// How often a helper has done part of a loop, so that tests can tell that threads took part.
+int64_t HelpedLoops();
+
 class Team {
  public:
   // The calling thread alone.
