@@ -58,7 +58,7 @@ def summarise(tree: Any) -> Outputs:
 
 
 def _ratios(
-    errors: np.ndarray, values: np.ndarray, raw: np.ndarray, axis: int | None
+    errors: np.ndarray, values: np.ndarray, raw: np.ndarray, axis: int | None, tail: float
 ) -> tuple[np.ndarray, np.ndarray]:
     """Relative errors along an axis, and those of them whose spread rests on enough values.
 
@@ -70,8 +70,9 @@ def _ratios(
     )
     usable = size > _NOISE**2 * whole
     ratios = np.sqrt(error[usable] / size[usable])
-    # The more spreads there are, the further the smallest falls short by chance.
-    enough = max(6, 3 * math.log(len(size)))
+    # The more spreads there are, the further the smallest falls short by chance. A percentile does
+    # not.
+    enough = max(6, 3 * math.log(len(size)) if tail == 1 else 0)
     return ratios, ratios[(size**2 >= enough * peaks)[usable]]
 
 
@@ -83,7 +84,8 @@ def _views(values: np.ndarray, errors: np.ndarray) -> Iterator[float]:
 
     def view(axes: Sequence[int], along: int | None, tail: float = 1.0) -> float:
         """The worst of a few. Of many, the median, since some are nearly constant, and the tail."""
-        ratios, steady = _ratios(centred(errors, *axes), centred(values, *axes), values, along)
+        own = centred(errors, *axes), centred(values, *axes)
+        ratios, steady = _ratios(*own, values, along, tail)
         if len(ratios) <= _FEWEST_FOR_A_MEAN:
             return float(ratios.max(initial=0))
         worst = np.quantile(steady, tail, method="higher") if len(steady) else 0

@@ -1,7 +1,6 @@
 """Makes a drop-in and its Flax original, in either API, on the same parameters."""
 
 import dataclasses
-import re
 from typing import Any
 
 import flax.linen as nn
@@ -43,12 +42,11 @@ class Layer:
 
         def find(jaxpr):
             for equation in jaxpr.eqns:
-                inner = list(jaxprs_in_params(equation.params))
-                if scope := re.search(r"jaxint8\.(\w+)", str(equation.source_info.name_stack)):
-                    if inner and any(v.aval.dtype == np.int8 for v in equation.invars):
-                        yield scope[1]
+                if equation.primitive.name == "jaxint8":
+                    if any(v.aval.dtype == np.int8 for v in equation.invars):
+                        yield type(equation.params["use"].operation).__name__.lower()
                 elif equation.primitive.name not in ("scan", "while"):
-                    for body in inner:
+                    for body in jaxprs_in_params(equation.params):
                         yield from find(body)
 
         return list(find(jax.make_jaxpr(lambda: self(*args, **options))().jaxpr))
