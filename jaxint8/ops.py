@@ -1,6 +1,7 @@
 """INT8 operations on arrays, for use under any JAX transformation."""
 
 from jaxint8._fusion.attention_operation import attention
+from jaxint8._ops.conv import conv
 from jaxint8._ops.custom_call import export_checks
 from jaxint8._ops.dense import dense, matmul
 from jaxint8._ops.heads import dense_log_prob, dense_top_k
@@ -12,6 +13,7 @@ __all__ = [
     "Quantized",
     "Weights",
     "attention",
+    "conv",
     "dense",
     "dense_log_prob",
     "dense_top_k",

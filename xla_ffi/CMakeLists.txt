@@ -25,7 +25,8 @@ add_library(core STATIC
   base/profile.cc base/scratch.cc base/team.cc
   gemm/machine.cc gemm/multiply.cc gemm/select.cc gemm/weights.cc
   operators/attention.cc operators/attention_mask.cc operators/chain.cc operators/chain_check.cc
-  operators/dense.cc operators/heads.cc operators/product.cc operators/recurrent.cc)
+  operators/dense.cc operators/heads.cc operators/network.cc operators/network_plan.cc
+  operators/network_step.cc operators/product.cc operators/recurrent.cc operators/window.cc)
 target_include_directories(core PUBLIC "${CMAKE_CURRENT_SOURCE_DIR}")
 target_link_libraries(core PUBLIC Threads::Threads)
 # Fusing only where the source says so keeps results the same from one compiler to the next.
@@ -59,7 +60,8 @@ if(JAXINT8_EXTENSION)
   endif()
   # Not sources of the module, which nanobind optimizes for size.
   target_sources(core PRIVATE
-    handlers/attention.cc handlers/call.cc handlers/chain.cc handlers/handlers.cc)
+    handlers/attention.cc handlers/call.cc handlers/chain.cc handlers/handlers.cc
+    handlers/network.cc)
   target_include_directories(core SYSTEM PUBLIC "${jaxlib_dir}/include")
 
   nanobind_add_module(_native NB_SUPPRESS_WARNINGS module.cc)

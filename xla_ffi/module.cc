@@ -19,9 +19,10 @@ namespace nb = nanobind;
 
 nb::dict Handlers() {
   const std::pair<const char*, XLA_FFI_Handler*> handlers[] = {
-      {"matmul", JaxInt8Matmul}, {"dense", JaxInt8Dense},         {"log_prob", JaxInt8LogProb},
-      {"top_k", JaxInt8TopK},    {"lstm", JaxInt8Lstm},           {"gru", JaxInt8Gru},
-      {"chain", JaxInt8Chain},   {"attention", JaxInt8Attention}, {"threads", JaxInt8Threads}};
+      {"matmul", JaxInt8Matmul},  {"dense", JaxInt8Dense},         {"log_prob", JaxInt8LogProb},
+      {"top_k", JaxInt8TopK},     {"lstm", JaxInt8Lstm},           {"gru", JaxInt8Gru},
+      {"chain", JaxInt8Chain},    {"attention", JaxInt8Attention}, {"network", JaxInt8Network},
+      {"threads", JaxInt8Threads}};
   nb::dict capsules;
   for (const auto& [name, handler] : handlers) {
     capsules[name] = nb::capsule(reinterpret_cast<void*>(handler));
@@ -35,11 +36,13 @@ std::string OneDnnKernel() {
   return ThisMachine().onednn ? ThisMachine().onednn->implementation : "";
 }
 
-bool UsesOneDnn(int32_t backend, int64_t rows, int64_t depth, int64_t columns, int threads) {
+bool UsesOneDnn(int32_t backend, int64_t rows, int64_t depth, int64_t columns, int threads,
+                bool cold) {
   if (!ThisMachine().kernels || depth < 1 || columns < 1) return false;
   const ProductShape shape{rows, depth, columns};
-  return ChooseTiling(Backend{backend}, shape, 64, ChooseThreads(shape, threads)).engine ==
-         Engine::kOneDnn;
+  return ChooseTiling(cold ? ForColdWeights(Backend{backend}) : Backend{backend}, shape, 64,
+                      ChooseThreads(shape, threads))
+             .engine == Engine::kOneDnn;
 }
 
 std::pair<int64_t, int64_t> PrimitiveCounts() {
@@ -64,6 +67,7 @@ NB_MODULE(_native, module) {
   module.def("onednn_kernel", OneDnnKernel);
   module.def("onednn_version", onednn::Version);
   module.def("panel_width", [] { return ThisMachine().panel_width; });
+  module.def("fast_bfloat16", [] { return ThisMachine().fast_bfloat16; });
   module.def("uses_onednn", UsesOneDnn);
   module.def("primitive_counts", PrimitiveCounts);
   module.def("helped_loops", HelpedLoops);

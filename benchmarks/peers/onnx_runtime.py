@@ -1,4 +1,4 @@
-"""ONNX Runtime, set up as its guide to quantization says for transformers and recurrent nets."""
+"""ONNX Runtime, set up as its guide to quantization says for each kind of model."""
 
 import copy
 import logging
@@ -8,10 +8,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from benchmarks.cases import Workload
-from benchmarks.peers import Entry, UnavailableError, products_saturate, require, usable_cores
+from benchmarks.peers import Entry, Feed, UnavailableError, products_saturate, require, usable_cores
 from benchmarks.peers.onnx_layers import export
 
 # What attention, GELU and a norm leave behind when they are not fused.
@@ -61,7 +62,7 @@ def fuse_transformer(model: Any, multi_head: bool = False) -> Any:
     return fused
 
 
-def quantize(model: Any) -> Any:
+def quantize(model: Any, kinds: list[str] | None = None) -> Any:
     import onnx
     from onnxruntime.quantization import QuantType, quantize_dynamic
 
@@ -70,6 +71,7 @@ def quantize(model: Any) -> Any:
         quantize_dynamic(
             model,
             path,
+            op_types_to_quantize=kinds,
             per_channel=True,
             reduce_range=products_saturate(),
             weight_type=QuantType.QInt8,
@@ -81,6 +83,27 @@ def quantize(model: Any) -> Any:
     if left := _FLOAT_PRODUCTS & set(operators(quantized)):
         raise RuntimeError(f"ONNX Runtime left {sorted(left)} in float")
     return quantized
+
+
+def quantize_statically(model: Any, feeds: list[Feed], kinds: list[str] | None = None) -> Any:
+    """For convolutions. `kinds` limits it to those operators."""
+    import onnx
+    from onnxruntime.quantization import QuantType, quant_pre_process, quantize_static
+
+    with tempfile.TemporaryDirectory() as directory, _quiet():
+        prepared, path = Path(directory, "prepared.onnx"), Path(directory, "int8.onnx")
+        onnx.save(model, prepared)
+        quant_pre_process(prepared, prepared)
+        quantize_static(
+            prepared,
+            path,
+            SimpleNamespace(get_next=partial(next, iter(feeds), None)),
+            op_types_to_quantize=kinds,
+            per_channel=True,
+            reduce_range=products_saturate(),
+            activation_type=QuantType.QUInt8,
+        )
+        return onnx.load(path)
 
 
 def operators(model: Any) -> Counter[str]:

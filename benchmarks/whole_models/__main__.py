@@ -1,26 +1,34 @@
 """Time pretrained models in jaxint8, Flax FP32, ONNX Runtime INT8 and OpenVINO INT8.
 
 The weights come from huggingface.co. The inputs are Python's help topics, as text or as speech
-synthesized by eSpeak NG. The peers' quantized models are kept in build/peers.
+synthesized by eSpeak NG, and scikit-image's photographs.
+The peers' quantized models are kept in build/peers.
 """
 
 import argparse
 import json
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
 from benchmarks.suite import describe_machine
-from benchmarks.whole_models import encoders
+from benchmarks.whole_models import convnets, encoders
 from benchmarks.whole_models.contestants import CONTESTANTS
 from benchmarks.whole_models.measure import Result, measure
 from benchmarks.whole_models.subject import Subject
 from benchmarks.whole_models.tables import markdown
 
-SUBJECTS: dict[str, Callable[[], Subject]] = {
-    "minilm": encoders.minilm,
-    "bert": encoders.bert,
-    "whisper": encoders.whisper,
+# Each is given the archive of pictures, if there is one.
+SUBJECTS: dict[str, Callable[[Path | None], Subject]] = {
+    "minilm": lambda _: encoders.minilm(),
+    "bert": lambda _: encoders.bert(),
+    "whisper": lambda _: encoders.whisper(),
+    "whisper-stem": lambda _: encoders.whisper(stem_alone=True),
+    "resnet18": partial(convnets.resnet, 18),
+    "resnet50": partial(convnets.resnet, 50),
+    "mobilenet": partial(convnets.mobile, "mobilenet"),
+    "efficientnet": partial(convnets.mobile, "efficientnet"),
 }
 
 
@@ -41,6 +49,8 @@ def _parser() -> argparse.ArgumentParser:
         everyone = ",".join(choices)
         add(flag, type=_some_of(choices), default=everyone, metavar="A,B", help=f"of {everyone}")
     add("--seconds", type=float, default=8.0, metavar="S", help="timed seconds for each shape")
+    add("--pictures", type=Path, metavar="ZIP", help="use these pictures, at least 48 of them")
+    add("--chart", type=Path, metavar="PATH", help="also draw the speed-ups")
     add("--json", type=Path, metavar="PATH", help="also write the figures and the peers' operators")
     return parser
 
@@ -52,8 +62,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     machine = describe_machine(with_jaxint8="jaxint8" in options.contestants)
     results: list[Result] = []
     for name in options.only:
-        results += measure(SUBJECTS[name](), options.contestants, options.seconds)
+        results += measure(SUBJECTS[name](options.pictures), options.contestants, options.seconds)
     print(markdown(results, machine), end="")
+    if options.chart:
+        from benchmarks.chart import draw
+
+        draw({f"{r.model}, {r.shape}": r.seconds for r in results}, str(machine), options.chart)
     if options.json:
         record = {"machine": asdict(machine), "results": [asdict(result) for result in results]}
         options.json.write_text(json.dumps(record, indent=2) + "\n")

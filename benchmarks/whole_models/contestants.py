@@ -15,7 +15,7 @@ from typing import Any
 
 import jax
 
-from benchmarks.peers import onnx_runtime, open_vino, require
+from benchmarks.peers import Feed, onnx_runtime, open_vino, require
 from benchmarks.whole_models.cache import cached
 from benchmarks.whole_models.subject import Batch, Subject
 
@@ -47,17 +47,23 @@ def jaxint8_default(subject: Subject) -> Prepared:
     return partial(jitted, qmodel.apply, qvariables)
 
 
+def _contents(feeds: list[Feed]) -> list[bytes]:
+    return [x.tobytes() for feed in feeds for x in feed.values()]
+
+
 def onnxruntime_int8(subject: Subject) -> Prepared:
     require("onnx", "onnxruntime")
     import onnx
 
+    feeds = subject.calibration_feeds()
+
     def write(folder: Path) -> None:
-        onnx.save(subject.onnxruntime_recipe(subject.onnx_model), folder / "model.onnx")
+        onnx.save(subject.onnxruntime_recipe(subject.onnx_model, feeds), folder / "model.onnx")
 
     folder = cached(
         f"{subject.name}-onnxruntime",
         write,
-        data=[subject.onnx_model.SerializeToString()],
+        data=[subject.onnx_model.SerializeToString(), *_contents(feeds)],
         code=[subject.onnxruntime_recipe, onnx_runtime.fuse_transformer, onnx_runtime.quantize],
         packages=["onnxruntime"],
     )
@@ -75,22 +81,20 @@ def openvino_int8(subject: Subject) -> Prepared:
     require("openvino", "nncf")
     import openvino
 
-    # A row at a time, since NNCF averages the ranges of its samples.
-    feeds = [
-        subject.feed(*(x[None] for x in row))
-        for batch in subject.calibration
-        for row in zip(*batch, strict=True)
-    ]
+    feeds = subject.calibration_feeds()
 
     def write(folder: Path) -> None:
         model = open_vino.quantize(subject.onnx_model, feeds, subject.is_transformer)
         openvino.save_model(model, folder / "model.xml", compress_to_fp16=False)
 
-    samples = [x.tobytes() for feed in feeds for x in feed.values()]
     folder = cached(
         f"{subject.name}-openvino",
         write,
-        data=[subject.onnx_model.SerializeToString(), bytes([subject.is_transformer]), *samples],
+        data=[
+            subject.onnx_model.SerializeToString(),
+            bytes([subject.is_transformer]),
+            *_contents(feeds),
+        ],
         code=[open_vino.quantize],
         packages=["openvino", "nncf"],
     )

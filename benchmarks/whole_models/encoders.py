@@ -1,4 +1,4 @@
-"""The transformer encoders: MiniLM, BERT base and the layers of Whisper tiny."""
+"""The transformer encoders: MiniLM, BERT base and Whisper tiny's."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 from benchmarks.peers import onnx_runtime
 from benchmarks.whole_models import onnx_encoders
 from benchmarks.whole_models.inputs import speech, token_batches
+from benchmarks.whole_models.onnx_convnets import channels_first
 from benchmarks.whole_models.subject import Batch, Subject
 
 _CALIBRATION_ROWS = 32
@@ -49,24 +50,26 @@ def bert() -> Subject:
     )
 
 
-def whisper() -> Subject:
-    """The input is synthesized speech, already through the two convolutions."""
-    from examples.models.whisper import EPSILON, POSITIONS, SAMPLE_RATE, SAMPLES, pretrained
+def whisper(stem_alone: bool = False) -> Subject:
+    """The input is the log-mel frames of synthesized speech."""
+    from examples.models.whisper import EPSILON, POSITIONS, SAMPLE_RATE, SAMPLES, Stem, pretrained
 
-    model, variables, embed = pretrained()
+    model, variables, log_mel = pretrained()
+    stem = variables["params"]["stem"]
 
     def batches(held_out: bool) -> list[Batch]:
-        return [(embed(clip),) for clip in speech(SAMPLES, SAMPLE_RATE, held_out)]
+        return [(log_mel(clip),) for clip in speech(SAMPLES, SAMPLE_RATE, held_out)]
 
     return Subject(
-        "whisper",
-        model,
-        variables,
+        "whisper-stem" if stem_alone else "whisper",
+        Stem() if stem_alone else model,
+        {"params": stem} if stem_alone else variables,
         batches(held_out=False),
         {f"1 x {POSITIONS:,}": batches(held_out=True)},
-        onnx_encoders.pre_norm(variables["params"], EPSILON),
-        lambda x: {"x": x},
-        _fuse_for_flash_and_quantize,
+        onnx_encoders.whisper(stem, None if stem_alone else variables["params"], EPSILON),
+        channels_first,
+        _quantize_speech,
+        is_transformer=not stem_alone,
     )
 
 
@@ -89,9 +92,11 @@ def _text(
     }
 
 
-def _fuse_and_quantize(model: Any) -> Any:
+def _fuse_and_quantize(model: Any, feeds: Any) -> Any:
     return onnx_runtime.quantize(onnx_runtime.fuse_transformer(model))
 
 
-def _fuse_for_flash_and_quantize(model: Any) -> Any:
-    return onnx_runtime.quantize(onnx_runtime.fuse_transformer(model, multi_head=True))
+def _quantize_speech(model: Any, feeds: Any) -> Any:
+    """Static for the convolutions and dynamic for the rest, with its flash attention."""
+    model = onnx_runtime.quantize_statically(model, feeds, ["Conv"])
+    return onnx_runtime.quantize(onnx_runtime.fuse_transformer(model, multi_head=True), ["MatMul"])

@@ -24,7 +24,7 @@ class Result:
     model: str
     shape: str
     seconds: dict[str, float]
-    cosines: dict[str, float]
+    scores: dict[str, float]  # Against Flax FP32.
     compile_seconds: dict[str, float]
     operators: dict[str, dict[str, int]]
     rival_cores: float  # How many of our cores other jobs kept busy meanwhile.
@@ -54,6 +54,7 @@ def compare(subject: Subject, shape: str, runners: Mapping[str, Runner], seconds
     """Score and race `runners`, of which one is "fp32"."""
     batches = subject.held_out[shape]
     results = {name: outputs(runner, batches) for name, runner in runners.items()}
+    score = mean_divergence if subject.classifies else mean_cosine
     calls = {name: runner.bind(batches[0]) for name, runner in runners.items()}
     start, rival_start = time.perf_counter(), rival_cpu_seconds()
     times = race(calls, seconds)
@@ -62,7 +63,7 @@ def compare(subject: Subject, shape: str, runners: Mapping[str, Runner], seconds
         subject.name,
         shape,
         times,
-        {name: mean_cosine(output, results["fp32"]) for name, output in results.items()},
+        {name: score(output, results["fp32"]) for name, output in results.items()},
         {name: r.compile_seconds for name, r in runners.items() if r.compile_seconds is not None},
         {name: runner.operators for name, runner in runners.items() if runner.operators},
         rival_cores,
@@ -89,3 +90,11 @@ def mean_cosine(output: np.ndarray, reference: np.ndarray) -> float:
     """The mean over all vectors along the last axis."""
     norms = np.linalg.norm(output, axis=-1) * np.linalg.norm(reference, axis=-1)
     return float(np.mean((output * reference).sum(-1) / norms))
+
+
+def mean_divergence(logits: np.ndarray, reference: np.ndarray) -> float:
+    """The KL divergence of the reference's predictions from these."""
+    from scipy.special import log_softmax
+
+    expected, found = log_softmax(reference, -1), log_softmax(logits, -1)
+    return float(np.mean((np.exp(expected) * (expected - found)).sum(-1)))

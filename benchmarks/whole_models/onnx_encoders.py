@@ -12,6 +12,7 @@ import numpy as np
 
 from benchmarks.peers import Feed
 from benchmarks.peers.onnx_graph import Graph
+from benchmarks.whole_models.onnx_convnets import conv
 
 _ROWS = ("batch", "length")
 _TOKEN_INPUTS = ("input_ids", "attention_mask", "token_type_ids")
@@ -37,11 +38,18 @@ def bert(params: Any, epsilon: float) -> Any:
     return graph.model({x: (*_ROWS, params["embedding_norm"]["scale"].size)})
 
 
-def pre_norm(params: Any, epsilon: float) -> Any:
-    """Pre-norm layers without a mask, and a final norm. The input is "x"."""
-    graph = Graph()
-    shape = (*_ROWS, params["final_norm"]["scale"].size)
-    x = graph.input("x", np.float32, shape)
+def whisper(stem: Any, params: Any, epsilon: float) -> Any:
+    """Two convolutions and, if there are `params`, pre-norm layers and a final norm."""
+    graph, positions = Graph(), stem["positions"]["embedding"]
+    x = graph.input(
+        "x", np.float32, ("batch", stem["conv1"]["kernel"].shape[1], 2 * len(positions))
+    )
+    for stride in (1, 2):
+        x = _gelu(graph, conv(graph, x, stem[f"conv{stride}"], stride))
+    x = graph.op("Add", graph.op("Transpose", x, perm=[0, 2, 1]), positions)
+    shape = ("batch", *positions.shape)
+    if params is None:
+        return graph.model({x: shape})
     for layer in _layers(params):
         y = _norm(graph, x, layer["attention_norm"], epsilon)
         x = graph.op("Add", _attention(graph, y, layer["attention"], None), x)
@@ -96,10 +104,13 @@ def _attention(graph: Graph, x: str, params: Any, bias: str | None) -> str:
     return _dense(graph, y, params["out"])
 
 
-def _feed_forward(graph: Graph, x: str, layer: Any) -> str:
-    x = _dense(graph, x, layer["up"])
+def _gelu(graph: Graph, x: str) -> str:
     gate = graph.op("Add", graph.op("Erf", graph.op("Div", x, 2**0.5)), 1.0)
-    return _dense(graph, graph.op("Mul", graph.op("Mul", x, gate), 0.5), layer["down"])
+    return graph.op("Mul", graph.op("Mul", x, gate), 0.5)
+
+
+def _feed_forward(graph: Graph, x: str, layer: Any) -> str:
+    return _dense(graph, _gelu(graph, _dense(graph, x, layer["up"])), layer["down"])
 
 
 def _dense(graph: Graph, x: str, params: Any) -> str:

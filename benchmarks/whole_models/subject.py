@@ -23,5 +23,12 @@ class Subject:
     held_out: dict[str, list[Batch]]  # By the name of their shape. The first of each is timed.
     onnx_model: Any  # The same function, in float, with free batch and length.
     feed: Callable[..., Feed]  # From the Flax model's arguments to the ONNX model's.
-    onnxruntime_recipe: Callable[[Any], Any]  # From `onnx_model` to ONNX Runtime's INT8 model.
+    # From `onnx_model` and `calibration_feeds()` to ONNX Runtime's INT8 model.
+    onnxruntime_recipe: Callable[[Any, list[Feed]], Any]
     is_transformer: bool = True
+    classifies: bool = False  # Then it is scored by KL divergence, and not by cosine.
+
+    def calibration_feeds(self) -> list[Feed]:
+        """A row at a time, since NNCF averages the ranges of its samples."""
+        rows = (row for batch in self.calibration for row in zip(*batch, strict=True))
+        return [self.feed(*(x[None] for x in row)) for row in rows]

@@ -19,8 +19,9 @@ def markdown(results: Sequence[Result], machine: Machine) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in machine.versions.items())
     paragraphs = [
         f"{machine}. {versions}.",
-        "Milliseconds a call from Python (lower quartile), with the mean cosine to Flax FP32 on"
-        " held-out inputs in brackets. A ratio above 1 means that jaxint8 is faster.",
+        "Milliseconds a call from Python (lower quartile), with a score against Flax FP32 on"
+        " held-out inputs in brackets: the mean cosine, or for a classifier the mean KL divergence."
+        " A ratio above 1 means that jaxint8 is faster.",
         _times(results),
         "Geometric means over each model's shapes.",
         _means(results),
@@ -79,7 +80,7 @@ def _cell(result: Result, name: str) -> str:
         return ""
     milliseconds = result.seconds[name] * 1e3
     text = f"{milliseconds:,.{(milliseconds < 10) + (milliseconds < 100)}f}"
-    return text if name == "fp32" else f"{text} ({result.cosines[name]:.4f})"
+    return text if name == "fp32" else f"{text} ({result.scores[name]:.4f})"
 
 
 def _title(result: Result) -> str:

@@ -1,6 +1,4 @@
-"""The encoder of Whisper tiny in linen: four pre-norm layers of width 384 over 1,500 positions.
-
-The two convolutions are a module of their own, `Stem`, so that the layers can be timed alone.
+"""The encoder of Whisper tiny in linen: two convolutions, then four layers over 1,500 positions.
 
 Weights: openai/whisper-tiny on Hugging Face (Radford et al., 2022; Apache-2.0).
 Needs: huggingface_hub, safetensors.
@@ -55,19 +53,20 @@ class Layer(nn.Module):
 
 
 class Encoder(nn.Module):
-    """Maps the stem's output [B, 1500, 384] to the states that the decoder reads."""
+    """Maps log-mel frames [B, 3000, 80] to the states that the decoder reads."""
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
+        x = Stem(name="stem")(x)
         for i in range(_LAYERS):
             x = Layer(name=f"layer{i}")(x)
         return nn.LayerNorm(EPSILON, name="final_norm")(x)
 
 
 def pretrained() -> tuple[Encoder, dict[str, Any], Callable[[np.ndarray], np.ndarray]]:
-    """Returns the layers, their variables and `embed(audio)`, which makes their input.
+    """Returns the encoder, its variables and `log_mel(audio)`, which makes its input.
 
-    `embed` takes 30 seconds of audio in [-1, 1] at 16 kHz, [B, 480000].
+    That takes 30 seconds of audio in [-1, 1] at 16 kHz, [B, 480000].
     """
     checkpoint = load_file(hf_hub_download(_REPOSITORY, "model.safetensors"))
     weights = {name.removeprefix("model.encoder."): array for name, array in checkpoint.items()}
@@ -79,10 +78,8 @@ def pretrained() -> tuple[Encoder, dict[str, Any], Callable[[np.ndarray], np.nda
     }
     stem["positions"] = {"embedding": weights["embed_positions.weight"]}
 
-    def embed(audio: np.ndarray) -> np.ndarray:
-        return np.asarray(Stem().apply({"params": stem}, _log_mel(audio, filters)))
-
-    return Encoder(), {"params": jax.tree.map(jnp.asarray, _params(weights))}, embed
+    params = jax.tree.map(jnp.asarray, _params(weights) | {"stem": stem})
+    return Encoder(), {"params": params}, lambda audio: _log_mel(audio, filters)
 
 
 def _log_mel(audio: np.ndarray, filters: np.ndarray) -> np.ndarray:

@@ -12,12 +12,12 @@ import numpy as np
 
 from jaxint8._calibration.calibration import Calibration, checked_range
 from jaxint8._calibration.collector import Collector
+from jaxint8._calibration.fed import Fed
 from jaxint8._calibration.findings import Findings, Workload
 from jaxint8._calibration.observers.min_max import MinMax
 from jaxint8._calibration.observers.protocol import Observer
 from jaxint8._calibration.reader import Reader, bad_weights
 from jaxint8._calibration.sample import BatchSample, Split, load_of
-from jaxint8._calibration.statistics import InputStatistics
 from jaxint8._layers.kind import path_name
 from jaxint8._models.host import Host, Survey, key_path
 from jaxint8._models.hosts import host_of
@@ -69,8 +69,8 @@ def nothing_to_quantize(host: Host, reasons: dict[str, str]) -> ValueError:
     refusals = "".join(f"\n  {name}: {reason}" for name, reason in list(reasons.items())[:20])
     paths = ", ".join(itertools.islice(map(path_name, host.arrays()), 30)) or "none"
     return ValueError(
-        f"{host.model_name} has nothing to quantize: no supported dense, LSTM or GRU layer "
-        f"ran.{refusals}\nIts weights are: {paths}."
+        f"{host.model_name} has nothing to quantize: no supported dense, convolution, LSTM or GRU "
+        f"layer ran.{refusals}\nIts weights are: {paths}."
     )
 
 
@@ -84,26 +84,20 @@ def _count_work(workload: Workload, batch: Batch, probed: Probed) -> int:
     workload.examples += batch.examples()
     workload.other_multiply_adds += probed.other_multiply_adds
     total = probed.other_multiply_adds
-    for spec, _, rows, steps, _ in probed.calls:
+    for spec, _, rows, steps, *_ in probed.calls:
         workload.rows[spec.name] = workload.rows.get(spec.name, 0) + rows * steps
         workload.call_shapes[spec.name] = (rows, steps)
         total += rows * steps * sum(depth * columns for depth, columns in spec.shapes)
     return total
 
 
-def _hold_out_the_last_rows(seen: InputStatistics, rows: np.ndarray) -> None:
-    fitted, held_out = np.split(rows, [len(rows) - len(rows) // 4])
-    seen.fit(fitted)
-    seen.hold_out(held_out)
-
-
 def _feed_the_sample(collector: Collector, reader: Reader, split: Split) -> None:
     # Where no example can be held out, remedies are still chosen on rows of their own.
-    fit = InputStatistics.fit if split.held_out else _hold_out_the_last_rows
+    fit = Fed.fit if split.held_out else Fed.hold_out_the_last_rows
     for batch in (*split.fitted, *split.unmeasured):
         collector.feed(fit, reader.read(batch))
     for batch in split.held_out:
-        collector.feed(InputStatistics.hold_out, reader.read(batch))
+        collector.feed(Fed.hold_out, reader.read(batch))
     for name in reader.following_loudness([*split.held_out, *split.fitted][0]):
         collector.statistics[name].follows_loudness = True
 
@@ -145,14 +139,14 @@ def calibrate(
         probed = probing.run(index, batch)
         reader.check_finite(index, batch, probed)
         multiply_adds, inputs = _count_work(workload, batch, probed), reader.inputs(probed)
-        collector.feed(InputStatistics.see, inputs)
-        for name, rows in inputs.items():
+        collector.feed(Fed.see, inputs)
+        for name, fed in inputs.items():
             if name not in observers:
                 observers[name] = copy.deepcopy(observer)
-            observers[name].update(rows)
+            observers[name].update(fed.values)
         if any(call.rows * call.steps for call in probed.calls):
             for left in sample.offer(batch, load_of(batch, probed, multiply_adds)):
-                collector.feed(InputStatistics.fit, inputs if left is batch else reader.read(left))
+                collector.feed(Fed.fit, inputs if left is batch else reader.read(left))
     if not workload.rows:
         raise nothing_to_quantize(host, workload.refused)
     if not any(workload.rows.values()):

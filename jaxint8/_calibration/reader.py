@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxint8._calibration.fed import Fed
 from jaxint8._calibration.findings import input_names
 from jaxint8._layers.kind import path_name
 from jaxint8._models.host import Host
@@ -21,23 +22,25 @@ def _floats(tree: object) -> list[np.ndarray]:
     return [np.asarray(leaf) for leaf in leaves if jnp.issubdtype(leaf.dtype, jnp.floating)]
 
 
-def _energies(inputs: dict[str, np.ndarray]) -> dict[str, float]:
-    return {name: np.einsum("mk,mk->", x, x, dtype=np.float64) for name, x in inputs.items()}
+def _energies(inputs: dict[str, Fed]) -> dict[str, float]:
+    values = {name: fed.values for name, fed in inputs.items()}
+    return {name: np.einsum("mk,mk->", x, x, dtype=np.float64) for name, x in values.items()}
 
 
 class Reader:
     def __init__(self, host: Host, probing: Probing, fits: Callable[[Batch], bool]) -> None:
         self._host, self._probing, self._fits = host, probing, fits
 
-    def inputs(self, probed: Probed) -> dict[str, np.ndarray]:
+    def inputs(self, probed: Probed) -> dict[str, Fed]:
         parts = collections.defaultdict(list)
         for call in probed.calls:
             for product, rows in enumerate(call.inputs):
-                if len(rows) and call.spec.path in self._probing.survey.layers:
-                    parts[input_names(call.spec, product)[call.position]].append(rows)
-        return {name: np.concatenate(p) if len(p) > 1 else p[0] for name, p in parts.items()}
+                if len(rows) and call.rows and call.spec.path in self._probing.survey.layers:
+                    name = input_names(call.spec, product)[call.position]
+                    parts[name, call.spec.filters].append((rows, call.window))
+        return {name: Fed(calls, filters) for (name, filters), calls in parts.items()}
 
-    def read(self, batch: Batch) -> dict[str, np.ndarray]:
+    def read(self, batch: Batch) -> dict[str, Fed]:
         """For a batch that is known to fit."""
         return self.inputs(self._probing.run(0, batch))
 

@@ -21,6 +21,9 @@ class Extremes:
 
     def update(self, rows: np.ndarray) -> None:
         self.count += len(rows)
+        self.widen(rows)
+
+    def widen(self, rows: np.ndarray) -> None:
         self.lows = np.minimum(self.lows, rows.min(0))
         self.highs = np.maximum(self.highs, rows.max(0))
 
@@ -28,11 +31,12 @@ class Extremes:
 class Moments(Extremes):
     """Also the channels' means and covariances, and how often each was not zero."""
 
-    def __init__(self, depth: int) -> None:
+    def __init__(self, depth: int, covariances: bool = True) -> None:
         super().__init__(depth)
         self.active = np.zeros(depth, np.int64)
         self.sums = np.zeros(depth, np.float64)
-        self.scatter = np.zeros((depth, min(depth, _BLOCK)), np.float32)  # Blocks, one on another.
+        # Blocks, one on another.
+        self.scatter = np.zeros((depth, min(depth, _BLOCK) * covariances), np.float32)
 
     @property
     def means(self) -> np.ndarray:
@@ -40,7 +44,11 @@ class Moments(Extremes):
 
     def _blocks(self) -> list[tuple[slice, np.ndarray]]:
         spans = [slice(first, first + _BLOCK) for first in range(0, len(self.sums), _BLOCK)]
-        return [(span, self.scatter[span, : len(self.sums[span])]) for span in spans]
+        return [
+            (span, self.scatter[span, : len(self.sums[span])])
+            for span in spans
+            if self.scatter.size
+        ]
 
     def second(self, centres: np.ndarray, factors: np.ndarray) -> list[np.ndarray]:
         """The diagonal blocks of the second moments of `(x - centres) * factors`."""
@@ -100,9 +108,11 @@ class InputStatistics:
     follows_loudness: bool = False
 
     @classmethod
-    def empty(cls, depth: int) -> "InputStatistics":
-        samples = RowSample(depth, _FITTED_ROWS), RowSample(depth, _HELD_OUT_ROWS)
-        return cls(Histogram(), Extremes(depth), Moments(depth), *samples)
+    def empty(cls, channels: int, depth: int = 0, grouped: bool = False) -> "InputStatistics":
+        """A convolution's rows have a `depth` of their own. With groups, one holds many windows."""
+        depth, held_out = depth or channels, _FITTED_ROWS if grouped else _HELD_OUT_ROWS
+        samples = RowSample(depth, _FITTED_ROWS), RowSample(depth, held_out)
+        return cls(Histogram(), Extremes(channels), Moments(depth, not grouped), *samples)
 
     def see(self, rows: np.ndarray) -> None:
         self.histogram.update(rows)

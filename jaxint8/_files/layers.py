@@ -1,5 +1,7 @@
 """A quantized layer in a file: plain int8 and scales, whatever the CPU packs them as."""
 
+import base64
+import zlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,33 +9,61 @@ import jax
 import numpy as np
 
 from jaxint8._layers import stacks
-from jaxint8._layers.kind import Arrangement, LayerSpec, kind_named
+from jaxint8._layers.kind import Arrangement, ConvKernel, Description, LayerSpec, kind_named
 from jaxint8._layers.layer import State, checked_products, to_state
+from jaxint8._numerics.filters import Filters
 from jaxint8._ops.product import COMPANIONS, Product, companions_of, with_companions
-from jaxint8._ops.weights import float_weights, is_int8, pack, to_matrix, unpack
+from jaxint8._ops.weights import (
+    float_weights,
+    is_int8,
+    pack_matrix,
+    quantized_inputs,
+    to_matrix,
+    unpack_matrix,
+)
+
+
+def _encode_description(at: Description) -> Any:
+    if not isinstance(at, ConvKernel):
+        return at and [at.shape, at.contracted, at.features]
+    mask = at.mask and base64.b64encode(zlib.compress(at.mask)).decode()
+    return {
+        "shape": at.filters.shape,
+        "groups": at.filters.groups,
+        "flipped": at.flipped,
+        "mask": mask,
+    }
+
+
+def _decode_description(fields: Any) -> Description:
+    if not isinstance(fields, Mapping):
+        return fields and Arrangement(*map(tuple, fields))
+    *taps, channels, features = map(int, fields["shape"])
+    mask = fields["mask"] and zlib.decompress(base64.b64decode(fields["mask"]))
+    return ConvKernel(
+        Filters(tuple(taps), channels, features, fields["groups"]), fields["flipped"], mask
+    )
 
 
 def encode_spec(spec: LayerSpec) -> dict[str, Any]:
-    at = spec.arrangement
     return {
         "path": spec.path,
         "kind": spec.kind.name,
         "shapes": spec.shapes,
         "stack": spec.stack,
         "dtype": spec.dtype,
-        "arrangement": at and [at.shape, at.contracted, at.features],
+        "arrangement": _encode_description(spec.arrangement),
     }
 
 
 def decode_spec(fields: Mapping[str, Any]) -> LayerSpec:
-    arrangement = fields["arrangement"]
     return LayerSpec(
         tuple(fields["path"]),
         kind_named(fields["kind"]),
         tuple((int(depth), int(columns)) for depth, columns in fields["shapes"]),
         tuple(fields["stack"]),
         jax.numpy.dtype(fields["dtype"]).name,
-        arrangement and Arrangement(*map(tuple, arrangement)),
+        _decode_description(fields["arrangement"]),
     )
 
 
@@ -43,7 +73,7 @@ def portable(spec: LayerSpec, state: State) -> dict[str, dict[str, Any]]:
     def arrays(product: Product) -> dict[str, Any]:
         found: dict[str, Any]
         if is_int8(product.weights):
-            found = dict(zip(("values", "scales"), unpack(product.weights), strict=True))
+            found = dict(zip(("values", "scales"), unpack_matrix(product.weights), strict=True))
         else:
             found = {"kernel": to_matrix(product.weights)}
         return found | companions_of(product)
@@ -60,14 +90,17 @@ def packed(spec: LayerSpec, stored: Mapping[str, Mapping[str, np.ndarray]]) -> S
 
     def product(arrays: Mapping[str, np.ndarray], shape: tuple[int, int]) -> Product:
         expected = {"values": shape, "kernel": shape, "scales": shape[1:]}
-        expected |= {name: companion.shape(*shape) for name, companion in COMPANIONS.items()}
+        sides = quantized_inputs(shape, spec.filters), shape[1]
+        expected |= {name: companion.shape(*sides) for name, companion in COMPANIONS.items()}
         for name, array in arrays.items():
-            if array.shape != expected[name]:
-                raise ValueError(f"'{name}' of layer '{spec.name}' has shape {array.shape}")
+            if array.shape != expected[name] or (name == "values" and array.dtype != np.int8):
+                raise ValueError(
+                    f"'{name}' of '{spec.name}' has shape {array.shape} and dtype {array.dtype}"
+                )
         if "kernel" in arrays:
-            weights = float_weights(arrays["kernel"], spec.kind.gates)
+            weights = float_weights(arrays["kernel"], spec.kind.gates, spec.filters)
         else:
-            weights = pack(arrays["values"], arrays["scales"], gates=spec.kind.gates)
+            weights = pack_matrix(arrays["values"], arrays["scales"], spec.kind.gates, spec.filters)
         return with_companions(weights, arrays)
 
     products = tuple(

@@ -38,7 +38,8 @@ def save(path: FilePath, model: Any, variables: Any = None) -> None:
     }
     # A reader of version 1 would drop these, and give other results.
     float_slices = any("in_float" in arrays for own in weights.values() for arrays in own.values())
-    version = 2 if float_slices or holds_evaluation_mode(document["settings"]) else 1
+    convolves = any(spec.filters for spec in host.frozen)
+    version = 2 if float_slices or convolves or holds_evaluation_mode(document["settings"]) else 1
     container.write(path, "model", version, document, tensors)
 
 

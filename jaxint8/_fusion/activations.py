@@ -1,4 +1,4 @@
-"""Rule: GELU and SiLU become one node, however their factors are ordered.
+"""Rule: GELU, SiLU and hard-swish become one node, however their factors are ordered.
 
 A candidate is expanded into a polynomial in x and f(x), and compared with the known ones.
 """
@@ -24,6 +24,7 @@ _FORMS: dict[str, tuple[str, Polynomial, Polynomial]] = {
     "erf": ("exact_gelu", {(1, 0): _ROOT_HALF}, _HALF_OF_ONE_PLUS),
     "tanh": ("gelu", {(1, 0): _TANH_SLOPE, (3, 0): 0.044715 * _TANH_SLOPE}, _HALF_OF_ONE_PLUS),
     "logistic": ("silu", {(1, 0): 1.0}, {(1, 1): 1.0}),
+    "min": ("hard_swish", {(1, 0): 1.0, (0, 0): 3.0}, {(1, 1): 1 / 6}),  # f is ReLU6.
 }
 _ARITHMETIC = ("add", "sub", "mul", "div", "neg", "square", "integer_pow", "pow")
 _DEEPEST = 7
@@ -83,9 +84,19 @@ def _descendants(value: Value, depth: int = 4) -> Iterator[Node]:
             yield from _descendants(user.outputs[0], depth - 1)
 
 
+def _clamped(node: Node | None, name: str, bound: float) -> Value:
+    if not (node and node.name == name):
+        raise NoMatch
+    rest = [value for value in node.inputs if value.scalar != bound]
+    require(len(rest) == 1)
+    return rest[0]
+
+
 def fuse(graph: Graph, node: Node, backend: str) -> None:
     require(node.name in _FORMS and node.outputs[0].dtype == np.float32)
-    (argument,), (f,), (name, inner, whole) = node.inputs, node.outputs, _FORMS[node.name]
+    argument, (f,), (name, inner, whole) = node.inputs[0], node.outputs, _FORMS[node.name]
+    if node.name == "min":
+        argument = _clamped(_clamped(node, "min", 6).source.node, "max", 0)
     for x in _ancestors(argument):
         if _equals(argument, x, f, inner):
             for last in _descendants(f):

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxint8._fusion.masks import Comparison, Truth, varying_axes
-from jaxint8._fusion.replacement import float_bits, is_unsharded, typed_as
+from jaxint8._fusion.precision import NEVER
+from jaxint8._fusion.replacement import is_unsharded, typed_as
 from jaxint8._graph.graph import Node
 from jaxint8._graph.views import Axis, Layout, View, arranged, atoms, require
 from jaxint8._numerics.arrays import Array
-from jaxint8._ops.custom_call import Result, Shared, custom_call
+from jaxint8._ops.custom_call import Result, Shared, custom_call, float_bits
 
 _BIAS, _BIAS_AFTER_MASK, _MASK, _COMPARISON = range(4)
 _MOST_AXES = 12
@@ -39,6 +40,7 @@ class Attention:
     conditions: tuple[Truth | Comparison, ...] = ()
     fill: float | None = None
     fill_adds: bool = False
+    rounded_from: int = NEVER
 
 
 class _Operand(NamedTuple):
@@ -124,6 +126,7 @@ def attention_node(a: Attention, value: View, value_axes: Layout, out: View, bac
         axes[0], out_axes = [lead, *axes[0]], [lead, *out_axes]
 
     description = [*map(float_bits, (a.scale, a.cap, a.fill or 0)), a.fill_adds]
+    description.append(a.rounded_from)
     for at, (operand, own) in enumerate(zip(operands, axes, strict=True)):
         description += [*operand.heading, *own, *(out_axes if at == 2 else ())]
 

@@ -10,10 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxint8._fusion.chain_steps import OPERATIONS, Operand, Rows, Shared, Step
-from jaxint8._fusion.replacement import float_bits, typed_as
+from jaxint8._fusion.replacement import typed_as
 from jaxint8._graph.graph import Node, Value
 from jaxint8._numerics.arrays import Array
 from jaxint8._ops import custom_call
+from jaxint8._ops.custom_call import float_bits
 from jaxint8._ops.dense import ACTIVATIONS
 
 # As `Slot::Kind` in xla_ffi/operators/chain.h.

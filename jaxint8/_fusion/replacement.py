@@ -34,9 +34,3 @@ def dense_operands(node: Node | None) -> Any:
     if not in_int8 or rows.scale is not None or rows.values.size == 0:
         return None
     return rows.values, residual, product._replace(source=None)
-
-
-def float_bits(number: Any) -> int:
-    """Attributes are arrays of int32."""
-    with np.errstate(over="ignore"):
-        return int(np.float32(number).view(np.int32))

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from jax.extend.core import InconclusiveDimensionOperation
 
-from jaxint8._fusion import activations, attention, chain, heads
+from jaxint8._fusion import activations, attention, chain, heads, network
 from jaxint8._graph.graph import Graph, Node, bind
 from jaxint8._graph.views import NoMatch
 
@@ -19,6 +19,7 @@ _RULES = (
     heads.fuse_one_hot,
     heads.fuse_top_k,
     activations.fuse,
+    network.fuse,
     chain.fuse,
 )
 _BODIES = {
@@ -54,16 +55,16 @@ def _run_with_bodies(node: Node, graphs: dict[str, Any], *arrays: Any) -> Sequen
     return bind(node.equation, params | jax.tree.map(traced, graphs), *arrays)
 
 
-def _rewrite_bodies(node: Node, backend: str, apply_rules: bool) -> None:
+def _rewrite_bodies(node: Node, backend: str, apply_rules: bool, scope: str) -> None:
     bodies = {name: node.params[name] for name in _BODIES[node.name]}
-    graphs = jax.tree.map(lambda body: rewrite(body, backend, apply_rules), bodies)
+    graphs = jax.tree.map(lambda body: rewrite(body, backend, apply_rules, scope), bodies)
     node.inner = jax.tree.leaves(graphs)
     if any(inner.fused for graph in node.inner for inner in all_nodes(graph)):
         node.run = functools.partial(_run_with_bodies, node, graphs)
 
 
-def rewrite(program: Any, backend: str, apply_rules: bool = True) -> Graph:
-    graph = Graph(program)
+def rewrite(program: Any, backend: str, apply_rules: bool = True, scope: str = "") -> Graph:
+    graph = Graph(program, scope)
     for rule in _RULES if apply_rules else ():
         for node in list(graph.nodes):
             if graph.nodes[node.position : node.position + 1] == [node]:  # It may have been fused.
@@ -72,5 +73,5 @@ def rewrite(program: Any, backend: str, apply_rules: bool = True) -> Graph:
         graph.prune()
     for node in graph.nodes:
         if node.name in _BODIES:
-            _rewrite_bodies(node, backend, apply_rules)
+            _rewrite_bodies(node, backend, apply_rules, f"{scope}/{node.scope}")
     return graph

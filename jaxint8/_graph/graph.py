@@ -101,9 +101,13 @@ def bind(equation: Any, params: Any, *inputs: Any) -> Sequence[Any]:
 
 
 class Graph:
-    """`nodes` are in an order that can run, and the last one returns the results."""
+    """`nodes` are in an order that can run, and the last one returns the results.
 
-    def __init__(self, program: Any) -> None:
+    Their scopes are relative to `outer_scope`, that of the loops and branches around the program.
+    """
+
+    def __init__(self, program: Any, outer_scope: str = "") -> None:
+        self.outer_scope = outer_scope
         self.inputs = [Value(variable.aval) for variable in opened(program).invars]
         self.nodes: list[Node] = []
         results = self._add(program, self.inputs, source_info_util.new_name_stack())

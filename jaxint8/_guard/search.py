@@ -164,7 +164,7 @@ class _Search:
                     f"the outputs by {harm[left]:.2g}{about_slices.get(plan, '')}"
                 )
                 if plan.form.mode == plan.forms[left].mode and not plan.float_slices:
-                    plan.reason += ", so its remedies now assume inputs about as loud as the data"
+                    plan.reason += f", so {plan.form.difference}"
 
 
 def settle(
@@ -182,7 +182,7 @@ def settle(
         layers = {
             spec: own
             for spec, own in _by_layer(plans).items()
-            if spec.path in survey.on_the_fly or any(plan.form.mode != "float" for plan in own)
+            if spec.path in survey.on_the_fly or any(plan.replaces_its_layer for plan in own)
         }
         states = {
             spec.name: to_state(spec.kind, tuple(plan.product for plan in own))

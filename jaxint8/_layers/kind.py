@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxint8._numerics.arrays import Array
+from jaxint8._numerics.filters import Filters
 
 Path = tuple[str, ...]
 Params = Mapping[str, Any]
@@ -24,6 +25,29 @@ class Arrangement(NamedTuple):
     shape: tuple[int, ...]
     contracted: tuple[int, ...]
     features: tuple[int, ...]  # In the order of the output.
+
+
+class ConvKernel(NamedTuple):
+    """How a convolution's kernel becomes a matrix."""
+
+    filters: Filters
+    flipped: bool = False  # Stored with its window reversed, and its last two axes swapped.
+    mask: bytes | None = None  # Float32, in the stored shape.
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        *taps, channels, features = self.filters.shape
+        return (*taps, features, channels) if self.flipped else self.filters.shape
+
+    def __repr__(self) -> str:
+        return f"{self.filters}{', flipped' * self.flipped}{', masked' * bool(self.mask)}"
+
+
+Description = Arrangement | ConvKernel | None
+
+
+def filters_in(description: Description) -> Filters | None:
+    return description.filters if isinstance(description, ConvKernel) else None
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -80,7 +104,11 @@ class LayerSpec:
     shapes: tuple[tuple[int, int], ...]
     stack: tuple[int, ...]
     dtype: str
-    arrangement: Arrangement | None
+    arrangement: Description
+
+    @property
+    def filters(self) -> Filters | None:
+        return filters_in(self.arrangement)
 
     @property
     def name(self) -> str:
@@ -89,6 +117,10 @@ class LayerSpec:
 
 class Unsupported(ValueError):
     """A layer does something that its INT8 form would not reproduce."""
+
+
+class NeedsConstants(Unsupported):
+    """It would be supported if one of its options were not traced."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,7 +138,7 @@ class Adapter:
     base: type
     kind: Kind
     methods: Mapping[str, Callable[..., Any]]
-    describe: Callable[..., Arrangement | None]
+    describe: Callable[..., Description]
     replacement: type | None = None
     on_the_fly: bool = False
 

@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxint8._layers.kind import Arrangement, Kind, LayerSpec, Params
+from jaxint8._layers.kind import Description, Kind, LayerSpec, Params, filters_in
 from jaxint8._numerics.arrays import Array, is_traced
+from jaxint8._numerics.window import Window
 from jaxint8._ops.operation import Products
 from jaxint8._ops.product import (
     COMPANIONS,
@@ -18,7 +19,7 @@ from jaxint8._ops.product import (
     has_its_companions,
     with_companions,
 )
-from jaxint8._ops.weights import Weights, is_int8, layout_of, quantize_weights
+from jaxint8._ops.weights import is_int8, layout_of, of_layer, quantize_matrix
 
 T = TypeVar("T")
 # No key is "kernel": a float layer given an int8 kernel would cast it and run without complaint.
@@ -28,11 +29,15 @@ HOOK = "hook"
 
 
 class Seen(NamedTuple):
-    """What one call fed to its products: for each, `[M, K]` rows and which count, or None."""
+    """What one call fed to its products: for each, `[M, K]` rows and which count, or None.
+
+    A convolution's rows are the pixels under its `window`, and `rows` counts those of its result.
+    """
 
     inputs: tuple[tuple[Array, Array | None], ...]
     rows: int
     steps: int = 1
+    window: Window | None = None
 
 
 class Hook(Protocol):
@@ -66,7 +71,7 @@ def from_state(spec: LayerSpec, state: State) -> Products:
         arrays = {field: state[key] for field in _FIELDS if (key := f"{name}_{field}") in state}
         if "packed" not in arrays:
             raise no_weights(spec)
-        weights = Weights(arrays.pop("packed"), shape, spec.kind.gates)
+        weights = of_layer(arrays.pop("packed"), shape, spec.kind.gates, spec.filters)
         # A user may have cast every float leaf of the model.
         arrays = {field: array.astype(np.float32) for field, array in arrays.items()}
         products.append(with_companions(weights, arrays))
@@ -105,7 +110,7 @@ class Layer:
 
     products: Products | Hook
     dtype: Any
-    arrangement: Arrangement | None
+    arrangement: Description
     depth: int  # Of its input.
     title: str = "The layer"
 
@@ -121,18 +126,24 @@ class Layer:
         return cls(products, jnp.dtype(spec.dtype), spec.arrangement, spec.shapes[0][0], title)
 
     @classmethod
-    def on_the_fly(cls, kind: Kind, params: Params, arrangement: Arrangement | None) -> "Layer":
+    def on_the_fly(cls, kind: Kind, params: Params, arrangement: Description) -> "Layer":
+        gates, filters = kind.gates, filters_in(arrangement)
         products = tuple(
-            checked_product(quantize_weights(kernel, gates=kind.gates), bias, None, kind.gates)
+            checked_product(
+                quantize_matrix(kernel, gates, filters), bias, None, gates, slides=bool(filters)
+            )
             for kernel, bias in kind.matrices(params, arrangement)
         )
         dtype = jnp.result_type(*jax.tree.leaves(params))
         return cls(products, dtype, arrangement, products[0].weights.shape[0])
 
-    def float_input(self, x: Array) -> Array:
-        """`x` in float32, once it is known to fit the first product."""
+    def check_real(self, x: Array) -> None:
         if jnp.iscomplexobj(x):
             raise TypeError(f"{self.title} is in INT8 and takes real inputs, but got complex ones.")
+
+    def float_input(self, x: Array) -> Array:
+        """`x` in float32, once it is known to fit the first product."""
+        self.check_real(x)
         if jnp.shape(x)[-1:] != (self.depth,):
             raise ValueError(
                 f"{self.title} takes {self.depth} features on the last axis, but its input has "

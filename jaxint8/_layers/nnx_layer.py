@@ -4,7 +4,7 @@ from typing import Any
 
 from flax import nnx
 
-from jaxint8._layers.kind import Arrangement, Kind, LayerSpec, Params
+from jaxint8._layers.kind import Description, Kind, LayerSpec, Params
 from jaxint8._layers.layer import Layer, State, check_no_float_weights, state_keys
 
 
@@ -33,7 +33,7 @@ def frozen_state(module: nnx.Module, spec: LayerSpec) -> State:
     return {k: v.get_value() if isinstance(v, nnx.Variable) else v for k, v in found.items()}
 
 
-def layer_of(module: nnx.Module, kind: Kind, arrangement: Arrangement | None = None) -> Layer:
+def layer_of(module: nnx.Module, kind: Kind, arrangement: Description = None) -> Layer:
     if spec := frozen_spec(module):
         return Layer.frozen(spec, frozen_state(module, spec))
     return Layer.on_the_fly(kind, float_params(module, kind), arrangement)

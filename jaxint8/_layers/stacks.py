@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxint8._layers.kind import LayerSpec, Matrix, Params
 from jaxint8._ops.product import COMPANIONS, Product, companions_of, stamped, with_companions
+from jaxint8._ops.weights import filters_of, quantized_inputs
 
 
 def slices(tree: Any, stack: tuple[int, ...]) -> list[Any]:
@@ -26,7 +27,8 @@ def stacked(trees: Sequence[Any], stack: tuple[int, ...]) -> Any:
 
 def stacked_product(by_slice: Sequence[Product], stack: tuple[int, ...]) -> Product:
     """Gives every slice the companions that any of them has, and stamps them."""
-    depth, columns = by_slice[0].weights.shape
+    weights = by_slice[0].weights
+    depth, columns = quantized_inputs(weights.shape, filters_of(weights)), weights.shape[1]
     used = {name for product in by_slice for name in companions_of(product)}
     neutral = {name: np.zeros(COMPANIONS[name].shape(depth, columns), np.float32) for name in used}
     if "smoothing" in used:

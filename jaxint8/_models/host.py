@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxint8._layers.kind import (
     Adapter,
-    Arrangement,
+    Description,
     LayerSpec,
     Params,
     Path,
@@ -103,9 +103,12 @@ def check_layers(specs: Sequence[LayerSpec], survey: Survey) -> None:
         if found is None:
             raise Mismatch(f"the model has no supported layer '{spec.name}'")
         if dataclasses.replace(found, dtype=spec.dtype) != spec:
+            theirs, ours = (
+                own.arrangement if own.filters else list(own.shapes) for own in (spec, found)
+            )
             raise Mismatch(
-                f"'{spec.name}' is {spec.kind} {list(spec.shapes)} in the file and {found.kind} "
-                f"{list(found.shapes)} in the model"
+                f"'{spec.name}' is {spec.kind} {theirs} in the file and {found.kind} {ours} in the "
+                "model"
             )
 
 
@@ -166,7 +169,7 @@ class Host(Protocol):
 
 
 def layer_spec(
-    path: Path, adapter: Adapter, arrangement: Arrangement | None, inner: Params, outer: Params
+    path: Path, adapter: Adapter, arrangement: Description, inner: Params, outer: Params
 ) -> LayerSpec:
     """`inner` are the parameters as the layer sees them, and `outer` as the model stores them."""
     leaves = list(zip(jax.tree.leaves(inner), jax.tree.leaves(outer), strict=True))

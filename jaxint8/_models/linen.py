@@ -15,10 +15,12 @@ import jax
 from flax.core import FrozenDict, freeze
 
 from jaxint8._fusion.fuse import call_fused
+from jaxint8._fusion.precision import rounding_attention
 from jaxint8._layers.kind import LayerSpec, Params, Path, Unsupported
 from jaxint8._layers.layer import Layer, no_weights
 from jaxint8._layers.recurrent.linen import call_rnn, fused_cell
 from jaxint8._layers.registry import adapter_for
+from jaxint8._models.record import attention_rounding
 
 MARK = "jaxint8 mark"
 
@@ -104,7 +106,8 @@ class QuantizedModel:
         """As `nn.Module.apply`, on the variables that came with this model."""
 
         def apply(*args: Any, **kwargs: Any) -> Any:
-            return apply_quantized(self._model, self._specs, variables, *args, **kwargs)
+            with rounding_attention(attention_rounding(self._record)):
+                return apply_quantized(self._model, self._specs, variables, *args, **kwargs)
 
         return call_fused(apply, args, kwargs)
 

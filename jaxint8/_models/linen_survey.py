@@ -11,7 +11,15 @@ import jax
 
 from jaxint8._graph.bodies import opened
 from jaxint8._graph.flow import derived_tags, read_variables, tag
-from jaxint8._layers.kind import Adapter, LayerSpec, Params, Path, Unsupported, path_name
+from jaxint8._layers.kind import (
+    Adapter,
+    LayerSpec,
+    NeedsConstants,
+    Params,
+    Path,
+    Unsupported,
+    path_name,
+)
 from jaxint8._layers.registry import adapter_for
 from jaxint8._models.host import TRANSFORMED, Survey, abstract, key_path, layer_spec
 from jaxint8._models.linen import MARK, Mark, mark_of, own_params, without_marks
@@ -64,6 +72,7 @@ class _Surveyor:
     def __init__(self, variables: Any) -> None:
         self._variables = variables
         self.survey, self.tagged = Survey(), list[Path]()
+        self.needs_constants = False
 
     def _spec(self, module: nn.Module, path: Path, adapter: Adapter, *call: Any) -> LayerSpec:
         adapter.check_not_overridden(module)
@@ -91,6 +100,7 @@ class _Surveyor:
                     spec = self._spec(module, place.path, adapter, args, kwargs)
                     survey.accept(survey.layers.get(place.path, spec), adapter)
                 except (Unsupported, KeyError) as reason:
+                    self.needs_constants |= isinstance(reason, NeedsConstants)
                     if place.path not in survey.layers:
                         survey.refuse(place.path, adapter.kind.name, str(reason))
         return proceed(*args, **kwargs)
@@ -109,9 +119,26 @@ def survey_call(
     model: nn.Module, variables: Any, method: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Survey:
     surveyor = _Surveyor(variables)
+    survey = _survey(surveyor, contextlib.nullcontext, model, variables, method, args, kwargs)
+    if surveyor.needs_constants:
+        # Work on constants, such as building a mask, is then done at once and not traced.
+        with contextlib.suppress(Exception):
+            eagerly = jax.ensure_compile_time_eval
+            return _survey(_Surveyor(variables), eagerly, model, variables, method, args, kwargs)
+    return survey
 
+
+def _survey(
+    surveyor: _Surveyor,
+    mode: Callable[[], Any],
+    model: nn.Module,
+    variables: Any,
+    method: Any,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+) -> Survey:
     def run(params: Any, others: Any) -> None:
-        with nn.intercept_methods(surveyor.note):
+        with nn.intercept_methods(surveyor.note), mode():
             model.apply(others | {"params": params}, *args, method=method, **kwargs)
 
     params = _placed(variables["params"], object())

@@ -12,7 +12,7 @@ from flax import nnx
 
 from jaxint8._graph.bodies import all_equations, opened
 from jaxint8._layers import nnx_layer
-from jaxint8._layers.kind import Arrangement, LayerSpec, Params, Path, Unsupported, path_name
+from jaxint8._layers.kind import Description, LayerSpec, Params, Path, Unsupported, path_name
 from jaxint8._layers.layer import State, state_keys
 from jaxint8._layers.recurrent.nnx import QuantRNN, is_plain_rnn
 from jaxint8._layers.registry import adapter_for
@@ -58,7 +58,7 @@ def _finish(model: Any, record: str) -> None:
         convert(model, Fused)
 
 
-def _unstacked(module: Any, params: Params, arrangement: Arrangement | None) -> Params:
+def _unstacked(module: Any, params: Params, arrangement: Description) -> Params:
     """The shapes that a layer sees inside a scan or a map over layers."""
     if arrangement:
         kernel, expected = params.get("kernel", params.get("embedding")), arrangement.shape

@@ -13,10 +13,21 @@ from typing import Any
 from flax import nnx
 
 from jaxint8._fusion.fuse import fuse
+from jaxint8._fusion.precision import rounding_attention
+from jaxint8._models.record import attention_rounding
 
 
 class Fused:
     """Marks the class of a whole quantized model, whose public methods are fused."""
+
+
+def _fused(method: Any) -> Any:
+    @functools.wraps(method, updated=())
+    def call(model: Any, *args: Any, **kwargs: Any) -> Any:
+        with rounding_attention(attention_rounding(getattr(model, "int8_report", None))):
+            return method(model, *args, **kwargs)
+
+    return fuse(call)
 
 
 def _fused_methods(cls: type) -> dict[str, Any]:
@@ -28,7 +39,9 @@ def _fused_methods(cls: type) -> dict[str, Any]:
     methods = {
         name: own for name, own in found.items() if callable(own) and hasattr(own, "__get__")
     }
-    return {n: fuse(own) for n, own in methods.items() if not isinstance(own, staticmethod | type)}
+    return {
+        n: _fused(own) for n, own in methods.items() if not isinstance(own, staticmethod | type)
+    }
 
 
 def _spelt(cls: type) -> str:

@@ -4,6 +4,7 @@ Files hold that JSON, so every key is spelt out here: a new field changes no fil
 """
 
 import dataclasses
+import functools
 import json
 from collections.abc import Mapping
 from typing import Any
@@ -44,6 +45,8 @@ class Record:
     fused: dict[str, int] | None = None
     unread: tuple[str, ...] | None = None  # The parameters that the call did not use.
     ran_function: bool = False  # Whether calibration ran a function, which `call` cannot hold.
+    # A reader that ignores this keeps attention in float32, which is slower and no less accurate.
+    bfloat16_attention_from: int | None = None
 
     def dumps(self) -> str:
         return json.dumps(encode_record(self))
@@ -60,7 +63,10 @@ _ROW_KEYS = (
     *("multiply_adds", "product_shape", "reason"),
 )
 _KEYS = ("int8_share", "float_bytes", "bytes", "output_error", "tolerance", "float_score", "score")
-_NOTE_KEYS = ("worst_output", "held_out_rows", "caveats", "fused", "unread", "ran_function")
+_NOTE_KEYS = (
+    *("worst_output", "held_out_rows", "caveats", "fused", "unread", "ran_function"),
+    "bfloat16_attention_from",
+)
 
 
 def _values(fields: Mapping[str, Any], keys: tuple[str, ...]) -> dict[str, Any]:
@@ -81,3 +87,9 @@ def decode_record(document: Mapping[str, Any]) -> Record:
     fields, notes = document["record"], _values(document.get("notes", {}), _NOTE_KEYS)
     rows = tuple(Row(**_values(row, _ROW_KEYS)) for row in fields["layers"])
     return Record(layers=rows, call=fields["call"], **_values(fields, _KEYS), **notes)
+
+
+@functools.lru_cache(maxsize=32)
+def attention_rounding(record: str | None) -> int | None:
+    """Cached, since every eager call asks."""
+    return Record.loads(record).bfloat16_attention_from if record else None

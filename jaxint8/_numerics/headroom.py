@@ -22,10 +22,15 @@ def one_sided_sums(weights: Array, group: int) -> Array:
     return xp.maximum(xp.maximum(groups, 0).sum(1), -xp.minimum(groups, 0).sum(1)).max(0)
 
 
-def quantize_columns(kernel: Array) -> tuple[Array, Array]:
-    """Float32 `[K, N]` to int8 values and a scale for each column."""
+def quantize_columns(kernel: Array, headroom: bool = True) -> tuple[Array, Array]:
+    """Float32 `[K, N]` to int8 values and a scale for each column.
+
+    Depthwise kernels widen before they add, and so need no headroom.
+    """
     xp = namespace(kernel)
-    # Dividing by four first cannot overflow.
-    scales = one_sided_sums(kernel * 0.25, GROUP) * np.float32(4 / _BOUND_BEFORE_ROUNDING)
+    if headroom:  # Dividing by four first cannot overflow.
+        scales = one_sided_sums(kernel * 0.25, GROUP) * np.float32(4 / _BOUND_BEFORE_ROUNDING)
+    else:
+        scales = xp.abs(kernel).max(0) * np.float32(1 / 127)
     scales = xp.where(scales < 1e-36, np.float32(1), scales)
     return xp.round(kernel / scales[None]).astype(np.int8), scales

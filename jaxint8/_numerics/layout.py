@@ -14,6 +14,7 @@ from jaxint8._numerics.arrays import Array, namespace, pad_axis, round_up
 from jaxint8._numerics.headroom import GROUP, one_sided_sums
 
 PANEL_WIDTHS = (1, 8, 16, 64)
+DEPTHWISE = 4  # In place of a panel's width: one `[K, N]` panel, with N padded to 16.
 MOST_DEPTH = 65536  # 255 * 128 * depth must fit int32.
 _MAGIC = 0x3138494A
 _HEADER_BYTES = 256
@@ -32,6 +33,8 @@ class Layout(NamedTuple):
 
     @property
     def stored_depth(self) -> int:
+        if self.panel_width == DEPTHWISE:
+            return self.depth
         return round_up(self.depth, max(self.panel_width, 8))
 
     @property
@@ -40,7 +43,7 @@ class Layout(NamedTuple):
 
     @property
     def stored_columns(self) -> int:
-        return round_up(self.gate_columns, _COLUMN_PADDING)
+        return round_up(self.gate_columns, 16 if self.panel_width == DEPTHWISE else _COLUMN_PADDING)
 
     @property
     def int8_shape(self) -> tuple[int, int]:
@@ -90,8 +93,10 @@ def pack_int8(values: Array, scales: Array, layout: Layout) -> Array:
     header = xp.concatenate(
         [xp.asarray([_MAGIC, *layout], np.int32), xp.stack(bounds).astype(np.int32)]
     )
-    columns = swap_depth_order(_to_stored_columns(values, layout).T, layout)
-    panels = columns.reshape(-1, layout.panel_width, layout.stored_depth // 4, 4).swapaxes(1, 2)
+    panels = _to_stored_columns(values, layout)
+    if layout.panel_width != DEPTHWISE:
+        columns = swap_depth_order(panels.T, layout)
+        panels = columns.reshape(-1, layout.panel_width, layout.stored_depth // 4, 4).swapaxes(1, 2)
     sections = (
         pad_axis(header, 0, _HEADER_BYTES // 4),
         panels,
@@ -104,6 +109,8 @@ def pack_int8(values: Array, scales: Array, layout: Layout) -> Array:
 def stored_columns(packed: Array, layout: Layout) -> Array:
     """The int8 values as `[stored columns, stored depth]`."""
     panels = packed.ravel()[_HEADER_BYTES:][: layout.stored_columns * layout.stored_depth]
+    if layout.panel_width == DEPTHWISE:
+        return panels.reshape(layout.depth, -1).T
     quads = panels.reshape(-1, layout.stored_depth // 4, layout.panel_width, 4)
     return quads.swapaxes(1, 2).reshape(layout.stored_columns, layout.stored_depth)
 
@@ -118,11 +125,14 @@ def scales_and_sums(packed: Array, layout: Layout) -> tuple[Array, Array]:
 
 def profile_key(packed: np.ndarray, layout: Layout) -> bytes:
     """As `ProfileKey` in xla_ffi/gemm/weights.h."""
-    return packed.ravel()[-8 * layout.stored_columns :][:64].tobytes()
+    first = -8 * layout.stored_columns if packed.dtype == np.int8 else 0
+    return packed.ravel()[first:][:64].tobytes()[:64]
 
 
 def unpack_int8(packed: Array, layout: Layout) -> tuple[Array, Array]:
-    columns = swap_depth_order(stored_columns(packed, layout), layout)[:, : layout.depth]
+    columns = stored_columns(packed, layout)
+    if layout.panel_width != DEPTHWISE:
+        columns = swap_depth_order(columns, layout)[:, : layout.depth]
     return from_stored_columns(columns.T, layout), scales_and_sums(packed, layout)[0]
 
 

@@ -71,6 +71,12 @@ def custom_call(
     return sharding.partitioned(call, list(present.values()), by_row, axes)
 
 
+def float_bits(number: Any) -> int:
+    """Attributes are arrays of int32."""
+    with np.errstate(over="ignore"):
+        return int(np.float32(number).view(np.int32))
+
+
 def export_checks() -> list[jax.export.DisabledSafetyCheck]:
     """The `disabled_checks` that let `jax.export.export` accept jaxint8's custom calls."""
     return [jax.export.DisabledSafetyCheck.custom_call(target) for target in extension.TARGETS]

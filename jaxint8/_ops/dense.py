@@ -35,7 +35,13 @@ ACTIVATIONS: dict[str | None, Callable[[Array], Array]] = {
     "sigmoid": jax.nn.sigmoid,
     "silu": jax.nn.silu,
     "exact_gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "hard_swish": jax.nn.hard_swish,
 }
+
+
+def check_activation(activation: Any) -> None:
+    if not isinstance(activation, str | None) or activation not in ACTIVATIONS:
+        raise ValueError(f"activation must be one of {list(ACTIVATIONS)}, but is {activation!r}.")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -128,8 +134,8 @@ def dense(
         weights: From `quantize_weights` or `pack`.
         bias: `[N]`.
         input_range: `(low, high)`, beyond which `x` is clipped. None gives each row its own range.
-        activation: "relu", "gelu" (the tanh form, as in JAX), "exact_gelu", "tanh", "sigmoid"
-            or "silu".
+        activation: "relu", "gelu" (the tanh form, as in JAX), "exact_gelu", "tanh", "sigmoid",
+            "silu" or "hard_swish".
         residual: `[..., N]`.
 
     Returns:
@@ -138,7 +144,6 @@ def dense(
     >>> dense(np.ones((2, 64)), quantize_weights(np.ones((64, 8))), activation="relu").shape
     (2, 8)
     """
-    if not isinstance(activation, str | None) or activation not in ACTIVATIONS:
-        raise ValueError(f"activation must be one of {list(ACTIVATIONS)}, but is {activation!r}.")
+    check_activation(activation)
     y = apply_dense(x, checked_product(weights, bias, input_range), activation, residual)
     return y.astype(checks.result_dtype(x))

@@ -13,7 +13,16 @@ from jaxint8._numerics import layout as layouts
 from jaxint8._numerics.arrays import Array
 from jaxint8._ops import checks
 from jaxint8._ops.quantized import straight_through
-from jaxint8._ops.weights import Weights, is_int8, layout_of, pack, to_matrix, unpack
+from jaxint8._ops.weights import (
+    Weights,
+    filters_of,
+    float_weights,
+    is_int8,
+    layout_of,
+    pack_matrix,
+    to_matrix,
+    unpack_matrix,
+)
 from jaxint8._runtime.backend import panel_width
 from jaxint8._runtime.warning import warn
 
@@ -26,6 +35,7 @@ class Product(NamedTuple):
     input_range: Array | None = None  # None gives each row its own.
     smoothing: Array | None = None
     in_float: Array | None = None  # Nonzero in the slices of a stack whose input stays in float.
+    usual_range: Array | None = None  # A convolution's, for the images that it suits.
     source: Array | None = None  # The float kernel that receives the weights' gradient.
 
 
@@ -33,7 +43,7 @@ class Companion(NamedTuple):
     """An optional float32 array that goes with a product's weights."""
 
     field: str
-    shape: Callable[[int, int], tuple[int, ...]]  # Given K and N.
+    shape: Callable[[int, int], tuple[int, ...]]  # Given the quantized inputs and N.
 
 
 # By the name that variables and files use.
@@ -42,6 +52,7 @@ COMPANIONS = {
     "range": Companion("input_range", lambda depth, columns: (2,)),
     "smoothing": Companion("smoothing", lambda depth, columns: (2, depth)),
     "in_float": Companion("in_float", lambda depth, columns: ()),
+    "usual_range": Companion("usual_range", lambda depth, columns: (2,)),
 }
 _READ_BY_HANDLERS = ("bias", "range", "smoothing")
 # A stamp's bits after those of `_READ_BY_HANDLERS`. The handlers accept no float slice.
@@ -85,13 +96,13 @@ def has_its_companions(product: Product, packed: Array) -> Array:
 
 def with_float_weights(product: Product) -> Product:
     """The same INT8 values, multiplied in float by an input that is not quantized."""
-    matrix, bias = to_matrix(product.weights), product.bias
-    if product.smoothing is not None:
+    matrix, bias, filters = to_matrix(product.weights), product.bias, filters_of(product.weights)
+    if product.smoothing is not None and filters:
+        matrix = matrix * filters.by_weight(product.smoothing[1])
+    elif product.smoothing is not None:
         matrix = matrix * product.smoothing[1][:, None]
         bias = (0 if bias is None else bias) - product.smoothing[0] @ matrix
-    layout = layout_of(product.weights)
-    packed = layouts.pack_float(matrix, layout)
-    return Product(dataclasses.replace(product.weights, packed=packed), bias)
+    return Product(float_weights(matrix, product.weights.gates, filters), bias)
 
 
 class Rows(NamedTuple):
@@ -104,9 +115,17 @@ class Rows(NamedTuple):
 
 
 def checked_product(
-    weights: Weights, bias: Any, input_range: Any, gates: int = 1, prefix: str = ""
+    weights: Weights,
+    bias: Any,
+    input_range: Any,
+    gates: int = 1,
+    prefix: str = "",
+    slides: bool = False,
 ) -> Product:
     layout_of(weights, f"{prefix}weights")
+    if slides != bool(filters_of(weights)):
+        wanted = "a convolution's [*window, C / groups, N] kernel" if slides else "a [K, N] matrix"
+        raise ValueError(f"This operation needs {prefix}weights that were packed from {wanted}.")
     if weights.gates != gates:
         raise ValueError(
             f"{prefix}weights were packed with gates={weights.gates}, but this operation needs "
@@ -129,13 +148,14 @@ def check_depth(x: Array, weights: Weights, name: str = "x") -> None:
 
 
 def _is_foreign(weights: Weights) -> bool:
-    return is_int8(weights) and panel_width() not in (1, layout_of(weights).panel_width)
+    own = layout_of(weights).panel_width
+    return is_int8(weights) and own != layouts.DEPTHWISE and panel_width() not in (1, own)
 
 
 def native_operands(product: Product) -> list[Array | None]:
     weights = product.weights
     if _is_foreign(weights):
-        weights = pack(*unpack(weights), gates=weights.gates)
+        weights = pack_matrix(*unpack_matrix(weights), weights.gates, filters_of(weights))
     return [weights.packed, *map(companions_of(product).get, _READ_BY_HANDLERS)]
 
 
@@ -163,6 +183,18 @@ def integer_product(codes: Array, zero_point: Array | int, weights: Weights) -> 
     return layouts.from_stored_columns(sums, layout) - zero_point * column_sums[None]
 
 
+def checked_scales(product: Product) -> Array:
+    """Weights restored into the wrong layer show as NaN. The handlers raise an error instead."""
+    packed, layout = product.weights.packed, layout_of(product.weights)
+    fits = layouts.header_matches(packed, layout) & has_its_companions(product, packed)
+    return jnp.where(fits, layouts.scales_and_sums(packed, layout)[0], np.nan)
+
+
+def differentiable_matrix(product: Product) -> Array:
+    matrix, source = to_matrix(product.weights), product.source
+    return matrix if source is None else matrix + (source - jax.lax.stop_gradient(source))
+
+
 def reference_product(rows: Rows, product: Product, differentiable: bool) -> Array:
     """The product in `jax.lax`. `differentiable` adds the straight-through gradient."""
     weights = product.weights
@@ -176,20 +208,13 @@ def reference_product(rows: Rows, product: Product, differentiable: bool) -> Arr
     else:
         source = rows.source
         codes = activations.Codes(rows.values, rows.scale[:, None], rows.zero_point[:, None])
-    layout = layout_of(weights)
-    scales = layouts.scales_and_sums(weights.packed, layout)[0]
-    # Weights restored into the wrong layer show as NaN. The handlers raise an error instead.
-    fits = layouts.header_matches(weights.packed, layout)
-    scales = jnp.where(fits & has_its_companions(product, weights.packed), scales, np.nan)
     sums = integer_product(codes.values, codes.zero_point, weights)
-    y = sums.astype(np.float32) * scales[None] * codes.scale
+    y = sums.astype(np.float32) * checked_scales(product)[None] * codes.scale
 
     if differentiable:
-        x, matrix = activations.to_float(codes), to_matrix(weights)
+        x = activations.to_float(codes)
         if source is not None:
             x = straight_through(x, source, codes.scale)
-        if product.source is not None:
-            matrix += product.source - jax.lax.stop_gradient(product.source)
-        surrogate = x @ matrix
+        surrogate = x @ differentiable_matrix(product)
         y = jax.lax.stop_gradient(y) + (surrogate - jax.lax.stop_gradient(surrogate))
     return y if product.bias is None else y + product.bias[None]

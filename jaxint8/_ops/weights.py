@@ -10,8 +10,10 @@ import numpy as np
 
 from jaxint8._numerics import layout as layouts
 from jaxint8._numerics.arrays import Array, is_traced
+from jaxint8._numerics.filters import Filters
 from jaxint8._numerics.headroom import quantize_columns
 from jaxint8._numerics.layout import Layout
+from jaxint8._numerics.window import MOST_AXES
 from jaxint8._ops import checks
 from jaxint8._runtime.backend import panel_width
 
@@ -19,7 +21,7 @@ from jaxint8._runtime.backend import panel_width
 @functools.partial(
     jax.tree_util.register_dataclass,
     data_fields=["packed"],
-    meta_fields=["shape", "gates"],
+    meta_fields=["shape", "gates", "_filters"],
     drop_fields=["_source"],
 )
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -31,6 +33,24 @@ class Weights:
     gates: int = 1
     # The traced kernel that this was made from, which receives the straight-through gradient.
     _source: Array | None = dataclasses.field(default=None, repr=False)
+    _filters: Filters | None = dataclasses.field(default=None, repr=False)  # Of a convolution.
+
+
+def filters_of(weights: Weights) -> Filters | None:
+    return weights._filters
+
+
+def of_layer(packed: Array, shape: tuple[int, int], gates: int, filters: Filters | None) -> Weights:
+    return Weights(packed, shape, gates, _filters=filters)
+
+
+def quantized_inputs(shape: tuple[int, int], filters: Filters | None) -> int:
+    """How many channels a smoothing has."""
+    return filters.channels if filters else shape[0]
+
+
+def _is_depthwise(filters: Filters | None) -> bool:
+    return bool(filters and filters.is_depthwise)
 
 
 def is_int8(weights: Weights) -> bool:
@@ -47,7 +67,8 @@ def layout_of(weights: Weights, name: str = "weights") -> Layout:
     packed, (depth, columns) = weights.packed, weights.shape
     layout = Layout(depth, columns // weights.gates, weights.gates, packed.shape[-1] // 4)
     if is_int8(weights):
-        if layout.panel_width in layouts.PANEL_WIDTHS and packed.shape == layout.int8_shape:
+        widths = (layouts.DEPTHWISE,) if _is_depthwise(weights._filters) else layouts.PANEL_WIDTHS
+        if layout.panel_width in widths and packed.shape == layout.int8_shape:
             return layout
     elif packed.dtype == np.float32 and packed.shape == layout.float_shape:
         return layout
@@ -84,17 +105,25 @@ def _on_device(array: Array) -> jax.Array:
         return jnp.asarray(array)
 
 
-def pack(values: Any, scales: Any, *, gates: int = 1) -> Weights:
-    """Packs any int8 `[K, N]` values and their float32 `[N]` scales, exactly.
-
-    Values without headroom take a slower exact route on CPUs without VNNI.
-    """
-    values = checks.as_array("values", values)
-    if values.dtype != np.int8:
-        raise TypeError(
-            f"values must be int8, but is {values.dtype}. Use ops.quantize_weights for floats."
+def _as_matrix(name: str, kernel: Array, gates: int, groups: int) -> tuple[Array, Filters | None]:
+    if kernel.ndim <= 2 and groups == 1:
+        return kernel, None
+    if not 3 <= kernel.ndim <= MOST_AXES + 2 or gates != 1 or 0 in kernel.shape:
+        raise ValueError(
+            f"{name} must be a non-empty [K, N] matrix, or without gates a convolution's "
+            f"[*window, C / groups, N] kernel of up to {MOST_AXES} spatial axes, but has shape "
+            f"{kernel.shape}."
         )
+    *taps, channels, features = kernel.shape
+    if type(groups) is not int or groups < 1 or features % groups:
+        raise ValueError(f"groups must be an int that divides N = {features}, but is {groups!r}.")
+    return kernel.reshape(-1, features), Filters(tuple(taps), channels, features, groups)
+
+
+def pack_matrix(values: Array, scales: Any, gates: int, filters: Filters | None = None) -> Weights:
     layout = _new_layout("values", values, gates)
+    if _is_depthwise(filters):
+        layout = layout._replace(panel_width=layouts.DEPTHWISE)
     if layout.depth > layouts.MOST_DEPTH:
         raise ValueError(
             f"K = {layout.depth} could overflow int32: the limit is {layouts.MOST_DEPTH}. Split "
@@ -106,29 +135,48 @@ def pack(values: Any, scales: Any, *, gates: int = 1) -> Weights:
         packed = layouts.pack_int8(jnp.asarray(values), jnp.asarray(scales), layout)
     else:
         packed = _on_device(layouts.pack_int8(np.asarray(values), scales, layout))
-    return Weights(packed, values.shape, gates)
+    return of_layer(packed, values.shape, gates, filters)
 
 
-def quantize_weights(kernel: Any, *, gates: int = 1) -> Weights:
+def pack(values: Any, scales: Any, *, gates: int = 1, groups: int = 1) -> Weights:
+    """Packs any int8 `[K, N]` values, or a convolution's, and their float32 `[N]` scales, exactly.
+
+    Values without headroom take a slower exact route on CPUs without VNNI.
+    """
+    values = checks.as_array("values", values)
+    if values.dtype != np.int8:
+        raise TypeError(
+            f"values must be int8, but is {values.dtype}. Use ops.quantize_weights for floats."
+        )
+    matrix, filters = _as_matrix("values", values, gates, groups)
+    return pack_matrix(matrix, scales, gates, filters)
+
+
+def quantize_matrix(kernel: Array, gates: int, filters: Filters | None = None) -> Weights:
+    kernel = _as_float32(kernel)
+    _new_layout("kernel", kernel, gates)
+    _check_finite("kernel", kernel)
+    source = kernel if is_traced(kernel) else None
+    fixed = kernel if source is None else jax.lax.stop_gradient(kernel)
+    weights = pack_matrix(*quantize_columns(fixed, not _is_depthwise(filters)), gates, filters)
+    return dataclasses.replace(weights, _source=source)
+
+
+def quantize_weights(kernel: Any, *, gates: int = 1, groups: int = 1) -> Weights:
     """Quantizes a float `[K, N]` kernel, with a scale for each column, and packs it.
 
-    Call it once, outside `jit`. For `lstm` pass `gates=4`, and for `gru` `gates=3`. Inside a
-    differentiated function, the kernel gets a straight-through gradient.
+    Call it once, outside `jit`. For `lstm` pass `gates=4`, and for `gru` `gates=3`. For `conv` the
+    kernel is `[*window, C / groups, N]`. Inside a differentiated function, the kernel gets a
+    straight-through gradient.
 
     >>> quantize_weights(np.ones((64, 32), np.float32)).shape
     (64, 32)
     """
-    kernel = _as_float32(checks.float_array("kernel", kernel))
-    _new_layout("kernel", kernel, gates)
-    _check_finite("kernel", kernel)
-    if not is_traced(kernel):
-        return pack(*quantize_columns(kernel), gates=gates)
-    weights = pack(*quantize_columns(jax.lax.stop_gradient(kernel)), gates=gates)
-    return dataclasses.replace(weights, _source=kernel)
+    matrix, filters = _as_matrix("kernel", checks.float_array("kernel", kernel), gates, groups)
+    return quantize_matrix(matrix, gates, filters)
 
 
-def unpack(weights: Weights) -> tuple[jax.Array, jax.Array]:
-    """The int8 `[K, N]` values and float32 `[N]` scales."""
+def unpack_matrix(weights: Weights) -> tuple[jax.Array, jax.Array]:
     layout = layout_of(weights)
     if is_traced(weights.packed):
         return layouts.unpack_int8(weights.packed, layout)
@@ -142,15 +190,22 @@ def unpack(weights: Weights) -> tuple[jax.Array, jax.Array]:
     return _on_device(values), _on_device(scales)
 
 
-def float_weights(kernel: Array, gates: int) -> Weights:
+def unpack(weights: Weights) -> tuple[jax.Array, jax.Array]:
+    """The int8 values, in the kernel's shape, and the float32 `[N]` scales."""
+    values, scales = unpack_matrix(weights)
+    return values.reshape(weights._filters.shape) if weights._filters else values, scales
+
+
+def float_weights(kernel: Array, gates: int, filters: Filters | None = None) -> Weights:
     """Packs a kernel that stays in float, so that it can share a fused call with INT8 ones."""
     layout = _new_layout("kernel", kernel, gates)
-    return Weights(_on_device(layouts.pack_float(_as_float32(kernel), layout)), kernel.shape, gates)
+    packed = _on_device(layouts.pack_float(_as_float32(kernel), layout))
+    return of_layer(packed, kernel.shape, gates, filters)
 
 
 def to_matrix(weights: Weights) -> Array:
     """The float32 `[K, N]` matrix that the weights stand for."""
     if not is_int8(weights):
         return layouts.unpack_float(weights.packed, layout_of(weights))
-    values, scales = unpack(weights)
+    values, scales = unpack_matrix(weights)
     return values.astype(np.float32) * scales[None]

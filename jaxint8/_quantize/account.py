@@ -60,9 +60,15 @@ def _product_row(plan: ProductPlan, found: Findings, states: States) -> Row:
     if spec.name in states:
         own = f"{spec.kind.inputs[number]}_"
         size = size_of([array for key, array in states[spec.name].items() if key.startswith(own)])
-    if form.mode == "static":
-        lows, highs = zip(*(found.ranges[name] for name in input_names(spec, number)), strict=True)
-        bounds = min(lows), max(highs)
+    if form.has_range:
+        names = [name for name in input_names(spec, number) if name in found.ranges]
+        static = form.mode == "static"
+        ends = [
+            found.ranges[n] if static else found.statistics[n].histogram.extent() for n in names
+        ]
+        bounds = min(low for low, _ in ends), max(high for _, high in ends)
+    if spec.filters and spec.filters.is_depthwise:
+        depth = 0  # No engine but ours is asked.
     return Row(
         name=spec.name,
         input=spec.kind.inputs[number],

@@ -15,9 +15,13 @@ from jaxint8._calibration.calibrate import (
 from jaxint8._calibration.calibration import Calibration, findings_of
 from jaxint8._calibration.findings import Findings, input_names
 from jaxint8._calibration.observers.protocol import Observer
+from jaxint8._calibration.statistics import InputStatistics
+from jaxint8._guard.attention import judge_rounding
 from jaxint8._guard.judge import Judge, Metric, check_goal
 from jaxint8._guard.search import settle
 from jaxint8._models.host import Host, Survey
+from jaxint8._numerics.filters import Filters
+from jaxint8._ops.weights import quantized_inputs
 from jaxint8._quantize import account, cautions
 from jaxint8._rounding.planner import Options, plan_products
 from jaxint8._rounding.rules import Rule, as_rules, check_activations, check_all_match
@@ -45,7 +49,7 @@ def quantize(
     max_drop: float | None = None,
     progress: bool | None = None,
 ) -> Any:
-    """Quantizes a Flax model's dense, LSTM and GRU layers. The model passed in is not changed.
+    """Quantizes a Flax model's dense, convolution, LSTM and GRU layers, in a copy.
 
     Args:
         model: A linen or NNX module.
@@ -56,7 +60,8 @@ def quantize(
         max_batches: Read no more batches than this.
         method: The method to run, as in linen's `apply`.
         activations: "dynamic" gives each row its own range. "static" uses calibrated ranges, and
-            clips what lies beyond them. "auto" is dynamic, but for ranges that you edited.
+            clips what lies beyond them. "auto" is dynamic, but for ranges that you edited. A
+            convolution then uses its calibrated range for the images that it suits.
         observer: Chooses the static ranges. `observers.MinMax()` by default.
         rules: Exceptions for some layers. See `Rule`.
         remedies: Apply smoothing, error feedback and bias correction where they help on rows
@@ -111,6 +116,9 @@ def quantize(
     caveats = list(cautions.about_the_measurement(found, plans, judge))
     fusion = account.fusion_of(candidate, found)
     record = account.build(host, survey, found, plans, specs, states, fusion)
+    if "attention" in fusion.fused:
+        rounded_from, candidate = judge_rounding(host, specs, found.method, candidate, judge)
+        record = dataclasses.replace(record, bfloat16_attention_from=rounded_from)
     for caution in (
         *(caveats if guarded and metric is None else ()),
         *cautions.about_rules(rules, plans, host, survey),
@@ -124,6 +132,14 @@ def quantize(
     return host.build(specs, states, record.dumps())
 
 
+def _fits(seen: InputStatistics, shape: tuple[int, int], filters: Filters | None) -> bool:
+    depth = shape[0] * (filters.channel_groups if filters else 1)
+    return (len(seen.extremes.lows), len(seen.fitted.lows)) == (
+        quantized_inputs(shape, filters),
+        depth,
+    )
+
+
 def _calibrated_layers(host: Host, found: Findings) -> Survey:
     """The layers that the calibration covers, in the order that they ran."""
     survey = checked_survey(host, found.method, found.first_shapes)
@@ -134,9 +150,9 @@ def _calibrated_layers(host: Host, found: Findings) -> Survey:
             {
                 name
                 for name in input_names(spec, number)
-                if name in found.ranges and len(found.statistics[name].extremes.lows) == depth
+                if name in found.ranges and _fits(found.statistics[name], shape, spec.filters)
             }
-            for number, (depth, _) in enumerate(spec.shapes)
+            for number, shape in enumerate(spec.shapes)
         ]
         names.update(*seen)
         if not all(seen):

@@ -7,6 +7,7 @@ layer that XLA runs is timed alone, at its own shapes.
 import collections
 import dataclasses
 import functools
+import math
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -21,6 +22,7 @@ from jaxint8._layers.kind import Kind, LayerSpec
 from jaxint8._layers.layer import from_state
 from jaxint8._models.host import Host
 from jaxint8._numerics.layout import profile_key
+from jaxint8._ops.conv import float_conv
 from jaxint8._ops.weights import is_int8, layout_of
 from jaxint8._reports.timing import time_calls
 from jaxint8._running.probe import Call
@@ -29,7 +31,11 @@ from jaxint8._runtime.backend import tuned_extension
 _SECONDS_FOR_A_LAYER, _SECONDS_FOR_THE_PROGRAM = 0.04, 0.2
 _STOCK_CELLS: dict[str, Any] = {"lstm": nn.OptimizedLSTMCell, "gru": nn.GRUCell}
 # By the keys that the handlers use.
-_FUSED_WORK = {b"attention": "(fused attention)", b"rows": "(fused norms and gates)"}
+_FUSED_WORK = {
+    b"attention": "(fused attention)",
+    b"rows": "(fused norms and gates)",
+    b"pixels": "(fused pooling and gates)",
+}
 OTHER = "(everything else)"
 
 
@@ -45,24 +51,29 @@ class LayerProfile:
     share: float
 
 
-def _time_stock_layer(kind: Kind, shape: tuple[int, int], dtype: str, *batch: int) -> float:
-    """Less the cost of dispatching any call."""
+def _time_stock_layer(
+    kind: Kind, shape: tuple[int, int], dtype: str, sliding: Any, rows: int, steps: int
+) -> float:
+    """Less the cost of dispatching any call. `sliding` is a convolution's window and filters."""
     rng = np.random.default_rng(0)
 
-    def random(like: Any) -> jax.Array:
-        return jnp.asarray((rng.standard_normal(like.shape, np.float32) / 8).astype(dtype))
+    def random(*shape: int) -> jax.Array:
+        return jnp.asarray((rng.standard_normal(shape, np.float32) / 8).astype(dtype))
 
-    x, cell = (
-        random(jax.ShapeDtypeStruct((*batch, shape[0]), np.float32)),
-        _STOCK_CELLS.get(kind.name),
-    )
-    stock = nn.RNN(cell(shape[1] // kind.gates)) if cell else nn.Dense(shape[1])
-    params = jax.tree.map(random, jax.eval_shape(stock.init, jax.random.key(0), x))
-    calls = [
-        functools.partial(jax.jit(jnp.negative), x[:1, :1, :1]),
-        functools.partial(jax.jit(stock.apply), params, x),
-    ]
-    dispatch, took = time_calls(calls, _SECONDS_FOR_A_LAYER)
+    if sliding:
+        window, filters = sliding
+        x = random(rows // max(math.prod(window.outputs), 1), *window.sizes, filters.channels)
+        stock = functools.partial(
+            jax.jit(float_conv, static_argnums=(2, 3)), x, random(*shape), *sliding
+        )
+    else:
+        x, cell = random(rows, steps, shape[0]), _STOCK_CELLS.get(kind.name)
+        module = nn.RNN(cell(shape[1] // kind.gates)) if cell else nn.Dense(shape[1])
+        shapes = jax.eval_shape(module.init, jax.random.key(0), x)
+        params = jax.tree.map(lambda like: random(*like.shape), shapes)
+        stock = functools.partial(jax.jit(module.apply), params, x)
+    trivial = functools.partial(jax.jit(jnp.negative), random(1))
+    dispatch, took = time_calls([trivial, stock], _SECONDS_FOR_A_LAYER)
     return max(took - dispatch, 0.0)
 
 
@@ -85,7 +96,7 @@ def _shares_inside(run: Callable[[], Any]) -> dict[bytes, float]:
 
 def _keys(quantized: Host, spec: LayerSpec) -> set[bytes]:
     products = from_state(spec, quantized.frozen_state(spec))
-    weights = next((own.weights for own in products if is_int8(own.weights)), None)
+    weights = next((own.weights for own in products if is_int8(own.weights) or spec.filters), None)
     slices = stacks.slices(weights, spec.stack) if weights else []
     return {profile_key(one.packed, layout_of(one)) for one in slices}
 
@@ -96,8 +107,9 @@ def profile_layers(
     """`totals` are the latencies of the float model and of `run`, the quantized one."""
     time_alone = functools.cache(_time_stock_layer)
     in_float: dict[str, float] = collections.defaultdict(float)
-    for spec, _, rows, steps, _ in calls:
-        in_float[spec.name] += time_alone(spec.kind, spec.shapes[0], spec.dtype, rows, steps)
+    for spec, _, rows, steps, _, window in calls:
+        layer = spec.kind, spec.shapes[0], spec.dtype, window and (window, spec.filters)
+        in_float[spec.name] += time_alone(*layer, rows, steps)
 
     inside = _shares_inside(run)
     keys = {spec.name: _keys(quantized, spec) for spec in quantized.frozen if spec.name in in_float}

@@ -46,6 +46,7 @@ class Report(Tabular):
     held_out_rows: int | None
     caveats: tuple[str, ...]
     fused: dict[str, int] | None = dataclasses.field(hash=False)
+    bfloat16_attention_from: int | None
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data, as JSON would hold it."""
@@ -66,7 +67,14 @@ class Report(Tabular):
         ]
         if self.score is not None:
             summary.append(f"Metric: {self.float_score:.6g} in float, {self.score:.6g} quantized")
-        summary += [_fusion_summary(self.fused), *self.caveats]
+        summary.append(_fusion_summary(self.fused))
+        if keys := self.bfloat16_attention_from:
+            summary.append(f"Attention over {keys} or more keys: bfloat16, where that is faster")
+        if any(row.mode == "dynamic" and row.range for row in self.layers):
+            summary.append(
+                "An image that does not suit a convolution's range gets its own, unclipped."
+            )
+        summary += self.caveats
         header = ["layer", "kind", "mode", "range", "error", "size", "kernel", "notes"]
         return grouped_table(header, named, _decision, _cells, ["error", "size"], summary)
 
@@ -101,6 +109,11 @@ def _fusion_summary(fused: dict[str, int] | None) -> str:
         return [f"{fused[kind]} {kind}{'s' * (fused[kind] > 1)}" for kind in kinds if kind in fused]
 
     parts = listed("attention", "log_prob", "top_k", "argmax")
+    if "network" in fused:
+        inside = ", ".join(
+            listed("convolution", "batch norm", "conv activation", "skip connection", "pool")
+        )
+        parts.append(f"{listed('network')[0]} ({inside})")
     if "chain" in fused:
         inside = ", ".join(listed("product", "activation", "gate", "residual", "norm"))
         parts.append(f"{listed('chain')[0]} ({inside})")
@@ -122,14 +135,15 @@ def _shown(source: Any, result: type) -> dict[str, Any]:
     return {name: value for name, value in vars(source).items() if name in names}
 
 
-def _layer(row: Row) -> LayerReport:
+def _layer(row: Row, chained: bool) -> LayerReport:
+    cold = row.kind == "conv" or (chained and row.kind == "dense")
     shape = None if row.mode == "float" else row.product_shape
-    return LayerReport(kernel=shape and kernel_name(*shape), **_shown(row, LayerReport))
+    return LayerReport(kernel=shape and kernel_name(*shape, cold), **_shown(row, LayerReport))
 
 
 def report(model: Any) -> Report:
     """What was quantized, what stayed in float and why, and how far the outputs moved."""
     record = record_of(model)
     fields = _shown(record, Report)
-    fields["layers"] = tuple(map(_layer, record.layers))
+    fields["layers"] = tuple(_layer(row, "chain" in (record.fused or ())) for row in record.layers)
     return Report(**fields)

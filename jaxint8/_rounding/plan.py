@@ -11,7 +11,7 @@ import numpy as np
 from jaxint8._layers import stacks
 from jaxint8._layers.kind import LayerSpec, Matrix
 from jaxint8._ops.product import Product
-from jaxint8._ops.weights import quantize_weights
+from jaxint8._ops.weights import quantize_matrix
 from jaxint8._running.probe import float_product
 
 
@@ -24,6 +24,8 @@ class Form:
     build: Callable[[], Product]
     errors: Sequence[float] = (0.0,)  # Of the product's own outputs, in each slice.
     remedies: tuple[str, ...] = ()
+    has_range: bool = False
+    difference: str = ""  # From the form before it, where the modes do not say.
 
     def error(self, but: Collection[int] = ()) -> float:
         return float(np.sqrt(np.mean(np.square(np.delete(self.errors, list(but))))))
@@ -68,6 +70,11 @@ class ProductPlan:
         return self.forms[self.chosen]
 
     @property
+    def replaces_its_layer(self) -> bool:
+        """A convolution does even in float, as ours is far faster than XLA's."""
+        return self.form.mode != "float" or bool(self.spec.filters and not self.skipped)
+
+    @property
     def product(self) -> Product:
         return self.mixed(self.float_slices) if self.float_slices else self.form.product
 
@@ -87,6 +94,6 @@ class ProductPlan:
         by_slice = stacks.slices(self.forms[-2].product, self.spec.stack)
         for at in float_slices:
             kernel, bias = self.site.matrices[at]
-            weights = quantize_weights(kernel, gates=self.spec.kind.gates)
+            weights = quantize_matrix(kernel, self.spec.kind.gates, self.spec.filters)
             by_slice[at] = Product(weights, bias, in_float=np.float32(1))
         return stacks.stacked_product(by_slice, self.spec.stack)

@@ -1,5 +1,6 @@
 """Decides which forms each product may take, from the options, the rules and the statistics."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -9,8 +10,10 @@ import numpy as np
 from jaxint8._calibration.findings import Findings, input_names
 from jaxint8._calibration.statistics import InputStatistics
 from jaxint8._layers import stacks
+from jaxint8._layers.kind import ConvKernel
 from jaxint8._models.host import Host, Survey, size_of
 from jaxint8._ops.product import Product
+from jaxint8._rounding import convolution
 from jaxint8._rounding.plan import Form, ProductPlan, Site
 from jaxint8._rounding.remedies import Choice, Setting, best_choices, build_product, is_well_seen
 from jaxint8._rounding.rules import Rule, rule_for
@@ -25,6 +28,7 @@ _LITTLE_WORK, _LITTLE_SIZE = 0.05, 0.25
 # Offsets are kept for the guard to fall back on, if they bring the error down to this share.
 _WORTH_OFFSETS = 0.7
 _COSTS = {"static": 0.0, "dynamic": 0.03, "offsets": 0.06}
+_DIFFERENCES = {"offsets": "its remedies now assume inputs about as loud as the data"}
 
 
 class Options(NamedTuple):
@@ -67,7 +71,7 @@ class _Chooser:
     @staticmethod
     def _group(request: _Request, seen: InputStatistics, kernel: np.ndarray) -> Any:
         kind = request.site.spec.kind
-        alone = kind.gates > 1 or kind.looks_up_weights
+        alone = kind.gates > 1 or kind.looks_up_weights or request.site.spec.filters
         return seen, request.remedies, id(kernel) if alone else None
 
     def choices(self, request: _Request, level: str) -> list[Choice]:
@@ -77,7 +81,10 @@ class _Chooser:
             group = self._group(request, seen, kernel)
             if (group, setting) not in self._choices:
                 kernels = self._kernels[group]
-                best = best_choices(request.site.spec.kind, [*kernels.values()], seen, setting)
+                if isinstance(described := request.site.spec.arrangement, ConvKernel):
+                    best = [convolution.best_choice(described, kernel, seen, setting)]
+                else:
+                    best = best_choices(request.site.spec.kind, [*kernels.values()], seen, setting)
                 self._choices[group, setting] = dict(zip(kernels, best, strict=True))
             chosen.append(self._choices[group, setting][id(kernel)])
         return chosen
@@ -87,6 +94,8 @@ def _build(request: _Request, level: str, choices: Sequence[Choice]) -> Product:
     spec, _, matrices = request.site
     bounds = [setting.bounds for setting in request.settings(level)]
     build_one = functools.partial(build_product, spec.kind)
+    if spec.filters:
+        build_one = functools.partial(convolution.build_product, spec.filters)
     by_slice = list(map(build_one, matrices, request.seen, bounds, choices))
     return stacks.stacked_product(by_slice, spec.stack)
 
@@ -104,19 +113,37 @@ def _form(chooser: _Chooser, request: _Request, level: str) -> Form:
         functools.partial(_build, request, level, choices),
         [choice.error for choice in choices],
         tuple(name for name in used if used[name]),
+        level == "static",
+        _DIFFERENCES.get(level, ""),
     )
 
 
+def _with_usual_range(own_ranges: Form, request: _Request, choices: Sequence[Choice]) -> list[Form]:
+    """Trying the usual range first keeps a convolution's input in uint8, and clips nothing."""
+    smoothings = [choice.smoothing for choice in choices]
+    ranges = list(map(convolution.usual_range, request.seen, smoothings))
+    stacked = stacks.stacked(ranges, request.site.spec.stack)
+    usual = dataclasses.replace(
+        own_ranges, build=lambda: own_ranges.product._replace(usual_range=stacked), has_range=True
+    )
+    own_ranges.cost, own_ranges.difference = 0.1, "each image now gets its own range"
+    return [usual, own_ranges]
+
+
 def _add_int8_forms(
-    plan: ProductPlan, chooser: _Chooser, request: _Request, static: bool, guarded: bool
+    plan: ProductPlan, chooser: _Chooser, request: _Request, activations: str, guarded: bool
 ) -> None:
+    static = activations == "static"
     unseen = any(bounds is None for bounds in request.ranges)
     if static and (unseen or (guarded and not all(map(is_well_seen, request.seen)))):
         static, plan.reason = False, "it saw too few rows to set a static range"
     forms = [_form(chooser, request, "static")] if static else []
     if guarded or not static:
         forms.append(_form(chooser, request, "dynamic"))
-    if guarded and request.remedies and any(seen.follows_loudness for seen in request.seen):
+    if plan.spec.filters:
+        if activations == "auto":
+            forms = _with_usual_range(forms[0], request, chooser.choices(request, "dynamic"))
+    elif guarded and request.remedies and any(seen.follows_loudness for seen in request.seen):
         with_offsets = _form(chooser, request, "offsets")
         if with_offsets.error() < _WORTH_OFFSETS * forms[-1].error():
             forms.append(with_offsets)
@@ -142,9 +169,10 @@ def plan_products(
             work = found.workload.rows[spec.name] * depth * columns
             plans.append(plan := ProductPlan(site, work, [site.float_form()]))
             rule = rules[plan] = rule_for(options.rules, spec.path, spec.kind.inputs[number])
+            depthwise = spec.filters and spec.filters.is_depthwise
             if rule and rule.skip:
                 plan.reason, plan.skipped = f"skipped by the rule {rule.pattern!r}", True
-            elif options.guarded and min(depth, columns) < _SMALLEST_SIDE:
+            elif options.guarded and min(depth, columns) < _SMALLEST_SIDE and not depthwise:
                 plan.reason = f"{depth} x {columns} is too small to gain speed"
     if options.guarded and _gains_nothing(host, found, plans):
         for plan in plans:
@@ -168,6 +196,6 @@ def plan_products(
         rule = rules[plan]
         activations = (rule and rule.activations) or options.activations
         edited = not found.edited.isdisjoint(input_names(plan.spec, plan.site.number))
-        static = activations == "static" or (activations == "auto" and edited)
-        _add_int8_forms(plan, chooser, request, static, options.guarded)
+        activations = "static" if activations == "auto" and edited else activations
+        _add_int8_forms(plan, chooser, request, activations, options.guarded)
     return plans

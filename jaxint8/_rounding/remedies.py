@@ -15,7 +15,7 @@ from jaxint8._rounding.rounded import Rounded, smoothings
 
 _MOST_COLUMNS = 256  # Columns are quantized independently, so a sample of them is enough.
 # A remedy must bring the error down to this share.
-_WORTH_SMOOTHING, _WORTH_FEEDBACK, _WORTH_CORRECTING = 0.95, 0.98, 0.98
+WORTH_SMOOTHING, WORTH_FEEDBACK, WORTH_CORRECTING = 0.95, 0.98, 0.98
 _FEWEST_FITTED, _FEWEST_HELD_OUT = 24, 8
 
 Bounds = tuple[float, float]
@@ -48,7 +48,7 @@ def is_well_seen(seen: InputStatistics) -> bool:
     return seen.fitted.count >= _FEWEST_FITTED and distinct >= _FEWEST_HELD_OUT
 
 
-def _smoothed_range(
+def smoothed_range(
     bounds: Bounds | None, seen: InputStatistics, channels: Extremes, smoothing: np.ndarray | None
 ) -> np.ndarray | None:
     """The range that holds what `bounds` holds of each channel."""
@@ -98,13 +98,13 @@ class _Trial:
     def measure(self, smoothing: np.ndarray | None, feeds_back: bool) -> Choice:
         seen, setting = self._seen, self._setting
         rounded = Rounded(self._columns, seen.fitted, smoothing, feeds_back)
-        bounds = _smoothed_range(setting.bounds, seen, seen.fitted, smoothing)
+        bounds = smoothed_range(setting.bounds, seen, seen.fitted, smoothing)
         codes = activations.to_uint8(activations.smooth(self._rows, smoothing), bounds)
         outputs = activations.to_float(codes) @ rounded.matrix
         plain = self._errors(outputs + rounded.offset(False), rounded)
         if setting.remedies and setting.offsets:
             corrected = self._errors(outputs + rounded.offset(True), rounded)
-            if corrected[0] < _WORTH_CORRECTING * plain[0]:
+            if corrected[0] < WORTH_CORRECTING * plain[0]:
                 return Choice(*corrected, smoothing, feeds_back, True)
         return Choice(*plain, smoothing, feeds_back)
 
@@ -112,7 +112,7 @@ class _Trial:
         if np.isfinite(self._seen.fitted.scatter).all():
             with contextlib.suppress(np.linalg.LinAlgError):
                 rival = self.measure(choice.smoothing, True)
-                return rival if rival.score < _WORTH_FEEDBACK * choice.score else choice
+                return rival if rival.score < WORTH_FEEDBACK * choice.score else choice
         return choice
 
 
@@ -132,7 +132,7 @@ def best_choices(
     best = [trial.measure(None, False) for trial in trials]
     if not setting.remedies:
         return best
-    bar = _WORTH_SMOOTHING * overall_score(best)
+    bar = WORTH_SMOOTHING * overall_score(best)
     for centred in (False, True) if setting.offsets else (False,):
         for smoothing in smoothings(kernels, seen.fitted, centred):
             rivals = [trial.measure(smoothing, False) for trial in trials]
@@ -149,5 +149,5 @@ def build_product(
     if offset.any():
         bias = offset + (0 if bias is None else bias)
     weights = pack(rounded.values, rounded.scales, gates=kind.gates)
-    input_range = _smoothed_range(bounds, seen, seen.extremes, choice.smoothing)
+    input_range = smoothed_range(bounds, seen, seen.extremes, choice.smoothing)
     return Product(weights, bias, input_range, choice.smoothing)

@@ -16,16 +16,24 @@ from jaxint8._rounding.error_feedback import round_with_feedback
 _FEWEST_SIGHTINGS = 16
 
 
-def _well_seen(fitted: Moments) -> np.ndarray:
+def well_seen_inputs(fitted: Moments) -> np.ndarray:
     """The other channels may do anything later, so nothing is fitted to them."""
     return (fitted.active >= _FEWEST_SIGHTINGS) & (fitted.lows < fitted.highs)
 
 
-def _relative(sizes: np.ndarray) -> np.ndarray:
+def relative(sizes: np.ndarray) -> np.ndarray:
     # A channel that was quiet in calibration may not be later, so none is amplified much.
     sizes = sizes.astype(np.float64)
     typical = np.median(sizes[sizes > 0]) if sizes.any() else 1.0
     return np.maximum(sizes / typical, 0.25)
+
+
+def balance(
+    weight_sizes: np.ndarray, input_sizes: np.ndarray, well_seen: np.ndarray, share: float
+) -> np.ndarray:
+    """Factors that move this share of the inputs' imbalance into the weights."""
+    factors = weight_sizes ** (1 - share) / input_sizes**share
+    return np.where(well_seen, factors, np.minimum(1 / input_sizes**share, 1))
 
 
 def smoothings(
@@ -33,13 +41,12 @@ def smoothings(
 ) -> Iterator[np.ndarray]:
     """Candidates for an input that all the kernels multiply."""
     norms = [np.sqrt(np.einsum("kn,kn->k", k, k, dtype=np.float64)) for k in kernels]
-    weight_sizes = np.sqrt(np.mean([_relative(norm) ** 2 for norm in norms], 0))
-    well_seen = _well_seen(fitted)
+    weight_sizes = np.sqrt(np.mean([relative(norm) ** 2 for norm in norms], 0))
+    well_seen = well_seen_inputs(fitted)
     centres = np.where(well_seen & centred, fitted.means, 0)
-    input_sizes = _relative(np.maximum(fitted.highs - centres, centres - fitted.lows))
-    for share in (0.5, 0.75):  # Of the imbalance that moves into the weights.
-        factors = weight_sizes ** (1 - share) / input_sizes**share
-        factors = np.where(well_seen, factors, np.minimum(1 / input_sizes**share, 1))
+    input_sizes = relative(np.maximum(fitted.highs - centres, centres - fitted.lows))
+    for share in (0.5, 0.75):
+        factors = balance(weight_sizes, input_sizes, well_seen, share)
         yield np.stack([centres, factors]).astype(np.float32)
     if centred:
         yield np.stack([centres, np.ones_like(centres)]).astype(np.float32)
@@ -52,7 +59,7 @@ class Rounded:
         self.smoothing, self.feeds_back = smoothing, feeds_back
         centres = np.zeros(len(kernel), np.float32) if smoothing is None else smoothing[0]
         self.factors: np.ndarray = centres + 1 if smoothing is None else smoothing[1]
-        folded, trusted = kernel / self.factors[:, None], self.factors * _well_seen(fitted)
+        folded, trusted = kernel / self.factors[:, None], self.factors * well_seen_inputs(fitted)
         self.values, self.scales = quantize_columns(folded)
         if feeds_back:
             moments = fitted.second(centres, trusted)

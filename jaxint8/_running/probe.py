@@ -13,6 +13,7 @@ from jaxint8._layers import stacks
 from jaxint8._layers.kind import LayerSpec, Matrix
 from jaxint8._layers.layer import HOOK, Seen, checked_products, to_state
 from jaxint8._models.host import Host, States, Survey, by_name
+from jaxint8._numerics.window import Window
 from jaxint8._ops.operation import Products
 from jaxint8._ops.product import Product
 from jaxint8._ops.weights import float_weights
@@ -27,6 +28,7 @@ class Call(NamedTuple):
     rows: int
     steps: int
     inputs: tuple[np.ndarray, ...]  # For each product, the rows that count.
+    window: Window | None
 
 
 class Probed(NamedTuple):
@@ -36,7 +38,10 @@ class Probed(NamedTuple):
 
 
 def float_product(spec: LayerSpec, matrices: Sequence[Matrix]) -> Product:
-    by_slice = [Product(float_weights(kernel, spec.kind.gates), bias) for kernel, bias in matrices]
+    by_slice = [
+        Product(float_weights(kernel, spec.kind.gates, spec.filters), bias)
+        for kernel, bias in matrices
+    ]
     return stacks.stacked_product(by_slice, spec.stack)
 
 
@@ -51,10 +56,12 @@ class _Log:
         self.calls: list[Call] = []
         self.order: dict[LayerSpec, int] = {}  # Callbacks may arrive in any order.
 
-    def receive(self, spec: LayerSpec, rows: int, steps: int, position: Any, inputs: Any) -> Any:
+    def receive(
+        self, spec: LayerSpec, rows: int, steps: int, window: Any, position: Any, inputs: Any
+    ) -> Any:
         # Copies, as XLA reuses these buffers.
         kept = [np.array(x) if m is None else np.asarray(x)[np.asarray(m)] for x, m in inputs]
-        self.calls.append(Call(spec, int(np.asarray(position)), rows, steps, tuple(kept)))
+        self.calls.append(Call(spec, int(np.asarray(position)), rows, steps, tuple(kept), window))
         return np.True_
 
 
@@ -73,17 +80,17 @@ class _Probe:
     def run(self, compute: Callable[[Products], Any], seen: Callable[[Any], Seen] | None) -> Any:
         result = compute(self.products)
         if seen:
-            inputs, rows, steps = seen(result)
+            inputs, rows, steps, window = seen(result)
             self.log.order.setdefault(self.spec, len(self.log.order))
             operands = jax.lax.stop_gradient((self.position, inputs))
-            done = self._sender(rows, steps)(*operands)
+            done = self._sender(rows, steps, window)(*operands)
             if self.log.pure:  # It runs only if something depends on it.
                 return jax.tree.map(lambda y: jnp.where(done, y, 0), result)
         return result
 
-    def _sender(self, rows: int, steps: int) -> Callable[[Any, Any], Any]:
+    def _sender(self, rows: int, steps: int, window: Any) -> Callable[[Any, Any], Any]:
         """Under `vmap`, the mapped rows go as one call, as they do through the operation."""
-        receive = functools.partial(self.log.receive, self.spec, rows, steps)
+        receive = functools.partial(self.log.receive, self.spec, rows, steps, window)
 
         @jax.custom_batching.custom_vmap
         def send(position: Any, inputs: Any) -> Any:
@@ -102,7 +109,7 @@ class _Probe:
             if mapped[0]:
                 return jax.lax.map(lambda own: send(*own), (position, inputs)).all(), False
             folded = jax.tree.map(lambda x: x.reshape(size * x.shape[1], *x.shape[2:]), inputs)
-            return self._sender(size * rows, steps)(position, folded), False
+            return self._sender(size * rows, steps, window)(position, folded), False
 
         return send
 

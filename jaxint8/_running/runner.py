@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxint8._fusion.fuse import fuse
+from jaxint8._fusion.precision import rounding_attention
 from jaxint8._graph.bodies import opened
 from jaxint8._graph.work import multiply_adds
 from jaxint8._layers.kind import LayerSpec
@@ -30,8 +31,14 @@ class Runner:
     """`states` must have the same structure in every call."""
 
     def __init__(
-        self, host: Host, specs: Sequence[LayerSpec], method: Any, fused: bool = False
+        self,
+        host: Host,
+        specs: Sequence[LayerSpec],
+        method: Any,
+        fused: bool = False,
+        rounded_from: int | None = None,
     ) -> None:
+        self._rounded_from = rounded_from
         self._host, self._specs, self._method, self._fused = host, tuple(specs), method, fused
         self._variables = jax.tree.map(jnp.asarray, host.variables)
         self._programs: dict[Any, Program] = {}
@@ -44,7 +51,10 @@ class Runner:
             args, kwargs = batch.with_arrays(arrays)
 
             def model() -> Any:
-                return self._host.call(variables, self._specs, states, self._method, args, kwargs)
+                with rounding_attention(self._rounded_from):
+                    return self._host.call(
+                        variables, self._specs, states, self._method, args, kwargs
+                    )
 
             return fuse(model)() if self._fused else model()
 

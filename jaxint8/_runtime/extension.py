@@ -19,8 +19,9 @@ import jaxlib
 _MODULE = "jaxint8._runtime._native"
 # Persistent caches and exported programs name the target, so a changed contract needs a new name.
 _TARGET = "jaxint8_{}_v1"
-_OPERATIONS = ("matmul", "dense", "log_prob", "top_k", "lstm", "gru", "chain", "attention")
-TARGETS = tuple(map(_TARGET.format, _OPERATIONS))
+_OPERATIONS = ("matmul", "dense", "log_prob", "top_k", "lstm", "gru")
+_FUSED = ("chain", "attention", "network")
+TARGETS = tuple(map(_TARGET.format, _OPERATIONS + _FUSED))
 _NEWEST_TRIED_FFI = (0, 5)
 
 

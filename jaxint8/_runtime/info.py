@@ -67,13 +67,16 @@ def _pool_threads() -> int:
         return int(jax.jit(lambda: call(backend=np.int32(0))).lower().compile()())
 
 
-def kernel_name(rows: int, depth: int, columns: int) -> str:
-    """The kernel that multiplies `[rows, depth]` by `[depth, columns]` on this CPU."""
+def kernel_name(rows: int, depth: int, columns: int, cold: bool = False) -> str:
+    """The kernel that multiplies `[rows, depth]` by `[depth, columns]` on this CPU.
+
+    `cold` is for a product among others in one call, whose weights are not in cache.
+    """
     name = backend.active_backend()
     native = None if name == "xla" else backend.tuned_extension()
     if native is None:
         return "xla"
-    if native.uses_onednn(backend.BACKEND_CODES[name], rows, depth, columns, _pool_threads()):
+    if native.uses_onednn(backend.BACKEND_CODES[name], rows, depth, columns, _pool_threads(), cold):
         return f"onednn {native.onednn_kernel()}"
     return f"native {native.native_isa()}"
 

@@ -8,6 +8,7 @@ import pytest
 from flax import nnx
 
 import jaxint8
+from jaxint8._fusion.precision import bfloat16_is_faster
 
 ONE_CALL = {"attention": 1}
 B, T, H, D = 2, 70, 4, 12
@@ -164,3 +165,29 @@ def test_memory_is_linear_in_the_length(attend):
     x, lengths = jax.ShapeDtypeStruct((1, 8192, 2, 8), np.float32), np.array([5], np.int32)
     compiled = jax.jit(jaxint8.fuse(attend)).lower(x, lengths).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 8192 * 100
+
+
+class Attending(nn.Module):
+    offset: float
+
+    @nn.compact
+    def __call__(self, x):
+        q, k, v = (nn.DenseGeneral((2, 16))(x) for _ in range(3))
+        # An offset that all keys share changes nothing, until it is rounded.
+        return jax.nn.dot_product_attention(q, k + self.offset, v, is_causal=True)
+
+
+@pytest.mark.skipif(not bfloat16_is_faster(), reason="this CPU keeps attention in float32")
+@pytest.mark.parametrize(("offset", "rounded_from"), [(0, 128), (300, None)])
+def test_the_guard_judges_bfloat16(normal, relative_error, tmp_path, offset, rounded_from):
+    model, x, long = Attending(offset), normal(16, 24, 32), normal(1, 131, 32)
+    variables = model.init(jax.random.key(0), x)
+    jaxint8.save(tmp_path / "model", *jaxint8.quantize(model, variables, data=x))
+    qmodel, qvariables = jaxint8.load(tmp_path / "model", model)
+    assert jaxint8.report(qmodel).bfloat16_attention_from == rounded_from
+    # An eager call is not fused, and so attends in float32.
+    short, long = (
+        relative_error(jax.jit(qmodel.apply)(qvariables, own), qmodel.apply(qvariables, own))
+        for own in (x, long)
+    )
+    assert short < 2e-4 and long < 0.01 and (long > 5e-4) == bool(rounded_from)

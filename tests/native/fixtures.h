@@ -58,16 +58,17 @@ enum class Kind { kHeadroom, kFullRange, kExtreme, kFloat };
 // Weights [depth][gates * units] and a bias, packed as gemm/weights.h describes.
 class Layer {
  public:
-  Layer(WeightShape shape, Kind kind)
+  Layer(WeightShape shape, Kind kind, bool depthwise = false)
       : shape_(shape),
         columns_(shape.gates * shape.units),
-        stored_columns_(RoundUp(StoredColumn(columns_ - 1) + 1, 64)),
+        stored_columns_(
+            RoundUp(StoredColumn(columns_ - 1) + 1, depthwise && kind != Kind::kFloat ? 16 : 64)),
         values_(kind == Kind::kHeadroom  ? Random<int8_t>(shape.depth * columns_, -32, 32)
                 : kind == Kind::kExtreme ? Random<int8_t>(shape.depth * columns_, -128, -126)
                                          : Random<int8_t>(shape.depth * columns_, -128, 127)),
         scales_(Random<float>(columns_, 1, 4, 0.002 / std::sqrt(shape.depth))),
         bias_(Random<float>(Between(0, 3) ? columns_ : 0, -9, 9, 0.1)) {
-    product.weights = kind == Kind::kFloat ? PackFloat() : PackInt8();
+    product.weights = kind == Kind::kFloat ? PackFloat() : PackInt8(depthwise);
     product.bias = bias_.empty() ? nullptr : bias_.data();
   }
 
@@ -79,11 +80,13 @@ class Layer {
     return sum;
   }
 
+  double Apply(const float* row, int64_t n) const {
+    return Dot<double>(row, n) * scales_[n] + (bias_.empty() ? 0 : bias_[n]);
+  }
+
   std::vector<double> Apply(const float* row) const {
     std::vector<double> out(columns_);
-    for (int64_t n = 0; n < columns_; ++n) {
-      out[n] = Dot<double>(row, n) * scales_[n] + (bias_.empty() ? 0 : bias_[n]);
-    }
+    for (int64_t n = 0; n < columns_; ++n) out[n] = Apply(row, n);
     return out;
   }
 
@@ -107,9 +110,10 @@ class Layer {
     return ViewFloatWeights(floats_.data(), floats_.size(), shape_);
   }
 
-  Weights PackInt8() {
+  Weights PackInt8(bool depthwise) {
     constexpr int64_t kHeaderBytes = 256, kOrder[] = {0, 1, 4, 5, 2, 3, 6, 7};
-    const int64_t width = ThisMachine().panel_width, depth = RoundUp(shape_.depth, width);
+    const int64_t width = depthwise ? kDepthwisePanel : ThisMachine().panel_width;
+    const int64_t depth = depthwise ? shape_.depth : RoundUp(shape_.depth, width);
     packed_.resize(kHeaderBytes + stored_columns_ * (depth + 8));
     int8_t* const panels = &packed_[kHeaderBytes];
     int8_t* const scales = panels + stored_columns_ * depth;
@@ -120,7 +124,9 @@ class Layer {
       for (int64_t k = 0; k < shape_.depth; ++k) {
         const int8_t value = values_[k * columns_ + n];
         const int64_t step = k / 8 * 8 + kOrder[k % 8];
-        panels[(at / width * depth + step / 4 * 4) * width + at % width * 4 + step % 4] = value;
+        const int64_t in_a_panel =
+            (at / width * depth + step / 4 * 4) * width + at % width * 4 + step % 4;
+        panels[depthwise ? k * stored_columns_ + at : in_a_panel] = value;
         if (k % 4 == 0) group[0] = group[1] = 0;
         group_bound = std::max(group_bound, group[value < 0] += std::abs(value));
         column_bound = std::max(column_bound, column[value < 0] += std::abs(value));

@@ -16,6 +16,7 @@ for isa in ALL AVX512_CORE AVX2_VNNI AVX2; do
   echo "ONEDNN_MAX_CPU_ISA=$isa"
   ONEDNN_MAX_CPU_ISA=$isa build/address/test_operators
   ONEDNN_MAX_CPU_ISA=$isa build/address/test_fused
+  ONEDNN_MAX_CPU_ISA=$isa build/address/test_network
 done
 
 echo "== ThreadSanitizer"
@@ -23,3 +24,4 @@ build thread thread
 build/thread/test_base
 build/thread/test_operators
 build/thread/test_fused
+build/thread/test_network

@@ -42,7 +42,7 @@ void CheckOneQuery(const Attention& a, int64_t head, int64_t query) {
     double sum = 0;
     for (size_t key = 0; key < scores.size(); ++key)
       sum += scores[key] * At(a.values, head, 0, key, d);
-    CHECK(std::abs(At(a.out, head, query, 0, d) - sum / total) < 1e-4);
+    CHECK(std::abs(At(a.out, head, query, 0, d) - sum / total) < (a.rounded_from ? 1e-4 : 0.05));
   }
 }
 
@@ -74,6 +74,7 @@ void AttentionMatchesScalarArithmetic(Pool& pool) {
     a.values = in_any_order(v.data(), kKeyAxis, kValueAxis);
     a.out = in_any_order(out.data(), kQueryAxis, kValueAxis);
     a.scoring = {0.3f, 0, -1e30f, false};
+    if (round % 3 == 0) a.rounded_from = 0;
     if (Between(0, 1))
       a.biases.push_back({in_any_order(bias.data(), kQueryAxis, kKeyAxis), 2, false});
     if (Between(0, 1)) a.masks.push_back(in_any_order(mask.data(), kQueryAxis, kKeyAxis));

@@ -18,19 +18,22 @@ class Operation:
     call: Callable
     gates: int = 1
     dtype: type = np.float32
+    window: tuple = ()
 
     def __call__(self, x, weights):
         return self.call(x, *weights)
 
     def input(self, rng, *batch, depth=DEPTH):
-        shape = (*batch, depth) if self.gates == 1 else (*batch, STEPS, depth)
+        shape = (*batch, depth) if self.gates == 1 and not self.window else (*batch, STEPS, depth)
         if self.dtype == np.uint8:
             return rng.integers(0, 256, shape, np.uint8)
         return rng.standard_normal(shape).astype(np.float32)
 
     def kernels(self, rng, depth=DEPTH, units=UNITS):
         return [
-            (rng.standard_normal((k, self.gates * units)) / np.sqrt(k)).astype(np.float32)
+            (rng.standard_normal((*self.window, k, self.gates * units)) / np.sqrt(k)).astype(
+                np.float32
+            )
             for k in ([depth] if self.gates == 1 else [depth, units])
         ]
 
@@ -54,6 +57,7 @@ OPERATIONS = {
     "dense": Operation(lambda x, w: ops.dense(x, w, bias_for(w), activation="tanh")),
     "log_prob": Operation(lambda x, w: ops.dense_log_prob(x, w, targets_for(x), bias_for(w))),
     "top_k": Operation(lambda x, w: ops.dense_top_k(x, w, 3, input_range=(-4, 5))),
+    "conv": Operation(lambda x, w: ops.conv(x, w, bias_for(w), activation="tanh"), window=(2,)),
     "lstm": Operation(lambda x, w, u: ops.lstm(x, w, u, bias_for(w)), gates=4),
     "gru": Operation(lambda x, w, u: ops.gru(x, w, u, None, bias_for(u), reverse=True), gates=3),
 }

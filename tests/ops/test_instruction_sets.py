@@ -36,12 +36,15 @@ def test_operations(run_pytest, run_python, isa):
     tests = [
         "test_matmul.py",
         "test_dense.py::test_random_shapes_and_options",
+        "test_conv.py::test_integers_are_exact[onednn-0]",
+        "test_conv.py::test_integers_are_exact[native-12]",
         "test_heads.py::test_log_prob",
         "test_heads.py::test_top_k",
         "test_recurrent.py::test_random_shapes_and_options",
     ]
     if isa == "AVX2":  # The three share their float kernels.
         tests += [
+            "../fusion/test_networks.py::test_random_networks",
             "test_dense.py::test_activation_accuracy",
             "test_heads.py::test_log_prob_with_masked_and_huge_logits",
             "test_rows.py::test_nan_and_infinity_stay_in_their_rows",

@@ -28,7 +28,15 @@ def program(*steps):
 
 
 def description(result=(0, 3), *terms):
-    return np.int32([0, 0, 0, 0, 0, 2, 1, 2, 1, 3, *result, *terms])
+    return np.int32([0, 0, 0, 0, 128, 0, 2, 1, 2, 1, 3, *result, *terms])
+
+
+def network(source=1, read=0, residual=-1, features=4, size=1, stride=1):
+    """One step on a pixel of 8 channels, with a clamp to [0, 0]."""
+    window = [1, 1, 1, 1, 1, 1, 0] * 2 + [size, 1, 1, stride, 1, 1, 0]
+    return {
+        "program": np.int32([1, source, read, -1, residual, 8, features, 1, *[0] * 5, *window, 1])
+    }
 
 
 def call(name, **changes):
@@ -59,6 +67,11 @@ def call(name, **changes):
             [floats(3, 2)],
             {"description": description()},
         ),
+        "network": (
+            {"x": floats(2, 8)} | product | {"usual_range": ABSENT, "affine": ABSENT},
+            [floats(2, 4)],
+            network(),
+        ),
         "gru": (recurrent, [floats(2, 3, 4), floats(2, 4)], flags),
     }[name]
     attributes["backend"] = np.int32(0)
@@ -86,7 +99,7 @@ BAD_CALLS = [
     ("dense", "is missing", {"residual": None}),
     ("dense", "a result must have shape", {"results": [floats(1, 4)]}),
     ("dense", "too few axes", {"results": [floats(8)]}),
-    ("dense", "unknown activation", {"activation": np.int32(7)}),
+    ("dense", "unknown activation", {"activation": np.int32(8)}),
     ("dense", "unknown backend", {"backend": np.int32(-1)}),
     ("log_prob", "targets must have shape", {"targets": ints(1)}),
     ("log_prob", "the call needs", {"columns": np.int32(64)}),
@@ -107,6 +120,14 @@ BAD_CALLS = [
     ),
     ("attention", "lacks an axis", {"description": description((0,)), "results": [floats(3)]}),
     ("attention", "'mask' is missing", {"description": description((0, 3), 2)}),
+    ("network", "a row for each image", {"x": floats(3, 8)}),
+    ("network", "no array 1", network(read=1)),
+    ("network", "does not fit its arrays", network(size=2)),
+    ("network", "does not fit its arrays", network(residual=0)),
+    ("network", "does not fit its arrays", network(source=3)),
+    ("network", "positive sizes", network(stride=0)),
+    ("network", "the call needs", network(features=5)),
+    ("network", "factors and shifts must have shape", {"affine": floats(2, 3)}),
     ("gru", "x must be float32", {"x": ints(2, 3, 8)}),
     ("gru", "lengths must have shape", {"lengths": ints(1)}),
     ("gru", "h must have shape", {"h": floats(1, 4)}),

@@ -38,6 +38,9 @@ Machine Detect() {
   }
   // The AVX2 tile reads panels of any width.
   if (machine.panel_width != machine.kernels->panel_width) machine.kernels = &kAvx2Kernels;
+  // Only AMD's rate has been measured.
+  machine.fast_bfloat16 = machine.kernels == &kAvx512Kernels &&
+                          __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd");
 #endif
   return machine;
 }
@@ -58,9 +61,15 @@ double MeasurePeak() {
   const Scratch<int32_t> sums(kRows * kColumns);
   std::fill_n(codes.data(), kRows * kDepth, 3);
   std::fill_n(weights.data(), kDepth * kColumns, 5);
-  const Int8Tile tile{
-      codes.data(), weights.data(), machine.panel_width, kDepth * machine.panel_width, kRows,
-      kDepth,       kColumns,       sums.data()};
+  const Int8Tile tile{codes.data(),
+                      weights.data(),
+                      machine.panel_width,
+                      kDepth * machine.panel_width,
+                      kRows,
+                      kDepth,
+                      kColumns,
+                      sums.data(),
+                      {}};
   double best = 0;
   for (int round = 0; round < 200; ++round) {
     const auto start = std::chrono::steady_clock::now();

@@ -47,13 +47,22 @@ void MultiplyByDigits(void (*multiply)(const Int8Tile&), const Int8Tile& tile, i
 
 }  // namespace
 
+bool IsExactInOnePass(Engine engine, const Weights& weights) {
+  return ExactCodeBits(engine, weights) == 8;
+}
+
+Int8Tile TileOf(const uint8_t* codes, int64_t rows, const Weights& weights, int64_t first_column,
+                int64_t columns, int32_t* sums, Destination destination) {
+  const int8_t* const first = weights.panels +
+                              first_column / weights.panel_width * weights.panel_bytes +
+                              first_column % weights.panel_width * 4;
+  return {codes,   first, weights.panel_width, weights.panel_bytes, rows, RoundUp(weights.depth, 8),
+          columns, sums,  destination};
+}
+
 void MultiplyTile(Engine engine, const uint8_t* codes, int64_t rows, const Weights& weights,
-                  int64_t first_column, int64_t columns, int32_t* sums) {
-  const int8_t* const panel =
-      weights.panels + first_column / weights.panel_width * weights.panel_bytes;
-  const Int8Tile tile{
-      codes,   panel, weights.panel_width, weights.panel_bytes, rows, RoundUp(weights.depth, 8),
-      columns, sums};
+                  int64_t first_column, int64_t columns, int32_t* sums, Destination destination) {
+  const Int8Tile tile = TileOf(codes, rows, weights, first_column, columns, sums, destination);
   const auto multiply =
       engine == Engine::kOneDnn ? onednn::Multiply : ThisMachine().kernels->multiply_int8;
   const int bits = ExactCodeBits(engine, weights);

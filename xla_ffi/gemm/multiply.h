@@ -5,12 +5,20 @@
 
 #include "gemm/select.h"
 #include "gemm/weights.h"
+#include "kernels/kernels.h"
 
 namespace jaxint8 {
 
-// Fills the dense sums[rows][columns] for the weights' columns from `first_column`, which starts
-// a panel. Columns is a multiple of 16, and the codes' stride is the depth rounded up to 8.
+// Fills the dense sums[rows][columns] for the weights' columns from `first_column`, which start
+// a panel or stay within one. Both are multiples of 16, and the codes' stride is the depth rounded
+// up to 8.
 void MultiplyTile(Engine engine, const uint8_t* codes, int64_t rows, const Weights& weights,
-                  int64_t first_column, int64_t columns, int32_t* sums);
+                  int64_t first_column, int64_t columns, int32_t* sums,
+                  Destination destination = {});
+
+// The same tile, for a kernel that is called directly. That needs IsExactInOnePass.
+Int8Tile TileOf(const uint8_t* codes, int64_t rows, const Weights& weights, int64_t first_column,
+                int64_t columns, int32_t* sums, Destination destination);
+bool IsExactInOnePass(Engine engine, const Weights& weights);
 
 }  // namespace jaxint8

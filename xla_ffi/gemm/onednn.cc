@@ -47,8 +47,8 @@ bool IsExact(int64_t width, Shape shape, const WeightAt& weight, std::string& im
       for (int64_t m = 0; m < rows; ++m) exact[m * columns + n] += codes[m * depth + k] * value;
     }
   }
-  const Int8Tile tile{codes.data(), panels.data(), width,   panel_bytes,
-                      rows,         depth,         columns, sums.data()};
+  const Int8Tile tile{codes.data(), panels.data(), width,       panel_bytes, rows,
+                      depth,        columns,       sums.data(), {}};
   const Primitive primitive(tile);
   BoundPrimitive(primitive).Run(tile);
   implementation = primitive.implementation;

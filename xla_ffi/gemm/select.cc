@@ -77,6 +77,30 @@ Tiling ChooseTiling(Backend backend, ProductShape shape, int64_t column_step, in
           ChooseEngine(backend, {rows, shape.depth, std::min(columns, shape.columns)})};
 }
 
+Tiling ChooseWindowTiling(Backend backend, ProductShape shape, int64_t taps, int threads) {
+  constexpr int64_t kColumns = 64, kRows = 48, kMostPointers = 2048;
+  const Engine engine =
+      shape.depth
+          ? ChooseEngine(backend, {std::min(shape.rows, kMostTileRows), shape.depth, kColumns})
+          : Engine::kNative;
+  // The sums stay in L1, unless that would not hide oneDNN's cost for each call.
+  int64_t most = engine == Engine::kOneDnn || shape.columns <= kColumns / 2 ? kMostTileRows : kRows;
+  most =
+      std::min(most, shape.depth ? std::max<int64_t>(ThisMachine().l2_bytes / 3 / shape.depth, 12)
+                                 : std::max<int64_t>(kMostPointers / taps, 1));
+  // A few rows over the limit cost less than another pass over the weights.
+  int64_t blocks = std::max<int64_t>((shape.rows + most / 2) / most, 1);
+  if (blocks * CeilDiv(shape.columns, kColumns) % threads) blocks = RoundUp(blocks, threads);
+  const int64_t rows = CeilDiv(shape.rows, blocks);
+  return {blocks > 1 && rows > 6 ? RoundUp(rows, RowGroup(backend)) : rows, kColumns, engine};
+}
+
+Backend ForColdWeights(Backend backend) {
+  const Machine& machine = ThisMachine();
+  const bool tie = machine.onednn && machine.onednn->tile.density == machine.kernels->tile.density;
+  return backend == Backend::kAuto && tie ? Backend::kNative : backend;
+}
+
 int ChooseThreads(ProductShape shape, int available) {
   return AtMost(Microseconds(shape) / kWorthWaking, available);
 }
@@ -93,7 +117,9 @@ ChainSplit ChooseChainSplit(Backend backend, const std::vector<ProductShape>& pr
   const int threads = AtMost(work / kWorthWaking, available);
   const int64_t rows = products[0].rows;
   const bool by_rows = rows >= threads * kFewestOwnRows;
-  const int64_t blocks = RoundUp(CeilDiv(rows, kMostTileRows), by_rows ? threads : 1);
+  // With many blocks, smaller ones stay in L2 and leave less to wait for at the end.
+  const int64_t most = rows > 4 * threads * kFewestOwnRows ? kFewestOwnRows : kMostTileRows;
+  const int64_t blocks = RoundUp(CeilDiv(rows, most), by_rows ? threads : 1);
   return {threads, by_rows, std::min(rows, RoundUp(CeilDiv(rows, blocks), RowGroup(backend)))};
 }
 

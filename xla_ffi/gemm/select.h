@@ -22,6 +22,12 @@ struct Tiling {
 // Tile columns come out as a multiple of `column_step`.
 Tiling ChooseTiling(Backend backend, ProductShape shape, int64_t column_step, int threads);
 
+// For one image's pixels. The depth is in bytes, and 0 where channels are not mixed.
+Tiling ChooseWindowTiling(Backend backend, ProductShape shape, int64_t taps, int threads);
+
+// Inside a model the weights come from afar. Our tile fetches them ahead, and so wins a tie.
+Backend ForColdWeights(Backend backend);
+
 int ChooseThreads(ProductShape shape, int available);
 
 // `head` is queries by the depths of keys and values together by keys.

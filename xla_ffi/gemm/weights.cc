@@ -42,8 +42,10 @@ Weights ViewInt8Weights(const int8_t* data, int64_t bytes, WeightShape shape, in
   Weights weights;
   weights.depth = shape.depth;
   weights.columns = Columns(shape);
-  const int64_t columns = RoundUp(weights.columns, kColumnPadding);
-  const int64_t depth = RoundUp(shape.depth, panel_width);
+  const bool depthwise = panel_width == kDepthwisePanel;
+  const int64_t columns = RoundUp(weights.columns, depthwise ? 16 : kColumnPadding);
+  const int64_t depth = depthwise ? shape.depth : RoundUp(shape.depth, panel_width);
+  if (depthwise) panel_width = columns;
   const int64_t expected = kHeaderBytes + columns * (depth + 8);
   Require(bytes == expected, "the packed weights have ", bytes, " bytes instead of ", expected);
   weights.panels = data + kHeaderBytes;

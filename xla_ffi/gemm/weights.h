@@ -4,6 +4,8 @@
 // for each column. A panel is [depth / 4][width][4], which is oneDNN's own blocked layout, so
 // oneDNN and our tiles read the same bytes. Each eight steps of depth are stored in the order
 // 0 1 4 5 2 3 6 7. Two consecutive quads then hold matching halves of the same groups of four.
+//
+// Depthwise weights are one panel of [depth][columns], with the columns padded to 16.
 #pragma once
 
 #include <cstdint>
@@ -30,15 +32,18 @@ struct Weights {
   int32_t stamp = 0;  // 0 for weights that go with anything.
 };
 
-// Names the weights in a profile by their first scales, which survive the copies that a scan makes.
+// Names the weights in a profile by their first floats, which survive the copies that a scan makes.
 inline std::string_view ProfileKey(const Weights& weights) {
-  return {reinterpret_cast<const char*>(weights.scales), weights.scales ? 64u : 0u};
+  return {reinterpret_cast<const char*>(weights.floats ? weights.floats : weights.scales), 64};
 }
 
 // What the call expects: `units` outputs for each of `gates` gates.
 struct WeightShape {
   int64_t depth, units, gates;
 };
+
+// Stands for the width of a panel in the header of depthwise weights.
+constexpr int64_t kDepthwisePanel = 4;
 
 Weights ViewInt8Weights(const int8_t* data, int64_t bytes, WeightShape shape, int64_t panel_width);
 Weights ViewFloatWeights(const float* data, int64_t count, WeightShape shape);

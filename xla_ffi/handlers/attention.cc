@@ -1,7 +1,7 @@
-// The description is the scale, cap and fill as bits, whether the fill adds, and the axes of the
-// queries, keys, values and result. Then comes each term: its kind, a bias's factor or a
-// comparison's relations, and the axes of its operands. jaxint8/_fusion/attention_call.py writes
-// it.
+// The description is the scale, cap and fill as bits, whether the fill adds, `rounded_from`, and
+// the axes of the queries, keys, values and result. Then comes each term: its kind, a bias's factor
+// or a comparison's relations, and the axes of its operands. jaxint8/_fusion/attention_call.py
+// writes it.
 #include "operators/attention.h"
 
 #include "base/profile.h"
@@ -56,6 +56,7 @@ void HandleAttention(Call& call, ffi::Span<const int32_t> numbers) {
   Numbers description(numbers);
   Attention a;
   a.scoring = {description.Float(), description.Float(), description.Float(), !!description.Int()};
+  a.rounded_from = description.Int();
   Reader reader(description, a.sizes);
   a.queries = reader.Read<const float>(call.Next("queries"), Type::F32, {kKeyAxis, kValueAxis});
   a.keys = reader.Read<const float>(call.Next("keys"), Type::F32, {kQueryAxis, kValueAxis});

@@ -76,7 +76,7 @@ Rows Call::InputRows() {
   return rows;
 }
 
-Weights Call::PackedWeights(WeightShape shape) {
+Weights Call::PackedWeights(WeightShape shape, bool depthwise) {
   const ffi::AnyBuffer packed = Next("weights");
   if (packed.element_type() == Type::F32) {
     return ViewFloatWeights(static_cast<const float*>(packed.untyped_data()),
@@ -84,21 +84,21 @@ Weights Call::PackedWeights(WeightShape shape) {
   }
   Require(packed.element_type() == Type::S8, "the weights must be int8 or float32");
   return ViewInt8Weights(static_cast<const int8_t*>(packed.untyped_data()), packed.element_count(),
-                         shape, ThisMachine().panel_width);
+                         shape, depthwise ? kDepthwisePanel : ThisMachine().panel_width);
 }
 
-Product Call::ProductOperands(WeightShape shape) {
-  Product product{PackedWeights(shape)};
+Product Call::ProductOperands(WeightShape shape, int64_t channels, bool depthwise) {
+  Product product{PackedWeights(shape, depthwise)};
   product.bias = Floats("the bias", {shape.gates * shape.units}, true);
   product.range = Floats("the input range", {2}, true);
-  product.smoothing = Floats("the smoothing", {2, shape.depth}, true);
+  product.smoothing = Floats("the smoothing", {2, channels}, true);
   const int32_t stamp = kStamped | (product.bias ? kWithBias : 0) |
                         (product.range ? kWithRange : 0) | (product.smoothing ? kWithSmoothing : 0);
   Require(!product.weights.stamp || product.weights.stamp == stamp,
           "the weights were made for other arrays than those beside them, as when a checkpoint is "
           "restored into another quantization's variables. Use jaxint8.save and jaxint8.load, or "
           "restore without a template.");
-  if (profile_key_.empty()) profile_key_ = ProfileKey(product.weights);
+  if (profile_key_.empty() && !product.weights.floats) profile_key_ = ProfileKey(product.weights);
   return product;
 }
 

@@ -37,9 +37,10 @@ class Call final : public Pool {
   const int32_t* Ints(const char* name, Dimensions shape, bool optional = false);
   // x, then scales and zero points for an x that is already quantized.
   Rows InputRows();
-  Weights PackedWeights(WeightShape shape);
+  Weights PackedWeights(WeightShape shape, bool depthwise = false);
   // Weights, bias, range and smoothing.
-  Product ProductOperands(WeightShape shape);
+  Product ProductOperands(WeightShape shape) { return ProductOperands(shape, shape.depth, false); }
+  Product ProductOperands(WeightShape shape, int64_t channels, bool depthwise);
 
   ffi::AnyBuffer Result(size_t result) const;
   int64_t ResultSize(size_t result, size_t axis) const;

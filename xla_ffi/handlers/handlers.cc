@@ -26,8 +26,8 @@ void HandleMatmul(Call& call) {
 
 void HandleDense(Call& call, int32_t activation_code) {
   const Activation activation{activation_code};
-  Require(activation >= Activation::kNone && activation <= Activation::kExactGelu,
-          "unknown activation ", activation_code);
+  Require(activation >= Activation::kNone && activation <= Activation::kLast, "unknown activation ",
+          activation_code);
   const Rows rows = call.InputRows();
   const int64_t columns = call.ResultSize(0, 1);
   const Product product = DenseProduct(call, rows, columns);

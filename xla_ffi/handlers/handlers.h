@@ -12,5 +12,6 @@ XLA_FFI_Error* JaxInt8Lstm(XLA_FFI_CallFrame*);
 XLA_FFI_Error* JaxInt8Gru(XLA_FFI_CallFrame*);
 XLA_FFI_Error* JaxInt8Chain(XLA_FFI_CallFrame*);
 XLA_FFI_Error* JaxInt8Attention(XLA_FFI_CallFrame*);
+XLA_FFI_Error* JaxInt8Network(XLA_FFI_CallFrame*);
 XLA_FFI_Error* JaxInt8Threads(XLA_FFI_CallFrame*);
 }

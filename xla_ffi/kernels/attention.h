@@ -25,19 +25,22 @@ inline void Transpose(Strided<const float> from, Strided<float> to, int64_t rows
 }
 
 // c[r] = factors * c[r] + the sum over i of a[r][i] * b[i]. Rows of b and c are strips.
-template <int kRows, int kVectors>
-[[gnu::noinline]] void StripBlock(Strided<const float> a, const float* b, int64_t steps,
-                                  const float* factors, float* c) {
+template <int kRows, int kVectors, bool kPairs>
+[[gnu::noinline]] void StripBlock(const float* a, int64_t row_stride, int64_t step_stride,
+                                  const float* b, int64_t steps, const float* factors, float* c) {
   Floats sums[kRows][kVectors] = {};
-  for (int64_t i = 0; i < steps; ++i, a.data += a.column_stride, b += kStrip) {
+  for (int64_t i = 0; i < steps; ++i, a += step_stride, b += kStrip) {
     Floats strip[kVectors];
 #pragma GCC unroll 4
     for (int v = 0; v < kVectors; ++v) strip[v] = Load(b + v * kLanes);
 #pragma GCC unroll 8
     for (int r = 0; r < kRows; ++r) {
-      const Floats x = Splat(a.data[r * a.row_stride]);
+      const Floats x = Splat(a[r * row_stride]);
 #pragma GCC unroll 4
-      for (int v = 0; v < kVectors; ++v) sums[r][v] = MulAdd(x, strip[v], sums[r][v]);
+      for (int v = 0; v < kVectors; ++v) {
+        sums[r][v] =
+            kPairs ? MulAddPairs(x, strip[v], sums[r][v]) : MulAdd(x, strip[v], sums[r][v]);
+      }
     }
   }
 #pragma GCC unroll 8
@@ -73,6 +76,25 @@ struct Strip {
     own.data += first * own.row_stride;
     Transpose(own, {queries, kStrip, 1}, count, job.depth);
     for (float* at = queries; at < out; at += kLanes) Store(at, Load(at) * job.scoring.scale);
+    if (job.in_pairs) {
+      const int64_t half = job.depth / 2 * kStrip;
+      PairRows({{}, {}, {queries, 0, false}, {queries + half, 0, false}, 1, half, queries, 0});
+    }
+  }
+
+  // Fetches a few more of the upcoming rows, and multiplies one block meanwhile.
+  template <int kRows, int kVectors>
+  [[gnu::always_inline]] void Multiply(Strided<const float> a, const float* b, int64_t steps,
+                                       const float* factors, float* c) const {
+    Upcoming* next = job.upcoming;
+    while (next < job.upcoming + kUpcomingCount - 1 && !next->rows) ++next;
+    for (int64_t left = Least(next->rows, 8); left > 0;
+         --left, --next->rows, next->data += next->stride) {
+      for (int64_t n = 0; n < next->columns; n += 16) __builtin_prefetch(next->data + n, 0, 2);
+    }
+    const auto block =
+        job.in_pairs ? StripBlock<kRows, kVectors, kHasPairs> : StripBlock<kRows, kVectors, false>;
+    block(a.data, a.row_stride, a.column_stride, b, steps, factors, c);
   }
 
   template <int kVectors>
@@ -113,8 +135,9 @@ struct Strip {
   void Score(int64_t first_key, int64_t keys, float* scores) const {
     ForEachRowGroup<6>(keys, [&](auto height, int64_t key) {
       const float* const row = job.keys.data + (first_key + key) * job.keys.row_stride;
-      StripBlock<decltype(height)::value, kVectors>({row, job.keys.row_stride, 1}, queries,
-                                                    job.depth, nullptr, scores + key * kStrip);
+      Multiply<decltype(height)::value, kVectors>({row, job.keys.row_stride, 1}, queries,
+                                                  job.depth >> job.in_pairs, nullptr,
+                                                  scores + key * kStrip);
     });
     for (int64_t key = 0; job.scoring.cap != 0 && key < keys; ++key) {
       for (int lane = 0; lane < kVectors * kLanes; lane += kLanes) {
@@ -175,15 +198,26 @@ struct Strip {
     while (job.skips && begin < end && !Seeing(begin)) ++begin;
     while (job.skips && begin < end && !Seeing(end - 1)) --end;
     if (begin == end) return;
+    if (job.in_pairs) begin -= begin % 2;
     float* const scores = job.scratch;
     alignas(64) float factors[kStrip];
-    Score<kVectors>(begin, end - begin, scores);
-    Weigh<kVectors>(end - begin, scores, factors);
+    int64_t steps = end - begin;
+    Score<kVectors>(begin, steps, scores);
+    Weigh<kVectors>(steps, scores, factors);
+    if (kHasPairs && job.in_pairs) {
+      for (int64_t key = 0; key < steps; key += 2) {
+        for (int lane = 0; lane < kVectors * kLanes; lane += kLanes) {
+          const float* const at = scores + key * kStrip + lane;
+          const Floats second = key + 1 < steps ? Load(at + kStrip) : Floats{};
+          Store(scores + key / 2 * kStrip + lane, Pair(Load(at), second));
+        }
+      }
+      begin /= 2, steps = (steps + 1) / 2;
+    }
     const float* const values = job.values.data + begin * job.values.row_stride;
     ForEachRowGroup<6>(job.value_depth, [&](auto height, int64_t row) {
-      StripBlock<decltype(height)::value, kVectors>({values + row, 1, job.values.row_stride},
-                                                    scores, end - begin, factors,
-                                                    out + row * kStrip);
+      Multiply<decltype(height)::value, kVectors>({values + row, 1, job.values.row_stride}, scores,
+                                                  steps, factors, out + row * kStrip);
     });
   }
 

@@ -48,18 +48,45 @@ inline void StoreCodes(uint8_t* to, Ints codes, int64_t /*wanted*/) {
                    _mm256_castsi256_si128(spread) | _mm256_extracti128_si256(spread, 1));
 }
 
+inline Ints WidenCodes(const void* from) {
+  return (Ints)_mm256_cvtepu8_epi32(_mm_loadu_si64(from));
+}
+inline Ints WidenWeights(const void* from) {
+  return (Ints)_mm256_cvtepi8_epi32(_mm_loadu_si64(from));
+}
+inline Ints MulAddWidened(Ints codes, Ints weights, Ints sums) {
+  return sums + (Ints)_mm256_madd_epi16((__m256i)codes, (__m256i)weights);
+}
+
+constexpr bool kHasPairs = false;
+inline Floats Pair(Floats, Floats) { __builtin_unreachable(); }
+inline Floats MulAddPairs(Floats, Floats, Floats) { __builtin_unreachable(); }
+
+// Four vectors as bytes, one after another, saturated once the zero point is added.
+inline Ints PackCodes(const Ints (&x)[4], int32_t zero_point, bool in_depth_order) {
+  const auto half = [&](Ints a, Ints b) {
+    return _mm256_adds_epi16(_mm256_packs_epi32((__m256i)a, (__m256i)b),
+                             _mm256_set1_epi16(zero_point));
+  };
+  const __m256i bytes =
+      _mm256_permutevar8x32_epi32(_mm256_packus_epi16(half(x[0], x[1]), half(x[2], x[3])),
+                                  (__m256i)Ints{0, 4, 1, 5, 2, 6, 3, 7});
+  const __m128i order = _mm_setr_epi32(0x05040100, 0x07060302, 0x0d0c0908, 0x0f0e0b0a);
+  return (Ints)(in_depth_order ? _mm256_shuffle_epi8(bytes, _mm256_set_m128i(order, order))
+                               : bytes);
+}
+
 #include "kernels/x86.h"
 // The shared kernels come last: they are written over everything above.
 #include "kernels/vector_kernels.h"
 
 // Eight steps of depth cost five instructions, not six: the two vpmaddubsw results hold halves of
 // the same groups of four weights, and headroom lets them be added before they are widened.
-template <int kRows, int kVectors, int kPanelWidth>
-[[gnu::noinline]] void Int8Block(const Int8Tile& tile, int64_t row, int64_t column,
-                                 const int8_t* upcoming) {
+template <int kRows, int kVectors, int kPanelWidth, bool kInPlace>
+[[gnu::noinline]] void Int8Block(const Int8Tile& tile, const Windows& windows, int64_t row,
+                                 int64_t column, const int8_t* upcoming) {
   constexpr int64_t kQuadBytes = 4 * kPanelWidth;
-  const int64_t depth = tile.depth;
-  const uint8_t* const codes = tile.codes + row * depth;
+  const int64_t depth = windows.channels, taps = kInPlace ? windows.taps : 1;
   const int8_t* weights[kVectors];
   for (int v = 0; v < kVectors; ++v) {
     const int64_t at = column + v * kLanes;
@@ -67,28 +94,38 @@ template <int kRows, int kVectors, int kPanelWidth>
   }
   const __m256i ones = _mm256_set1_epi16(1);
   Ints sums[kRows][kVectors] = {};
-  for (int64_t k = 0; k < depth; k += 8) {
-    if constexpr (kRows > 1) __builtin_prefetch(upcoming + 8 * k, 0, 2);
-    __m256i first[kVectors], second[kVectors];
+  Fetch(tile.destination, row, kRows, column, kVectors * kLanes);
+  int64_t tap = 0;
+  do {
+    const uint8_t* codes[kRows];
 #pragma GCC unroll 4
-    for (int v = 0; v < kVectors; ++v) {
-      const int8_t* const quads = weights[v] + k * kPanelWidth;
-      first[v] = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(quads));
-      second[v] = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(quads + kQuadBytes));
-    }
-#pragma GCC unroll 4
-    for (int r = 0; r < kRows; ++r) {
-      const __m256i a = _mm256_set1_epi32(LoadFourCodes(codes + r * depth + k));
-      const __m256i b = _mm256_set1_epi32(LoadFourCodes(codes + r * depth + k + 4));
+    for (int r = 0; r < kRows; ++r) codes[r] = CodesAt<kInPlace>(tile, windows, tap, row + r);
+    int64_t k = 0;
+    do {
+      if constexpr (kRows > 1) __builtin_prefetch(upcoming + 8 * k, 0, 2);
+      __m256i first[kVectors], second[kVectors];
 #pragma GCC unroll 4
       for (int v = 0; v < kVectors; ++v) {
-        const __m256i quads =
-            _mm256_add_epi16(_mm256_maddubs_epi16(a, first[v]), _mm256_maddubs_epi16(b, second[v]));
-        sums[r][v] += (Ints)_mm256_madd_epi16(quads, ones);
-        asm volatile("" : "+x"(sums[r][v]));  // Stops a reordering that spills registers.
+        const int8_t* const quads = weights[v] + k * kPanelWidth;
+        first[v] = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(quads));
+        second[v] = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(quads + kQuadBytes));
       }
-    }
-  }
+#pragma GCC unroll 4
+      for (int r = 0; r < kRows; ++r) {
+        const __m256i a = _mm256_set1_epi32(LoadFourCodes(codes[r] + k));
+        const __m256i b = _mm256_set1_epi32(LoadFourCodes(codes[r] + k + 4));
+#pragma GCC unroll 4
+        for (int v = 0; v < kVectors; ++v) {
+          const __m256i quads = _mm256_add_epi16(_mm256_maddubs_epi16(a, first[v]),
+                                                 _mm256_maddubs_epi16(b, second[v]));
+          sums[r][v] += (Ints)_mm256_madd_epi16(quads, ones);
+          asm volatile("" : "+x"(sums[r][v]));  // Stops a reordering that spills registers.
+        }
+      }
+    } while ((k += 8) < depth);
+    for (int v = 0; v < kVectors; ++v) weights[v] += depth * kPanelWidth;
+    if constexpr (kRows > 1) upcoming += 8 * depth;
+  } while (++tap < taps);
   float* const out = reinterpret_cast<float*>(tile.sums + row * tile.columns + column);
   const int64_t stride = tile.columns;
 #pragma GCC unroll 4
@@ -99,12 +136,12 @@ template <int kRows, int kVectors, int kPanelWidth>
 }
 
 // A strip of 16 columns stays in L1 while all the rows pass over it.
-template <int kPanelWidth>
-void MultiplyPanels(const Int8Tile& tile) {
+template <int kPanelWidth, bool kInPlace>
+void MultiplyPanels(const Int8Tile& tile, const Windows& windows) {
   int64_t column = 0;
   if (tile.rows == 1) {
     for (; column + 32 <= tile.columns; column += 32) {
-      Int8Block<1, 4, kPanelWidth>(tile, 0, column, nullptr);
+      Int8Block<1, 4, kPanelWidth, kInPlace>(tile, windows, 0, column, nullptr);
     }
   }
   for (; column < tile.columns; column += 16) {
@@ -114,21 +151,24 @@ void MultiplyPanels(const Int8Tile& tile) {
     int64_t group = 0;
     ForEachRowGroup<3>(tile.rows, [&](auto height, int64_t row) {
       const int8_t* const upcoming = group < 2 ? next + group++ * 8 * tile.depth : strip;
-      Int8Block<decltype(height)::value, 2, kPanelWidth>(tile, row, column, upcoming);
+      Int8Block<decltype(height)::value, 2, kPanelWidth, kInPlace>(tile, windows, row, column,
+                                                                   upcoming);
     });
   }
 }
 
-void MultiplyInt8(const Int8Tile& tile) {
-  if (tile.panel_width == 8) return MultiplyPanels<8>(tile);
-  if (tile.panel_width == 16) return MultiplyPanels<16>(tile);
-  MultiplyPanels<64>(tile);
+template <bool kInPlace>
+void MultiplyInt8(const Int8Tile& tile, const Windows& windows) {
+  if (tile.panel_width == 8) return MultiplyPanels<8, kInPlace>(tile, windows);
+  if (tile.panel_width == 16) return MultiplyPanels<16, kInPlace>(tile, windows);
+  MultiplyPanels<64, kInPlace>(tile, windows);
 }
+
+#include "kernels/table.h"
 
 }  // namespace
 
-const Kernels kAvx2Kernels =
-    MakeKernels("avx2", /*panel_width=*/8, /*needs_headroom=*/true, TileTraits{64.0 / 5, 6},
-                Costs{110e3, 0.5, 24}, MultiplyInt8);
+const Kernels kAvx2Kernels = MakeKernels("avx2", /*panel_width=*/8, /*needs_headroom=*/true,
+                                         TileTraits{64.0 / 5, 6}, Costs{110e3, 0.5, 24});
 
 }  // namespace jaxint8

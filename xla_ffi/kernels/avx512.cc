@@ -46,39 +46,83 @@ inline void StoreCodes(uint8_t* to, Ints codes, int64_t wanted) {
   wanted > 8 ? _mm_storeu_si128(at, bytes) : _mm_storel_epi64(at, bytes);
 }
 
+inline Ints WidenCodes(const void* from) {
+  return (Ints)_mm512_cvtepu8_epi32(_mm_loadu_si128(static_cast<const __m128i*>(from)));
+}
+inline Ints WidenWeights(const void* from) {
+  return (Ints)_mm512_cvtepi8_epi32(_mm_loadu_si128(static_cast<const __m128i*>(from)));
+}
+inline Ints MulAddWidened(Ints codes, Ints weights, Ints sums) {
+  asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(codes), "v"(weights));
+  return sums;
+}
+
+// As assembly, so that this file still builds for CPUs without bfloat16, which never run it.
+constexpr bool kHasPairs = true;
+inline Floats Pair(Floats a, Floats b) {
+  __m512i halves;
+  asm("vcvtne2ps2bf16 %2, %1, %0" : "=v"(halves) : "v"(b), "v"(a));
+  const Ints lanes{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return (Floats)_mm512_permutexvar_epi16((__m512i)(lanes * 0x10001 + 0x100000), halves);
+}
+inline Floats MulAddPairs(Floats a, Floats b, Floats sums) {
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+  return sums;
+}
+
+// Four vectors as bytes, one after another, saturated once the zero point is added.
+inline Ints PackCodes(const Ints (&x)[4], int32_t zero_point, bool in_depth_order) {
+  const auto half = [&](Ints a, Ints b) {
+    return _mm512_adds_epi16(_mm512_packs_epi32((__m512i)a, (__m512i)b),
+                             _mm512_set1_epi16(zero_point));
+  };
+  const __m512i bytes =
+      _mm512_permutexvar_epi32((__m512i)Ints{0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15},
+                               _mm512_packus_epi16(half(x[0], x[1]), half(x[2], x[3])));
+  const __m512i order = _mm512_set4_epi32(0x0f0e0b0a, 0x0d0c0908, 0x07060302, 0x05040100);
+  return (Ints)(in_depth_order ? _mm512_shuffle_epi8(bytes, order) : bytes);
+}
+
 #include "kernels/x86.h"
 // The shared kernels come last: they are written over everything above.
 #include "kernels/vector_kernels.h"
 
 constexpr int64_t kPanelWidth = 64;
 
-template <int kRows, int kVectors>
-[[gnu::noinline]] void Int8Block(const Int8Tile& tile, int64_t row, int64_t column,
-                                 const int8_t* upcoming) {
+template <int kRows, int kVectors, bool kInPlace>
+[[gnu::noinline]] void Int8Block(const Int8Tile& tile, const Windows& windows, int64_t row,
+                                 int64_t column, const int8_t* upcoming) {
   // One row has too few accumulators to cover vpdpbusd's latency, so it keeps two sets.
   constexpr int kSets = kRows == 1 ? 2 : 1;
-  const int64_t depth = tile.depth;
-  const uint8_t* const codes = tile.codes + row * depth;
+  const int64_t depth = windows.channels, taps = kInPlace ? windows.taps : 1;
   const int8_t* weights = tile.weights + column / kPanelWidth * tile.panel_bytes;
   Ints sums[kSets][kRows][kVectors] = {};
-  for (int64_t k = 0; k < depth; k += 4 * kSets) {
-    if constexpr (kRows > 1) __builtin_prefetch(upcoming + 16 * k, 0, 2);
-#pragma GCC unroll 2
-    for (int set = 0; set < kSets; ++set, weights += 4 * kPanelWidth) {
-      __m512i quads[kVectors];
-#pragma GCC unroll 4
-      for (int v = 0; v < kVectors; ++v) quads[v] = _mm512_loadu_si512(weights + v * 64);
+  Fetch(tile.destination, row, kRows, column, kVectors * kLanes);
+  int64_t tap = 0;
+  do {
+    const uint8_t* codes[kRows];
 #pragma GCC unroll 8
-      for (int r = 0; r < kRows; ++r) {
-        const __m512i a = _mm512_set1_epi32(LoadFourCodes(codes + r * depth + k + 4 * set));
+    for (int r = 0; r < kRows; ++r) codes[r] = CodesAt<kInPlace>(tile, windows, tap, row + r);
+    int64_t k = 0;
+    do {
+      if constexpr (kRows > 1) __builtin_prefetch(upcoming += 64, 0, 2);
+#pragma GCC unroll 2
+      for (int set = 0; set < kSets; ++set, weights += 4 * kPanelWidth) {
+        __m512i quads[kVectors];
 #pragma GCC unroll 4
-        for (int v = 0; v < kVectors; ++v) {
-          // With the intrinsic, GCC copies every accumulator in every iteration.
-          asm("vpdpbusd %2, %1, %0" : "+v"(sums[set][r][v]) : "v"(a), "v"(quads[v]));
+        for (int v = 0; v < kVectors; ++v) quads[v] = _mm512_loadu_si512(weights + v * 64);
+#pragma GCC unroll 8
+        for (int r = 0; r < kRows; ++r) {
+          const __m512i a = _mm512_set1_epi32(LoadFourCodes(codes[r] + k + 4 * set));
+#pragma GCC unroll 4
+          for (int v = 0; v < kVectors; ++v) {
+            // With the intrinsic, GCC copies every accumulator in every iteration.
+            asm("vpdpbusd %2, %1, %0" : "+v"(sums[set][r][v]) : "v"(a), "v"(quads[v]));
+          }
         }
       }
-    }
-  }
+    } while ((k += 4 * kSets) < depth);
+  } while (++tap < taps);
   int32_t* const out = tile.sums + row * tile.columns + column;
   const int64_t stride = tile.columns;
 #pragma GCC unroll 8
@@ -91,23 +135,26 @@ template <int kRows, int kVectors>
   }
 }
 
-void MultiplyInt8(const Int8Tile& tile) {
+template <bool kInPlace>
+void MultiplyInt8(const Int8Tile& tile, const Windows& windows) {
   for (int64_t column = 0; column < tile.columns; column += kPanelWidth) {
     WithConstant<4>(Least(tile.columns - column, kPanelWidth) / kLanes, [&](auto vectors) {
       // Four groups of rows each fetch a quarter of the next panel into L2 as they work.
       const int8_t* const next = tile.weights + (column / kPanelWidth + 1) * tile.panel_bytes;
       int64_t group = 0;
       ForEachRowGroup<6>(tile.rows, [&](auto height, int64_t row) {
-        Int8Block<decltype(height)::value, decltype(vectors)::value>(
-            tile, row, column, next + group++ % 4 * (tile.panel_bytes / 4));
+        Int8Block<decltype(height)::value, decltype(vectors)::value, kInPlace>(
+            tile, windows, row, column, next + group++ % 4 * (tile.panel_bytes / 4));
       });
     });
   }
 }
 
+#include "kernels/table.h"
+
 }  // namespace
 
 const Kernels kAvx512Kernels = MakeKernels("avx512_vnni", kPanelWidth, /*needs_headroom=*/false,
-                                           TileTraits{64, 6}, Costs{400e3, 2.0, 64}, MultiplyInt8);
+                                           TileTraits{64, 6}, Costs{400e3, 2.0, 64});
 
 }  // namespace jaxint8

@@ -8,12 +8,14 @@ template <Activation kActivation, typename V>
   if constexpr (kActivation == Activation::kSigmoid) return Sigmoid(x);
   if constexpr (kActivation == Activation::kSilu) return x * Sigmoid(x);
   if constexpr (kActivation == Activation::kExactGelu) return ExactGelu(x);
+  if constexpr (kActivation == Activation::kHardSwish)
+    return x * Clamp(MulAdd(x, Splat(1.0f / 6), Splat(0.5f)), 0.0f, 1.0f);
   return x;
 }
 
 template <typename Body>
 inline void WithActivation(Activation activation, const Body& body) {
-  WithConstant<static_cast<int>(Activation::kExactGelu) + 1>(
+  WithConstant<static_cast<int>(Activation::kLast) + 1>(
       static_cast<int>(activation) + 1, [&](auto number) { body(Constant<number.value - 1>{}); });
 }
 

@@ -15,7 +15,17 @@ constexpr int64_t kFloatPanel = 64;
 // Quantized rows may be read this many bytes past their end.
 constexpr int64_t kRowSlack = 64;
 
-enum class Activation : int32_t { kNone, kRelu, kGelu, kTanh, kSigmoid, kSilu, kExactGelu };
+enum class Activation : int32_t {
+  kNone,
+  kRelu,
+  kGelu,
+  kTanh,
+  kSigmoid,
+  kSilu,
+  kExactGelu,
+  kHardSwish,
+  kLast = kHardSwish
+};
 
 // value = scale * (code - zero_point). The scale is NaN if the row held a NaN or an infinity.
 struct RowScale {
@@ -35,6 +45,13 @@ struct QuantizeJob {
   RowScale* scales;
 };
 
+// Floats, laid out as a tile is, that its epilogue will touch. They are fetched as the tile is
+// multiplied. Either may be null.
+struct Destination {
+  const float *out, *residual;
+  int64_t stride;
+};
+
 // sums[rows][columns] = codes[rows][depth] x weights. Both are dense. Depth is a multiple of 8
 // and columns of 16.
 struct Int8Tile {
@@ -44,9 +61,63 @@ struct Int8Tile {
   int64_t panel_bytes;
   int64_t rows, depth, columns;
   int32_t* sums;
+  Destination destination;
 };
 
-// The same in float. Columns is a multiple of kFloatPanel.
+// Where the rows of a tile lie, when each is a window of pixels that is read in place.
+struct Windows {
+  const char* const* pixels;  // [tap][stride]
+  int64_t taps, stride;
+  int64_t offset;  // In bytes, of the first channel.
+  int64_t channels;
+};
+
+enum class Reduction { kCodesTimesWeights, kFloatsTimesWeights, kMaximum, kSum };
+
+// out[row][channel] = each channel of a window, reduced alone. Codes give int32.
+struct WindowJob {
+  Reduction reduction;
+  Windows windows;
+  int64_t rows;
+  const void* weights;  // [tap][weight_stride], int8 or float.
+  int64_t weight_stride;
+  void* out;  // Rows are padded to a multiple of 16.
+  int64_t out_stride;
+};
+
+// Of some values and zero. `fault` becomes NaN if a value is not finite.
+struct Extent {
+  float low, high, fault;
+};
+
+// The codes that the next convolution reads, which are y * factors on `scale`.
+struct CodeOutput {
+  uint8_t* codes;        // Null to measure only.
+  const float* factors;  // Or null.
+  RowScale scale;
+  bool in_depth_order;  // That of QuantizeJob. Otherwise the channels keep theirs.
+  Extent* extent;       // Widened by y * factors. Null for no output.
+};
+
+// y = clamp(activation(((dequantized sums + bias) * factors + shifts) * gates + residual)).
+// Every pointer but `sums` may be null, and `out` may be `residual`.
+struct PixelJob {
+  const void* sums;  // int32, or float without `column_sums`.
+  int64_t sums_stride, rows, columns;
+  RowScale input;
+  const float* column_scales;
+  const int32_t* column_sums;
+  const float *bias, *factors, *shifts, *gates;
+  const float* residual;
+  bool residual_last;  // Added after the clamp instead.
+  Activation activation;
+  float low, high;
+  float* out;
+  CodeOutput next;
+  int64_t stride;  // Of the residual, the floats and the codes.
+};
+
+// An Int8Tile in float.
 struct FloatTile {
   const float* inputs;
   const float* weights;
@@ -82,7 +153,7 @@ struct GateJob {
   int64_t state_stride;
 };
 
-// jaxint8/_fusion/chain_program.py numbers these too. The first six take two operands.
+// jaxint8/_fusion/chain_steps.py numbers these too. The first six take two operands.
 enum class RowOperation : int32_t {
   kAdd,
   kSubtract,
@@ -137,6 +208,13 @@ struct Scoring {
   bool fill_adds;  // Whether `fill` is added to a masked score, or takes its place.
 };
 
+// Rows that will soon be needed, and are fetched a few at a time.
+struct Upcoming {
+  const float* data;
+  int64_t stride, rows, columns;
+};
+constexpr int kUpcomingCount = 4;
+
 // out = softmax(scores) x values, for at most kQueryBlock queries.
 struct AttentionJob {
   Strided<const float> queries, keys, values;  // Keys and values have a column stride of 1.
@@ -148,6 +226,9 @@ struct AttentionJob {
   const uint64_t* allowed;  // For each key, the queries that may see it. Null means all.
   bool skips;               // Leave out keys that none of a few queries may see.
   float* scratch;           // (depth + value_depth + kKeyBlock + 2) * kQueryBlock, aligned.
+  // Keys hold pairs of columns j and j + depth / 2, and values pairs of neighbouring rows.
+  bool in_pairs;
+  Upcoming* upcoming;  // kUpcomingCount of them, which are used up.
 };
 
 // What an engine's INT8 tile can do, and what it costs on one core.
@@ -173,8 +254,11 @@ struct Kernels {
   TileTraits tile;
   Costs costs;
 
+  RowScale (*scale_of_range)(float low, float high);
   void (*quantize)(const QuantizeJob&);
   void (*multiply_int8)(const Int8Tile&);
+  // Reads `windows` in place of the tile's codes. Their channels are a multiple of 8.
+  void (*multiply_windows)(const Int8Tile&, const Windows& windows);
   void (*multiply_float)(const FloatTile&);
   void (*finish)(const FinishJob&);
   void (*lstm_gates)(const GateJob&);
@@ -187,6 +271,12 @@ struct Kernels {
   float (*attend)(const AttentionJob&);
   // The largest absolute value, or NaN if any value is not finite.
   float (*magnitude)(Strided<const float>, int64_t rows, int64_t columns);
+  // Rounds a and b to bfloat16, and stores each pair as one float. See Machine::fast_bfloat16.
+  void (*pair)(const RowJob&);
+  void (*reduce_windows)(const WindowJob&);
+  void (*finish_pixels)(const PixelJob&);
+  // Puts codes into depth order. It may go on for up to kRowSlack bytes more.
+  void (*order_depth)(uint8_t* codes, int64_t count);
 };
 
 extern const Kernels kAvx2Kernels;

@@ -10,6 +10,20 @@ inline RowScale ScaleOfRange(float low, float high) {
   return {scale, zero_point < 255.0f ? static_cast<int32_t>(zero_point) : 255};
 }
 
+// Not zero in a lane where a value is not finite.
+[[gnu::always_inline]] inline Ints Faults(const Several& x) {
+  const Floats zero{};
+  return (Ints)MulAdd(x[0], zero, MulAdd(x[1], zero, MulAdd(x[2], zero, MulAdd(x[3], zero, zero))));
+}
+
+// The bytes of one vector, from values in steps of their scale.
+[[gnu::always_inline]] inline Floats CodesOf(Several steps, int32_t zero_point,
+                                             bool in_depth_order) {
+  steps = Min(steps, 512.0f);  // A number too large for int32 would become the smallest one.
+  return (Floats)PackCodes({Round(steps[0]), Round(steps[1]), Round(steps[2]), Round(steps[3])},
+                           zero_point, in_depth_order);
+}
+
 template <bool kSmooth>
 [[gnu::flatten]] void QuantizeRows(const QuantizeJob& job) {
   const int64_t depth = job.depth;
@@ -51,7 +65,14 @@ template <bool kSmooth>
     const Ints zero_point = Splat(scale.zero_point);
     uint8_t* const codes = job.codes + i * job.stride;
     Ints non_finite{};
-    ForEachVector(depth, [&](int64_t k, const auto& load) {
+    int64_t done = 0;
+    for (; done + kSeveralLanes <= depth; done += kSeveralLanes) {
+      const Several x = read(row, done, [](const float* at) { return LoadSeveral(at); });
+      non_finite |= Faults(x);
+      Store(reinterpret_cast<float*>(codes + done), CodesOf(x * inverse, scale.zero_point, true));
+    }
+    ForEachVector(depth - done, [&](int64_t rest, const auto& load) {
+      const int64_t k = done + rest;
       const Floats x = read(row, k, load);
       non_finite |= (Ints)(x - x);
       StoreCodes(codes + k, Round(Min(Max(x * inverse, lowest), highest)) + zero_point, depth - k);

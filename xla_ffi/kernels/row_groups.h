@@ -32,3 +32,26 @@ inline int32_t LoadFourCodes(const uint8_t* from) {
   __builtin_memcpy(&codes, from, sizeof codes);
   return codes;
 }
+
+// The codes of one tap of a row. A dense row is a single tap.
+template <bool kInPlace>
+inline const uint8_t* CodesAt(const Int8Tile& tile, const Windows& windows, int64_t tap,
+                              int64_t row) {
+  if constexpr (!kInPlace) return tile.codes + row * tile.depth;
+  return reinterpret_cast<const uint8_t*>(windows.pixels[tap * windows.stride + row]) +
+         windows.offset;
+}
+
+// Always inlined, or the compiler drops it as having no effect.
+[[gnu::always_inline]] inline void Fetch(const Destination& destination, int64_t row, int rows,
+                                         int64_t column, int columns) {
+  const auto fetch = [&](const float* data) __attribute__((always_inline)) {
+    for (int r = 0; data && r < rows; ++r) {
+      for (int n = 0; n < columns; n += 16) {
+        __builtin_prefetch(data + (row + r) * destination.stride + column + n, 0, 2);
+      }
+    }
+  };
+  fetch(destination.out);
+  if (destination.residual != destination.out) fetch(destination.residual);
+}

@@ -31,6 +31,11 @@ void MapOne(RowJob job, const Function& function) {
   MapRows<false, false>(job, [&](Floats a, Floats) { return function(a); });
 }
 
+void PairRows(const RowJob& job) {
+  if constexpr (kHasPairs)
+    MapRows<false, false>(job, [](Floats a, Floats b) { return Pair(a, b); });
+}
+
 void SumRows(const RowJob job) {
   for (int64_t row = 0; row < job.rows; ++row) {
     const float* const a = job.a.data + row * job.a.stride;

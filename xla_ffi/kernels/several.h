@@ -7,6 +7,9 @@ inline Floats Splat(float value) { return value - Floats{}; }
 inline Ints Splat(int32_t value) { return value - Ints{}; }
 inline int64_t Least(int64_t a, int64_t b) { return a < b ? a : b; }
 inline Floats Absolute(Floats x) { return (Floats)((Bits)x & 0x7fffffff); }
+inline Floats FirstOf(Floats x, int64_t count) {
+  return LoadFirst(reinterpret_cast<const float*>(&x), count);
+}
 inline Floats LowBitsAsExponent(Floats x) { return (Floats)((Bits)x << 23); }
 
 struct Several {

@@ -10,5 +10,6 @@
 #include "kernels/softmax.h"
 #include "kernels/row_operations.h"
 #include "kernels/attention.h"
-#include "kernels/table.h"
+#include "kernels/windows.h"
+#include "kernels/pixels.h"
 // clang-format on

@@ -19,31 +19,72 @@ constexpr float kNegligible = 104;
 // With more queries than this, copying a head's keys together costs less than reading them apart.
 constexpr int64_t kFewQueries = 32;
 
+enum class Form { kInPlace, kCopied, kPairedColumns, kPairedRows };
+
+bool IsScattered(const Attention& a, const Tensor<const float>& tensor, Axis columns) {
+  return a.sizes[columns] > 1 && tensor.strides[columns] != 1;
+}
+
+bool InPairs(const Attention& a) {
+  const bool repays = a.sizes[kQueryAxis] > kFewQueries || a.rounded_from == 0;
+  return ThisMachine().fast_bfloat16 && a.sizes[kKeyAxis] >= a.rounded_from && repays &&
+         a.sizes[kDepthAxis] % 2 == 0 && !IsScattered(a, a.keys, kDepthAxis) &&
+         !IsScattered(a, a.values, kValueAxis);
+}
+
 // One head's keys or values, which a member keeps for its next block of queries.
 class Head {
  public:
-  Head(int64_t rows, int64_t columns, float* room) : rows_(rows), columns_(columns), room_(room) {}
+  // The floats that it needs.
+  static int64_t Room(const Attention& a, Axis columns) {
+    return FormOf(a, columns) == Form::kInPlace ? 0
+                                                : RoundUp(a.sizes[kKeyAxis] * a.sizes[columns], 16);
+  }
+
+  Head(const Attention& a, Axis columns, float* room)
+      : rows_(a.sizes[kKeyAxis]),
+        columns_(a.sizes[columns]),
+        form_(FormOf(a, columns)),
+        room_(room) {}
 
   Strided<const float> Load(Strided<const float> source) {
-    if (source.data != source_) {
-      source_ = source.data;
+    if (source.data != source_.data) {
+      source_ = source;
       magnitude_ = -1;
-      matrix_ = room_ ? Copied(source) : Strided<const float>{source.data, source.row_stride, 1};
+      matrix_ = form_ == Form::kInPlace  ? Strided<const float>{source.data, source.row_stride, 1}
+                : form_ == Form::kCopied ? Copied(source)
+                                         : Paired(source);
     }
     return matrix_;
   }
 
+  Upcoming ToFetch(Strided<const float> source) const {
+    const bool wanted =
+        source.data != source_.data && source.column_stride == 1 && form_ != Form::kInPlace;
+    return {source.data, source.row_stride, wanted ? rows_ : 0, columns_};
+  }
+
   float Magnitude() {
-    if (magnitude_ < 0) magnitude_ = ThisMachine().kernels->magnitude(matrix_, rows_, columns_);
+    if (magnitude_ < 0) {
+      magnitude_ = kernels_.magnitude(form_ == Form::kCopied ? matrix_ : source_, rows_, columns_);
+    }
     return magnitude_;
   }
 
  private:
+  static Form FormOf(const Attention& a, Axis columns) {
+    const Tensor<const float>& tensor = columns == kDepthAxis ? a.keys : a.values;
+    if (InPairs(a)) return columns == kDepthAxis ? Form::kPairedColumns : Form::kPairedRows;
+    const bool apart =
+        tensor.strides[kKeyAxis] > a.sizes[columns] && a.sizes[kQueryAxis] > kFewQueries;
+    return apart || IsScattered(a, tensor, columns) ? Form::kCopied : Form::kInPlace;
+  }
+
   Strided<const float> Copied(Strided<const float> from) const {
     if (from.column_stride == 1) {
-      ThisMachine().kernels->row_operation({RowOperation::kCopy, Activation::kNone,
-                                            RowOperand{from.data, from.row_stride, false},
-                                            RowOperand{}, rows_, columns_, room_, columns_});
+      kernels_.row_operation({RowOperation::kCopy, Activation::kNone,
+                              RowOperand{from.data, from.row_stride, false}, RowOperand{}, rows_,
+                              columns_, room_, columns_});
     } else {
       for (int64_t i = 0; i < rows_; ++i) {
         for (int64_t j = 0; j < columns_; ++j) {
@@ -54,20 +95,36 @@ class Head {
     return {room_, columns_, 1};
   }
 
+  Strided<const float> Paired(Strided<const float> from) const {
+    const auto pair = [&](const float* first, int64_t apart, int64_t stride, int64_t rows,
+                          int64_t columns, float* to) {
+      kernels_.pair({{},
+                     {},
+                     {first, stride, false},
+                     {first + apart, stride, false},
+                     rows,
+                     columns,
+                     to,
+                     columns});
+    };
+    if (form_ == Form::kPairedColumns) {
+      pair(from.data, columns_ / 2, from.row_stride, rows_, columns_ / 2, room_);
+      return {room_, columns_ / 2, 1};
+    }
+    pair(from.data, from.row_stride, 2 * from.row_stride, rows_ / 2, columns_, room_);
+    // An odd row's twin gets no weight.
+    pair(from.data + (rows_ - 1) * from.row_stride, 0, 0, rows_ % 2, columns_,
+         room_ + rows_ / 2 * columns_);
+    return {room_, columns_, 1};
+  }
+
+  const Kernels& kernels_ = *ThisMachine().kernels;
   const int64_t rows_, columns_;
-  float* const room_;  // Null to read in place.
-  const float* source_ = nullptr;
-  Strided<const float> matrix_{};
+  const Form form_;
+  float* const room_;
+  Strided<const float> source_{}, matrix_{};
   float magnitude_ = -1;
 };
-
-// The floats that a copy of one head takes, or 0 if it is read in place.
-int64_t CopySize(const Attention& a, const Tensor<const float>& tensor, Axis columns) {
-  const bool scattered = a.sizes[columns] > 1 && tensor.strides[columns] != 1;
-  const bool apart = tensor.strides[kKeyAxis] > a.sizes[columns];
-  const bool copied = scattered || (apart && a.sizes[kQueryAxis] > kFewQueries);
-  return copied ? RoundUp(a.sizes[kKeyAxis] * a.sizes[columns], 16) : 0;
-}
 
 int64_t KernelFloats(const Attention& a) {
   return (a.sizes[kDepthAxis] + a.sizes[kValueAxis] + kKeyBlock + 2) * kQueryBlock;
@@ -76,21 +133,18 @@ int64_t KernelFloats(const Attention& a) {
 class alignas(64) Member {
  public:
   static int64_t Floats(const Attention& a) {
-    return KernelFloats(a) + CopySize(a, a.keys, kDepthAxis) + CopySize(a, a.values, kValueAxis);
+    return KernelFloats(a) + Head::Room(a, kDepthAxis) + Head::Room(a, kValueAxis);
   }
 
   Member(const Attention& a, float* scratch, uint64_t* allowed)
       : a_(a),
         scratch_(scratch),
         allowed_(allowed),
-        keys_(a.sizes[kKeyAxis], a.sizes[kDepthAxis],
-              CopySize(a, a.keys, kDepthAxis) ? scratch + KernelFloats(a) : nullptr),
-        values_(a.sizes[kKeyAxis], a.sizes[kValueAxis],
-                CopySize(a, a.values, kValueAxis)
-                    ? scratch + KernelFloats(a) + CopySize(a, a.keys, kDepthAxis)
-                    : nullptr) {}
+        keys_(a, kDepthAxis, scratch + KernelFloats(a)),
+        values_(a, kValueAxis, scratch + KernelFloats(a) + Head::Room(a, kDepthAxis)) {}
 
-  void Run(const Position& at) {
+  // `next` is the task that this member is likely to get after this one.
+  void Run(const Position& at, const Position& next) {
     biases_.clear();
     for (const BiasTerm& bias : a_.biases) {
       biases_.push_back(
@@ -109,7 +163,18 @@ class alignas(64) Member {
                      static_cast<int64_t>(biases_.size()),
                      nullptr,
                      false,
-                     scratch_};
+                     scratch_,
+                     InPairs(a_),
+                     nullptr};
+    const Strided<const float> queries = MatrixAt(a_.queries, next, kQueryAxis, kDepthAxis);
+    const int64_t query_count = std::min(kQueryBlock, a_.sizes[kQueryAxis] - next[kQueryAxis]);
+    Upcoming upcoming[kUpcomingCount] = {
+        {job.out.data, job.out.row_stride, job.out.column_stride == 1 ? job.query_count : 0,
+         job.value_depth},
+        {queries.data, queries.row_stride, queries.column_stride == 1 ? query_count : 0, job.depth},
+        keys_.ToFetch(MatrixAt(a_.keys, next, kKeyAxis, kDepthAxis)),
+        values_.ToFetch(MatrixAt(a_.values, next, kKeyAxis, kValueAxis))};
+    job.upcoming = upcoming;
     const float ceiling = a_.masks.empty() && a_.comparisons.empty() ? 0 : AddMask(at, job);
     const Kernels& kernels = *ThisMachine().kernels;
     if (!(kernels.attend(job) > ceiling + kNegligible) && job.skips) {
@@ -141,7 +206,8 @@ class alignas(64) Member {
     if (a_.scoring.fill_adds) {
       if (job.queries.column_stride != 1) return 0;
       const float query = ThisMachine().kernels->magnitude(job.queries, job.query_count, job.depth);
-      ceiling += std::abs(a_.scoring.scale) * job.depth * query * keys_.Magnitude() +
+      // With room for rounding to bfloat16.
+      ceiling += 1.01f * std::abs(a_.scoring.scale) * job.depth * query * keys_.Magnitude() +
                  std::abs(a_.scoring.cap);
     }
     job.skips = ceiling < -kNegligible && !std::isnan(values_.Magnitude());
@@ -176,7 +242,7 @@ void Attend(const Attention& a, Pool& pool) {
   for (int i = 0; i < team.size(); ++i) {
     members.emplace_back(a, &floats[i * Member::Floats(a)], &words[i * RoundUp(keys, 8)]);
   }
-  team.Run(heads * blocks, [&](int64_t task, int member) {
+  const auto position = [&](int64_t task) {
     Position at{};
     at[kQueryAxis] = task % blocks * kQueryBlock;
     task /= blocks;
@@ -185,7 +251,10 @@ void Attend(const Attention& a, Pool& pool) {
       at[axis] = task % a.sizes[axis];
       task /= a.sizes[axis];
     }
-    members[member].Run(at);
+    return at;
+  };
+  team.Run(heads * blocks, [&](int64_t task, int member) {
+    members[member].Run(position(task), position(std::min(task + 1, heads * blocks - 1)));
   });
 }
 

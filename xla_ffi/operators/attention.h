@@ -42,6 +42,8 @@ struct Attention {
   Tensor<const float> queries, keys, values;
   Tensor<float> out;
   Scoring scoring;
+  // From this many keys on, the operands of both products may be rounded to bfloat16.
+  int64_t rounded_from = INT64_MAX;
   std::vector<BiasTerm> biases;
   std::vector<Tensor<const uint8_t>> masks;
   std::vector<Comparison> comparisons;

@@ -1,7 +1,6 @@
 #include "operators/chain.h"
 
 #include <cstring>
-#include <numeric>
 
 #include "base/pages.h"
 #include "base/profile.h"
@@ -179,13 +178,14 @@ class Block {
     const int64_t rows = std::min(tiling.rows, rows_ - row);
     const int64_t columns = std::min(tiling.columns, weights.columns - column);
     int32_t* const sums = &sums_[member * plan_.tile_sums];
+    float* const out = const_cast<float*>(At(step.out, row).data) + column;
+    const float* const residual = step.b == Step::kAbsent ? nullptr : At(step.b, row).data + column;
     MultiplyTile(tiling.engine, &codes_[row * Plan::CodeStride(weights)], rows, weights, column,
-                 RoundUp(columns, 16), sums);
+                 RoundUp(columns, 16), sums, {out, residual, weights.columns});
     kernels_.finish({sums, RoundUp(columns, 16), rows, columns, &scales_[row],
                      weights.scales + column, weights.sums + column,
-                     product.bias ? product.bias + column : nullptr, step.activation,
-                     step.b == Step::kAbsent ? nullptr : At(step.b, row).data + column,
-                     const_cast<float*>(At(step.out, row).data) + column, weights.columns});
+                     product.bias ? product.bias + column : nullptr, step.activation, residual, out,
+                     weights.columns});
   }
 
   void Multiply(const Stage& stage) {
@@ -220,21 +220,12 @@ class Block {
   const Scratch<RowScale> scales_;
 };
 
-// The members' times overlap, so they only say how the call's own time is shared out.
-void AddSharesToProfile(const Chain& chain, const std::vector<double>& seconds, double took) {
-  const double total = std::accumulate(seconds.begin(), seconds.end(), 0.0);
-  for (size_t i = 0; total > 0 && i < seconds.size(); ++i) {
-    const size_t part = i % (chain.products.size() + 1);
-    AddToProfile(part < chain.products.size() ? ProfileKey(chain.products[part].weights) : "rows",
-                 took * seconds[i] / total);
-  }
-}
-
 }  // namespace
 
 void RunChain(const Chain& chain, Backend backend, Pool& pool) {
   if (chain.rows == 0) return;
   Stopwatch stopwatch;
+  backend = ForColdWeights(backend);
   std::vector<ProductShape> shapes;
   for (const Product& product : chain.products) {
     shapes.push_back({chain.rows, product.weights.depth, product.weights.columns});
@@ -256,7 +247,10 @@ void RunChain(const Chain& chain, Backend backend, Pool& pool) {
               split.by_rows ? own : team, &seconds[member * parts])
             .Run();
       });
-  AddSharesToProfile(chain, seconds, stopwatch.Lap());
+  ShareOutInProfile(stopwatch.Lap(), seconds, [&](size_t part) {
+    part %= parts;
+    return part < chain.products.size() ? ProfileKey(chain.products[part].weights) : "rows";
+  });
 }
 
 }  // namespace jaxint8

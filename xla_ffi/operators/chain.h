@@ -13,7 +13,7 @@ namespace jaxint8 {
 
 // Where the steps read and write: `width` floats for each row.
 struct Slot {
-  // jaxint8/_fusion/chain_program.py numbers these too.
+  // jaxint8/_fusion/chain_call.py numbers these too.
   enum class Kind : int32_t {
     kInput,
     kOutput,

@@ -15,7 +15,7 @@ void CheckStep(const Chain& chain, const Step& step) {
   };
   const Slot &out = slot(step.out), &a = slot(step.a);
   bool fits = has_rows(out) && out.kind != Kind::kInput && step.activation >= Activation::kNone &&
-              step.activation <= Activation::kExactGelu;
+              step.activation <= Activation::kLast;
   if (step.product != Step::kAbsent) {
     fits &= is_whole(out) && is_whole(a) && has_rows(a);
     if (step.b != Step::kAbsent) {

@@ -71,7 +71,7 @@ def _run(layer: Layer, x: Array, compute: Callable[[Array, Product], Any]) -> An
 def contract(layer: Layer, x: Array, contraction: Contraction, dtype: Any) -> Array:
     x_axes, arrangement, output_order = contraction
     sizes = tuple(x.shape[axis] for axis in x_axes)
-    assert layer.arrangement is not None
+    assert isinstance(layer.arrangement, Arrangement)
     expected = tuple(layer.arrangement.shape[axis] for axis in layer.arrangement.contracted)
     if sizes != expected or arrangement != layer.arrangement:
         raise ValueError(

@@ -40,12 +40,12 @@ def _layer(module: nnx.Module) -> Layer:
     return layer_of(module, EMBED if isinstance(module, nnx.Embed) else DENSE, arrangement)
 
 
-def _placed(y: Array, out_sharding: Any) -> jax.Array:
+def placed(y: Array, out_sharding: Any) -> jax.Array:
     return y if out_sharding is None else jax.reshard(y, out_sharding)
 
 
 def _contract(module: Any, inputs: Array, contraction: Contraction, out_sharding: Any) -> jax.Array:
-    return _placed(kind.contract(_layer(module), inputs, contraction, module.dtype), out_sharding)
+    return placed(kind.contract(_layer(module), inputs, contraction, module.dtype), out_sharding)
 
 
 class QuantDense(nnx.Linear):
@@ -84,10 +84,10 @@ class QuantEinsum(nnx.Einsum):
 
 class QuantEmbed(nnx.Embed):
     def __call__(self, inputs: Array, out_sharding: Any = None) -> jax.Array:
-        return _placed(kind.look_up(self, _layer(self), inputs), out_sharding)
+        return placed(kind.look_up(self, _layer(self), inputs), out_sharding)
 
     def attend(self, query: Array, out_sharding: Any = None) -> jax.Array:
-        return _placed(kind.attend(self, _layer(self), query), out_sharding)
+        return placed(kind.attend(self, _layer(self), query), out_sharding)
 
 
 ADAPTERS = (

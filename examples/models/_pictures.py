@@ -1,0 +1,35 @@
+"""Crops of the photographs that come with scikit-image, which credits each in `skimage.data`."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+SIDE = 224
+# No photograph is in both.
+CALIBRATION = ("astronaut", "rocket", "immunohistochemistry", "camera", "coins", "grass", "retina")
+HELD_OUT = ("chelsea", "coffee", "stereo_motorcycle", "clock", "brick", "hubble_deep_field")
+
+_MEAN, _SPREAD = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
+
+
+def crops(names: Sequence[str], count: int) -> np.ndarray:
+    """`[count, 224, 224, 3]` uint8. The first crop of each photograph is its middle."""
+    from PIL import Image
+    from skimage import data
+
+    loaded = (getattr(data, name)() for name in names)
+    photographs = [
+        Image.fromarray(p[0] if isinstance(p, tuple) else p).convert("RGB") for p in loaded
+    ]
+    rng, found = np.random.default_rng(0), []
+    for index in range(count):
+        photograph, is_first = photographs[index % len(names)], index < len(names)
+        side = min(photograph.size) * (1 if is_first else rng.uniform(0.4, 1))
+        left, top = (np.array(photograph.size) - side) * (0.5 if is_first else rng.random(2))
+        found.append(photograph.resize((SIDE, SIDE), box=(left, top, left + side, top + side)))
+    return np.stack(found)
+
+
+def normalized(pixels: np.ndarray) -> np.ndarray:
+    """As ImageNet models expect."""
+    return (pixels / np.float32(255) - _MEAN) / _SPREAD

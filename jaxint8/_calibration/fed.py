@@ -1,0 +1,75 @@
+"""What one batch fed to one product."""
+
+import functools
+import math
+import zlib
+from collections.abc import Sequence
+
+import numpy as np
+
+from jaxint8._calibration.statistics import InputStatistics
+from jaxint8._numerics.filters import Filters
+from jaxint8._numerics.window import Window
+
+# Neighbouring windows say much the same, and all of them would take many times the image's memory.
+_WINDOWS_OF_AN_IMAGE, _WINDOWS_OF_A_CALL = 256, 2048
+
+
+class Fed:
+    """`values` are what is quantized, and `rows` are what is multiplied.
+
+    For a convolution those are its pixels, and a sample of its windows, one group after another.
+    """
+
+    def __init__(self, calls: Sequence[tuple[np.ndarray, Window | None]], filters: Filters | None):
+        self._calls, self._filters = calls, filters
+        self.values = np.concatenate([x for x, _ in calls]) if len(calls) > 1 else calls[0][0]
+
+    @functools.cached_property
+    def contents(self) -> tuple[object, ...]:
+        checksum = zlib.crc32(np.ascontiguousarray(self.values).data)
+        windows = self._filters and (self._filters, *(window for _, window in self._calls))
+        return checksum, self.values.shape, windows
+
+    def _windows(self, pixels: np.ndarray, window: Window, filters: Filters) -> np.ndarray:
+        inputs, outputs = math.prod(window.sizes), math.prod(window.outputs)
+        images = len(pixels) // inputs
+        count = min(images * min(outputs, _WINDOWS_OF_AN_IMAGE), _WINDOWS_OF_A_CALL)
+        rng = np.random.default_rng(self.contents[0])  # type: ignore[arg-type]
+        image, output = np.divmod(np.sort(rng.choice(images * outputs, count, False)), outputs)
+        under = window.pixels_under(output)
+        found = pixels[image[:, None] * inputs + np.maximum(under, 0)]
+        found[under < 0] = 0
+        by_group = found.reshape(*under.shape, filters.channel_groups, -1).swapaxes(1, 2)
+        return by_group.reshape(count, -1)
+
+    @functools.cached_property
+    def rows(self) -> np.ndarray:
+        if not self._filters:
+            return self.values
+        return np.concatenate(
+            [self._windows(x, own, self._filters) for x, own in self._calls if own]
+        )
+
+    def new_statistics(self) -> InputStatistics:
+        if not (filters := self._filters):
+            return InputStatistics.empty(self.values.shape[1])
+        depth = filters.channels * math.prod(filters.taps)
+        return InputStatistics.empty(filters.channels, depth, grouped=filters.groups > 1)
+
+    def see(self, seen: InputStatistics) -> None:
+        seen.see(self.values)
+
+    def fit(self, seen: InputStatistics, rows: np.ndarray | None = None) -> None:
+        seen.fit(self.rows if rows is None else rows)
+        if self._filters:  # The sample misses most of the extremes.
+            ends = np.stack([self.values.min(0), self.values.max(0)])
+            seen.fitted.widen(self._filters.by_window(ends).reshape(2, -1))
+
+    def hold_out(self, seen: InputStatistics) -> None:
+        seen.hold_out(self.rows)
+
+    def hold_out_the_last_rows(self, seen: InputStatistics) -> None:
+        fitted, held_out = np.split(self.rows, [len(self.rows) - len(self.rows) // 4])
+        self.fit(seen, fitted)
+        seen.hold_out(held_out)

@@ -1,0 +1,166 @@
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxint8 import ops
+
+
+def random_case(seed):
+    """The shapes of an input and a kernel, and the options of a convolution."""
+    rng = np.random.default_rng(seed)
+
+    def each(*choices):
+        return tuple(int(n) for n in rng.choice(choices, axes))
+
+    axes = (2, 1, 2, 3)[seed % 4]
+    groups = int(rng.choice([1, 1, 1, 2, 3, 20, 70]))
+    inputs, features = rng.choice([1, 3, 8, 12, 16, 40]), rng.choice([1, 2, 5, 16, 48, 70])
+    if groups > 3:
+        inputs, features = rng.choice([1, 1, 1, 4]), rng.choice([1, 1, 2, 4])
+    modes = ["SAME", "SAME_LOWER", "VALID", "CIRCULAR", "REFLECT", *["CAUSAL"] * (axes == 1)]
+    options = {"strides": each(1, 1, 2, 3), "kernel_dilation": each(1, 1, 2)}
+    if rng.random() < 0.4:
+        options["padding"] = list(zip(each(-1, 0, 1, 4), each(0, 1, 3), strict=True))
+        options["input_dilation"] = each(1, 1, 2)
+    else:
+        options["padding"] = str(rng.choice(modes))
+    batch = [(), (1,), (3,), (2, 1)][rng.integers(4)]
+    x = (*batch, *each(*range(2, (200, 24, 8)[axes - 1])), int(groups * inputs))
+    return x, (*each(1, 2, 3, 3, 5), int(inputs), int(groups * features)), groups, options
+
+
+def by_flax(x, kernel, groups, options):
+    """On integers, that is `lax.conv_general_dilated` in int32."""
+    stock = nn.Conv(
+        kernel.shape[-1],
+        kernel.shape[:-2],
+        feature_group_count=groups,
+        use_bias=False,
+        promote_dtype=lambda *arrays, dtype: arrays,
+        kernel_init=nn.initializers.zeros,
+        **options,
+    )
+    return np.asarray(jax.jit(stock.apply)({"params": {"kernel": kernel}}, x))
+
+
+@pytest.mark.parametrize("first", range(0, 48, 12))
+def test_integers_are_exact(backend, first):
+    for seed in range(first, first + (4 if backend == "xla" else 12)):
+        shape, kernel, groups, options = random_case(seed)
+        rng, dtype = np.random.default_rng(seed), (np.uint8, np.int8)[seed % 3 == 0]
+        x = rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype, endpoint=True)
+        largest = 32 if seed % 5 < 3 else 128  # With headroom, and without.
+        values = rng.integers(-largest, largest, kernel, np.int8)
+        weights = ops.pack(values, np.ones(kernel[-1], np.float32), groups=groups)
+        np.testing.assert_array_equal(ops.unpack(weights)[0], values, strict=True)
+        expected = by_flax(np.int32(x), np.int32(values), groups, options)
+        found = jax.jit(lambda x, w, options=options: ops.conv(x, w, **options))(x, weights)
+        np.testing.assert_array_equal(found, expected, f"seed {seed}", strict=True)
+
+
+def test_sums_beyond_float32_are_exact(backend):
+    x, values = np.full((3, 3, 512), 255, np.uint8), np.full((3, 3, 512, 16), 127, np.int8)
+    x[0, 0, 0] = 254
+    found = ops.conv(x, ops.pack(values, np.ones(16, np.float32)), padding="VALID")
+    assert (np.asarray(found) == (9 * 512 * 255 - 1) * 127).all()
+
+
+@pytest.mark.parametrize("seed", range(100, 112))
+def test_floats_are_rounded_on_each_images_own_range(route, seed):
+    shape, kernel, groups, options = random_case(seed)
+    rng, image = np.random.default_rng(seed), tuple(range(1 - len(kernel), 0))
+    # Values on a grid, with its ends in each image, are quantized without loss.
+    codes = rng.integers(-100, 156, shape)
+    codes.reshape(*shape[: image[0]], -1)[..., :2] = -100, 155
+    steps = np.expand_dims(10.0 ** rng.integers(-3, 4, shape[: image[0]]), image)
+    weights = ops.quantize_weights(rng.normal(size=kernel), groups=groups)
+    values, scales = map(np.asarray, ops.unpack(weights))
+    expected = by_flax(np.int32(codes), np.int32(values), groups, options) * scales
+    found = ops.conv(np.float32(codes * steps), weights, **options)
+    np.testing.assert_allclose(found / steps, expected, rtol=1e-5, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["relu", "hard_swish", "exact_gelu"])
+def test_the_epilogue(route, rng, name):
+    x, residual = rng.normal(size=(2, 9, 16)), rng.normal(size=(2, 9, 70))
+    weights, bias = ops.quantize_weights(rng.normal(size=(3, 16, 70)) / 4), rng.normal(size=70)
+    activate = getattr(jax.nn, name, lambda y: jax.nn.gelu(y, approximate=False))
+    expected = activate(ops.conv(x, weights) + bias) + residual
+    found = ops.conv(x, weights, bias, activation=name, residual=residual)
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+def test_padding_is_a_real_zero(backend):
+    weights = ops.pack(np.ones((3, 3, 1, 1), np.int8), np.ones(1, np.float32))
+    found = ops.conv(np.ones((3, 3, 1)), weights, input_range=(-1, 3))[..., 0]
+    np.testing.assert_allclose(found, [[4, 6, 4], [6, 9, 6], [4, 6, 4]], rtol=0.005)
+
+
+def test_an_even_kernel_pads_more_at_the_end(backend):
+    weights = ops.pack(np.ones((4, 1, 1), np.int8), np.ones(1, np.float32))
+    assert ops.conv(np.ones((6, 1), np.uint8), weights).ravel().tolist() == [3, 4, 4, 4, 3, 2]
+
+
+@pytest.mark.parametrize("groups", [1, 16])
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_an_image_is_independent_of_its_batch(backend, rng, groups, bad):
+    x = np.float32(rng.normal(size=(5, 30, 30, 16)))
+    x[1] *= 1000
+    x[3, 7, 7, 2] = bad
+    weights = ops.quantize_weights(rng.normal(size=(3, 3, 16 // groups, 16)), groups=groups)
+    together = np.asarray(ops.conv(x, weights))
+    assert np.isnan(together[3]).all() and np.isfinite(np.delete(together, 3, 0)).all()
+    for image, expected in zip(x, together, strict=True):
+        np.testing.assert_array_equal(ops.conv(image, weights), expected)
+
+
+def test_empty_images_and_windows_larger_than_the_image(route):
+    weights = ops.quantize_weights(np.ones((3, 2, 4)))
+    assert ops.conv(np.ones((0, 5, 2)), weights).shape == (0, 5, 4)
+    assert ops.conv(np.ones((2, 2, 2)), weights, padding="VALID").shape == (2, 0, 4)
+    found = ops.conv(np.ones((1, 0, 2)), weights, np.arange(4.0), padding=2)
+    np.testing.assert_array_equal(found, [[np.arange(4)] * 2])
+
+
+def test_the_gradient_is_straight_through(rng, relative_error):
+    x, kernel = (
+        np.float32(rng.normal(size=(2, 8, 8, 6))),
+        np.float32(rng.normal(size=(3, 3, 1, 12))),
+    )
+    stock = nn.Conv(12, (3, 3), 2, "CIRCULAR", feature_group_count=6, use_bias=False)
+
+    def ours(x, kernel):
+        return ops.conv(x, ops.quantize_weights(kernel, groups=6), strides=2, padding="CIRCULAR")
+
+    found, expected = (
+        jax.jit(jax.grad(lambda *args, f=f: jnp.square(f(*args)).sum(), (0, 1)))(x, kernel)
+        for f in (ours, lambda x, kernel: stock.apply({"params": {"kernel": kernel}}, x))
+    )
+    assert max(map(relative_error, found, expected)) < 0.02
+
+
+def test_depthwise_weights_are_small():
+    assert ops.quantize_weights(np.ones((3, 3, 1, 960)), groups=960).packed.nbytes < 18 * 960
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda w: ops.conv(np.ones((2, 4, 8, 8)), w), "Put the channels last"),
+        (lambda w: ops.conv(np.ones((8, 4)), w), "2 spatial axes"),
+        (lambda w: ops.conv(np.ones((8, 8, 4)), w, strides=(1, 0)), "strides must be"),
+        (lambda w: ops.conv(np.ones((8, 8, 4)), w, padding="FULL"), "padding must be"),
+        (lambda w: ops.conv(np.ones((8, 8, 4)), w, padding=[1, 2, 3]), "padding must be"),
+        (lambda w: ops.conv(np.ones((8, 8, 4)), w, padding="CAUSAL"), "for one axis"),
+        (lambda w: ops.conv(np.ones((8, 8, 4)), w, input_dilation=2), "must be numbers"),
+        (lambda w: ops.conv(np.ones((8, 8, 4), np.uint8), w, np.ones(8)), "Cast x to float"),
+        (lambda w: ops.dense(np.ones(36), w), r"a \[K, N\] matrix"),
+        (lambda w: ops.conv(np.ones((8, 4)), ops.quantize_weights(np.ones((4, 8)))), "kernel"),
+        (lambda w: ops.quantize_weights(np.ones((3, 4, 8)), groups=3), "divides N = 8"),
+    ],
+)
+def test_bad_calls(call, message):
+    with pytest.raises(ValueError, match=message):
+        call(ops.quantize_weights(np.ones((3, 3, 4, 8))))

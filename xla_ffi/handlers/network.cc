@@ -1,0 +1,73 @@
+// The program is a count of inputs, and then the fields of each step in the order that they are
+// read here. The operands are the inputs, [images, size], and then those of each step.
+// jaxint8/_ops/network.py writes it.
+#include "operators/network.h"
+
+#include "handlers/call.h"
+#include "handlers/handlers.h"
+
+namespace jaxint8 {
+namespace {
+
+using Source = NetworkStep::Source;
+enum Gives : int32_t { kNothing, kFloats, kSums };
+
+NetworkStep ReadStep(Numbers& program) {
+  NetworkStep step;
+  step.source = Source{program.Int()};
+  for (int32_t* array : {&step.input, &step.gates, &step.residual}) *array = program.Int();
+  for (int64_t* count : {&step.channels, &step.features, &step.groups}) *count = program.Int();
+  step.residual_last = program.Int();
+  step.activation = Activation{program.Int()};
+  step.low = program.Float();
+  step.high = program.Float();
+  step.window.edge = Edge{program.Int()};
+  for (WindowAxis& axis : step.window.axes) {
+    axis = {program.Int(), program.Int(), program.Int(), program.Int(),
+            program.Int(), program.Int(), program.Int()};
+  }
+  return step;
+}
+
+void ReadOperands(Call& call, NetworkStep& step) {
+  const bool depthwise = step.source == Source::kDepthwise;
+  if (depthwise || step.source == Source::kConvolution) {
+    const int64_t depth = step.window.Taps() * (depthwise ? 1 : step.channels / step.groups);
+    Require(depth < INT32_MAX, "a window has too many values");
+    step.product = call.ProductOperands({depth, step.features, 1}, step.channels, depthwise);
+    step.usual_range = call.Floats("the usual range", {2}, true);
+  }
+  step.affine = call.Floats("the factors and shifts", {2, step.features}, true);
+}
+
+void HandleNetwork(Call& call, ffi::Span<const int32_t> numbers) {
+  Numbers program(numbers);
+  Network network{call.ResultSize(0, 0), {}, {}};
+  for (int32_t left = program.Int(); left > 0; --left) {
+    const ffi::AnyBuffer x = call.Operand("an input", 2);
+    Require(x.element_type() == ffi::DataType::F32 && x.dimensions()[0] == network.images,
+            "an input must be float32, with a row for each image");
+    network.inputs.push_back({static_cast<const float*>(x.untyped_data()), x.dimensions()[1]});
+  }
+  for (size_t results = 0; !program.empty();) {
+    NetworkStep& step = AddStep(network, ReadStep(program));
+    ReadOperands(call, step);
+    const int32_t gives = program.Int();
+    step.gives_sums = gives == kSums;
+    if (step.gives_sums) {
+      Require(step.TakesCodes() && program.empty(), "only a last step in INT8 gives sums");
+      step.result =
+          reinterpret_cast<float*>(call.IntResult(results++, {network.images, step.Size()}));
+    } else if (gives == kFloats) {
+      step.result = call.FloatResult(results++, {network.images, step.Size()});
+    }
+  }
+  RunNetwork(network, call.backend(), call);
+}
+
+}  // namespace
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxInt8Network, (Guarded<HandleNetwork, ffi::Span<const int32_t>>),
+                              BindCall().Attr<ffi::Span<const int32_t>>("program"));
+
+}  // namespace jaxint8
