@@ -6,8 +6,10 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 # Ours is the one strong colour, and the four also differ in lightness, for colour-blind readers.
+_OURS = ("jaxint8", "#0b5cad")
 _SERIES = {
-    "auto": ("jaxint8", "#0b5cad"),
+    "auto": _OURS,
+    "jaxint8": _OURS,
     "onnxruntime": ("ONNX Runtime INT8", "#eda33b"),
     "openvino": ("OpenVINO INT8", "#8c8299"),
     "pytorch": ("PyTorch INT8", "#c4c8cd"),
@@ -40,7 +42,7 @@ def draw(seconds: Mapping[str, Mapping[str, float]], caption: str, path: Path) -
             padding=3,
             fontsize=9,
             color=_INK,
-            weight="bold" if name == "auto" else "normal",
+            weight="bold" if _SERIES[name] == _OURS else "normal",
             # Keeps the line at 1x from striking through the labels of short bars.
             bbox={"facecolor": "white", "edgecolor": "none", "pad": 0},
         )

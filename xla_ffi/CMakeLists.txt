@@ -30,7 +30,7 @@ add_library(core STATIC
 target_include_directories(core PUBLIC "${CMAKE_CURRENT_SOURCE_DIR}")
 target_link_libraries(core PUBLIC Threads::Threads)
 # Fusing only where the source says so keeps results the same from one compiler to the next.
-target_compile_options(core PUBLIC -Wall -Wextra -ffp-contract=off
+target_compile_options(core PUBLIC -Wall -Wextra -ffp-contract=off -fno-math-errno
                        $<$<BOOL:${JAXINT8_WERROR}>:-Werror>)
 if(JAXINT8_SANITIZE)
   target_compile_options(core PUBLIC -g -fsanitize=${JAXINT8_SANITIZE} -fno-sanitize-recover=all)

@@ -50,9 +50,11 @@ def _in_lax(
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
-def _run(backend: str, is_causal: bool, known_scale: float | None, scale: Any, *rest: Any) -> Array:
+def _run(
+    backend: str, is_causal: bool, known_scale: float | None, scale: Any, arrays: Any, lengths: Any
+) -> Array:
     scale = known_scale if scale is None else scale
-    call = functools.partial(_in_lax, *rest, scale=scale, is_causal=is_causal)
+    call = functools.partial(_in_lax, arrays, lengths, scale, is_causal)
     with jax.named_scope("jaxint8.attention"):
         return call() if backend == "xla" else run_fused(jax.make_jaxpr(call)(), backend)[0]
 

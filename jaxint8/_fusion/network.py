@@ -12,9 +12,10 @@ from jaxint8._fusion.network_call import Piece, network_node
 from jaxint8._fusion.region import Member, Region
 from jaxint8._fusion.replacement import is_unsharded
 from jaxint8._graph.graph import Graph, Node, Value
-from jaxint8._graph.views import NoMatch, View, arranged, atoms, new_axes, require
+from jaxint8._graph.views import Layout, NoMatch, View, arranged, atoms, new_axes, require
 from jaxint8._numerics.window import MOST_AXES, Window
 from jaxint8._ops.conv import Conv
+from jaxint8._ops.network import Affine
 from jaxint8._ops.operation import operation_p
 
 _ACTIVATIONS = {"tanh": "tanh", "logistic": "sigmoid"}
@@ -81,6 +82,26 @@ def _follows_a_product(value: Value, depth: int = 6) -> bool:
     )
 
 
+def _affine(name: str, operand: View, channels: Layout, width: int) -> list[Affine]:
+    """BatchNorm's factor is taken apart, so that XLA has nothing to compute for the layer."""
+    if (number := operand.value.scalar) is not None:
+        return [Affine(name, None, float(number))]
+
+    def inputs(view: View, maker: str) -> list[View]:
+        made = view.value.made_by(maker) and name == "mul"
+        return [own.origin(transposes=False) for own in view.operands()] if made else []
+
+    def shared(view: View) -> Shared:
+        return Shared(view.value, width, lambda x: arranged(x, view.layout, channels).ravel())
+
+    if factors := inputs(operand, "mul"):
+        return [own for factor in factors for own in _affine(name, factor, channels, width)]
+    terms = [term for total in inputs(operand, "rsqrt") for term in inputs(total, "add")]
+    if terms and terms[1].value.scalar is not None:
+        return [Affine("rsqrt", shared(terms[0]), float(terms[1].value.scalar))]
+    return [Affine(name, shared(operand))]
+
+
 def _element_wise(node: Node, images: Any) -> Piece:
     (out,), name = node.outputs, node.name
     batch, pixels = new_axes(images), new_axes(_pixels(out, images))
@@ -108,10 +129,9 @@ def _element_wise(node: Node, images: Any) -> Piece:
         return piece("gate", operand=other.value)
     if number is not None:
         require(np.isfinite(number) and (number != 0 or name != "div"))
-        return piece("affine", operand=(name, float(number)))
+        return piece("affine", operand=[Affine(name, None, float(number))])
     require(set(other.axes) <= set(atoms(channels)))
-    shared = Shared(other.value, width, lambda x: arranged(x, other.layout, channels).ravel())
-    return piece("affine", operand=(name, shared))
+    return piece("affine", operand=_affine(name, other, channels, width))
 
 
 def _member(images: Any, node: Node) -> Member:
@@ -128,8 +148,8 @@ def _member(images: Any, node: Node) -> Member:
     first = pieces[0]
     others = [piece.operand for piece in pieces if piece.kind in ("residual", "gate")]
     shared = jax.tree.leaves(first.operand[1]) if first.kind == "conv" else []
-    if first.kind == "affine" and isinstance(first.operand[1], Shared):
-        shared = [first.operand[1].value]
+    if first.kind == "affine":
+        shared = [own.vector.value for own in first.operand if own.vector]
     return Member(pieces, [first.image, *others], shared, first.kind == "conv")
 
 

@@ -3,19 +3,18 @@
 import collections
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxint8._fusion.chain_steps import Shared
 from jaxint8._fusion.replacement import typed_as
 from jaxint8._graph.graph import Node, Value
 from jaxint8._numerics.arrays import Array
 from jaxint8._numerics.window import pointwise
-from jaxint8._ops.network import Step, run_network
+from jaxint8._ops.network import Affine, Step, run_network
 
 _SOURCES = ("conv", "max", "sum")
 # The order in which an epilogue works. A residual may come at either place.
@@ -36,7 +35,7 @@ class Piece(NamedTuple):
 class _Draft:
     step: Step
     reached: int = -1  # The last stage that it has.
-    affine: list[tuple[str, Any]] = dataclasses.field(default_factory=list)
+    affine: list[Affine] = dataclasses.field(default_factory=list)
 
     def take(self, kind: str, operand: Any) -> bool:
         """Adds a stage, if the epilogue has not gone past it."""
@@ -47,7 +46,7 @@ class _Draft:
             return False
         self.reached = stage
         if kind == "affine":
-            self.affine.append(operand)
+            self.affine += operand
         else:
             field = {"gate": "gates", "activate": "activation", "last residual": "residual"}
             changes = {field.get(kind, kind): operand, "residual_last": kind == "last residual"}
@@ -110,25 +109,12 @@ class _Program:
         return True
 
 
-def _affine(
-    operations: Sequence[tuple[str, Any]], width: int, arrays: Mapping[Value, Array]
-) -> Any:
-    factors, shifts = jnp.ones(width, np.float32), jnp.zeros(width, np.float32)
-    for name, operand in operations:
-        own = operand.expand(arrays[operand.value]) if isinstance(operand, Shared) else operand
-        if name in ("add", "sub"):
-            shifts = shifts + own if name == "add" else shifts - own
-        else:
-            factors, shifts = (x * own if name == "mul" else x / own for x in (factors, shifts))
-    return jnp.stack([factors, shifts]) if operations else None
-
-
 def _counts(drafts: Sequence[_Draft]) -> dict[str, int]:
     steps = [draft.step for draft in drafts]
     return {
         "network": 1,
         "convolution": sum(step.source == "conv" for step in steps),
-        "batch norm": sum(any(isinstance(o, Shared) for _, o in own.affine) for own in drafts),
+        "batch norm": sum(any(a.vector for a in own.affine) for own in drafts),
         "conv activation": sum(bool(step.activation) or step.low > -math.inf for step in steps),
         "skip connection": sum(step.residual >= 0 for step in steps),
         "pool": sum(step.source in ("max", "sum") for step in steps),
@@ -142,7 +128,7 @@ def network_node(
     program = _Program(pieces, results, images)
     drafts, first = program.drafts, len(program.inputs)
     given = sorted({program.arrays[value] - first for value in results})
-    shared = [o.value for draft in drafts for _, o in draft.affine if isinstance(o, Shared)]
+    shared = [a.vector.value for draft in drafts for a in draft.affine if a.vector]
     products = jax.tree.leaves([draft.step.product for draft in drafts])
     values = list(dict.fromkeys([*program.inputs, *shared, *products]))
 
@@ -152,7 +138,10 @@ def network_node(
             dataclasses.replace(
                 draft.step,
                 product=jax.tree.map(arrays.get, draft.step.product),
-                affine=_affine(draft.affine, draft.step.features, arrays),
+                affine=tuple(
+                    a._replace(vector=a.vector and a.vector.expand(arrays[a.vector.value]))
+                    for a in draft.affine
+                ),
                 gives=np.float32 if at in given else None,
             )
             for at, draft in enumerate(drafts)

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,6 +17,15 @@ from jaxint8._ops.weights import filters_of
 # In the order of `NetworkStep::Source`.
 _SOURCES = ("pixels", "conv", "depthwise", "max", "sum")
 _GIVES = (None, np.float32, np.int32)
+_OPERATIONS = ("add", "sub", "mul", "div", "rsqrt")
+
+
+class Affine(NamedTuple):
+    """An operation with `vector + number` on each channel. "rsqrt" divides by its root."""
+
+    name: str
+    vector: Any = None
+    number: float = 0.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,7 +34,6 @@ class Step:
 
     Attributes:
         source: "conv" for any convolution, "max" or "sum" for pooling, or "pixels".
-        affine: `[2, features]` factors and shifts.
         gives: The dtype of its result, if that leaves the call. int32 gives the exact sums.
     """
 
@@ -34,7 +42,7 @@ class Step:
     features: int
     window: Window
     product: Product | None = None
-    affine: Array | None = None
+    affine: tuple[Affine, ...] = ()
     gates: int = -1
     residual: int = -1
     residual_last: bool = False
@@ -52,7 +60,9 @@ class Step:
             *(_SOURCES.index(source), self.input, self.gates, self.residual),
             *(channels, self.features, groups, self.residual_last),
             *(list(ACTIVATIONS).index(self.activation), *map(float_bits, (self.low, self.high))),
-            *(*self.window.encoded(), _GIVES.index(self.gives)),
+            *(*self.window.encoded(), len(self.affine)),
+            *(n for a in self.affine for n in (_OPERATIONS.index(a.name), float_bits(a.number))),
+            _GIVES.index(self.gives),
         ]
 
 
@@ -62,7 +72,7 @@ def run_network(inputs: Sequence[Array], steps: Sequence[Step], backend: str) ->
     for step in steps:
         if step.product is not None:
             operands += [step.product, Shared(step.product.usual_range)]
-        operands.append(Shared(step.affine))
+        operands += [Shared(operation.vector) for operation in step.affine]
     results = [
         Result((math.prod(step.window.outputs) * step.features,), step.gives)
         for step in steps

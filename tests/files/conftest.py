@@ -46,7 +46,7 @@ class NnxNet(nnx.Module):
         return self.embed.attend(self.again(self.layers[1](self.layers[0](x))))
 
 
-# The files in version2/ were saved from these two.
+# The files in version2/ were saved from these three.
 class SpikedBlock(nn.Module):
     @nn.compact
     def __call__(self, x, spike):
@@ -60,6 +60,15 @@ class SpikedStack(nn.Module):
         return stack(name="blocks")(jnp.asarray(x), jnp.array([0, 1e12, 0]))[0]
 
 
+class ConvNet(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        x = jnp.reshape(x, (-1, 4, 2, 2))
+        x = nn.relu(nn.Conv(8, (3, 3), mask=np.tri(3)[:, :, None, None] * np.ones((2, 8)))(x))
+        x = nn.Conv(16, (3, 2), feature_group_count=8)(x)
+        return nn.ConvTranspose(8, (2, 2), (2, 1), transpose_kernel=True)(x)
+
+
 def with_dropout():
     rngs = nnx.Rngs(0)
     return nnx.Sequential(nnx.Linear(16, 16, rngs=rngs), nnx.Dropout(0.5, rngs=rngs))
@@ -67,7 +76,7 @@ def with_dropout():
 
 @pytest.fixture(scope="session")
 def version_2_nets():
-    return {"linen": SpikedStack, "nnx": with_dropout}
+    return {"linen": SpikedStack, "nnx": with_dropout, "conv": ConvNet}
 
 
 @pytest.fixture(scope="session")

@@ -19,7 +19,8 @@ def export(op, x, weights, shape):
 @each_operation
 def test_export_with_a_symbolic_batch_and_length(route, op, rng):
     x, weights = op.input(rng, 4), op.weights(rng)
-    exported = export(op, x, weights, "b, _" if op.gates == 1 else "b, t, _")
+    # A convolution's padding depends on its length, which must therefore be known.
+    exported = export(op, x, weights, "b, ..." if op.gates == 1 else "b, t, _")
     assert_close(exported.call(x), op(x, weights))
 
 
@@ -63,11 +64,12 @@ def test_persistent_compilation_cache(run_python, tmp_path):
 
 @each_operation
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
-def test_accelerators_get_an_integer_product_in_plain_xla(op, rng, platform):
+def test_accelerators_get_the_product_in_plain_xla(op, rng, platform):
     traced = jax.jit(op).trace(op.input(rng, 4), op.weights(rng))
     module = traced.lower(lowering_platforms=(platform,)).as_text()
     assert "@jaxint8_" not in module
-    assert re.search(r"dot_general.*xi8>, .*xi8>\) -> .*xi32>", module)
+    product = "stablehlo.convolution" if op.window else r"dot_general.*xi8>, .*xi8>\) -> .*xi32>"
+    assert re.search(product, module)
 
 
 def assert_one_call_and_no_copies(function, x, *args):

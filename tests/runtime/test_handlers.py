@@ -31,12 +31,11 @@ def description(result=(0, 3), *terms):
     return np.int32([0, 0, 0, 0, 128, 0, 2, 1, 2, 1, 3, *result, *terms])
 
 
-def network(source=1, read=0, residual=-1, features=4, size=1, stride=1):
-    """One step on a pixel of 8 channels, with a clamp to [0, 0]."""
+def network(source=1, read=0, residual=-1, features=4, size=1, stride=1, affine=0):
+    """One step on a pixel of 8 channels, with one operation on each and a clamp to [0, 0]."""
     window = [1, 1, 1, 1, 1, 1, 0] * 2 + [size, 1, 1, stride, 1, 1, 0]
-    return {
-        "program": np.int32([1, source, read, -1, residual, 8, features, 1, *[0] * 5, *window, 1])
-    }
+    step = [source, read, -1, residual, 8, features, 1, *[0] * 5, *window, 1, affine, 0, 1]
+    return {"program": np.int32([1, *step])}
 
 
 def call(name, **changes):
@@ -127,7 +126,8 @@ BAD_CALLS = [
     ("network", "does not fit its arrays", network(source=3)),
     ("network", "positive sizes", network(stride=0)),
     ("network", "the call needs", network(features=5)),
-    ("network", "factors and shifts must have shape", {"affine": floats(2, 3)}),
+    ("network", "each channel must have shape", {"affine": floats(3)}),
+    ("network", "no operation 9", network(affine=9)),
     ("gru", "x must be float32", {"x": ints(2, 3, 8)}),
     ("gru", "lengths must have shape", {"lengths": ints(1)}),
     ("gru", "h must have shape", {"h": floats(1, 4)}),

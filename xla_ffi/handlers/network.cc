@@ -3,6 +3,8 @@
 // jaxint8/_ops/network.py writes it.
 #include "operators/network.h"
 
+#include <cmath>
+
 #include "handlers/call.h"
 #include "handlers/handlers.h"
 
@@ -29,7 +31,7 @@ NetworkStep ReadStep(Numbers& program) {
   return step;
 }
 
-void ReadOperands(Call& call, NetworkStep& step) {
+void ReadProduct(Call& call, NetworkStep& step) {
   const bool depthwise = step.source == Source::kDepthwise;
   if (depthwise || step.source == Source::kConvolution) {
     const int64_t depth = step.window.Taps() * (depthwise ? 1 : step.channels / step.groups);
@@ -37,7 +39,34 @@ void ReadOperands(Call& call, NetworkStep& step) {
     step.product = call.ProductOperands({depth, step.features, 1}, step.channels, depthwise);
     step.usual_range = call.Floats("the usual range", {2}, true);
   }
-  step.affine = call.Floats("the factors and shifts", {2, step.features}, true);
+}
+
+// Folds the operations on each channel into factors and shifts. XLA would run a small program for
+// each layer, which costs a tenth of the time of one image.
+std::vector<float> ReadAffine(Call& call, Numbers& program, int64_t features) {
+  enum Operation : int32_t { kAdd, kSubtract, kMultiply, kDivide, kDivideByRoot };
+  std::vector<float> affine;
+  for (int32_t left = program.Int(); left > 0; --left) {
+    if (affine.empty()) affine.assign(features, 1), affine.resize(2 * features);
+    const int32_t operation = program.Int();
+    const float number = program.Float();
+    const float* const vector = call.Floats("a value for each channel", {features}, true);
+    Require(operation >= kAdd && operation <= kDivideByRoot, "no operation ", operation);
+    float *const factors = affine.data(), *const shifts = factors + features;
+    for (int64_t n = 0; n < features; ++n) {
+      const float value = vector ? vector[n] + number : number;
+      if (operation <= kSubtract) {
+        shifts[n] += operation == kAdd ? value : -value;
+        continue;
+      }
+      const float factor = operation == kMultiply ? value
+                           : operation == kDivide ? 1 / value
+                                                  : 1 / std::sqrt(value);
+      factors[n] *= factor;
+      shifts[n] *= factor;
+    }
+  }
+  return affine;
 }
 
 void HandleNetwork(Call& call, ffi::Span<const int32_t> numbers) {
@@ -49,9 +78,12 @@ void HandleNetwork(Call& call, ffi::Span<const int32_t> numbers) {
             "an input must be float32, with a row for each image");
     network.inputs.push_back({static_cast<const float*>(x.untyped_data()), x.dimensions()[1]});
   }
+  std::vector<std::vector<float>> affines;
   for (size_t results = 0; !program.empty();) {
     NetworkStep& step = AddStep(network, ReadStep(program));
-    ReadOperands(call, step);
+    ReadProduct(call, step);
+    affines.push_back(ReadAffine(call, program, step.features));
+    if (!affines.back().empty()) step.affine = affines.back().data();
     const int32_t gives = program.Int();
     step.gives_sums = gives == kSums;
     if (step.gives_sums) {

@@ -48,14 +48,16 @@ inline void StoreCodes(uint8_t* to, Ints codes, int64_t /*wanted*/) {
                    _mm256_castsi256_si128(spread) | _mm256_extracti128_si256(spread, 1));
 }
 
-inline Ints WidenCodes(const void* from) {
-  return (Ints)_mm256_cvtepu8_epi32(_mm_loadu_si64(from));
+constexpr int kDepthwiseRows = 2;
+inline void MulAddOneByte(Ints codes, Ints weights, Ints& sums) {
+  const __m256i products = _mm256_maddubs_epi16((__m256i)codes, (__m256i)weights);
+  sums += (Ints)_mm256_madd_epi16(products, _mm256_set1_epi16(1));
 }
-inline Ints WidenWeights(const void* from) {
-  return (Ints)_mm256_cvtepi8_epi32(_mm_loadu_si64(from));
-}
-inline Ints MulAddWidened(Ints codes, Ints weights, Ints sums) {
-  return sums + (Ints)_mm256_madd_epi16((__m256i)codes, (__m256i)weights);
+template <int kHalf>
+inline Ints Zip(Ints a, Ints b) {
+  return (Ints)_mm256_permute2x128_si256(_mm256_unpacklo_epi32((__m256i)a, (__m256i)b),
+                                         _mm256_unpackhi_epi32((__m256i)a, (__m256i)b),
+                                         kHalf ? 0x31 : 0x20);
 }
 
 constexpr bool kHasPairs = false;
@@ -97,6 +99,10 @@ template <int kRows, int kVectors, int kPanelWidth, bool kInPlace>
   Fetch(tile.destination, row, kRows, column, kVectors * kLanes);
   int64_t tap = 0;
   do {
+    if (kInPlace && AreAllZeros<kRows>(windows, tap, row)) {
+      for (int v = 0; v < kVectors; ++v) weights[v] += depth * kPanelWidth;
+      continue;
+    }
     const uint8_t* codes[kRows];
 #pragma GCC unroll 4
     for (int r = 0; r < kRows; ++r) codes[r] = CodesAt<kInPlace>(tile, windows, tap, row + r);

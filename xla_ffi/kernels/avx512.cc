@@ -46,15 +46,16 @@ inline void StoreCodes(uint8_t* to, Ints codes, int64_t wanted) {
   wanted > 8 ? _mm_storeu_si128(at, bytes) : _mm_storel_epi64(at, bytes);
 }
 
-inline Ints WidenCodes(const void* from) {
-  return (Ints)_mm512_cvtepu8_epi32(_mm_loadu_si128(static_cast<const __m128i*>(from)));
+constexpr int kDepthwiseRows = 4;
+// Each lane's unsigned codes times its signed weights, of which only one is not zero.
+inline void MulAddOneByte(Ints codes, Ints weights, Ints& sums) {
+  asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(codes), "v"(weights));
 }
-inline Ints WidenWeights(const void* from) {
-  return (Ints)_mm512_cvtepi8_epi32(_mm_loadu_si128(static_cast<const __m128i*>(from)));
-}
-inline Ints MulAddWidened(Ints codes, Ints weights, Ints sums) {
-  asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(codes), "v"(weights));
-  return sums;
+// The lanes of one half of a and b, in turn.
+template <int kHalf>
+inline Ints Zip(Ints a, Ints b) {
+  const Ints lanes = Ints{0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23} + 8 * kHalf;
+  return (Ints)_mm512_permutex2var_epi32((__m512i)a, (__m512i)lanes, (__m512i)b);
 }
 
 // As assembly, so that this file still builds for CPUs without bfloat16, which never run it.
@@ -100,6 +101,10 @@ template <int kRows, int kVectors, bool kInPlace>
   Fetch(tile.destination, row, kRows, column, kVectors * kLanes);
   int64_t tap = 0;
   do {
+    if (kInPlace && AreAllZeros<kRows>(windows, tap, row)) {
+      weights += depth * kPanelWidth;
+      continue;
+    }
     const uint8_t* codes[kRows];
 #pragma GCC unroll 8
     for (int r = 0; r < kRows; ++r) codes[r] = CodesAt<kInPlace>(tile, windows, tap, row + r);

@@ -70,6 +70,7 @@ struct Windows {
   int64_t taps, stride;
   int64_t offset;  // In bytes, of the first channel.
   int64_t channels;
+  const char* zeros = nullptr;  // The padding, if its codes are 0, so that it can be skipped.
 };
 
 enum class Reduction { kCodesTimesWeights, kFloatsTimesWeights, kMaximum, kSum };

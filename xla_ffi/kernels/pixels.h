@@ -1,8 +1,14 @@
 // The epilogue between convolutions: from a tile of sums to the next layer's codes, in one pass.
 
+inline Ints Lesser(Ints a, Ints b) { return a < b ? a : b; }
+inline Ints Greater(Ints a, Ints b) { return a > b ? a : b; }
+
 // Some columns of a job, whose factors stay in registers. Four vectors go together: side by side
 // if the strip is wide, and otherwise one from each of four rows.
-template <Activation kActivation, bool kWide>
+//
+// kMonotonic is the usual case, of codes that are a clamped multiple of integer sums. One multiply
+// then takes a sum to its code, and the extent follows from each column's extreme sums.
+template <Activation kActivation, bool kWide, bool kMonotonic>
 [[gnu::flatten, gnu::noinline]] void FinishStrip(const PixelJob& shared, int64_t column) {
   const PixelJob job = shared;  // So that stores cannot alias its fields.
   const int64_t count = kWide ? kLanes : Least(job.columns - column, kLanes);
@@ -25,6 +31,22 @@ template <Activation kActivation, bool kWide>
   Floats lows{}, highs{};
   Ints faults{};
 
+  const auto measure = [&](Several y) {
+    if (count < kLanes) y = Several::Of([&](int i) { return FirstOf(y[i], count); });
+    lows = Min(Min(Min(y[0], y[1]), Min(y[2], y[3])), lows);
+    highs = Max(Max(Max(y[0], y[1]), Max(y[2], y[3])), highs);
+    faults |= Faults(y);
+  };
+  const auto centred = [&](const Several& sums) {
+    return Several::Of([&](int i) {
+      return __builtin_convertvector((Ints)((Bits)sums[i] - (Bits)zeros[i]), Floats);
+    });
+  };
+  const Several to_steps = smoothing * inverse;
+  const Several step_scales = scales * to_steps, step_shifts = shifts * to_steps;
+  const Several least_steps = to_steps * job.low, most_steps = Min(to_steps * job.high, kMostSteps);
+  Several least((Floats)Splat(INT32_MAX)), most((Floats)Splat(INT32_MIN));
+
   for (int64_t row = 0; row < job.rows; row += kWide ? 1 : Several::kCount) {
     const auto at = [&](int i, int64_t stride) {
       return kWide ? row * stride + column + i * kLanes
@@ -33,14 +55,27 @@ template <Activation kActivation, bool kWide>
     const auto residual = [&] {
       return Several::Of([&](int i) { return load(job.residual + at(i, job.stride)); });
     };
+    const auto store_codes = [&](Floats codes) {
+      if (kWide) return Store(reinterpret_cast<float*>(job.next.codes + at(0, job.stride)), codes);
+#pragma GCC unroll 4
+      for (int i = 0; i < Several::kCount; ++i) {
+        uint8_t* const to = job.next.codes + at(i, job.stride);
+        const char* const own = reinterpret_cast<const char*>(&codes) + i * kLanes;
+        count == kLanes ? __builtin_memcpy(to, own, kLanes)
+        : count == 8    ? __builtin_memcpy(to, own, 8)
+                        : __builtin_memcpy(to, own, count);
+      }
+    };
     Several y = Several::Of(
         [&](int i) { return load(static_cast<const float*>(job.sums) + at(i, job.sums_stride)); });
-    if (job.column_sums) {
-      y = Several::Of([&](int i) {
-        return __builtin_convertvector((Ints)((Bits)y[i] - (Bits)zeros[i]), Floats);
-      });
+    if constexpr (kMonotonic) {
+      least = Several::Of([&](int i) { return (Floats)Lesser((Ints)y[i], (Ints)least[i]); });
+      most = Several::Of([&](int i) { return (Floats)Greater((Ints)y[i], (Ints)most[i]); });
+      y = Min(Max(MulAdd(centred(y), step_scales, step_shifts), least_steps), most_steps);
+      store_codes(BoundedCodesOf(y, job.next.scale.zero_point, job.next.in_depth_order));
+      continue;
     }
-    y = MulAdd(y, scales, shifts);
+    y = MulAdd(job.column_sums ? centred(y) : y, scales, shifts);
     if (job.residual && !job.residual_last) y = y + residual();
     y = Clamp(Activate<kActivation>(y), job.low, job.high);
     if (job.residual && job.residual_last) y = y + residual();
@@ -52,26 +87,14 @@ template <Activation kActivation, bool kWide>
       }
     }
     if (!job.next.extent) continue;
-
-    y = y * smoothing;
-    if (count < kLanes) y = Several::Of([&](int i) { return FirstOf(y[i], count); });
-    lows = Min(Min(Min(y[0], y[1]), Min(y[2], y[3])), lows);
-    highs = Max(Max(Max(y[0], y[1]), Max(y[2], y[3])), highs);
-    faults |= Faults(y);
-    if (!job.next.codes) continue;
-    const Floats codes = CodesOf(y * inverse, job.next.scale.zero_point, job.next.in_depth_order);
-    if constexpr (kWide) {
-      Store(reinterpret_cast<float*>(job.next.codes + at(0, job.stride)), codes);
-    } else {
-#pragma GCC unroll 4
-      for (int i = 0; i < Several::kCount; ++i) {
-        uint8_t* const to = job.next.codes + at(i, job.stride);
-        const char* const own = reinterpret_cast<const char*>(&codes) + i * kLanes;
-        count == kLanes ? __builtin_memcpy(to, own, kLanes)
-        : count == 8    ? __builtin_memcpy(to, own, 8)
-                        : __builtin_memcpy(to, own, count);
-      }
+    measure(y = y * smoothing);
+    if (job.next.codes) {
+      store_codes(CodesOf(y * inverse, job.next.scale.zero_point, job.next.in_depth_order));
     }
+  }
+  if constexpr (kMonotonic) {
+    measure(Clamp(MulAdd(centred(least), scales, shifts), job.low, job.high) * smoothing);
+    measure(Clamp(MulAdd(centred(most), scales, shifts), job.low, job.high) * smoothing);
   }
   if (Extent* const extent = job.next.extent) {
     extent->low = -Largest(Max(-lows, Splat(-extent->low)));
@@ -80,13 +103,23 @@ template <Activation kActivation, bool kWide>
   }
 }
 
+template <Activation kActivation, bool kMonotonic>
+void FinishStrips(const PixelJob& job) {
+  int64_t column = 0;
+  for (; column + kSeveralLanes <= job.columns; column += kSeveralLanes) {
+    FinishStrip<kActivation, true, kMonotonic>(job, column);
+  }
+  for (; column < job.columns; column += kLanes) {
+    FinishStrip<kActivation, false, kMonotonic>(job, column);
+  }
+}
+
 void FinishPixels(const PixelJob& job) {
-  WithActivation(job.activation, [&](auto kind) {
-    constexpr Activation kActivation{decltype(kind)::value};
-    int64_t column = 0;
-    for (; column + kSeveralLanes <= job.columns; column += kSeveralLanes) {
-      FinishStrip<kActivation, true>(job, column);
-    }
-    for (; column < job.columns; column += kLanes) FinishStrip<kActivation, false>(job, column);
-  });
+  // With a smaller scale, the joined factors could overflow.
+  if (job.activation == Activation::kNone && job.column_sums && job.next.codes && !job.residual &&
+      !job.out && job.next.scale.scale > 1e-15f) {
+    return FinishStrips<Activation::kNone, true>(job);
+  }
+  WithActivation(job.activation,
+                 [&](auto kind) { FinishStrips<Activation{decltype(kind)::value}, false>(job); });
 }

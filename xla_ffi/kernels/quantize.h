@@ -16,12 +16,18 @@ inline RowScale ScaleOfRange(float low, float high) {
   return (Ints)MulAdd(x[0], zero, MulAdd(x[1], zero, MulAdd(x[2], zero, MulAdd(x[3], zero, zero))));
 }
 
-// The bytes of one vector, from values in steps of their scale.
-[[gnu::always_inline]] inline Floats CodesOf(Several steps, int32_t zero_point,
-                                             bool in_depth_order) {
-  steps = Min(steps, 512.0f);  // A number too large for int32 would become the smallest one.
+constexpr float kMostSteps = 512;  // A number too large for int32 would become the smallest one.
+
+// The bytes of one vector, from values in steps of their scale, of at most kMostSteps.
+[[gnu::always_inline]] inline Floats BoundedCodesOf(const Several& steps, int32_t zero_point,
+                                                    bool in_depth_order) {
   return (Floats)PackCodes({Round(steps[0]), Round(steps[1]), Round(steps[2]), Round(steps[3])},
                            zero_point, in_depth_order);
+}
+
+[[gnu::always_inline]] inline Floats CodesOf(const Several& steps, int32_t zero_point,
+                                             bool in_depth_order) {
+  return BoundedCodesOf(Min(steps, kMostSteps), zero_point, in_depth_order);
 }
 
 template <bool kSmooth>

@@ -42,6 +42,14 @@ inline const uint8_t* CodesAt(const Int8Tile& tile, const Windows& windows, int6
          windows.offset;
 }
 
+template <int kRows>
+inline bool AreAllZeros(const Windows& windows, int64_t tap, int64_t row) {
+  for (int r = 0; r < kRows; ++r) {
+    if (windows.pixels[tap * windows.stride + row + r] != windows.zeros) return false;
+  }
+  return true;
+}
+
 // Always inlined, or the compiler drops it as having no effect.
 [[gnu::always_inline]] inline void Fetch(const Destination& destination, int64_t row, int rows,
                                          int64_t column, int columns) {

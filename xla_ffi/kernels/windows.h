@@ -2,8 +2,6 @@
 
 template <Reduction kReduction, int kRows, int kVectors, bool kPartial>
 [[gnu::noinline]] void WindowBlock(const WindowJob& job, int64_t row, int64_t channel) {
-  constexpr bool kCodes = kReduction == Reduction::kCodesTimesWeights;
-  constexpr int64_t kBytes = kCodes ? 1 : sizeof(float);
   const Windows windows = job.windows;
   Floats sums[kRows][kVectors];
   for (auto& own : sums) {
@@ -12,32 +10,23 @@ template <Reduction kReduction, int kRows, int kVectors, bool kPartial>
   int64_t tap = 0;
   do {
     Floats weights[kVectors] = {};
+    if constexpr (kReduction == Reduction::kFloatsTimesWeights) {
+      const float* const own = static_cast<const float*>(job.weights) + tap * job.weight_stride;
 #pragma GCC unroll 4
-    for (int v = 0; v < kVectors; ++v) {
-      const int64_t at = tap * job.weight_stride + channel + v * kLanes;
-      if constexpr (kCodes) {
-        weights[v] = (Floats)WidenWeights(static_cast<const int8_t*>(job.weights) + at);
-      } else if constexpr (kReduction == Reduction::kFloatsTimesWeights) {
-        weights[v] = Load(static_cast<const float*>(job.weights) + at);
-      }
+      for (int v = 0; v < kVectors; ++v) weights[v] = Load(own + channel + v * kLanes);
     }
 #pragma GCC unroll 8
     for (int r = 0; r < kRows; ++r) {
-      const char* const pixel =
-          windows.pixels[tap * windows.stride + row + r] + windows.offset + channel * kBytes;
+      const char* const pixel = windows.pixels[tap * windows.stride + row + r] + windows.offset;
 #pragma GCC unroll 4
       for (int v = 0; v < kVectors; ++v) {
         Floats& sum = sums[r][v];
-        if constexpr (kCodes) {
-          sum = (Floats)MulAddWidened(WidenCodes(pixel + v * kLanes), (Ints)weights[v], (Ints)sum);
-        } else {
-          const float* const at = reinterpret_cast<const float*>(pixel) + v * kLanes;
-          const Floats x = kPartial ? LoadFirst(at, windows.channels - channel) : Load(at);
-          if constexpr (kReduction == Reduction::kFloatsTimesWeights)
-            sum = MulAdd(x, weights[v], sum);
-          if constexpr (kReduction == Reduction::kMaximum) sum = x != x ? x : Max(x, sum);
-          if constexpr (kReduction == Reduction::kSum) sum += x;
-        }
+        const float* const at = reinterpret_cast<const float*>(pixel) + channel + v * kLanes;
+        const Floats x = kPartial ? LoadFirst(at, windows.channels - channel) : Load(at);
+        if constexpr (kReduction == Reduction::kFloatsTimesWeights)
+          sum = MulAdd(x, weights[v], sum);
+        if constexpr (kReduction == Reduction::kMaximum) sum = x != x ? x : Max(x, sum);
+        if constexpr (kReduction == Reduction::kSum) sum += x;
       }
     }
   } while (++tap < windows.taps);
@@ -52,9 +41,7 @@ template <Reduction kReduction, int kRows, int kVectors, bool kPartial>
 
 template <Reduction kReduction, int kRows>
 void WindowRows(const WindowJob& job, int64_t row) {
-  // Codes may be read past their end, and floats may not.
-  const bool rounds_up = kReduction == Reduction::kCodesTimesWeights;
-  const int64_t vectors = (job.windows.channels + (rounds_up ? kLanes - 1 : 0)) / kLanes;
+  const int64_t vectors = job.windows.channels / kLanes;
   for (int64_t v = 0; v < vectors; v += kFloatTileVectors) {
     WithConstant<kFloatTileVectors>(vectors - v, [&](auto count) {
       WindowBlock<kReduction, kRows, decltype(count)::value, false>(job, row, v * kLanes);
@@ -65,9 +52,53 @@ void WindowRows(const WindowJob& job, int64_t row) {
   }
 }
 
+// Four vectors of channels at once. Each 32-bit lane holds four channels, and the weights of three
+// are zeroed in turn, which costs less than widening the codes.
+template <int kRows>
+[[gnu::noinline]] void DepthwiseBlock(const WindowJob& job, int64_t row, int64_t channel) {
+  const Windows windows = job.windows;
+  const auto load = [](const void* at) { return (Ints)Load(static_cast<const float*>(at)); };
+  Ints sums[kRows][4] = {};
+  int64_t tap = 0;
+  do {
+    const Ints all =
+        load(static_cast<const int8_t*>(job.weights) + tap * job.weight_stride + channel);
+    const Ints weights[4] = {all & 0xff, all & 0xff00, all & 0xff0000, all & ~0xffffff};
+#pragma GCC unroll 8
+    for (int r = 0; r < kRows; ++r) {
+      const Ints codes =
+          load(windows.pixels[tap * windows.stride + row + r] + windows.offset + channel);
+#pragma GCC unroll 4
+      for (int i = 0; i < 4; ++i) MulAddOneByte(codes, weights[i], sums[r][i]);
+    }
+  } while (++tap < windows.taps);
+  const int64_t stride = job.out_stride;
+  float* const out = static_cast<float*>(job.out) + row * stride + channel;
+#pragma GCC unroll 8
+  for (int r = 0; r < kRows; ++r) {
+    const Ints* const own = sums[r];
+    const Ints even[2] = {Zip<0>(own[0], own[2]), Zip<1>(own[0], own[2])};
+    const Ints odd[2] = {Zip<0>(own[1], own[3]), Zip<1>(own[1], own[3])};
+#pragma GCC unroll 4
+    for (int v = 0; v < 4; ++v) {
+      if (channel + v * kLanes >= windows.channels) break;
+      const Ints a = even[v / 2], b = odd[v / 2];
+      Store(out + r * stride + v * kLanes, (Floats)(v % 2 ? Zip<1>(a, b) : Zip<0>(a, b)));
+    }
+  }
+}
+
 void ReduceWindows(const WindowJob& job) {
-  WithConstant<4>(static_cast<int>(job.reduction) + 1, [&](auto number) {
-    constexpr Reduction kReduction{decltype(number)::value - 1};
+  if (job.reduction == Reduction::kCodesTimesWeights) {
+    for (int64_t channel = 0; channel < job.windows.channels; channel += 4 * kLanes) {
+      ForEachRowGroup<kDepthwiseRows>(job.rows, [&](auto height, int64_t row) {
+        DepthwiseBlock<decltype(height)::value>(job, row, channel);
+      });
+    }
+    return;
+  }
+  WithConstant<3>(static_cast<int>(job.reduction), [&](auto number) {
+    constexpr Reduction kReduction{decltype(number)::value};
     int64_t row = 0;
     for (; row + 6 <= job.rows; row += 6) WindowRows<kReduction, 6>(job, row);
     for (; row < job.rows; ++row) WindowRows<kReduction, 1>(job, row);

@@ -118,7 +118,8 @@ class StepRun {
     if (own.loaded->block != area.block)
       FindPixels(step_.window, image_, area.row, area.rows, table);
     own.loaded->block = area.block;
-    return {table, taps_, area.rows, channel * element_bytes_, channels};
+    const char* const zeros = arrays_.scale.zero_point == 0 ? image_.padding : nullptr;
+    return {table, taps_, area.rows, channel * element_bytes_, channels, zeros};
   }
 
   const char* RowsOf(const Area& area, int64_t group, const Workspace& own) const {
