@@ -9,7 +9,7 @@ import numpy as np
 
 from benchmarks.peers import onnx_runtime
 from benchmarks.whole_models.subject import Subject
-from examples.models import _pictures
+from examples.models import pictures
 
 _CALIBRATION, _HELD_OUT = 40, 96
 
@@ -17,14 +17,14 @@ _CALIBRATION, _HELD_OUT = 40, 96
 def _pixels(archive: Path | None) -> tuple[np.ndarray, np.ndarray]:
     """Those to calibrate on, and the others."""
     if archive is None:
-        return _pictures.crops(_pictures.CALIBRATION, _CALIBRATION), _pictures.crops(
-            _pictures.HELD_OUT, _HELD_OUT
+        return pictures.crops(pictures.CALIBRATION, _CALIBRATION), pictures.crops(
+            pictures.HELD_OUT, _HELD_OUT
         )
     from PIL import Image, ImageOps
 
     with zipfile.ZipFile(archive) as files:
         opened = (Image.open(files.open(name)).convert("RGB") for name in sorted(files.namelist()))
-        pixels = np.stack([ImageOps.fit(one, (_pictures.SIDE,) * 2) for one in opened])
+        pixels = np.stack([ImageOps.fit(one, (pictures.SIDE,) * 2) for one in opened])
     spread = np.linspace(0, len(pixels), _CALIBRATION, endpoint=False, dtype=int)
     return pixels[spread], np.delete(pixels, spread, 0)
 
@@ -35,7 +35,7 @@ def _classifier(
     from benchmarks.whole_models.onnx_convnets import channels_first
 
     def batches(pixels: np.ndarray, size: int) -> list[Any]:
-        x = _pictures.normalized(pixels)
+        x = pictures.normalized(pixels)
         return [(x[at : at + size],) for at in range(0, len(x) - size + 1, size)]
 
     calibration, held_out = _pixels(archive)

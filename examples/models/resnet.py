@@ -18,7 +18,7 @@ from flax.traverse_util import unflatten_dict
 from huggingface_hub import hf_hub_download
 from safetensors.numpy import load_file
 
-from examples.models import Example, _pictures
+from examples.models import Example, pictures
 
 STAGES = {18: (2, 2, 2, 2), 50: (3, 4, 6, 3)}
 
@@ -112,8 +112,8 @@ def load(depth: int = 18) -> Example:
     """The pictures have no labels, so the score is against the float model's own predictions."""
     model, variables = pretrained(depth)
     calibration, batches = (
-        np.split(_pictures.normalized(_pictures.crops(names, 8 * count)), count)
-        for names, count in ((_pictures.CALIBRATION, 5), (_pictures.HELD_OUT, 12))
+        np.split(pictures.normalized(pictures.crops(names, 8 * count)), count)
+        for names, count in ((pictures.CALIBRATION, 5), (pictures.HELD_OUT, 12))
     )
 
     def metric_fn(outputs: Sequence[Any]) -> dict[str, float]:
