@@ -24,7 +24,8 @@ def backend(request, monkeypatch):
 def quick_compilation(request):
     """Compiling is nearly all the time that tests of whole tiny models take."""
     before = jax.config.read("jax_disable_most_optimizations")
-    whole_models = request.path.parent.name in ("calibration", "layers", "models", "reports")
+    folders = ("calibration", "layers", "models", "reports", "weights")
+    whole_models = request.path.parent.name in folders
     jax.config.update("jax_disable_most_optimizations", before or whole_models)
     yield
     jax.config.update("jax_disable_most_optimizations", before)

@@ -17,6 +17,7 @@ PYTHON_ORDER = [
     "_graph",
     "_fusion",
     "_layers",
+    "_weights",
     "_models",
     "_files",
     "_running",

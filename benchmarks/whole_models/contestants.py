@@ -15,7 +15,7 @@ from typing import Any
 
 import jax
 
-from benchmarks.peers import Feed, onnx_runtime, open_vino, require
+from benchmarks.peers import Feed, UnavailableError, onnx_runtime, open_vino, require
 from benchmarks.whole_models.cache import cached
 from benchmarks.whole_models.subject import Batch, Subject
 
@@ -45,6 +45,14 @@ def jaxint8_default(subject: Subject) -> Prepared:
         subject.model, subject.variables, data=subject.calibration
     )
     return partial(jitted, qmodel.apply, qvariables)
+
+
+def jaxint8_port(port: str, subject: Subject) -> Prepared:
+    import jaxint8
+
+    if port not in subject.ports:
+        raise UnavailableError(f"{subject.name} has no such port")
+    return partial(jitted, *jaxint8.quantize(*subject.ports[port], data=subject.calibration))
 
 
 def _contents(feeds: list[Feed]) -> list[bytes]:
@@ -119,9 +127,12 @@ def openvino_int8(subject: Subject) -> Prepared:
 CONTESTANTS: dict[str, Callable[[Subject], Prepared]] = {
     "fp32": flax_fp32,
     "jaxint8": jaxint8_default,
+    "function": partial(jaxint8_port, "function"),
+    "equinox": partial(jaxint8_port, "equinox"),
     "onnxruntime": onnxruntime_int8,
     "openvino": openvino_int8,
 }
+PORTS = ("function", "equinox")
 PEERS = ("onnxruntime", "openvino")
 
 

@@ -24,7 +24,7 @@ def _pixels(archive: Path | None) -> tuple[np.ndarray, np.ndarray]:
 
     with zipfile.ZipFile(archive) as files:
         opened = (Image.open(files.open(name)).convert("RGB") for name in sorted(files.namelist()))
-        pixels = np.stack([ImageOps.fit(one, (pictures.SIDE,) * 2) for one in opened])
+        pixels = np.array([ImageOps.fit(one, (pictures.SIDE,) * 2) for one in opened])
     spread = np.linspace(0, len(pixels), _CALIBRATION, endpoint=False, dtype=int)
     return pixels[spread], np.delete(pixels, spread, 0)
 

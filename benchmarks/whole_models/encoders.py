@@ -18,6 +18,7 @@ def minilm() -> Subject:
     import onnx
     from huggingface_hub import hf_hub_download
 
+    from examples.models import minilm_ports as ports
     from examples.models.minilm import pretrained
 
     model, variables, tokenize = pretrained()
@@ -31,6 +32,10 @@ def minilm() -> Subject:
         exported,
         onnx_encoders.token_feed,
         _fuse_and_quantize,
+        ports={
+            "function": (ports.embed, variables["params"]),
+            "equinox": (ports.embed_in_equinox, ports.in_equinox(variables["params"])),
+        },
     )
 
 

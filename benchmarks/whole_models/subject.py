@@ -1,7 +1,7 @@
 """What is timed: one pretrained model in Flax and in ONNX, with its data."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -27,6 +27,8 @@ class Subject:
     onnxruntime_recipe: Callable[[Any, list[Feed]], Any]
     is_transformer: bool = True
     classifies: bool = False  # Then it is scored by KL divergence, and not by cosine.
+    # The same model in other libraries, each as a function and its parameters.
+    ports: dict[str, tuple[Callable[..., Any], Any]] = field(default_factory=dict)
 
     def calibration_feeds(self) -> list[Feed]:
         """A row at a time, since NNCF averages the ranges of its samples."""

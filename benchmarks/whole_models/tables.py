@@ -4,11 +4,13 @@ import statistics
 from collections.abc import Iterable, Sequence
 
 from benchmarks.suite import MAX_RIVAL_CORES, Machine
-from benchmarks.whole_models.contestants import PEERS
+from benchmarks.whole_models.contestants import PEERS, PORTS
 from benchmarks.whole_models.measure import Result
 
 _LABELS = {
     "fp32": "Flax FP32",
+    "function": "As a plain function",
+    "equinox": "In Equinox",
     "onnxruntime": "ONNX Runtime INT8",
     "openvino": "OpenVINO INT8",
 }
@@ -28,6 +30,8 @@ def markdown(results: Sequence[Result], machine: Machine) -> str:
         "Seconds to trace and compile under `jax.jit`, measured once.",
         _compile_times(results),
     ]
+    if ported := [r for r in results if "jaxint8" in r.seconds and r.seconds.keys() & set(PORTS)]:
+        paragraphs += ["The same model outside Flax, and its speed against Flax's.", _ports(ported)]
     if disturbed := sum(result.rival_cores > MAX_RIVAL_CORES for result in results):
         paragraphs.append(
             f"**Other jobs used these cores during {disturbed} of {len(results)} races.** That"
@@ -37,12 +41,22 @@ def markdown(results: Sequence[Result], machine: Machine) -> str:
 
 
 def _times(results: Sequence[Result]) -> str:
-    names = _names(result.seconds for result in results)
+    names = [name for name in _names(result.seconds for result in results) if name not in PORTS]
     rows = [
         [_title(result), *(_cell(result, name) for name in names), *_ratios([result])]
         for result in results
     ]
     return _table(["Model, input", *(_LABELS.get(name, name) for name in names), *_RIVALS], rows)
+
+
+def _ports(results: Sequence[Result]) -> str:
+    names = [name for name in PORTS if name in results[0].seconds]
+    rows = [
+        [_title(r), _cell(r, "jaxint8")]
+        + [f"{_cell(r, name)}, {r.seconds['jaxint8'] / r.seconds[name]:.2f}x" for name in names]
+        for r in results
+    ]
+    return _table(["Model, input", "In Flax", *map(_LABELS.__getitem__, names)], rows)
 
 
 def _means(results: Sequence[Result]) -> str:
@@ -54,7 +68,7 @@ def _means(results: Sequence[Result]) -> str:
 
 
 def _compile_times(results: Sequence[Result]) -> str:
-    names = _names(result.compile_seconds for result in results)
+    names = [n for n in _names(result.compile_seconds for result in results) if n not in PORTS]
     rows = [
         [_title(result), *(f"{result.compile_seconds[name]:.2f}" for name in names)]
         for result in results

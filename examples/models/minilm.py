@@ -26,10 +26,10 @@ Tokens = tuple[np.ndarray, np.ndarray]
 """Ids (int32) and a mask that is true on real tokens, both [B, T]."""
 
 _REPOSITORY = "sentence-transformers/all-MiniLM-L6-v2"
-_WIDTH = 384
-_HEADS = 12
-_LAYERS = 6
-_EPSILON = 1e-12
+WIDTH = 384
+HEADS = 12
+LAYERS = 6
+EPSILON = 1e-12
 _MAX_TOKENS = 256  # Where sentence-transformers truncates for this model.
 _BATCH_SIZE = 32
 _LENGTHS = (16, 32, 64)  # Few, because each shape is compiled anew.
@@ -43,10 +43,10 @@ class Layer(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array, mask: jax.Array) -> jax.Array:
-        y = nn.MultiHeadDotProductAttention(_HEADS, name="attention")(x, mask=mask)
-        x = nn.LayerNorm(_EPSILON, name="attention_norm")(x + y)
-        y = nn.gelu(self.dense(4 * _WIDTH, name="up")(x), approximate=False)
-        return nn.LayerNorm(_EPSILON, name="output_norm")(x + self.dense(_WIDTH, name="down")(y))
+        y = nn.MultiHeadDotProductAttention(HEADS, name="attention")(x, mask=mask)
+        x = nn.LayerNorm(EPSILON, name="attention_norm")(x + y)
+        y = nn.gelu(self.dense(4 * WIDTH, name="up")(x), approximate=False)
+        return nn.LayerNorm(EPSILON, name="output_norm")(x + self.dense(WIDTH, name="down")(y))
 
 
 class MiniLM(nn.Module):
@@ -57,10 +57,10 @@ class MiniLM(nn.Module):
     @nn.compact
     def __call__(self, ids: jax.Array, mask: jax.Array) -> jax.Array:
         """Maps ids and their mask, both [B, T], to unit vectors [B, 384]."""
-        x = nn.Embed(30522, _WIDTH, name="words")(ids)
-        x += nn.Embed(512, _WIDTH, name="positions")(jnp.arange(ids.shape[1]))[None]
-        x = nn.LayerNorm(_EPSILON, name="embedding_norm")(x)
-        for i in range(_LAYERS):
+        x = nn.Embed(30522, WIDTH, name="words")(ids)
+        x += nn.Embed(512, WIDTH, name="positions")(jnp.arange(ids.shape[1]))[None]
+        x = nn.LayerNorm(EPSILON, name="embedding_norm")(x)
+        for i in range(LAYERS):
             x = Layer(self.dense, name=f"layer{i}")(x, mask[:, None, None, :])
         # A sum stands in for the mean, since normalising cancels the token count.
         pooled = jnp.where(mask[..., None], x, 0.0).sum(1)
@@ -133,7 +133,7 @@ def _params(weights: dict[str, np.ndarray]) -> dict[str, Any]:
         return {"scale": weights[f"{name}.weight"], "bias": weights[f"{name}.bias"]}
 
     def dense(
-        name: str, inputs: tuple[int, ...] = (_WIDTH,), outputs: tuple[int, ...] = (_WIDTH,)
+        name: str, inputs: tuple[int, ...] = (WIDTH,), outputs: tuple[int, ...] = (WIDTH,)
     ) -> dict[str, np.ndarray]:
         return {
             "kernel": weights[f"{name}.weight"].T.reshape(inputs + outputs),
@@ -147,8 +147,8 @@ def _params(weights: dict[str, np.ndarray]) -> dict[str, Any]:
         "positions": {"embedding": weights["embeddings.position_embeddings.weight"] + segment},
         "embedding_norm": norm("embeddings.LayerNorm"),
     }
-    heads = (_HEADS, _WIDTH // _HEADS)
-    for i in range(_LAYERS):
+    heads = (HEADS, WIDTH // HEADS)
+    for i in range(LAYERS):
         layer = f"encoder.layer.{i}"
         attention = {
             name: dense(f"{layer}.attention.self.{name}", outputs=heads)
@@ -158,8 +158,8 @@ def _params(weights: dict[str, np.ndarray]) -> dict[str, Any]:
         params[f"layer{i}"] = {
             "attention": attention,
             "attention_norm": norm(f"{layer}.attention.output.LayerNorm"),
-            "up": dense(f"{layer}.intermediate.dense", outputs=(4 * _WIDTH,)),
-            "down": dense(f"{layer}.output.dense", inputs=(4 * _WIDTH,)),
+            "up": dense(f"{layer}.intermediate.dense", outputs=(4 * WIDTH,)),
+            "down": dense(f"{layer}.output.dense", inputs=(4 * WIDTH,)),
             "output_norm": norm(f"{layer}.output.LayerNorm"),
         }
     return params

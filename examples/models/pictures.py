@@ -9,7 +9,7 @@ SIDE = 224
 CALIBRATION = ("astronaut", "rocket", "immunohistochemistry", "camera", "coins", "grass", "retina")
 HELD_OUT = ("chelsea", "coffee", "stereo_motorcycle", "clock", "brick", "hubble_deep_field")
 
-_MEAN, _SPREAD = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
+_MEAN, _SPREAD = np.array([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], np.float32)
 
 
 def crops(names: Sequence[str], count: int) -> np.ndarray:
@@ -27,7 +27,7 @@ def crops(names: Sequence[str], count: int) -> np.ndarray:
         side = min(photograph.size) * (1 if is_first else rng.uniform(0.4, 1))
         left, top = (np.array(photograph.size) - side) * (0.5 if is_first else rng.random(2))
         found.append(photograph.resize((SIDE, SIDE), box=(left, top, left + side, top + side)))
-    return np.stack(found)
+    return np.array(found)
 
 
 def normalized(pixels: np.ndarray) -> np.ndarray:

@@ -20,7 +20,7 @@ from jaxint8._calibration.reader import Reader, bad_weights
 from jaxint8._calibration.sample import BatchSample, Split, load_of
 from jaxint8._layers.kind import path_name
 from jaxint8._models.host import Host, Survey, key_path
-from jaxint8._models.hosts import host_of
+from jaxint8._models.hosts import host_class, host_of
 from jaxint8._running.batches import Batch, read_batches
 from jaxint8._running.probe import Probed, Probing, fitting, survey_model
 from jaxint8._running.progress import track
@@ -35,14 +35,12 @@ def float_host(model: Any, variables: Any) -> Host:
     return host
 
 
-def checked_survey(host: Host, method: Any, first: Batch) -> Survey:
-    survey = survey_model(host, method, first)
+def check_weights(host: Host, survey: Survey) -> None:
     for spec in survey.layers.values():
         for keys, array in jax.tree.leaves_with_path(host.float_params(spec)):
             # An infinite bias masks an output.
             if (np.isnan(array) if key_path(keys)[-1] == "bias" else ~np.isfinite(array)).any():
-                raise bad_weights(path_name((*spec.path, *key_path(keys))))
-    return survey
+                raise bad_weights(path_name(spec.path + key_path(keys) * (not spec.sources)))
 
 
 def warn_if_training(survey: Survey) -> None:
@@ -56,6 +54,8 @@ def warn_if_training(survey: Survey) -> None:
 
 def method_name(model: Any, method: Any) -> Any:
     """The name of a method of the model, which files can hold. Other functions stay as they are."""
+    if method is not None and host_class(model).api == "function":
+        raise ValueError("method is for Flax models. Pass the function that you want to quantize.")
     # A linen model's setup may define more attributes, which apply can call too.
     has_setup = getattr(type(model), "setup", nn.Module.setup) is not nn.Module.setup
     if isinstance(method, str) and not (has_setup or hasattr(model, method)):
@@ -65,12 +65,21 @@ def method_name(model: Any, method: Any) -> Any:
     return name if name and getattr(type(model), name, None) is function else method
 
 
-def nothing_to_quantize(host: Host, reasons: dict[str, str]) -> ValueError:
+def about_closures(survey: Survey) -> str:
+    types, more = ", ".join(survey.closed_over[:4]), ", ..." * (len(survey.closed_over) > 4)
+    return (
+        f"The function multiplies by arrays that it closes over ({types}{more}). They cannot be "
+        "replaced, and stay in float. If they are weights, move them into its first argument."
+    )
+
+
+def nothing_to_quantize(host: Host, survey: Survey, reasons: dict[str, str]) -> ValueError:
     refusals = "".join(f"\n  {name}: {reason}" for name, reason in list(reasons.items())[:20])
     paths = ", ".join(itertools.islice(map(path_name, host.arrays()), 30)) or "none"
+    closures = f"\n{about_closures(survey)}" if survey.closed_over else ""
     return ValueError(
-        f"{host.model_name} has nothing to quantize: no supported dense, convolution, LSTM or GRU "
-        f"layer ran.{refusals}\nIts weights are: {paths}."
+        f"{host.model_name} has nothing to quantize: no supported product, convolution, LSTM or "
+        f"GRU ran on its weights.{refusals}\nIts weights are: {paths}.{closures}"
     )
 
 
@@ -127,7 +136,8 @@ def calibrate(
     fits = fitting(host, method)
     batches = read_batches(data, max_batches, fits)
     first = next(batches)
-    probing = Probing(host, method, checked_survey(host, method, first), first)
+    probing = Probing(host, method, survey_model(host, method, first), first)
+    check_weights(host, probing.survey)
     warn_if_training(probing.survey)
 
     reader, collector, sample = Reader(host, probing, fits), Collector(), BatchSample()
@@ -148,7 +158,7 @@ def calibrate(
             for left in sample.offer(batch, load_of(batch, probed, multiply_adds)):
                 collector.feed(Fed.fit, inputs if left is batch else reader.read(left))
     if not workload.rows:
-        raise nothing_to_quantize(host, workload.refused)
+        raise nothing_to_quantize(host, probing.survey, workload.refused)
     if not any(workload.rows.values()):
         raise ValueError("Every batch is empty. Pass batches with at least one row.")
 

@@ -8,8 +8,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxint8._graph.strided import Runs, Strided
 from jaxint8._layers import stacks
-from jaxint8._layers.kind import Arrangement, ConvKernel, Description, LayerSpec, kind_named
+from jaxint8._layers.kind import Arrangement, ConvKernel, Description, LayerSpec, Source, kind_named
 from jaxint8._layers.layer import State, checked_products, to_state
 from jaxint8._numerics.filters import Filters
 from jaxint8._ops.product import COMPANIONS, Product, companions_of, with_companions
@@ -53,7 +54,15 @@ def encode_spec(spec: LayerSpec) -> dict[str, Any]:
         "stack": spec.stack,
         "dtype": spec.dtype,
         "arrangement": _encode_description(spec.arrangement),
-    }
+    } | ({"sources": spec.sources} if spec.sources else {})
+
+
+def _decode_source(path: Any, blocks: Any) -> Source:
+    def runs(axis: Any) -> Runs:
+        return tuple((int(size), int(stride)) for size, stride in axis)
+
+    views = (Strided(int(offset), tuple(map(runs, axes))) for offset, axes in blocks)
+    return Source(tuple(path), tuple(views))
 
 
 def decode_spec(fields: Mapping[str, Any]) -> LayerSpec:
@@ -64,6 +73,7 @@ def decode_spec(fields: Mapping[str, Any]) -> LayerSpec:
         tuple(fields["stack"]),
         jax.numpy.dtype(fields["dtype"]).name,
         _decode_description(fields["arrangement"]),
+        tuple(_decode_source(*source) for source in fields.get("sources", ())),
     )
 
 

@@ -9,16 +9,20 @@ from jaxint8._models.hosts import host_class, host_of, record_of
 from jaxint8._models.record import decode_record, encode_record
 from jaxint8._models.settings import holds_evaluation_mode
 from jaxint8._runtime.modes import in_default_modes
+from jaxint8._weights.quantized import check_quantized, map_quantized
 
 
 @in_default_modes
 def save(path: FilePath, model: Any, variables: Any = None) -> None:
     """Saves a quantized model as one safetensors file that loads on any CPU.
 
-    The file is replaced atomically. Linen models pass their quantized variables too.
+    The file is replaced atomically. A linen model or a function comes with its quantized
+    variables.
     """
     record = record_of(model)
     host = host_of(model, variables)
+    if not host.frozen and record.int8_share:
+        check_quantized(host.variables)
     tensors: dict[str, Any] = {}
     try:
         weights = {s.name: layers.portable(s, host.frozen_state(s)) for s in host.frozen}
@@ -38,19 +42,21 @@ def save(path: FilePath, model: Any, variables: Any = None) -> None:
     }
     # A reader of version 1 would drop these, and give other results.
     float_slices = any("in_float" in arrays for own in weights.values() for arrays in own.values())
-    convolves = any(spec.filters for spec in host.frozen)
-    version = 2 if float_slices or convolves or holds_evaluation_mode(document["settings"]) else 1
+    new_layers = any(spec.filters or spec.sources for spec in host.frozen)
+    version = 2 if float_slices or new_layers or holds_evaluation_mode(document["settings"]) else 1
     container.write(path, "model", version, document, tensors)
 
 
 def _decode(document: Any, tensors: Any) -> Saved:
     specs = [layers.decode_spec(fields) for fields in document["layers"]]
     weights, record = trees.decode(document["weights"], tensors), decode_record(document)
+    states = {spec.name: layers.packed(spec, weights[spec.name]) for spec in specs}
+    variables = trees.decode(document["variables"], tensors)
     return Saved(
         document["model"],
-        specs,
-        {spec.name: layers.packed(spec, weights[spec.name]) for spec in specs},
-        trees.decode(document["variables"], tensors),
+        [spec for spec in specs if not spec.sources],
+        states,
+        map_quantized(lambda weight: weight.with_layers(specs, states), variables),
         document.get("settings", {}),
         record,
         trees.decode(record.call, {}),
@@ -58,15 +64,17 @@ def _decode(document: Any, tensors: Any) -> Saved:
 
 
 @in_default_modes
-def load(path: FilePath, model: Any) -> Any:
+def load(path: FilePath, model: Any, *, like: Any = None) -> Any:
     """Loads a saved model and packs its weights for this CPU.
 
     Args:
         path: A file from `save`.
         model: The float model's definition. An NNX model may be abstract, from `nnx.eval_shape`.
+        like: A function's float parameters or their shapes, if they are not plain dictionaries,
+            lists and tuples.
 
     Returns:
-        `(qmodel, qvariables)` for linen, and `qmodel` for NNX.
+        `(qmodel, qvariables)` for linen or a function, and `qmodel` for NNX.
 
     Raises:
         ValueError: If the file is empty, cut, altered, newer or for another model.
@@ -74,6 +82,8 @@ def load(path: FilePath, model: Any) -> Any:
     host = host_class(model)
     if host.record_of(model):
         raise TypeError("load needs the float model's definition, but this one is quantized.")
+    if like is not None and host.api != "function":
+        raise TypeError("like is for a function's parameters. A Flax model needs none.")
     document, tensors = container.read(path, "model")
     try:
         api, saved = document["api"], _decode(document, tensors)
@@ -81,8 +91,10 @@ def load(path: FilePath, model: Any) -> Any:
         raise container.malformed(path, error) from error
     try:
         if api != host.api:
-            raise Mismatch(f"it holds a model written in {api}")
-        return host.restore(model, saved)
+            raise Mismatch(
+                "it holds a function" if api == "function" else f"it holds a model written in {api}"
+            )
+        return host.restore(model, saved, like)
     except Mismatch as mismatch:
         raise FileError(
             f"{path} is for another model: {mismatch}. It was saved from a {saved.model_name}. "

@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxint8._weights.quantized import QuantizedWeight
+
 _BOXES = {"partitioned": nn.Partitioned, "logically_partitioned": nn.LogicallyPartitioned}
 
 
@@ -26,6 +28,9 @@ def encode(tree: Any, name: str, tensors: dict[str, np.ndarray]) -> Any:
             name += "'"
         tensors[name] = np.asarray(tree)
         return {"tensor": name}
+    if isinstance(tree, QuantizedWeight):  # Its layers are saved with the others.
+        like = encode(jax.ShapeDtypeStruct(tree.shape, tree.dtype), name, tensors)
+        return {"quantized": tree.path, "like": like, "rest": encode(tree.rest, name, tensors)}
     if isinstance(tree, Mapping) and all(isinstance(key, str | int) for key in tree):
         return {"dict": [[k, encode(v, f"{name}/{k}", tensors)] for k, v in tree.items()]}
     if type(tree) in (list, tuple):
@@ -49,6 +54,9 @@ def decode(node: Any, tensors: Mapping[str, np.ndarray]) -> Any:
             return jax.ShapeDtypeStruct(tuple(shape), dtype)
         case {"key": data, "generator": generator}:
             return jax.random.wrap_key_data(decode(data, tensors), impl=generator)
+        case {"quantized": path, "like": like, "rest": rest}:
+            like = decode(like, tensors)
+            return QuantizedWeight((), decode(rest, tensors), tuple(path), like.shape, like.dtype)
         case {"dict": items}:
             return {key: decode(value, tensors) for key, value in items}
         case {"list": items}:

@@ -55,47 +55,54 @@ def check_plain(leaves: list[Any], role: str) -> None:
             raise Untraceable(f"its {role} hold a {type(leaf).__name__}, which is not plain data")
 
 
+def check_arguments(arguments: Any) -> None:
+    leaves = flatten(arguments)[0]
+    check_plain([leaf for leaf in leaves if not (_is_nnx(leaf) or _is_fixed(leaf))], "arguments")
+
+
 def _variables(objects: Any) -> list[nnx.Variable]:
     return [node for _, node in nnx.iter_graph(objects) if isinstance(node, nnx.Variable)]
 
 
-class Copies:
-    """Arguments that the function may change. Make them inside the trace."""
+def _identities(leaves: list[Any]) -> list[int]:
+    return list(map(id, leaves))
 
-    def __init__(self, arguments: Any) -> None:
+
+class Copies:
+    """Arguments that the function may change. Make them inside the trace.
+
+    `edit` changes the state of their NNX objects, in the copies alone.
+    """
+
+    def __init__(self, arguments: Any, edit: Callable[[Any], Any] = lambda state: state) -> None:
         leaves, rebuild = flatten(arguments)
-        check_plain(
-            [leaf for leaf in leaves if not (_is_nnx(leaf) or _is_fixed(leaf))], "arguments"
-        )
         self._originals = list(filter(_is_nnx, leaves))
-        self._split = nnx.split(self._originals)
-        self.objects = nnx.merge(*self._split, copy=True)
-        copies = iter(self.objects)
+        self._graph, state = nnx.split(self._originals)
+        self._state = edit(state)
+        self._objects = nnx.merge(self._graph, self._state, copy=True)
+        self._held = [(own, jax.tree.leaves(own)) for own in _variables(self._objects)]
+        self.modules = {id(node): node for _, node in nnx.iter_graph(self._objects)}
+        copies = iter(self._objects)
         self._leaves = [next(copies) if _is_nnx(leaf) else leaf for leaf in leaves]
         self.arguments = rebuild(iter(self._leaves))
 
     def updates(self) -> tuple[list[nnx.Variable], list[Any]]:
         """The original variables that the call changed, and their new values."""
-        leaves = flatten(self.arguments)[0]
-        if list(map(id, leaves)) != list(map(id, self._leaves)):
+        if _identities(flatten(self.arguments)[0]) != _identities(self._leaves):
             raise Untraceable("it changes a container among its arguments")
-        graph, state = nnx.split(self.objects)
-        old, new = map(jax.tree.leaves, (self._split[1], state))
-        if (graph, jax.tree.structure(state)) != (
-            self._split[0],
-            jax.tree.structure(self._split[1]),
-        ):
+        graph, state = nnx.split(self._objects)
+        (old, before), (new, after) = map(jax.tree.flatten, (self._state, state))
+        if (graph, after) != (self._graph, before):
             raise Untraceable("it changes the attributes of a module")
-        changed = {id(after) for before, after in zip(old, new, strict=True) if after is not before}
+        changed = {id(now) for then, now in zip(old, new, strict=True) if now is not then}
         if not changed:
             return [], []
+        variables = map(_variables, (self._originals, self._objects))
         pairs = [
             (original, copy.get_raw_value())
-            for original, copy in zip(
-                *map(_variables, (self._originals, self.objects)), strict=True
-            )
-            if list(map(id, jax.tree.leaves(original))) != list(map(id, jax.tree.leaves(copy)))
+            for original, copy, (_, held) in zip(*variables, self._held, strict=True)
+            if _identities(held) != _identities(jax.tree.leaves(copy))
         ]
-        if not changed <= set(map(id, jax.tree.leaves([value for _, value in pairs]))):
+        if not changed <= set(_identities(jax.tree.leaves([value for _, value in pairs]))):
             raise Untraceable("it changes an array of a module that is not in a variable")
         return [original for original, _ in pairs], [value for _, value in pairs]

@@ -36,7 +36,7 @@ def _siblings_together(steps: Sequence[Step]) -> list[Step]:
 
 
 def _with_epilogues(steps: Sequence[Step], results: Sequence[Value]) -> list[Step]:
-    """A product applies the activation and the residual that follow it to each of its tiles."""
+    """A product applies the bias, activation and residual that follow it to each of its tiles."""
     uses = collections.Counter(operand for step in steps for operand in step.operands)
     kept: list[Step] = []
     made: dict[Operand, int] = {}
@@ -58,7 +58,10 @@ def _with_epilogues(steps: Sequence[Step], results: Sequence[Value]) -> list[Ste
                 and made.get(other, -1) < at
                 for other in others
             )
-            if step.operation == "activate" and maker.activation is None:
+            shifts = [o for o in others if isinstance(o, Shared) and o.width == step.out.width]
+            if step.operation == "add" and shifts and not (maker.activation or maker.shift):
+                kept[at] = dataclasses.replace(maker, out=step.out, shift=shifts[0])
+            elif step.operation == "activate" and maker.activation is None:
                 kept[at] = dataclasses.replace(maker, out=step.out, activation=step.activation)
             elif step.operation == "add" and is_ready:
                 kept[at] = dataclasses.replace(
@@ -101,7 +104,8 @@ class _Program:
                 slot = _PASSING if all(s.product is None for s in life) else _BLOCK, step.out.width
             out = self._numbers[step.out] = free[slot].pop() if free[slot] else self._new(slot)
             operation = -1 if step.product is not None else OPERATIONS.index(step.operation)
-            encoded += [operation, list(ACTIVATIONS).index(step.activation), out, a, b, step.offset]
+            offset = 1 + self._slot_to_read(step.shift) if step.shift else step.offset
+            encoded += [operation, list(ACTIVATIONS).index(step.activation), out, a, b, offset]
         self.numbers = np.array([len(self.slots), *np.ravel(self.slots), *encoded], np.int32)
 
     def _new(self, slot: tuple[int, int]) -> int:

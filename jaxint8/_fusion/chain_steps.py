@@ -40,6 +40,7 @@ class Step:
     activation: str | None = None
     offset: int = 0
     product: Any = None
+    shift: Shared | None = None  # Added to a product's bias.
 
 
 # In the order of `RowOperation` in xla_ffi/kernels/kernels.h.
@@ -79,7 +80,7 @@ class _Reader:
         require(view.value.dtype == np.float32)
         if view.value.scalar is not None:
             return float(view.value.scalar)
-        view = view.origin(transposes=False)
+        view = view.unrepeated()
         if view.axes in (self.view.axes, atoms(self.rows)):
             return Rows(view.value, self.width if view.axes == self.view.axes else 1)
         require(set(view.axes) <= set(atoms(self.columns)))

@@ -1,6 +1,5 @@
 """`fuse`."""
 
-import contextvars
 import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -9,8 +8,9 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 import numpy as np
 
-from jaxint8._fusion.arguments import Copies, Untraceable, check_plain, flatten
+from jaxint8._fusion.arguments import Copies, check_arguments
 from jaxint8._fusion.primitive import run_fused
+from jaxint8._fusion.trace import Trace, first_line, is_being_traced
 from jaxint8._graph.bodies import all_equations, opened
 from jaxint8._numerics.arrays import is_traced
 from jaxint8._ops.operation import operation_p
@@ -19,9 +19,6 @@ from jaxint8._runtime.warning import warn
 
 P = ParamSpec("P")
 T = TypeVar("T")
-
-# The copies of modules that are being traced. Their methods need no trace of their own.
-_inside: contextvars.ContextVar[Sequence[Any]] = contextvars.ContextVar("inside", default=())
 
 
 def is_enabled() -> bool:
@@ -36,55 +33,25 @@ def _is_compiling() -> bool:
     return is_traced(jax.lax.iota(np.int32, 1))
 
 
-class _Trace:
-    """The function is traced with no arguments, so it sees concrete values as they are."""
-
-    def __init__(self, function: Callable[..., Any], arguments: Any) -> None:
-        self.obstacle: Untraceable | None = None
-        self.program = jax.make_jaxpr(lambda: self._call(function, arguments))()
-
-    def _call(self, function: Callable[..., Any], arguments: Any) -> list[Any]:
-        copies = Copies(arguments)
-        token = _inside.set(copies.objects)
-        try:
-            result = function(*copies.arguments[0], **copies.arguments[1])
-        finally:
-            _inside.reset(token)
-        try:
-            self._variables, values = copies.updates()
-            leaves, self._rebuild = flatten((result, values))
-            check_plain(leaves, "results")
-        except Untraceable as obstacle:
-            self.obstacle = Untraceable(str(obstacle))
-            return []
-        self._leaves = [(is_traced(leaf), None if is_traced(leaf) else leaf) for leaf in leaves]
-        return list(filter(is_traced, leaves))
-
-    def finish(self) -> Any:
-        arrays = iter(run_fused(self.program, active_backend()))
-        result, values = self._rebuild(next(arrays) if own else leaf for own, leaf in self._leaves)
-        for variable, value in zip(self._variables, values, strict=True):
-            variable.set_raw_value(value)
-        return result
-
-    def has_operations(self) -> bool:
-        return any(e.primitive is operation_p for e in all_equations(opened(self.program)))
+def _has_operations(program: Any) -> bool:
+    return any(equation.primitive is operation_p for equation in all_equations(opened(program)))
 
 
 def call_fused(function: Callable[..., T], args: Sequence[Any], kwargs: Mapping[str, Any]) -> T:
-    nested = args and any(args[0] is copy for copy in _inside.get())
-    if nested or not (is_enabled() and _is_compiling()):
+    if (args and is_being_traced(args[0])) or not (is_enabled() and _is_compiling()):
         return function(*args, **kwargs)
+    arguments = tuple(args), dict(kwargs)
     try:
-        trace = _Trace(function, (tuple(args), dict(kwargs)))
+        check_arguments(arguments)
+        trace = Trace(lambda: (function, Copies(arguments)))
     except Warning:
         raise
     except Exception as error:
-        reason = str(error).partition("\n")[0] or type(error).__name__
+        reason = first_line(error)
     else:
         if trace.obstacle is None:
-            return trace.finish()
-        reason = str(trace.obstacle) if trace.has_operations() else ""
+            return trace.finish(run_fused(trace.program, active_backend()))
+        reason = str(trace.obstacle) if _has_operations(trace.program) else ""
     result = function(*args, **kwargs)  # A fault of the function's own is raised here.
     if reason:
         name = getattr(function, "__name__", "The function")

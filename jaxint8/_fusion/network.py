@@ -89,7 +89,7 @@ def _affine(name: str, operand: View, channels: Layout, width: int) -> list[Affi
 
     def inputs(view: View, maker: str) -> list[View]:
         made = view.value.made_by(maker) and name == "mul"
-        return [own.origin(transposes=False) for own in view.operands()] if made else []
+        return [own.unrepeated() for own in view.operands()] if made else []
 
     def shared(view: View) -> Shared:
         return Shared(view.value, width, lambda x: arranged(x, view.layout, channels).ravel())
@@ -107,7 +107,7 @@ def _element_wise(node: Node, images: Any) -> Piece:
     batch, pixels = new_axes(images), new_axes(_pixels(out, images))
     width, channels = out.shape[-1], new_axes(out.shape[-1])
     whole = View(out, batch + pixels + channels)
-    views = [view.origin(transposes=False) for view in whole.operands()]
+    views = [view.unrepeated() for view in whole.operands()]
     is_image = [view.axes == whole.axes and view.value.scalar is None for view in views]
     require(any(is_image) and all(view.value.dtype == np.float32 for view in views))
     piece = functools.partial(

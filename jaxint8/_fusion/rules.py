@@ -9,6 +9,7 @@ import jax
 from jax.extend.core import InconclusiveDimensionOperation
 
 from jaxint8._fusion import activations, attention, chain, heads, network
+from jaxint8._fusion.transposes import without_transposes
 from jaxint8._graph.graph import Graph, Node, bind
 from jaxint8._graph.views import NoMatch
 
@@ -65,6 +66,7 @@ def _rewrite_bodies(node: Node, backend: str, apply_rules: bool, scope: str) -> 
 
 def rewrite(program: Any, backend: str, apply_rules: bool = True, scope: str = "") -> Graph:
     graph = Graph(program, scope)
+    graph = without_transposes(graph) if apply_rules else graph
     for rule in _RULES if apply_rules else ():
         for node in list(graph.nodes):
             if graph.nodes[node.position : node.position + 1] == [node]:  # It may have been fused.

@@ -1,10 +1,11 @@
 """A jaxpr as a graph that rules can edit, with its calls inlined, and the interpreter that runs it.
 
-It is built when a program is lowered. Nothing is differentiated after that, so custom derivatives
-can be inlined too. An equation that is not understood is copied as it is.
+Fusion builds it when a program is lowered. Nothing is differentiated after that, so custom
+derivatives can be inlined too. An equation that is not understood is copied as it is.
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -80,6 +81,10 @@ class Node:
     def has_effects(self) -> bool:
         return self.name == "return" or bool(self.equation and self.equation.effects)
 
+    @property
+    def wanted(self) -> list[bool]:
+        return [bool(value.users) for value in self.outputs]
+
     def link(self, outputs: Iterable[Value]) -> "Node":
         self.outputs = list(outputs)
         for value in self.outputs:
@@ -104,13 +109,21 @@ class Graph:
     """`nodes` are in an order that can run, and the last one returns the results.
 
     Their scopes are relative to `outer_scope`, that of the loops and branches around the program.
+    `wanted` says which of the results to keep.
     """
 
-    def __init__(self, program: Any, outer_scope: str = "") -> None:
-        self.outer_scope = outer_scope
+    def __init__(
+        self,
+        program: Any,
+        outer_scope: str = "",
+        inlines: bool = True,
+        wanted: Sequence[bool] | None = None,
+    ) -> None:
+        self.outer_scope, self._inlines = outer_scope, inlines
         self.inputs = [Value(variable.aval) for variable in opened(program).invars]
         self.nodes: list[Node] = []
         results = self._add(program, self.inputs, source_info_util.new_name_stack())
+        results = results if wanted is None else list(itertools.compress(results, wanted))
         self.nodes.append(Node("return", results, lambda *_: ()).link(()))
         self.prune()
 
@@ -130,7 +143,7 @@ class Graph:
                 list(map(read, equation.invars)),
                 scope + equation.source_info.name_stack,
             )
-            if (called := called_program(equation)) is not None:
+            if self._inlines and (called := called_program(equation)) is not None:
                 outputs = self._add(called, operands, own)
             else:
                 run = functools.partial(bind, equation, equation.params)
@@ -149,7 +162,7 @@ class Graph:
         """Puts `nodes` in place of `self.nodes[begin:end]`, less those that nothing needs."""
         kept = []
         for node in reversed(nodes):
-            if node.has_effects or any(value.users for value in node.outputs):
+            if node.has_effects or any(node.wanted):
                 kept.append(node)
             else:
                 node.unlink()
@@ -163,16 +176,24 @@ class Graph:
         new.position, new.scope = old.position, old.scope
         self.nodes[old.position] = new.link(old.outputs)
 
-    def run(self, *arguments: Any) -> list[Any]:
+    @property
+    def results(self) -> list[Value]:
+        return self.nodes[-1].inputs
+
+    def run(
+        self, *arguments: Any, step: Callable[[Node, list[Any]], Any] | None = None
+    ) -> list[Any]:
+        """`step(node, inputs)` computes each node in place of its own `run`."""
         arrays = dict(zip(self.inputs, arguments, strict=True))
         outer = source_info_util.current_name_stack()
-        for node in self.nodes:
+        for node in self.nodes[:-1]:
             inputs = [arrays.get(value, value.constant) for value in node.inputs]
             traceback = node.equation.source_info.traceback if node.equation else None
             scope = outer + node.scope if node.scope else outer
             with source_info_util.user_context(traceback, name_stack=scope):
-                arrays.update(zip(node.outputs, node.run(*inputs), strict=True))
-        return inputs
+                outputs = step(node, inputs) if step else node.run(*inputs)
+            arrays.update(zip(node.outputs, outputs, strict=True))
+        return [arrays.get(value, value.constant) for value in self.results]
 
 
 def feeds_only(first: Node, last: Node) -> bool:

@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from jaxint8._numerics.arrays import is_traced
+
 _COPIES = ("copy", "stop_gradient", "name", "pvary", "squeeze", "expand_dims")
 _RESHAPES_IF_NO_SMALLER = ("broadcast_in_dim", "slice", "dynamic_slice")
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
@@ -29,7 +31,8 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
 
 def as_scalar(constant: Any, aval: Any) -> Any:
     is_number = isinstance(getattr(aval, "dtype", None), np.dtype) and aval.shape == ()
-    return np.asarray(constant, aval.dtype)[()] if is_number and constant is not None else None
+    is_known = constant is not None and not is_traced(constant)
+    return np.asarray(constant, aval.dtype)[()] if is_number and is_known else None
 
 
 @np.errstate(all="ignore")

@@ -101,6 +101,11 @@ class View(NamedTuple):
             return view
         return View(node.inputs[0], atoms(*kept)).origin(transposes, broadcasts)
 
+    def unrepeated(self) -> "View":
+        """Its origin, through transposes only if a broadcast lies behind them."""
+        near, far = self.origin(transposes=False), self.origin()
+        return far if len(far.axes) < len(near.axes) else near
+
     def onward(self) -> "View":
         """The last array that nothing but reshapes and transposes make of this one."""
         if len(self.value.users) == 1:

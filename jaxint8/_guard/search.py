@@ -167,6 +167,19 @@ class _Search:
                     plan.reason += f", so {plan.form.difference}"
 
 
+def _replaced_layers(
+    survey: Survey, plans: Sequence[ProductPlan]
+) -> dict[LayerSpec, list[ProductPlan]]:
+    """Layers that are made of one array are replaced together, since the array is then gone."""
+    replaced = {p.spec for p in plans if p.replaces_its_layer or p.spec.path in survey.on_the_fly}
+    while True:
+        gone = {source.path for spec in replaced for source in spec.sources}
+        sharing = {p.spec for p in plans if any(own.path in gone for own in p.spec.sources)}
+        if sharing <= replaced:
+            return {spec: own for spec, own in _by_layer(plans).items() if spec in replaced}
+        replaced |= sharing
+
+
 def settle(
     host: Host,
     survey: Survey,
@@ -179,11 +192,7 @@ def settle(
     search = None
     # The search's model is not fused, and differs by float rounding, so it may need a margin.
     for margin in (1.0, 0.9, 0.5, 0.0, None):
-        layers = {
-            spec: own
-            for spec, own in _by_layer(plans).items()
-            if spec.path in survey.on_the_fly or any(plan.replaces_its_layer for plan in own)
-        }
+        layers = _replaced_layers(survey, plans)
         states = {
             spec.name: to_state(spec.kind, tuple(plan.product for plan in own))
             for spec, own in layers.items()

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from jaxint8._graph.strided import Strided
 from jaxint8._numerics.arrays import Array
 from jaxint8._numerics.filters import Filters
 
@@ -89,6 +90,13 @@ def path_name(path: Path) -> str:
     return "/".join(path) or "(model)"
 
 
+class Source(NamedTuple):
+    """Where a product's matrix lies in an array: `[*stack, K, n]` blocks of columns."""
+
+    path: Path
+    blocks: tuple[Strided, ...]
+
+
 @dataclasses.dataclass(frozen=True)
 class LayerSpec:
     """What is static about one layer of a model.
@@ -97,6 +105,7 @@ class LayerSpec:
         shapes: `(K, N)` of each product.
         stack: The leading axes of its parameters, in a scan or a map over layers.
         dtype: Of its float parameters, which decides the dtype of its outputs.
+        sources: For each product, if the layer was found in the traced program and is no module.
     """
 
     path: Path
@@ -105,6 +114,7 @@ class LayerSpec:
     stack: tuple[int, ...]
     dtype: str
     arrangement: Description
+    sources: tuple[Source, ...] = ()
 
     @property
     def filters(self) -> Filters | None:
@@ -114,9 +124,17 @@ class LayerSpec:
     def name(self) -> str:
         return path_name(self.path)
 
+    def paths(self, product: int) -> list[Path]:
+        """Those that a rule may know the product by."""
+        return [self.path, *(source.path for source in self.sources[product : product + 1])]
+
 
 class Unsupported(ValueError):
     """A layer does something that its INT8 form would not reproduce."""
+
+
+class Customised(Unsupported):
+    """The user changed its arithmetic or its parameters, so its weights are left alone too."""
 
 
 class NeedsConstants(Unsupported):
@@ -180,4 +198,4 @@ def require_defaults(module: Any, **defaults: tuple[Any, ...]) -> None:
     """Raises `Unsupported` if the module has one of these options set to something else."""
     for name, accepted in defaults.items():
         if hasattr(module, name) and not any(_is_same(getattr(module, name), a) for a in accepted):
-            raise Unsupported(f"it has a custom {name}")
+            raise Customised(f"it has a custom {name}")

@@ -14,6 +14,7 @@ from jaxint8._numerics.window import Window
 from jaxint8._ops.operation import Products
 from jaxint8._ops.product import (
     COMPANIONS,
+    Product,
     checked_product,
     companions_of,
     has_its_companions,
@@ -65,17 +66,24 @@ def no_weights(spec: LayerSpec) -> ValueError:
     )
 
 
+def product_in(spec: LayerSpec, state: State, number: int) -> Product:
+    name = spec.kind.inputs[number]
+    arrays = {field: state[key] for field in _FIELDS if (key := f"{name}_{field}") in state}
+    if "packed" not in arrays:
+        raise no_weights(spec)
+    weights = of_layer(arrays.pop("packed"), spec.shapes[number], spec.kind.gates, spec.filters)
+    # A user may have cast every float leaf of the model.
+    return with_companions(weights, {field: a.astype(np.float32) for field, a in arrays.items()})
+
+
 def from_state(spec: LayerSpec, state: State) -> Products:
-    products = []
-    for name, shape in zip(spec.kind.inputs, spec.shapes, strict=True):
-        arrays = {field: state[key] for field in _FIELDS if (key := f"{name}_{field}") in state}
-        if "packed" not in arrays:
-            raise no_weights(spec)
-        weights = of_layer(arrays.pop("packed"), shape, spec.kind.gates, spec.filters)
-        # A user may have cast every float leaf of the model.
-        arrays = {field: array.astype(np.float32) for field, array in arrays.items()}
-        products.append(with_companions(weights, arrays))
-    return tuple(products)
+    return tuple(product_in(spec, state, number) for number in range(len(spec.shapes)))
+
+
+def part_of(spec: LayerSpec, state: State, number: int) -> State:
+    """What one product needs of a layer's state."""
+    own = f"{spec.kind.inputs[number]}_"
+    return {key: value for key, value in state.items() if key == HOOK or key.startswith(own)}
 
 
 def checked_products(spec: LayerSpec, state: State) -> Products:

@@ -1,7 +1,7 @@
 """What calibration, reports and files need from a model, whichever API it is written in."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
 
 import jax
@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxint8._layers.kind import (
     Adapter,
+    Customised,
     Description,
     LayerSpec,
     Params,
@@ -22,6 +23,8 @@ from jaxint8._models.record import Record
 from jaxint8._models.settings import Settings
 from jaxint8._numerics.arrays import Array
 from jaxint8._numerics.layout import MOST_DEPTH
+from jaxint8._runtime.warning import warn
+from jaxint8._weights.quantized import is_quantized, map_quantized
 
 T = TypeVar("T")
 RESHAPED = "its parameters are reshaped, or stacked along an inner axis"
@@ -39,6 +42,10 @@ class Survey:
         on_the_fly: The drop-ins, which compute in INT8 even on float parameters.
         unread: The parameters that the call does not use, where the host can tell.
         training: The modules that ran in training mode.
+        off_limits: The refused layers whose weights are not looked for in the traced program.
+        notes: What the report says of a layer in INT8.
+        readers: For the layers whose weights are also read as values, what reads them.
+        closed_over: The types of the constants that a function multiplies by.
     """
 
     layers: dict[Path, LayerSpec] = dataclasses.field(default_factory=dict)
@@ -46,6 +53,10 @@ class Survey:
     on_the_fly: set[Path] = dataclasses.field(default_factory=set)
     unread: tuple[str, ...] | None = None
     training: list[str] = dataclasses.field(default_factory=list)
+    off_limits: set[Path] = dataclasses.field(default_factory=set)
+    notes: dict[Path, str] = dataclasses.field(default_factory=dict)
+    readers: dict[Path, str] = dataclasses.field(default_factory=dict)
+    closed_over: list[str] = dataclasses.field(default_factory=list)
 
     def accept(self, spec: LayerSpec, adapter: Adapter) -> None:
         self.layers[spec.path] = spec
@@ -53,9 +64,11 @@ class Survey:
         if adapter.on_the_fly:
             self.on_the_fly.add(spec.path)
 
-    def refuse(self, path: Path, kind: str, reason: str) -> None:
+    def refuse(self, path: Path, kind: str, reason: str | Exception) -> None:
         self.layers.pop(path, None)
-        self.refused[path] = (kind, reason)
+        self.refused[path] = (kind, str(reason))
+        if isinstance(reason, Customised):
+            self.off_limits.add(path)
 
     def outermost(self) -> "Survey":
         """Without the layers inside other layers, such as the `Dense` children of a cell."""
@@ -67,6 +80,11 @@ class Survey:
             refused={path: why for path, why in self.refused.items() if path in outer},
             on_the_fly=self.on_the_fly & outer,
         )
+
+
+def owner_of(path: Path, owners: Container[Path]) -> Path | None:
+    """The outermost that is the path or leads to it."""
+    return next((path[:n] for n in range(len(path) + 1) if path[:n] in owners), None)
 
 
 def by_name(items: Mapping[Path, T]) -> dict[str, T]:
@@ -85,16 +103,53 @@ class Saved(NamedTuple):
     """What a file holds, packed for this CPU."""
 
     model_name: str
-    specs: Sequence[LayerSpec]
+    specs: Sequence[LayerSpec]  # Of modules. The other layers are in the variables.
     states: States
     variables: Any  # From `Host.other_variables`.
     settings: Settings
     record: Record
     call: Any  # The record's, decoded.
 
+    def replay(self, function: Callable[..., T], variables: Any) -> T:
+        """Traces `function(variables, method, args, kwargs)` on the calibration's shapes."""
+        (method, arguments, _), results = self.call, []
+
+        def replay(variables: Any, arrays: list[Any]) -> None:
+            filled = iter(arrays)
+            args, kwargs = jax.tree.map(lambda x: next(filled) if _is_shape(x) else x, arguments)
+            results.append(function(variables, method, args, kwargs))
+
+        try:
+            arrays = list(filter(_is_shape, jax.tree.leaves(arguments)))
+            jax.eval_shape(replay, map_quantized(abstract, variables), arrays)
+        except Exception as error:
+            raise Mismatch(f"the model does not run on the file's variables: {error}") from error
+        return results[0]
+
+    def check_all_read(self, survey: Survey) -> None:
+        ignored = sorted(set(survey.unread or ()) - set(self.record.unread or ()))
+        if ignored and self.record.unread is not None:
+            raise Mismatch(f"the model does not use the file's '{ignored[0]}'")
+        if ignored:  # This file does not say what its own model used.
+            warn(
+                f"The model's call does not use the file's '{ignored[0]}'. Unless that belongs to "
+                "another method, this is not the definition that was quantized."
+            )
+
+
+def _is_shape(leaf: Any) -> bool:
+    return isinstance(leaf, jax.ShapeDtypeStruct)
+
 
 class Mismatch(Exception):
     """How a model differs from a file's."""
+
+
+def check_shapes(held: Mapping[str, Any], defined: Mapping[str, Any]) -> None:
+    for name in sorted(held.keys() | defined.keys()):
+        theirs, ours = (np.shape(t[name]) if name in t else "absent" for t in (held, defined))
+        if theirs != ours:
+            raise Mismatch(f"'{name}' is {theirs} in the file and {ours} in the model")
 
 
 def check_layers(specs: Sequence[LayerSpec], survey: Survey) -> None:
@@ -132,7 +187,7 @@ class Host(Protocol):
         """Needs no variables."""
 
     @classmethod
-    def restore(cls, model: Any, saved: Saved) -> Any:
+    def restore(cls, model: Any, saved: Saved, like: Any) -> Any:
         """What `load` returns, given the float definition. It may raise `Mismatch`."""
 
     def other_variables(self) -> Any:
@@ -160,6 +215,9 @@ class Host(Protocol):
 
     def arrays(self) -> dict[Path, Array]:
         """Every array of the model, by the path of its module and then its own name."""
+
+    def map_parameters(self, function: Callable[[Path, Any], Any], variables: Any) -> Any:
+        """Over the arrays that may be weights, each with its path. A quantized one is a leaf."""
 
     def variables_with(self, specs: Sequence[LayerSpec], states: States) -> Any:
         """The variables that `build` would give."""
@@ -209,7 +267,9 @@ def unshared(variables: Any, original: Any) -> Any:
 
 
 def abstract(tree: Any) -> Any:
-    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), tree)
+    return jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), tree, is_leaf=is_quantized
+    )
 
 
 def key_path(keys: Sequence[Any]) -> Path:

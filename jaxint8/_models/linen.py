@@ -21,6 +21,8 @@ from jaxint8._layers.layer import Layer, no_weights
 from jaxint8._layers.recurrent.linen import call_rnn, fused_cell
 from jaxint8._layers.registry import adapter_for
 from jaxint8._models.record import attention_rounding
+from jaxint8._weights.call import call_with_weights
+from jaxint8._weights.quantized import QuantizedWeight, check_quantized, map_quantized
 
 MARK = "jaxint8 mark"
 
@@ -99,25 +101,38 @@ def apply_quantized(
 class QuantizedModel:
     """A linen model whose quantized layers run in INT8. Other attributes are the model's own."""
 
-    def __init__(self, model: nn.Module, specs: Sequence[LayerSpec], record: str) -> None:
+    _has_weights = False  # Whether any lie outside its layers. Older pickles do not say.
+
+    def __init__(
+        self, model: nn.Module, specs: Sequence[LayerSpec], record: str, has_weights: bool
+    ) -> None:
         self._model, self._specs, self._record = model, tuple(specs), record
+        self._has_weights = has_weights
 
     def apply(self, variables: Any, *args: Any, **kwargs: Any) -> Any:
         """As `nn.Module.apply`, on the variables that came with this model."""
+        if self._has_weights and not self._specs:
+            check_quantized(variables)
+        in_layers = functools.partial(apply_quantized, self._model, self._specs)
 
         def apply(*args: Any, **kwargs: Any) -> Any:
             with rounding_attention(attention_rounding(self._record)):
-                return apply_quantized(self._model, self._specs, variables, *args, **kwargs)
+                if self._has_weights:
+                    return call_with_weights(in_layers, variables, args, kwargs)
+                return in_layers(variables, *args, **kwargs)
 
         return call_fused(apply, args, kwargs)
 
     def bind(self, variables: Any, **options: Any) -> Any:
-        """As `nn.Module.bind`. Methods and submodules of the result run in INT8."""
+        """As `nn.Module.bind`. The layers of the result run in INT8."""
+        if self._has_weights:  # A bound module is not traced, so it needs these as arrays.
+            variables = map_quantized(QuantizedWeight.unpacked, variables)
         return _Bound(self._model.bind(with_marks(variables, self._specs), **options))
 
     def clone(self, **updates: Any) -> "QuantizedModel":
         """As `nn.Module.clone`, for fields that leave the parameters alone, such as `decode`."""
-        return QuantizedModel(self._model.clone(**updates), self._specs, self._record)
+        model = self._model.clone(**updates)
+        return QuantizedModel(model, self._specs, self._record, self._has_weights)
 
     copy = clone
 

@@ -1,6 +1,7 @@
 """The host of linen models."""
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import flax.linen as nn
@@ -14,7 +15,7 @@ from jaxint8._models.linen import QuantizedModel, apply_quantized, edited
 from jaxint8._models.linen_survey import params_at, survey_call
 from jaxint8._models.settings import Settings
 from jaxint8._numerics.arrays import Array
-from jaxint8._runtime.warning import warn
+from jaxint8._weights.quantized import is_quantized, quantized_in
 
 
 def _with_states(variables: Any, specs: Sequence[LayerSpec], states: States) -> Any:
@@ -29,37 +30,8 @@ def _with_states(variables: Any, specs: Sequence[LayerSpec], states: States) -> 
     return variables
 
 
-def _is_shape(leaf: Any) -> bool:
-    return isinstance(leaf, jax.ShapeDtypeStruct)
-
-
-def _replay(model: nn.Module, saved: Saved) -> Survey:
-    """A linen model has no structure until it is called, so the calibration's call is traced."""
-    method, arguments, parameters = saved.call
-    surveys = []
-
-    def replay(variables: Any, arrays: list[Any]) -> None:
-        filled = iter(arrays)
-        args, kwargs = jax.tree.map(lambda x: next(filled) if _is_shape(x) else x, arguments)
-        surveys.append(survey_call(model, variables, method, args, kwargs))
-
-    try:
-        arrays = [leaf for leaf in jax.tree.leaves(arguments) if _is_shape(leaf)]
-        jax.eval_shape(replay, _with_states(saved.variables, saved.specs, parameters), arrays)
-    except Exception as error:
-        raise Mismatch(f"the model does not run on the file's variables: {error}") from error
-    return surveys[0]
-
-
-def _check_all_read(survey: Survey, saved: Saved) -> None:
-    ignored = sorted(set(survey.unread or ()) - set(saved.record.unread or ()))
-    if ignored and saved.record.unread is not None:
-        raise Mismatch(f"the model does not use the file's '{ignored[0]}'")
-    if ignored:  # This file does not say what its own model used.
-        warn(
-            f"The model's call does not use the file's '{ignored[0]}'. Unless that belongs to "
-            "another method, this is not the definition that was quantized."
-        )
+def _is_parameter(leaf: Any) -> bool:
+    return is_quantized(leaf) or isinstance(leaf, nn.Partitioned)
 
 
 class LinenHost:
@@ -90,11 +62,13 @@ class LinenHost:
         return model._record if isinstance(model, QuantizedModel) else None
 
     @classmethod
-    def restore(cls, model: Any, saved: Saved) -> Any:
+    def restore(cls, model: Any, saved: Saved, like: Any) -> Any:
+        # A linen model has no structure until it is called.
         if saved.call is not None:
-            survey = _replay(model, saved)
+            variables = _with_states(saved.variables, saved.specs, saved.call[2])
+            survey = saved.replay(functools.partial(survey_call, model), variables)
             check_layers(saved.specs, survey)
-            _check_all_read(survey, saved)
+            saved.check_all_read(survey)
         elif type(model).__name__ != saved.model_name:
             raise Mismatch("the classes differ")
         return cls(model, saved.variables).build(saved.specs, saved.states, saved.record.dumps())
@@ -115,12 +89,21 @@ class LinenHost:
         return state
 
     def arrays(self) -> dict[Path, Array]:
-        leaves = jax.tree.leaves_with_path(nn.unbox(self.variables))
+        leaves = jax.tree.leaves_with_path(nn.unbox(self.variables), is_quantized)
         paths = [key_path(keys) for keys, _ in leaves]
         return {
             path[1:] if path[0] == "params" else path: leaf
             for path, (_, leaf) in zip(paths, leaves, strict=True)
         }
+
+    def map_parameters(self, function: Callable[[Path, Any], Any], variables: Any) -> Any:
+        def mapped(keys: Any, box: Any) -> Any:
+            leaf = box.unbox(apply_constraint=False) if isinstance(box, nn.Partitioned) else box
+            result = function(key_path(keys), leaf)
+            return box if result is leaf else result  # Packed weights have other axes.
+
+        params = jax.tree.map_with_path(mapped, variables["params"], is_leaf=_is_parameter)
+        return {**variables, "params": params}
 
     def survey(self, method: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Survey:
         return survey_call(self.model, self.variables, method, args, kwargs)
@@ -142,5 +125,5 @@ class LinenHost:
 
     def build(self, specs: Sequence[LayerSpec], states: States, record: str) -> Any:
         variables = unshared(self.variables_with(specs, states), self.variables)
-        model = QuantizedModel(self.model, specs, record)
+        model = QuantizedModel(self.model, specs, record, bool(quantized_in(variables)))
         return model, freeze(variables) if self._is_frozen_dict else variables

@@ -13,6 +13,7 @@ from jaxint8._graph.bodies import opened
 from jaxint8._graph.flow import derived_tags, read_variables, tag
 from jaxint8._layers.kind import (
     Adapter,
+    Customised,
     LayerSpec,
     NeedsConstants,
     Params,
@@ -102,7 +103,7 @@ class _Surveyor:
                 except (Unsupported, KeyError) as reason:
                     self.needs_constants |= isinstance(reason, NeedsConstants)
                     if place.path not in survey.layers:
-                        survey.refuse(place.path, adapter.kind.name, str(reason))
+                        survey.refuse(place.path, adapter.kind.name, reason)
         return proceed(*args, **kwargs)
 
     def note_idle(self, model: nn.Module) -> None:
@@ -145,7 +146,7 @@ def _survey(
     program = opened(jax.make_jaxpr(run)(params, variables | {"params": None}))
     survey = surveyor.survey
     for path in {surveyor.tagged[number] for number in derived_tags(program)} & {*survey.layers}:
-        survey.refuse(path, survey.layers[path].kind.name, TRANSFORMED)
+        survey.refuse(path, survey.layers[path].kind.name, Customised(TRANSFORMED))
     read = read_variables(program)
     leaves = zip(jax.tree.leaves_with_path(nn.unbox(params)), program.invars, strict=False)
     survey.unread = tuple(path_name(key_path(keys)) for (keys, _), own in leaves if own not in read)

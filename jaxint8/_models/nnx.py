@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import jax
@@ -12,19 +12,27 @@ from flax import nnx
 
 from jaxint8._graph.bodies import all_equations, opened
 from jaxint8._layers import nnx_layer
-from jaxint8._layers.kind import Description, LayerSpec, Params, Path, Unsupported, path_name
+from jaxint8._layers.kind import (
+    Customised,
+    Description,
+    LayerSpec,
+    Params,
+    Path,
+    Unsupported,
+    path_name,
+)
 from jaxint8._layers.layer import State, state_keys
 from jaxint8._layers.recurrent.nnx import QuantRNN, is_plain_rnn
 from jaxint8._layers.registry import adapter_for
 from jaxint8._models.host import (
     RESHAPED,
     TRANSFORMED,
-    Mismatch,
     Saved,
     States,
     Survey,
     by_name,
     check_layers,
+    check_shapes,
     key_path,
     layer_spec,
     unshared,
@@ -33,6 +41,7 @@ from jaxint8._models.nnx_classes import Fused, convert
 from jaxint8._models.settings import Settings, restore_settings, settings_of, trains
 from jaxint8._numerics.arrays import Array
 from jaxint8._runtime.warning import warn
+from jaxint8._weights.quantized import is_quantized, quantized_in
 
 
 def _modules(model: nnx.Module) -> dict[Path, nnx.Module]:
@@ -56,6 +65,12 @@ def _finish(model: Any, record: str) -> None:
     model.int8_report = record
     if not (adapter_for(model) or isinstance(model, nnx.RNN)):  # One layer has nothing to fuse.
         convert(model, Fused)
+    if not quantized_in(nnx.state(model)):
+        return
+    for module in _modules(model).values():
+        if not isinstance(module, nnx.List | nnx.Dict) and quantized_in(nnx.state(module)):
+            module.int8_weights = True  # type: ignore[attr-defined]
+            convert(module, Fused)
 
 
 def _unstacked(module: Any, params: Params, arrangement: Description) -> Params:
@@ -110,19 +125,17 @@ class NnxHost:
         return getattr(model, "int8_report", None)
 
     @classmethod
-    def restore(cls, model: Any, saved: Saved) -> Any:
+    def restore(cls, model: Any, saved: Saved, like: Any) -> Any:
         definition = cls(model)
         check_layers(saved.specs, definition._layers(definition.frozen))
         host = cls(definition._copy(definition.variables, saved.specs, saved.states))
-        arrays, own = saved.variables, host.other_variables()
-        for name in sorted(own.keys() | arrays.keys()):
-            held, defined = (jnp.shape(t[name]) if name in t else "absent" for t in (arrays, own))
-            if held != defined:
-                raise Mismatch(f"'{name}' is {held} in the file and {defined} in the model")
+        check_shapes(saved.variables, host.other_variables())
         variables = jax.tree.map_with_path(
-            lambda keys, leaf: jnp.asarray(arrays.get(path_name(_array_path(keys)), leaf)),
+            lambda keys, leaf: saved.variables.get(path_name(_array_path(keys)), leaf),
             host.variables,
+            is_leaf=is_quantized,
         )
+        variables = jax.tree.map(jnp.asarray, variables)
         loaded: Any = nnx.merge(host.graph, variables)
         _finish(loaded, saved.record.dumps())
         modules = by_name(_modules(loaded))
@@ -146,7 +159,18 @@ class NnxHost:
         return nnx_layer.frozen_state(self._modules[spec.path], spec)
 
     def arrays(self) -> dict[Path, Array]:
-        return {_array_path(keys): leaf for keys, leaf in jax.tree.leaves_with_path(self.variables)}
+        leaves = jax.tree.leaves_with_path(self.variables, is_quantized)
+        return {_array_path(keys): leaf for keys, leaf in leaves}
+
+    def map_parameters(self, function: Callable[[Path, Any], Any], variables: Any) -> Any:
+        # An adapter's own parameters stay trainable.
+        own = nnx.filter_state(variables, nnx.All(nnx.Param, nnx.Not(nnx.LoRAParam)))
+        paths = {_array_path(keys) for keys, _ in jax.tree.leaves_with_path(own, is_quantized)}
+
+        def mapped(keys: Any, leaf: Any) -> Any:
+            return function(path, leaf) if (path := _array_path(keys)) in paths else leaf
+
+        return jax.tree.map_with_path(mapped, variables, is_leaf=is_quantized)
 
     def survey(self, method: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Survey:
         survey = self._layers()
@@ -187,7 +211,7 @@ class NnxHost:
                 continue
             try:
                 if id(module) in normalized:
-                    raise Unsupported(TRANSFORMED)
+                    raise Customised(TRANSFORMED)
                 adapter.check_not_overridden(module)
                 arrangement = adapter.describe(module)
                 params = nnx_layer.float_params(module, adapter.kind)
@@ -195,7 +219,7 @@ class NnxHost:
                 spec = layer_spec(path, adapter, arrangement, inner, params)
                 survey.accept(spec, adapter)
             except Unsupported as reason:
-                survey.refuse(path, adapter.kind.name, str(reason))
+                survey.refuse(path, adapter.kind.name, reason)
         return survey.outermost()
 
     def _copy(self, variables: Any, specs: Sequence[LayerSpec], states: States) -> Any:

@@ -15,16 +15,19 @@ from flax import nnx
 from jaxint8._fusion.fuse import fuse
 from jaxint8._fusion.precision import rounding_attention
 from jaxint8._models.record import attention_rounding
+from jaxint8._weights.call import call_with_weights
 
 
 class Fused:
-    """Marks the class of a whole quantized model, whose public methods are fused."""
+    """Marks the class of a quantized model, or of a module that holds a quantized weight."""
 
 
 def _fused(method: Any) -> Any:
     @functools.wraps(method, updated=())
     def call(model: Any, *args: Any, **kwargs: Any) -> Any:
         with rounding_attention(attention_rounding(getattr(model, "int8_report", None))):
+            if getattr(model, "int8_weights", False):
+                return call_with_weights(method, model, args, kwargs)
             return method(model, *args, **kwargs)
 
     return fuse(call)

@@ -94,13 +94,20 @@ def has_its_companions(product: Product, packed: Array) -> Array:
     return ((found == 0) | (found == _stamp(product))).all()
 
 
+def unsmoothed_matrix(product: Product) -> Array:
+    """The float32 `[K, N]` matrix that its weights stand for."""
+    matrix, filters = to_matrix(product.weights), filters_of(product.weights)
+    if product.smoothing is None:
+        return matrix
+    return matrix * (
+        filters.by_weight(product.smoothing[1]) if filters else product.smoothing[1][:, None]
+    )
+
+
 def with_float_weights(product: Product) -> Product:
     """The same INT8 values, multiplied in float by an input that is not quantized."""
-    matrix, bias, filters = to_matrix(product.weights), product.bias, filters_of(product.weights)
-    if product.smoothing is not None and filters:
-        matrix = matrix * filters.by_weight(product.smoothing[1])
-    elif product.smoothing is not None:
-        matrix = matrix * product.smoothing[1][:, None]
+    matrix, bias, filters = unsmoothed_matrix(product), product.bias, filters_of(product.weights)
+    if product.smoothing is not None and not filters:
         bias = (0 if bias is None else bias) - product.smoothing[0] @ matrix
     return Product(float_weights(matrix, product.weights.gates, filters), bias)
 

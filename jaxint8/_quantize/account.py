@@ -3,10 +3,11 @@
 import collections
 import dataclasses
 import math
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 
 from jaxint8._calibration.findings import Findings, input_names
 from jaxint8._files import trees
@@ -14,7 +15,8 @@ from jaxint8._fusion.fuse import is_enabled
 from jaxint8._fusion.summary import Summary, summarise_fusion
 from jaxint8._guard.judge import Judge
 from jaxint8._layers.kind import LayerSpec, Path, path_name
-from jaxint8._models.host import Host, States, Survey, abstract, size_of
+from jaxint8._layers.layer import part_of
+from jaxint8._models.host import Host, States, Survey, abstract, owner_of, size_of
 from jaxint8._models.parts import frozen_rows
 from jaxint8._models.record import Record, Row
 from jaxint8._rounding.plan import ProductPlan
@@ -25,21 +27,19 @@ _UNFUSED = {
     "attention": "not fused: its weights are read elsewhere, or it has an unsupported step",
     "matmul": "a product of two activations, which XLA computes",
 }
+_CLOSED_OVER = "the function closes over it, so it cannot be replaced"
 _ON_THE_FLY = ", so it keeps its float weights and quantizes them on every call"
-
-
-def _owner(path: Path, layers: Container[Path]) -> Path | None:
-    return next((path[:depth] for depth in range(len(path)) if path[:depth] in layers), None)
 
 
 def leftovers(host: Host, survey: Survey) -> dict[Path, Row]:
     """A row for each layer that was refused, and for each other matrix of weights."""
     rows: dict[Path, Row] = {}
-    accounted = {*survey.layers, *(spec.path for spec in host.frozen)}
+    specs = [*survey.layers.values(), *host.frozen]
+    accounted = {own.path for spec in specs for own in spec.sources or [spec]}
     for path, array in host.arrays().items():
-        owner = _owner(path, survey.refused)
-        is_matrix = jnp.ndim(array) > 1 and jnp.issubdtype(array.dtype, jnp.floating)
-        if _owner(path, accounted) is None and (owner is not None or is_matrix):
+        owner = owner_of(path, survey.refused)
+        is_matrix = np.ndim(array) > 1 and jnp.issubdtype(array.dtype, jnp.floating)
+        if owner_of(path, accounted) is None and (owner is not None or is_matrix):
             kind, reason = ("other", _UNKNOWN) if owner is None else survey.refused[owner]
             key, in_int8 = path if owner is None else owner, owner in survey.on_the_fly
             rows[key] = Row(
@@ -52,14 +52,13 @@ def leftovers(host: Host, survey: Survey) -> dict[Path, Row]:
     return rows
 
 
-def _product_row(plan: ProductPlan, found: Findings, states: States) -> Row:
+def _product_row(plan: ProductPlan, survey: Survey, found: Findings, states: States) -> Row:
     spec, form, number = plan.spec, plan.form, plan.site.number
     depth, columns = spec.shapes[number]
     rows, steps = found.workload.call_shapes[spec.name]
     size, bounds = math.prod(spec.stack) * depth * columns * jnp.dtype(spec.dtype).itemsize, None
     if spec.name in states:
-        own = f"{spec.kind.inputs[number]}_"
-        size = size_of([array for key, array in states[spec.name].items() if key.startswith(own)])
+        size = size_of(part_of(spec, states[spec.name], number))
     if form.has_range:
         names = [name for name in input_names(spec, number) if name in found.ranges]
         static = form.mode == "static"
@@ -81,7 +80,7 @@ def _product_row(plan: ProductPlan, found: Findings, states: States) -> Row:
         multiply_adds=plan.multiply_adds // found.workload.batches,
         # Only the first product takes many steps at once.
         product_shape=(rows * (1 if number else steps), depth, columns),
-        reason=plan.reason,
+        reason=plan.reason or survey.notes.get(spec.path),
     )
 
 
@@ -115,7 +114,9 @@ def _float_work_rows(fusion: Summary) -> list[Row]:
 
 def _replayable_call(host: Host, specs: Sequence[LayerSpec], found: Findings) -> Any:
     """The shapes of a call and of the replaced parameters, which `load` checks a model against."""
-    parameters = {spec.name: abstract(host.float_params(spec)) for spec in specs}
+    parameters = {
+        spec.name: abstract(host.float_params(spec)) for spec in specs if not spec.sources
+    }
     try:
         return trees.encode((found.method, tuple(found.first_shapes), parameters), "", {})
     except TypeError:
@@ -143,9 +144,14 @@ def build(
     for row in earlier:
         work = (row.multiply_adds or 0) * workload.batches
         total, in_int8 = total + work, in_int8 + work * (row.mode != "float")
-    products = [_product_row(plan, found, states) for plan in plans]
+    products = [_product_row(plan, survey, found, states) for plan in plans]
+    others = [*leftovers(host, survey).values(), *_float_work_rows(fusion)]
+    others += [
+        Row(name=f"({own})", kind="other", mode="float", bytes=0, reason=_CLOSED_OVER)
+        for own in survey.closed_over
+    ]
     return Record(
-        layers=(*earlier, *products, *leftovers(host, survey).values(), *_float_work_rows(fusion)),
+        layers=(*earlier, *products, *others),
         fused=fusion.fused,
         int8_share=in_int8 / max(total, 1),
         float_bytes=size_of(host.variables),

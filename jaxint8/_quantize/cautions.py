@@ -10,7 +10,7 @@ from jaxint8._models.record import Record
 from jaxint8._quantize.account import leftovers
 from jaxint8._rounding.plan import ProductPlan
 from jaxint8._rounding.planner import LEAST_WORK
-from jaxint8._rounding.rules import Rule, matches, rule_for
+from jaxint8._rounding.rules import Rule, matches, matches_product, rule_for
 
 _MUCH_OF_THE_WORK = 1 / 3
 
@@ -36,8 +36,8 @@ def about_rules(
     for rule in rules:
         obstacles = []
         for plan in plans:
-            target = plan.spec.path, plan.spec.kind.inputs[plan.site.number]
-            if not matches(rule, *target):
+            target = plan.spec, plan.site.number
+            if not matches_product(rule, *target):
                 continue
             wanted = (
                 ["static", "dynamic"] if rule.activations in (None, "auto") else [rule.activations]

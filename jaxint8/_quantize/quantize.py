@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from jaxint8._calibration.calibrate import (
+    about_closures,
     calibrate,
-    checked_survey,
+    check_weights,
     float_host,
     method_name,
     nothing_to_quantize,
@@ -25,7 +26,7 @@ from jaxint8._ops.weights import quantized_inputs
 from jaxint8._quantize import account, cautions
 from jaxint8._rounding.planner import Options, plan_products
 from jaxint8._rounding.rules import Rule, as_rules, check_activations, check_all_match
-from jaxint8._running.probe import float_reference
+from jaxint8._running.probe import float_reference, survey_model, survey_weights
 from jaxint8._runtime.backend import active_backend
 from jaxint8._runtime.modes import in_default_modes
 from jaxint8._runtime.warning import warn
@@ -49,11 +50,11 @@ def quantize(
     max_drop: float | None = None,
     progress: bool | None = None,
 ) -> Any:
-    """Quantizes a Flax model's dense, convolution, LSTM and GRU layers, in a copy.
+    """Quantizes the products, convolutions, LSTMs and GRUs of a model or a function, in a copy.
 
     Args:
-        model: A linen or NNX module.
-        variables: A linen model's variables. NNX models take none.
+        model: A linen or NNX module, or any `function(params, *batch)`.
+        variables: A linen model's variables, or the function's `params`. NNX models take none.
         data: An iterable of batches, read once. A batch is an array, a tuple or list of positional
             arguments, or a dict of keyword arguments. A bare array is one batch.
         calibration: The result of `calibrate`, in place of `data`.
@@ -74,7 +75,8 @@ def quantize(
         progress: Show progress bars. By default, in a terminal or a notebook.
 
     Returns:
-        `(qmodel, qvariables)` for linen, and `qmodel` for NNX. `report(qmodel)` says what was done.
+        `(qmodel, qvariables)` for linen or a function, and `qmodel` for NNX. `report(qmodel)` says
+        what was done.
     """
     check_activations(activations)
     check_goal(tolerance, metric, max_drop)
@@ -99,16 +101,20 @@ def quantize(
     if data is None:
         warn_if_training(survey)
     others = [*account.leftovers(host, survey), *(spec.path for spec in host.frozen)]
-    check_all_match(
-        rules,
-        [(path, name) for path, spec in survey.layers.items() for name in spec.kind.inputs]
-        + [(path, None) for path in others],
-    )
+    products = [
+        (path, name)
+        for spec in survey.layers.values()
+        for number, name in enumerate(spec.kind.inputs)
+        for path in spec.paths(number)
+    ]
+    check_all_match(rules, products + [(path, None) for path in others])
     guarded = tolerance is not None or metric is not None
     options = Options(activations, remedies, guarded, rules)
     plans = plan_products(host, survey, found, options, progress)
     if all(plan.skipped for plan in plans) and not host.frozen:
-        raise nothing_to_quantize(host, {plan.spec.name: str(plan.reason) for plan in plans})
+        raise nothing_to_quantize(
+            host, survey, {plan.spec.name: str(plan.reason) for plan in plans}
+        )
 
     judge = Judge(float_reference(host, survey, found.method), found, tolerance, metric, max_drop)
     specs, states, candidate = settle(host, survey, found.method, plans, judge, progress)
@@ -121,6 +127,7 @@ def quantize(
         record = dataclasses.replace(record, bfloat16_attention_from=rounded_from)
     for caution in (
         *(caveats if guarded and metric is None else ()),
+        *([about_closures(survey)] if survey.closed_over else ()),
         *cautions.about_rules(rules, plans, host, survey),
         *cautions.about_ranges(found, plans, activations),
         *(cautions.about_speed(record, found, plans, fusion, backend) if guarded else ()),
@@ -140,9 +147,8 @@ def _fits(seen: InputStatistics, shape: tuple[int, int], filters: Filters | None
     )
 
 
-def _calibrated_layers(host: Host, found: Findings) -> Survey:
-    """The layers that the calibration covers, in the order that they ran."""
-    survey = checked_survey(host, found.method, found.first_shapes)
+def _refuse_idle_layers(survey: Survey, found: Findings) -> set[str]:
+    """Returns the names of the inputs that the calibration has."""
     names: set[str] = set()
     for spec in list(survey.layers.values()):
         # A slice of a stack may never have run, as an expert that nothing was routed to.
@@ -160,6 +166,16 @@ def _calibrated_layers(host: Host, found: Findings) -> Survey:
             if spec.kind.looks_up_weights:
                 idle = "it is only looked up"
             survey.refuse(spec.path, spec.kind.name, found.workload.refused.get(spec.name, idle))
+    return names
+
+
+def _calibrated_layers(host: Host, found: Findings) -> Survey:
+    """The layers that the calibration covers, in the order that they ran."""
+    survey = survey_model(host, found.method, found.first_shapes)
+    names = _refuse_idle_layers(survey, found)
+    survey_weights(host, found.method, found.first_shapes, survey)
+    names |= _refuse_idle_layers(survey, found)
+    check_weights(host, survey)
     if strangers := [name for name in found.ranges if name not in names]:
         raise ValueError(
             f"This calibration is for another model: {host.model_name} has no input "

@@ -97,16 +97,16 @@ def compare(
 ) -> Comparison:
     """Measures a quantized model against its float original: error, size, latency and a profile.
 
-    Call it as `compare(model, variables, qmodel, qvariables, data=...)` for linen, and as
-    `compare(model, qmodel, data=...)` for NNX. The options are those of `quantize`, and `method`
-    defaults to the one that was calibrated.
+    Call it as `compare(model, variables, qmodel, qvariables, data=...)` for linen or a function,
+    and as `compare(model, qmodel, data=...)` for NNX. The options are those of `quantize`, and
+    `method` defaults to the one that was calibrated.
     """
     if len(models) == 2 and isinstance(models[0], nnx.Module):
         models = (models[0], None, models[1], None)
     if len(models) != 4:
         raise TypeError(
-            "compare takes (model, variables, qmodel, qvariables) for linen, and (model, qmodel) "
-            "for NNX."
+            "compare takes (model, variables, qmodel, qvariables) for linen or a function, and "
+            "(model, qmodel) for NNX."
         )
     record = record_of(models[2])
     unknown_method = method is None and record.ran_function

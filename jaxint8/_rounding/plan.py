@@ -59,6 +59,7 @@ class ProductPlan:
     chosen: int = 0
     reason: str | None = None
     skipped: bool = False
+    keeps_weights: bool = False
     float_slices: Collection[int] = ()
 
     @property
@@ -72,7 +73,8 @@ class ProductPlan:
     @property
     def replaces_its_layer(self) -> bool:
         """A convolution does even in float, as ours is far faster than XLA's."""
-        return self.form.mode != "float" or bool(self.spec.filters and not self.skipped)
+        untouched = self.skipped or self.keeps_weights
+        return self.form.mode != "float" or bool(self.spec.filters and not untouched)
 
     @property
     def product(self) -> Product:

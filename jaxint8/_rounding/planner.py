@@ -168,10 +168,16 @@ def plan_products(
             site, (depth, columns) = Site(spec, number, matrices), spec.shapes[number]
             work = found.workload.rows[spec.name] * depth * columns
             plans.append(plan := ProductPlan(site, work, [site.float_form()]))
-            rule = rules[plan] = rule_for(options.rules, spec.path, spec.kind.inputs[number])
+            rule = rules[plan] = rule_for(options.rules, spec, number)
             depthwise = spec.filters and spec.filters.is_depthwise
             if rule and rule.skip:
                 plan.reason, plan.skipped = f"skipped by the rule {rule.pattern!r}", True
+            elif options.guarded and spec.path in survey.readers:
+                plan.keeps_weights = True
+                plan.reason = (
+                    f"it is also read as values, by {survey.readers[spec.path]}, and would have "
+                    "to be unpacked on every call"
+                )
             elif options.guarded and min(depth, columns) < _SMALLEST_SIDE and not depthwise:
                 plan.reason = f"{depth} x {columns} is too small to gain speed"
     if options.guarded and _gains_nothing(host, found, plans):

@@ -5,7 +5,7 @@ import fnmatch
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from jaxint8._layers.kind import Path, path_name
+from jaxint8._layers.kind import LayerSpec, Path, path_name
 
 MODES = ("auto", "static", "dynamic")
 
@@ -21,6 +21,7 @@ class Rule:
 
     Attributes:
         pattern: A glob over a layer's path or that of a module around it, such as "decoder/*".
+            A weight that is no module's has its path in the pytree.
             End it in ":input" or ":hidden" for one product of a recurrent layer.
         skip: Keep them in float.
         activations: As in `quantize`. None keeps the setting of the call.
@@ -47,8 +48,12 @@ def matches(rule: Rule, path: Path, input_name: str | None) -> bool:
     return any(name == rule.pattern or fnmatch.fnmatchcase(name, rule.pattern) for name in names)
 
 
-def rule_for(rules: Sequence[Rule], path: Path, input_name: str) -> Rule | None:
-    return next((rule for rule in rules if matches(rule, path, input_name)), None)
+def matches_product(rule: Rule, spec: LayerSpec, number: int) -> bool:
+    return any(matches(rule, path, spec.kind.inputs[number]) for path in spec.paths(number))
+
+
+def rule_for(rules: Sequence[Rule], spec: LayerSpec, number: int) -> Rule | None:
+    return next((rule for rule in rules if matches_product(rule, spec, number)), None)
 
 
 def as_rules(rules: Any) -> list[Rule]:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ from jaxint8._layers import stacks
 from jaxint8._layers.kind import LayerSpec, Matrix
 from jaxint8._layers.layer import HOOK, Seen, checked_products, to_state
 from jaxint8._models.host import Host, States, Survey, by_name
+from jaxint8._models.weights_host import find_weights
 from jaxint8._numerics.window import Window
 from jaxint8._ops.operation import Products
 from jaxint8._ops.product import Product
@@ -20,6 +21,8 @@ from jaxint8._ops.weights import float_weights
 from jaxint8._running.batches import Batch
 from jaxint8._running.misfit import misfit
 from jaxint8._running.runner import Candidate, Runner
+
+T = TypeVar("T")
 
 
 class Call(NamedTuple):
@@ -119,18 +122,29 @@ def fitting(host: Host, method: Any) -> Callable[[Batch], bool]:
     return lambda batch: Runner(host, (), method).fits({}, batch)
 
 
-def survey_model(host: Host, method: Any, batch: Batch) -> Survey:
-    surveys = []
-
-    def survey(arrays: list[Any]) -> None:
-        surveys.append(host.survey(method, *batch.with_arrays(arrays)))
-
+def _traced(function: Callable[..., T], batch: Batch) -> T:
+    """`function(args, kwargs)`, on arrays that have only shapes."""
+    results = []
     try:
-        jax.eval_shape(survey, batch.arrays())
+        jax.eval_shape(
+            lambda arrays: results.append(function(*batch.with_arrays(arrays))), batch.arrays()
+        )
     except Exception as error:
         raise misfit(0, batch, error) from error
-    by_name(surveys[0].layers | {spec.path: spec for spec in host.frozen})
-    return surveys[0]
+    return results[0]
+
+
+def survey_model(host: Host, method: Any, batch: Batch) -> Survey:
+    """Of its modules."""
+    survey = _traced(functools.partial(host.survey, method), batch)
+    by_name(survey.layers | {spec.path: spec for spec in host.frozen})
+    return survey
+
+
+def survey_weights(host: Host, method: Any, batch: Batch, survey: Survey) -> None:
+    """Adds the layers that are no modules, once it is known which modules are refused."""
+    _traced(functools.partial(find_weights, host, survey, method), batch)
+    by_name(survey.layers)
 
 
 class Probing:
@@ -139,15 +153,18 @@ class Probing:
     def __init__(self, host: Host, method: Any, survey: Survey, first: Batch) -> None:
         self._host, self._method, self._log = host, method, _Log()
         self.survey = survey
-        self._attach(list(self.survey.layers.values()))
+        modules = list(survey.layers.values())
+        survey_weights(host, method, first, survey)
+        self._attach(list(survey.layers.values()))
         try:
             self._runner.program(self._states, first)
         except Exception:
             # Newer versions of Flax refuse a side effect inside nn.scan.
             self._log = _Log(pure=True)
-            self._attach(list(self.survey.layers.values()))
-            self._refuse_layers_that_fail(first)
-            self._attach(list(self.survey.layers.values()))
+            self._attach(modules)
+            self._refuse_layers_that_fail(modules, first)
+            survey_weights(host, method, first, survey)
+            self._attach(list(survey.layers.values()))
 
     def _attach(self, specs: Sequence[LayerSpec]) -> None:
         def probe(spec: LayerSpec) -> _Probe:
@@ -162,7 +179,7 @@ class Probing:
         self._states: States = {spec.name: {HOOK: probe(spec)} for spec in specs}
         self._runner = Runner(self._host, specs, self._method)
 
-    def _refuse_layers_that_fail(self, batch: Batch) -> None:
+    def _refuse_layers_that_fail(self, specs: Sequence[LayerSpec], batch: Batch) -> None:
         """Finds the layers that the model cannot do without the float parameters of."""
 
         def trace(specs: Sequence[LayerSpec]) -> None:
@@ -173,7 +190,7 @@ class Probing:
             trace([])
         except Exception as error:
             raise misfit(0, batch, error) from error
-        for spec in list(self.survey.layers.values()):
+        for spec in specs:
             try:
                 trace([spec])
             except Exception as error:

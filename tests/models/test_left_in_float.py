@@ -71,19 +71,11 @@ def inner_stack(size):
 LINEN = {
     "gate": (lambda: nn.RNN(nn.LSTMCell(16, gate_fn=nn.hard_sigmoid)), "custom gate_fn"),
     "activation": (lambda: nn.RNN(nn.GRUCell(16, activation_fn=nn.relu)), "custom activation_fn"),
-    "subclass": (lambda: LinenDoubled(16), "overrides Dense.__call__"),
     "dot_general": (lambda: nn.Dense(16, dot_general=halved_dot), "custom dot_general"),
     "promote_dtype": (
         lambda: nn.Dense(16, promote_dtype=lambda *arrays, **_: arrays),
         "custom promote_dtype",
     ),
-    "batch_dims": (lambda: nn.DenseGeneral(16, batch_dims=(0,)), "batch_dims"),
-    "einsum": (lambda: nn.Einsum((5, 16, 8), "btd,tdk->btk"), "not a plain matrix product"),
-    "kernel read": (LinenReader, "in another way"),
-    "table read": (LinenTableReader, "in another way"),
-    "inner axis": (lambda: inner_stack(2), "inner axis"),
-    "inner axis of a cube": (lambda: inner_stack(16), "in another way"),
-    "convolution": (lambda: nn.Conv(8, (3,)), "not a supported layer"),
     "weight norm": (lambda: nn.WeightNorm(nn.Dense(16)), "transforms its parameters"),
     "map_variables": (
         lambda: nn.map_variables(nn.Dense, "params", pruned, init=True)(16),
@@ -95,8 +87,6 @@ NNX = {
         lambda r: nnx.RNN(nnx.LSTMCell(16, 16, gate_fn=nnx.hard_sigmoid, rngs=r)),
         "custom gate_fn",
     ),
-    "subclass": (lambda r: NnxDoubled(16, 16, rngs=r), "overrides Linear.__call__"),
-    "lora": (lambda r: nnx.LoRALinear(16, 16, lora_rank=16, rngs=r), "overrides Linear.__call__"),
     "dot_general": (
         lambda r: nnx.Linear(16, 16, dot_general=halved_dot, rngs=r),
         "custom dot_general",
@@ -105,14 +95,6 @@ NNX = {
         lambda r: nnx.Linear(16, 16, preferred_element_type=jnp.float32, rngs=r),
         "custom preferred_element_type",
     ),
-    "batch_axis": (lambda r: nnx.LinearGeneral(16, 16, batch_axis={0: 3}, rngs=r), "batch_axis"),
-    "einsum": (
-        lambda r: nnx.Einsum("btd,tdk->btk", (5, 16, 8), rngs=r),
-        "not a plain matrix product",
-    ),
-    "kernel read": (NnxReader, "in another way"),
-    "inner axis": (lambda r: NnxInnerStack(2), "inner axis"),
-    "convolution": (lambda r: nnx.Conv(16, 8, (3,), rngs=r), "not a supported layer"),
     "weight norm": (
         lambda r: nnx.WeightNorm(nnx.Linear(16, 16, rngs=r), rngs=r),
         "transforms its parameters",
@@ -121,6 +103,24 @@ NNX = {
         lambda r: nnx.SpectralNorm(nnx.Linear(16, 16, rngs=r), rngs=r),
         "transforms its parameters",
     ),
+}
+
+# No adapter takes these, so their weights are found in the traced program.
+LINEN_TRACED = {
+    "subclass": lambda: LinenDoubled(16),
+    "batch_dims": lambda: nn.DenseGeneral(16, batch_dims=(0,)),
+    "einsum": lambda: nn.Einsum((5, 16, 8), "btd,tdk->btk"),
+    "kernel read": LinenReader,
+    "table read": LinenTableReader,
+    "inner axis": lambda: inner_stack(2),
+    "inner axis of a cube": lambda: inner_stack(16),
+}
+NNX_TRACED = {
+    "subclass": lambda r: NnxDoubled(16, 16, rngs=r),
+    "batch_axis": lambda r: nnx.LinearGeneral(16, 16, batch_axis={0: 3}, rngs=r),
+    "einsum": lambda r: nnx.Einsum("btd,tdk->btk", (5, 16, 8), rngs=r),
+    "kernel read": NnxReader,
+    "inner axis": lambda r: NnxInnerStack(2),
 }
 
 
@@ -158,6 +158,23 @@ def test_linen(build, x, case):
 def test_nnx(build, rngs, x, case):
     make, reason = NNX[case]
     check_left(build(NnxPair(make(rngs), rngs)), x, reason)
+
+
+def check_traced(model, x):
+    quantized = model.quantize(x)
+    assert len(quantized.int8) > 1
+    assert all(name.endswith("bias") for name in quantized.reasons)
+    assert 0 < quantized.error(model, x) < 0.05
+
+
+@pytest.mark.parametrize("case", LINEN_TRACED)
+def test_linen_layers_that_no_adapter_takes(build, x, case):
+    check_traced(build(LinenPair(LINEN_TRACED[case]), x), x)
+
+
+@pytest.mark.parametrize("case", NNX_TRACED)
+def test_nnx_layers_that_no_adapter_takes(build, rngs, x, case):
+    check_traced(build(NnxPair(NNX_TRACED[case](rngs), rngs)), x)
 
 
 def test_a_model_with_nothing_else_is_an_error_that_gives_the_reason(build, x):

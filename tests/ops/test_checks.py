@@ -46,7 +46,7 @@ TYPE_ERRORS = {
 }
 VALUE_ERRORS = {
     "non-empty": lambda: weights(0),
-    r"\[K, N\] matrix": lambda: ops.quantize_weights(SEQUENCE),
+    r"\[K, N\] matrix": lambda: ops.quantize_weights(X[0]),
     "kernel holds NaN": lambda: ops.quantize_weights(X * np.nan),
     "scales holds NaN": lambda: ops.pack(VALUES, np.full(4, np.inf)),
     "scales must have shape": lambda: ops.pack(VALUES, np.ones(3)),

@@ -105,6 +105,7 @@ BAD_CALLS = [
     ("top_k", "k must be between", {"results": [floats(2, 5), ints(2, 5)]}),
     ("top_k", "result 1 is missing", {"results": [floats(2, 3)]}),
     ("chain", "an input must have shape", {"x": floats(2, 9)}),
+    ("chain", "a bias does not fit", {"program": np.int32([*program()[:-1], 1])}),
     ("chain", "cut short", {"program": program(0, 0)}),
     ("chain", "no slot 2", {"program": program(6, 0, 1, 2, -1, 0)}),
     ("chain", "does not fit its slots", {"program": program(6, 0, 1, 0, -1, 5)}),

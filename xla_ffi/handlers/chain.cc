@@ -1,7 +1,11 @@
 // The program is a count of slots, each slot's kind and width (or a constant's bits), and then each
 // step's operation (-1 for a product), activation, out, a, b and offset. The operands are those of
-// the slots and then those of the products, in order.
+// the slots and then those of the products, in order. A product's offset, unless it is 0, is one
+// more than the shared slot that is added to its bias.
 #include "operators/chain.h"
+
+#include <algorithm>
+#include <functional>
 
 #include "handlers/call.h"
 #include "handlers/handlers.h"
@@ -28,9 +32,23 @@ Slot ReadSlot(Call& call, Numbers& program, int64_t rows, size_t& results) {
   return slot;
 }
 
+// `sum` holds the result, where the product has a bias of its own.
+const float* ShiftedBias(const Chain& chain, const Step& step, std::vector<float>& sum) {
+  const int64_t index = step.offset - 1, width = chain.slots[step.out].width;
+  Require(index >= 0 && index < static_cast<int64_t>(chain.slots.size()), "no slot ", index);
+  const Slot& shift = chain.slots[index];
+  Require(shift.kind == Slot::Kind::kShared && shift.width == width, "a bias does not fit");
+  const float* const bias = chain.products[step.product].bias;
+  if (!bias) return shift.data;
+  sum.resize(width);
+  std::transform(bias, bias + width, shift.data, sum.begin(), std::plus<>());
+  return sum.data();
+}
+
 void HandleChain(Call& call, ffi::Span<const int32_t> numbers) {
   Numbers program(numbers);
   Chain chain{call.ResultSize(0, 0), {}, {}, {}};
+  std::vector<std::vector<float>> biases;
   size_t results = 0;
   for (int32_t left = program.Int(); left > 0; --left) {
     chain.slots.push_back(ReadSlot(call, program, chain.rows, results));
@@ -47,6 +65,7 @@ void HandleChain(Call& call, ffi::Span<const int32_t> numbers) {
     chain.products.push_back(
         call.ProductOperands({chain.slots[step.a].width, chain.slots[step.out].width, 1}));
     Require(!chain.products.back().weights.floats, "a chain needs INT8 weights");
+    if (step.offset) chain.products.back().bias = ShiftedBias(chain, step, biases.emplace_back());
   }
   Require(!chain.products.empty(), "a chain needs a product");
   RunChain(chain, call.backend(), call);

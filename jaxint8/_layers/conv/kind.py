@@ -91,14 +91,19 @@ def _window(module: Any, sizes: tuple[int, ...], taps: tuple[int, ...]) -> Windo
     return window_of(sizes, taps, 1, padding, strides, dilation)
 
 
+def slide(layer: Layer, inputs: Array, window: Window) -> Array:
+    """With channels last, to float32."""
+    assert isinstance(layer.arrangement, ConvKernel)
+    x = as_channels(inputs, layer.arrangement.filters)
+    return layer.run(
+        lambda products: apply_conv(x, products[0], Conv(window)),
+        lambda y: Seen(((as_matrix(x), None),), math.prod(y.shape[:-1]), window=window),
+    )
+
+
 def convolve(module: Any, layer: Layer, inputs: Array) -> Array:
     assert isinstance(layer.arrangement, ConvKernel)
     filters = layer.arrangement.filters
     layer.check_real(inputs)
     window = _window(module, spatial_sizes(inputs, filters, layer.title), filters.taps)
-    x = as_channels(inputs, filters)
-    y = layer.run(
-        lambda products: apply_conv(x, products[0], Conv(window)),
-        lambda y: Seen(((as_matrix(x), None),), math.prod(y.shape[:-1]), window=window),
-    )
-    return jnp.asarray(y, layer.output_dtype(module.dtype, inputs))
+    return jnp.asarray(slide(layer, inputs, window), layer.output_dtype(module.dtype, inputs))

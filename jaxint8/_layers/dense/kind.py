@@ -68,6 +68,11 @@ def _run(layer: Layer, x: Array, compute: Callable[[Array, Product], Any]) -> An
     )
 
 
+def multiply(layer: Layer, x: Array) -> Array:
+    """From `[..., K]` to float32 `[..., N]`."""
+    return _run(layer, x, apply_dense)
+
+
 def contract(layer: Layer, x: Array, contraction: Contraction, dtype: Any) -> Array:
     x_axes, arrangement, output_order = contraction
     sizes = tuple(x.shape[axis] for axis in x_axes)
@@ -81,7 +86,7 @@ def contract(layer: Layer, x: Array, contraction: Contraction, dtype: Any) -> Ar
         )
     moved = jnp.moveaxis(x, x_axes, range(-len(x_axes), 0))
     batch = moved.shape[: -len(x_axes)]
-    y = _run(layer, moved.reshape(*batch, math.prod(sizes)), apply_dense)
+    y = multiply(layer, moved.reshape(*batch, math.prod(sizes)))
     y = y.reshape((*batch, *(arrangement.shape[axis] for axis in arrangement.features)))
     y = y if output_order is None else y.transpose(output_order)
     return y.astype(layer.output_dtype(dtype, x))
@@ -102,19 +107,20 @@ def attend(module: Any, layer: Layer, query: Array) -> Array:
     return contract(layer, query, Contraction((query.ndim - 1,), arrangement), module.dtype)
 
 
-def look_up(module: Any, layer: Layer, inputs: Array) -> Array:
+def table_rows(layer: Layer, ids: Array) -> Array:
     """Reads embeddings out of the table that `attend` multiplies by, so there is only one."""
-    if not jnp.issubdtype(inputs.dtype, jnp.integer):
-        raise ValueError(f"An embedding needs integer ids, but got {inputs.dtype}.")
-    ids = jnp.ravel(inputs) if module.num_embeddings > 1 else jnp.zeros(inputs.size, np.int32)
 
     def take(products: Products) -> Array:
         weights, smoothing = products[0].weights, products[0].smoothing
         rows = take_columns(weights.packed, layout_of(weights), ids)
         return rows if smoothing is None else rows * jax.lax.stop_gradient(smoothing[1:2])
 
-    return (
-        layer.run(take)
-        .reshape(*inputs.shape, module.features)
-        .astype(layer.output_dtype(module.dtype))
-    )
+    return layer.run(take)
+
+
+def look_up(module: Any, layer: Layer, inputs: Array) -> Array:
+    if not jnp.issubdtype(inputs.dtype, jnp.integer):
+        raise ValueError(f"An embedding needs integer ids, but got {inputs.dtype}.")
+    ids = jnp.ravel(inputs) if module.num_embeddings > 1 else jnp.zeros(inputs.size, np.int32)
+    rows = table_rows(layer, ids).reshape(*inputs.shape, module.features)
+    return rows.astype(layer.output_dtype(module.dtype))

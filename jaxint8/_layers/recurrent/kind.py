@@ -70,7 +70,7 @@ def check_size(drop_in: Any, size: Any) -> None:
         )
 
 
-def _run(
+def recur(
     layer: Layer, recurrence: Recurrence, dtype: Any, x: Array, carry: Any, lengths: Array | None
 ) -> tuple[Any, Array]:
     state = jax.tree.leaves(carry)
@@ -102,7 +102,7 @@ def step(kind: Kind, cell: Any, layer: Layer, carry: Any, inputs: Array) -> tupl
     carry, inputs = jax.tree.map(
         lambda a: jnp.broadcast_to(a, (*batch, a.shape[-1])), (carry, inputs)
     )
-    carry, outputs = _run(
+    carry, outputs = recur(
         layer, Recurrence(kind.name), cell.dtype, inputs[..., None, :], carry, None
     )
     return carry, outputs[..., 0, :]
@@ -135,5 +135,5 @@ def sequence(
         shape = inputs.shape
         initial_carry = new_carry(shape[1:] if recurrence.time_major else (*shape[:-2], shape[-1]))
     lengths = None if seq_lengths is None else jnp.asarray(seq_lengths)
-    carry, outputs = _run(layer, recurrence, cell.dtype, inputs, initial_carry, lengths)
+    carry, outputs = recur(layer, recurrence, cell.dtype, inputs, initial_carry, lengths)
     return (carry, outputs) if return_carry else outputs

@@ -1,0 +1,192 @@
+"""The host of any function of a pytree of parameters."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, NoReturn
+
+import jax
+import numpy as np
+
+from jaxint8._fusion.fuse import call_fused
+from jaxint8._fusion.precision import rounding_attention
+from jaxint8._graph.bodies import opened
+from jaxint8._graph.flow import read_variables
+from jaxint8._layers.kind import LayerSpec, Path, path_name
+from jaxint8._models.host import (
+    Saved,
+    States,
+    Survey,
+    abstract,
+    by_name,
+    check_shapes,
+    key_path,
+    unshared,
+)
+from jaxint8._models.record import attention_rounding
+from jaxint8._models.settings import Settings
+from jaxint8._numerics.arrays import Array
+from jaxint8._weights.call import call_with_weights
+from jaxint8._weights.quantized import check_quantized, is_quantized, quantized_in
+
+_PLAIN = bool | int | float | str
+_CONTAINERS = (dict, list, tuple, type(None))
+
+
+class QuantizedFunction:
+    """A function whose products run in INT8, on the parameters that came with it."""
+
+    def __init__(self, function: Callable[..., Any], record: str, has_weights: bool) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._function, self._record, self._has_weights = function, record, has_weights
+
+    def __call__(self, params: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if self._has_weights:
+            check_quantized(params)
+
+        @functools.wraps(self, updated=())
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with rounding_attention(attention_rounding(self._record)):
+                return call_with_weights(self._function, params, args, kwargs)
+
+        return call_fused(call, args, kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._function, self._record, self._has_weights)
+
+    def __repr__(self) -> str:
+        return f"Quantized({_name(self._function)})"
+
+
+def _name(function: Any) -> str:
+    return getattr(function, "__name__", type(function).__name__)
+
+
+def _as_array(leaf: Any) -> Any:
+    """None for a leaf that is no array. Keras's variables become their values."""
+    if is_quantized(leaf) or isinstance(leaf, jax.Array | jax.ShapeDtypeStruct):
+        return leaf
+    if not hasattr(leaf, "__array__") or isinstance(leaf, type | str):
+        return None
+    return array if (array := np.asarray(leaf)).dtype.kind not in "OUSMm" else None
+
+
+def _is_plain(structure: Any) -> bool:
+    """Whether a file can hold the pytree itself."""
+    kind, keys = structure.node_data() or (tuple, None)
+    has_plain_keys = kind is not dict or all(isinstance(key, str | int) for key in keys or ())
+    return kind in _CONTAINERS and has_plain_keys and all(map(_is_plain, structure.children()))
+
+
+class FunctionHost:
+    """Its `variables` have an entry for each leaf, which is None for those that are no arrays."""
+
+    api: ClassVar[str] = "function"
+    holds_variables: ClassVar[bool] = False
+    frozen: tuple[LayerSpec, ...] = ()
+
+    def __init__(self, function: Any, params: Any) -> None:
+        if params is None:
+            raise TypeError(
+                f"{_name(function)} is not a Flax module, so it is taken as a function whose first "
+                "argument is a pytree of its weights. Pass those next, as in quantize(function, "
+                "params, data=...). For a model that holds its own, as Equinox's do, that is "
+                "quantize(lambda model, x: model(x), model, data=...). Weights that a function "
+                "closes over cannot be replaced."
+            )
+        self.record = self.record_of(function)
+        self._function = function._function if self.record else function
+        self.model_name = _name(self._function)
+        self._structure: Any
+        leaves, self._structure = jax.tree.flatten_with_path(params, is_quantized)
+        self._paths = [key_path(keys) for keys, _ in leaves]
+        self.variables = [_as_array(leaf) for _, leaf in leaves]
+        self._leaves = [leaf for _, leaf in leaves]
+
+    @staticmethod
+    def accepts(model: Any) -> bool:
+        return callable(model) and not isinstance(model, type)
+
+    @staticmethod
+    def record_of(model: Any) -> str | None:
+        return model._record if isinstance(model, QuantizedFunction) else None
+
+    def _params(self, variables: Sequence[Any]) -> Any:
+        pairs = zip(variables, self._leaves, strict=True)
+        return self._structure.unflatten(leaf if own is None else own for own, leaf in pairs)
+
+    def _by_name(self) -> dict[str, Any]:
+        """Numbers too, such as the flag that turns Equinox's dropout off."""
+        entries = zip(self._paths, self.variables, self._leaves, strict=True)
+        held = {path: leaf if own is None else own for path, own, leaf in entries}
+        arrays = self.arrays()
+        return by_name({at: x for at, x in held.items() if at in arrays or isinstance(x, _PLAIN)})
+
+    def other_variables(self) -> Any:
+        named = self._by_name()
+        if len(named) == len(self._leaves) and _is_plain(self._structure):
+            return {"params": self._params(self.variables)}
+        return {"leaves": named}
+
+    @classmethod
+    def restore(cls, model: Any, saved: Saved, like: Any) -> Any:
+        if like is None and "leaves" in saved.variables:
+            raise TypeError(
+                "These parameters are a pytree of custom classes, which a file cannot hold. Pass "
+                "like=params, or their shapes from jax.eval_shape or eqx.filter_eval_shape."
+            )
+        params = saved.variables.get("params")
+        if like is not None:
+            held = saved.variables.get("leaves") or cls(model, params)._by_name()
+            template = cls(model, like)
+            check_shapes(held, template._by_name())
+            names = map(path_name, template._paths)
+            params = template._structure.unflatten(map(held.get, names, template._leaves))
+        host = cls(model, params)
+        if saved.call is not None:
+            saved.check_all_read(saved.replay(host._survey, host.variables))
+        return host.build((), {}, saved.record.dumps())
+
+    def settings(self) -> Settings:
+        return {}
+
+    def float_params(self, spec: LayerSpec) -> NoReturn:
+        raise KeyError(spec.name)  # It has no modules.
+
+    frozen_state = float_params
+
+    def arrays(self) -> dict[Path, Array]:
+        pairs = zip(self._paths, self.variables, strict=True)
+        return {path: array for path, array in pairs if array is not None}
+
+    def map_parameters(self, function: Callable[[Path, Any], Any], variables: Any) -> Any:
+        pairs = zip(self._paths, variables, strict=True)
+        return [None if array is None else function(path, array) for path, array in pairs]
+
+    def _survey(self, variables: Any, method: Any, *arguments: Any) -> Survey:
+        def call(variables: Any) -> Any:
+            return self.call(variables, (), {}, method, *arguments)
+
+        program = opened(jax.make_jaxpr(call)(abstract(variables)))
+        read, inputs = read_variables(program), zip(self.arrays(), program.invars, strict=True)
+        return Survey(unread=tuple(path_name(path) for path, own in inputs if own not in read))
+
+    def survey(self, method: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Survey:
+        return self._survey(self.variables, method, args, kwargs)
+
+    def call(
+        self,
+        variables: Any,
+        specs: Sequence[LayerSpec],
+        states: States,
+        method: Any,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+    ) -> Any:
+        return self._function(self._params(variables), *args, **kwargs)
+
+    def variables_with(self, specs: Sequence[LayerSpec], states: States) -> Any:
+        return self.variables
+
+    def build(self, specs: Sequence[LayerSpec], states: States, record: str) -> Any:
+        function = QuantizedFunction(self._function, record, bool(quantized_in(self.variables)))
+        return function, self._params(unshared(self.variables, self.variables))

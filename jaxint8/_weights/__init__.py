@@ -1,0 +1,1 @@
+"""Weights that no module claims, found and replaced in the traced program."""

@@ -1,0 +1,180 @@
+"""Evaluates the body of a scan on symbols, so that a cell is known by what it computes.
+
+Each array is a row of blocks along its feature axis, and each block is a polynomial.
+"""
+
+import collections
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from jaxint8._graph.graph import Node, Value
+from jaxint8._graph.strided import Strided
+from jaxint8._graph.views import require
+from jaxint8._weights.reference import Reference, follow, is_reference
+
+
+class Given(NamedTuple):
+    """A carry or an input of the step."""
+
+    value: Value
+
+
+class Projection(NamedTuple):
+    given: Given
+    weight: Reference
+    block: Strided
+
+
+class Bias(NamedTuple):
+    """One block of a vector that is the same in every step."""
+
+    value: Value
+    block: int
+
+
+class Gate(NamedTuple):
+    function: str  # "logistic" or "tanh"
+    argument: "Polynomial"
+
+
+# Pairs of a set of the factors above and its coefficient.
+Polynomial = frozenset[tuple[frozenset[Any], float]]
+FEATURES = "features"
+
+
+def polynomial(*terms: tuple[Any, float]) -> Polynomial:
+    sums: dict[frozenset[Any], float] = collections.defaultdict(float)
+    for factors, coefficient in terms:
+        sums[frozenset(factors)] += coefficient
+    return frozenset(term for term in sums.items() if term[1])
+
+
+def symbol(factor: Any) -> Polynomial:
+    return polynomial(([factor], 1))
+
+
+def _times(a: Polynomial, b: Polynomial) -> Polynomial:
+    require(len(a) * len(b) <= 64 and all(x.isdisjoint(y) for x, _ in a for y, _ in b))
+    return polynomial(*((x | y, m * n) for x, m in a for y, n in b))
+
+
+_ARITHMETIC: dict[str, Any] = {
+    "add": lambda a, b: polynomial(*a, *b),
+    "sub": lambda a, b: polynomial(*a, *((factors, -n) for factors, n in b)),
+    "mul": _times,
+    "logistic": lambda a: symbol(Gate("logistic", a)),
+    "tanh": lambda a: symbol(Gate("tanh", a)),
+}
+
+
+class Blocks(NamedTuple):
+    """Each axis is `FEATURES`, the number of a batch axis, or None where the array repeats."""
+
+    axes: tuple[Any, ...]
+    widths: tuple[int, ...]
+    items: tuple[Polynomial, ...]
+
+    @property
+    def features(self) -> int:
+        return self.axes.index(FEATURES)
+
+
+def given_rows(value: Value, item: Polynomial) -> Blocks:
+    """With its features last."""
+    batch = (None if size == 1 else axis for axis, size in enumerate(value.shape[:-1]))
+    return Blocks((*batch, FEATURES), value.shape[-1:], (item,))
+
+
+def given_vector(value: Value, units: int) -> Blocks | None:
+    if [size for size in value.shape if size != 1] != [value.size] or value.size % units:
+        return None
+    items = tuple(symbol(Bias(value, block)) for block in range(value.size // units))
+    axes = tuple(None if size == 1 else FEATURES for size in value.shape)
+    return Blocks(axes, (units,) * len(items), items)
+
+
+def _common_axes(operands: Sequence[Blocks]) -> tuple[Any, ...]:
+    names = [set(own) - {None} for own in zip(*(x.axes for x in operands), strict=True)]
+    require(all(len(own) <= 1 for own in names))
+    return tuple(min(own, default=None) for own in names)
+
+
+def _element_wise(node: Node, inputs: Sequence[Any]) -> Blocks:
+    rows = [x for x in inputs if isinstance(x, Blocks)]
+    require(len({x.widths for x in rows}) == 1)
+    operands = []
+    for x, value in zip(inputs, node.inputs, strict=True):
+        require(isinstance(x, Blocks) or value.scalar is not None)
+        constant = [] if isinstance(x, Blocks) else [polynomial(((), float(value.scalar)))]
+        operands.append(constant * len(rows[0].items) or x.items)
+    items = tuple(map(_ARITHMETIC[node.name], *operands))
+    return Blocks(_common_axes(rows), rows[0].widths, items)
+
+
+def _projected(node: Node, inputs: Sequence[Any], units: int) -> Blocks:
+    side = int(is_reference(inputs[1]))
+    (contracted, batch), weight, x = node.params["dimension_numbers"], inputs[side], inputs[~side]
+    require(is_reference(weight) and isinstance(x, Blocks) and len(weight.view.axes) == 2)
+    require(not batch[0] and list(contracted[~side]) == [x.features])
+    view = weight.view.transposed([contracted[side][0], 1 - contracted[side][0]])
+    require(view.shape[1] % units == 0)
+    parts = []
+    for at, item in enumerate(x.items):
+        given = next((own for term, _ in item for own in term if isinstance(own, Given)), None)
+        require(given and item == symbol(given))
+        parts.append((given, view.sliced(0, sum(x.widths[:at]), x.widths[at])))
+    items = tuple(
+        polynomial(*(([Projection(g, weight, v.sliced(1, first, units))], 1) for g, v in parts))  # type: ignore[arg-type]
+        for first in range(0, view.shape[1], units)
+    )
+    rest = [name for name in x.axes if name != FEATURES]
+    return Blocks((*rest, FEATURES) if side else (FEATURES, *rest), (units,) * len(items), items)
+
+
+def _part(x: Blocks, whole: Value, out: Value, start: int) -> Blocks:
+    axis, edges = x.features, [sum(x.widths[:at]) for at in range(len(x.widths) + 1)]
+    require(all(a == b for at, (a, b) in enumerate(zip(whole.shape, out.shape)) if at != axis))  # noqa: B905
+    require(start in edges and start + out.shape[axis] in edges)
+    kept = slice(edges.index(start), edges.index(start + out.shape[axis]))
+    return Blocks(x.axes, x.widths[kept], x.items[kept])
+
+
+def _rearranged(node: Node, x: Blocks) -> list[Blocks]:
+    name, params, whole, out = node.name, node.params, node.inputs[0], node.outputs[0]
+    if name == "split":
+        require(params["axis"] == x.features)
+        starts = (sum(params["sizes"][:at]) for at in range(len(node.outputs)))
+        return list(map(functools.partial(_part, x, whole), node.outputs, starts))
+    if name == "slice":
+        require(set(params["strides"] or ()) <= {1})
+        return [_part(x, whole, out, params["start_indices"][x.features])]
+    if name == "transpose":
+        axes = [x.axes[axis] for axis in params["permutation"]]
+    elif name == "broadcast_in_dim":
+        placed = dict(zip(params["broadcast_dimensions"], x.axes, strict=True))
+        axes = [placed.get(axis) for axis in range(len(out.shape))]
+    else:
+        kept = [(size, own) for size, own in zip(whole.shape, x.axes, strict=True) if size != 1]
+        require(node.passes is whole)
+        require([size for size, _ in kept] == [size for size in out.shape if size != 1])
+        axes = [None if size == 1 else kept.pop(0)[1] for size in out.shape]
+    return [x._replace(axes=tuple(axes))]
+
+
+def evaluate(units: int, node: Node, inputs: Sequence[Any]) -> Sequence[Any]:
+    """A step for `Graph.run`. `units` is the width of the state."""
+    if all(value.scalar is not None for value in node.outputs) and not node.has_effects:
+        return [None] * len(node.outputs)
+    if inputs and is_reference(inputs[0]) and node.name != "dot_general":
+        return follow(node, inputs)
+    if node.name == "dot_general":
+        return [_projected(node, inputs, units)]
+    if node.name in _ARITHMETIC:
+        return [_element_wise(node, inputs)]
+    require(inputs and all(isinstance(x, Blocks) for x in inputs))
+    if node.name == "concatenate":
+        require(all(x.features == node.params["dimension"] for x in inputs))
+        widths, items = (sum(own, ()) for own in zip(*(x[1:] for x in inputs), strict=True))
+        return [Blocks(_common_axes(inputs), widths, items)]
+    return _rearranged(node, inputs[0])

@@ -1,0 +1,131 @@
+"""Rebuilds loops and branches with their weights held outside, where they stay references."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxint8._graph.bodies import opened
+from jaxint8._graph.graph import Graph, Node
+from jaxint8._numerics.arrays import Array
+from jaxint8._weights.reference import Reference, is_reference
+
+
+class Evaluator(Protocol):
+    def run(self, program: Any, inputs: Sequence[Any], wanted: Any = None) -> list[Any]:
+        """A result that is not wanted is None."""
+
+    def values(self, operand: Any, reader: str = "") -> Array: ...
+
+
+class Scan:
+    """Its operands are told apart by their ranks, as the parameters differ between versions."""
+
+    def __init__(self, node: Node, inputs: Sequence[Any]) -> None:
+        self.node, self.program = node, node.params["jaxpr"]
+        inner = opened(self.program)
+        ends = (node.inputs, inner.invars), (node.outputs, inner.outvars)
+        fixed, carried = (
+            sum(outer.aval.ndim == own.aval.ndim for outer, own in zip(*end, strict=True))
+            for end in ends
+        )
+        self.constants, self.carry = inputs[: fixed - carried], inputs[fixed - carried : fixed]
+        self.xs, self.wanted = inputs[fixed:], [True] * carried + node.wanted[carried:]
+
+    @functools.cached_property
+    def body(self) -> Graph:
+        return Graph(self.program, wanted=self.wanted)
+
+
+def _returned_inputs(program: Any) -> list[int | None]:
+    """For each result, the input that it merely is."""
+    graph = Graph(program)
+    return [graph.inputs.index(own) if own in graph.inputs else None for own in graph.results]
+
+
+def _unchanged(carry: Sequence[Any], first: int, returned: Sequence[int | None]) -> list[Any]:
+    """The weights that a loop carries without changing them, and None for all else."""
+    return [
+        own if is_reference(own) and returned[at] == first + at else None
+        for at, own in enumerate(carry)
+    ]
+
+
+def _arrays(evaluator: Evaluator, operands: Sequence[Any], held: Sequence[Any]) -> list[Any]:
+    pairs = zip(operands, held, strict=True)
+    return [None if weight else evaluator.values(own, "a loop") for own, weight in pairs]
+
+
+def _merged(held: Sequence[Any], arrays: Sequence[Any]) -> list[Any]:
+    return [weight or array for weight, array in zip(held, arrays, strict=True)]
+
+
+def _slice_of(weight: Reference, index: Array) -> Reference:
+    picked = weight.picked(0, index)
+    view = picked.view.reshaped(picked.view.shape[1:])
+    return dataclasses.replace(picked, view=view, values=lambda: weight.values()[index])
+
+
+def run_scan(evaluator: Evaluator, scan: Scan) -> list[Any]:
+    params, count, first = scan.node.params, len(scan.carry), len(scan.constants)
+    returned, stacks = (
+        _returned_inputs(scan.program),
+        [x if is_reference(x) else None for x in scan.xs],
+    )
+    held = _unchanged(scan.carry, first, returned)
+    # NNX's scan returns the parameters that it was given.
+    held += [dict(enumerate(stacks, first + count)).get(at) for at in returned[count:]]  # type: ignore[arg-type]
+
+    def step(carry: list[Any], sliced: tuple[Array, list[Any]]) -> Any:
+        xs = _merged([weight and _slice_of(weight, sliced[0]) for weight in stacks], sliced[1])
+        inputs = [*scan.constants, *_merged(held[:count], carry), *xs]
+        results = _arrays(evaluator, evaluator.run(scan.program, inputs, scan.wanted), held)
+        return results[:count], results[count:]
+
+    indices = jnp.arange(params["length"], dtype=np.int32) if any(stacks) else None
+    carry, ys = jax.lax.scan(
+        step,
+        _arrays(evaluator, scan.carry, held[:count]),
+        (indices, _arrays(evaluator, scan.xs, stacks)),
+        **{name: params[name] for name in ("length", "reverse", "unroll")},
+    )
+    return _merged(held, carry + ys)
+
+
+def run_while(evaluator: Evaluator, node: Node, inputs: Sequence[Any]) -> list[Any]:
+    params = node.params
+    middle, first = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+    held = _unchanged(inputs[first:], first - middle, _returned_inputs(params["body_jaxpr"]))
+
+    def goes_on(carry: list[Any]) -> Array:
+        (flags,) = evaluator.run(params["cond_jaxpr"], [*inputs[:middle], *_merged(held, carry)])
+        return jnp.asarray(flags)
+
+    def step(carry: list[Any]) -> list[Any]:
+        operands = [*inputs[middle:first], *_merged(held, carry)]
+        results = _arrays(evaluator, evaluator.run(params["body_jaxpr"], operands), held)
+        if not opened(params["cond_jaxpr"]).outvars[0].aval.shape:
+            return results
+        flags = goes_on(carry)  # Under `vmap`, each example stops by itself.
+
+        def kept(new: Array, old: Array) -> Array:
+            return jnp.where(jnp.expand_dims(flags, range(flags.ndim, jnp.ndim(old))), new, old)
+
+        return jax.tree.map(kept, results, carry)
+
+    start = _arrays(evaluator, inputs[first:], held)
+    return _merged(held, jax.lax.while_loop(lambda carry: goes_on(carry).any(), step, start))
+
+
+def run_cond(evaluator: Evaluator, node: Node, inputs: Sequence[Any]) -> list[Any]:
+    def branch(program: Any) -> Callable[[], list[Any]]:
+        return lambda: [
+            evaluator.values(result, "a branch")
+            for result in evaluator.run(program, inputs[1:], node.wanted)
+        ]
+
+    return jax.lax.switch(inputs[0], list(map(branch, node.params["branches"])))

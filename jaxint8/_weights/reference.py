@@ -1,0 +1,111 @@
+"""A weight on its way to a product: transposed, reshaped, sliced or cast, but not computed."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxint8._graph.graph import Node
+from jaxint8._graph.strided import Runs, Strided
+from jaxint8._graph.views import NoMatch, require
+from jaxint8._numerics.arrays import Array, is_float
+
+_IDENTITIES = ("copy", "stop_gradient", "name", "device_put", "sharding_constraint", "reshard")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Reference:
+    """A view of one leaf of the parameters.
+
+    Attributes:
+        values: Computes it after all, for a use that is no product.
+        picks: The axes that a loop or a traced number has indexed, each with that index.
+    """
+
+    leaf: Any
+    view: Strided
+    values: Callable[[], Array]
+    picks: tuple[tuple[Runs, Array], ...] = ()
+
+    @classmethod
+    def to(cls, leaf: Any, values: Callable[[], Array]) -> "Reference":
+        return cls(leaf, Strided.whole(leaf.shape), values)
+
+    @property
+    def is_whole(self) -> bool:
+        return not self.picks and self.view == Strided.whole(self.leaf.shape)
+
+    def seeing(self, view: Strided) -> "Reference":
+        return dataclasses.replace(self, view=view)
+
+    def picked(self, axis: int, index: Array) -> "Reference":
+        """The axis stays, with a size of one."""
+        view = self.view
+        pick = () if view.repeats_along(axis) else ((view.axes[axis], index),)
+        rest = view.regrouped(*([at] * (at != axis) for at in range(len(view.axes))))
+        return dataclasses.replace(self, view=rest, picks=self.picks + pick)
+
+    def stacked(self, view: Strided) -> Strided:
+        """A view that was made from its own, with the picked axes back in front."""
+        return Strided(view.offset, (*(runs for runs, _ in self.picks), *view.axes))
+
+
+def is_reference(value: Any) -> bool:
+    return isinstance(value, Reference)
+
+
+def _dynamic_slice(node: Node, weight: Reference, starts: Sequence[Array]) -> Reference:
+    sizes = zip(weight.view.shape, node.params["slice_sizes"], strict=True)
+    for axis, (whole, size) in enumerate(sizes):
+        if size == whole:
+            continue
+        if (known := node.inputs[1 + axis].scalar) is not None and isinstance(size, int):
+            start = int(np.clip(known, 0, whole - size))
+            weight = weight.seeing(weight.view.sliced(axis, start, size))
+        else:
+            require(size == 1)
+            weight = weight.picked(axis, starts[axis])
+    return weight
+
+
+def _views(node: Node, view: Strided) -> list[Strided]:
+    name, params, shape = node.name, node.params, node.outputs[0].shape
+    if name in ("split", "unstack"):
+        axis = params["axis"]
+        sizes = params.get("sizes") or [1] * len(node.outputs)
+        parts = (view.sliced(axis, sum(sizes[:at]), size) for at, size in enumerate(sizes))
+        return [part.reshaped(out.shape) for part, out in zip(parts, node.outputs, strict=True)]
+    if name == "slice":
+        for axis, step in enumerate(params["strides"] or [1] * len(shape)):
+            view = view.sliced(axis, params["start_indices"][axis], shape[axis], step)
+    elif name == "rev":
+        for axis in params["dimensions"]:
+            view = view.flipped(axis)
+    elif name == "transpose":
+        view = view.transposed(params["permutation"])
+    elif name == "broadcast_in_dim":
+        view = view.broadcast(shape, params["broadcast_dimensions"])
+    elif name == "reshape" and params["dimensions"]:
+        view = view.transposed(params["dimensions"]).reshaped(shape)
+    elif name in ("reshape", "squeeze", "expand_dims"):
+        view = view.reshaped(shape)
+    elif name not in (*_IDENTITIES, "convert_element_type"):
+        raise NoMatch
+    return [view]
+
+
+def follow(node: Node, inputs: Sequence[Any]) -> list[Reference]:
+    """The outputs of a node that only rearranges a weight. Any other raises `NoMatch`."""
+    weight, *others = inputs
+    require(is_reference(weight) and node.outputs)
+    require(all(out.size != 0 and is_float(out) for out in node.outputs))
+    if node.name == "dynamic_slice":
+        found = [_dynamic_slice(node, weight, others)]
+    else:
+        require(not others)
+        found = list(map(weight.seeing, _views(node, weight.view)))
+    return [
+        dataclasses.replace(one, values=lambda at=at: node.run(weight.values(), *others)[at])  # type: ignore[misc]
+        for at, one in enumerate(found)
+    ]

@@ -1,0 +1,143 @@
+"""Reads a product, a convolution or a look-up of a weight as the call of a layer."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxint8._fusion.transposes import transposed
+from jaxint8._graph.graph import Node
+from jaxint8._graph.strided import Strided
+from jaxint8._graph.views import NoMatch, require
+from jaxint8._layers.conv.kind import CONV, slide
+from jaxint8._layers.dense.kind import DENSE, EMBED, leading_axes, multiply, table_rows
+from jaxint8._layers.kind import ConvKernel, Description, Kind, LayerSpec
+from jaxint8._layers.layer import Layer, State
+from jaxint8._numerics.arrays import Array, is_float
+from jaxint8._numerics.filters import Filters
+from jaxint8._numerics.layout import MOST_DEPTH
+from jaxint8._numerics.window import MOST_AXES, window_of
+from jaxint8._weights.reference import Reference, is_reference
+
+Values = Callable[[Any], Array]  # Computes an operand that may be a weight itself.
+
+
+class Matrix(NamedTuple):
+    """One product's weights, as blocks of columns like those of a `Source`."""
+
+    weight: Reference
+    blocks: tuple[Strided, ...]
+
+    @classmethod
+    def of(cls, weight: Reference, *views: Strided) -> "Matrix":
+        blocks = tuple(map(weight.stacked, views))
+        require(all(stride for block in blocks for _, stride in block.runs))
+        require(1 < blocks[0].shape[-2] <= MOST_DEPTH and blocks[0].shape[-1] > 1)
+        return cls(weight, blocks)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.blocks[0].shape[-2], sum(block.shape[-1] for block in self.blocks)
+
+
+class Use(NamedTuple):
+    """`compute` gives the node's outputs, from the layer's state at the picked indices."""
+
+    kind: Kind
+    matrices: tuple[Matrix, ...]
+    arrangement: Description
+    compute: Callable[[LayerSpec, State], list[Array]]
+
+
+def _plain(kind: Kind, matrix: Matrix, compute: Callable[..., list[Array]]) -> Use:
+    return Use(kind, (matrix,), leading_axes(matrix.shape[:1], matrix.shape[1:]), compute)
+
+
+def _by_slice(spec: LayerSpec, state: State, x: Array, axes: int) -> Array:
+    if not axes:
+        return multiply(Layer.frozen(spec, state), x)
+    return jax.lax.map(lambda own: _by_slice(spec, own[0], own[1], axes - 1), (state, x))
+
+
+def _product(node: Node, inputs: Sequence[Any], values: Values) -> Use:
+    sizes = [own.view.distinct if is_reference(own) else 0 for own in inputs]
+    side = int(sizes[1] >= sizes[0])  # Of two weights, the smaller is the input.
+    view, out = inputs[side].view, node.outputs[0]
+    contracted, batch = (
+        dict(zip(axes[side], axes[1 - side], strict=True))
+        for axes in node.params["dimension_numbers"]
+    )
+    inner, stack = sorted(contracted), [axis for axis in batch if not view.repeats_along(axis)]
+    outer = stack + [axis for axis in batch if axis not in stack]
+    features = [axis for axis in range(len(view.axes)) if axis not in (*inner, *batch)]
+    matrix = Matrix.of(inputs[side], view.regrouped(*([axis] for axis in stack), inner, features))
+    x = values(inputs[1 - side])
+
+    def compute(spec: LayerSpec, state: State) -> list[Array]:
+        front, back = [batch[axis] for axis in outer], [contracted[axis] for axis in inner]
+        free = [axis for axis in range(x.ndim) if axis not in front + back]
+        rows = transposed(x, front + free + back)
+        lead = rows.shape[: x.ndim - len(back)]
+        y = _by_slice(spec, state, rows.reshape(*lead, matrix.shape[0]), len(stack))
+        y = y.reshape(*lead, *(view.shape[axis] for axis in features)).astype(out.dtype)
+        sides = [*range(len(lead), y.ndim)], [*range(len(front), len(lead))]
+        return [transposed(y, [*map(outer.index, batch), *sides[side], *sides[1 - side]])]
+
+    return _plain(DENSE, matrix, compute)
+
+
+def _convolution(node: Node, inputs: Sequence[Any], values: Values) -> Use:
+    params, (images, weight) = node.params, inputs
+    given, (features, channels, *taps), result = params["dimension_numbers"]
+    require(is_reference(weight) and params["batch_group_count"] == 1)
+    require(1 <= len(taps) <= MOST_AXES)
+    matrix = Matrix.of(weight, weight.view.regrouped([*taps, channels], [features]))
+    shape, x = weight.view.shape, values(images)
+    sizes = tuple(shape[axis] for axis in taps)
+    filters = Filters(sizes, shape[channels], shape[features], int(params["feature_group_count"]))
+
+    def compute(spec: LayerSpec, state: State) -> list[Array]:
+        pixels = transposed(x, [given[0], *given[2:], given[1]])
+        steps = (params[n] for n in ("window_strides", "padding", "lhs_dilation", "rhs_dilation"))
+        y = slide(Layer.frozen(spec, state), pixels, window_of(pixels.shape[1:-1], sizes, *steps))
+        order = np.argsort([result[0], *result[2:], result[1]]).tolist()
+        return [transposed(y.astype(node.outputs[0].dtype), order)]
+
+    return Use(CONV, (matrix,), ConvKernel(filters), compute)
+
+
+def _look_up(node: Node, inputs: Sequence[Any], values: Values) -> Use:
+    (weight, indices), params, out = inputs, node.params, node.outputs[0]
+    numbers, sizes, view = params["dimension_numbers"], params["slice_sizes"], weight.view
+    cut = [axis for axis, size in enumerate(sizes) if size != view.shape[axis]]
+    require(len(cut) == 1 and sizes[cut[0]] == 1 and cut[0] in numbers.start_index_map)
+    fills = params["mode"].name == "FILL_OR_DROP"
+    require(not numbers.operand_batching_dims and not (fills and len(numbers.start_index_map) > 1))
+    others = [axis for axis in range(len(sizes)) if axis not in cut]
+    matrix = Matrix.of(weight, view.regrouped(others, cut))
+
+    def compute(spec: LayerSpec, state: State) -> list[Array]:
+        ids = jnp.asarray(indices)[..., numbers.start_index_map.index(cut[0])]
+        flat = ids.ravel().astype(np.int32) if ids.dtype.itemsize < 4 else ids.ravel()
+        inside = jnp.clip(flat, 0, matrix.shape[1] - 1)
+        rows = table_rows(Layer.frozen(spec, state), inside)
+        if fills:
+            rows = jnp.where((inside == flat)[:, None], rows, params["fill_value"])
+        rows = rows.reshape(*ids.shape, *(out.shape[axis] for axis in numbers.offset_dims))
+        moved = jnp.moveaxis(rows, range(ids.ndim, rows.ndim), numbers.offset_dims)
+        return [moved.astype(out.dtype)]
+
+    return _plain(EMBED, matrix, compute)
+
+
+_READERS = {"dot_general": _product, "conv_general_dilated": _convolution, "gather": _look_up}
+
+
+def use_in(node: Node, inputs: Sequence[Any], values: Values) -> Use:
+    """Raises `NoMatch` for a node that is no layer's call."""
+    if node.name not in _READERS:
+        raise NoMatch
+    require(is_float(node.outputs[0]))
+    return _READERS[node.name](node, inputs, values)
