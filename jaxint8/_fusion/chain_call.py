@@ -21,6 +21,23 @@ from jaxint8._ops.dense import ACTIVATIONS
 _INPUT, _OUTPUT, _SHARED, _CONSTANT, _BLOCK, _PASSING = range(6)
 
 
+def _without_repeats(steps: Sequence[Step], results: Sequence[Value]) -> list[Step]:
+    """A norm written with `mean` and `var` centres its input twice."""
+    first: dict[Any, Rows] = {}
+    same: dict[Operand, Operand] = {}
+    kept = []
+    for step in steps:
+        operands = [same.get(own, own) if isinstance(own, Rows) else own for own in step.operands]
+        bits = [float_bits(own) if isinstance(own, float) else own for own in operands]
+        key = step.operation, step.activation, step.offset, step.out.width, *bits
+        if step.product is None and key in first and step.out.value not in results:
+            same[step.out] = first[key]
+        else:
+            first.setdefault(key, step.out)
+            kept.append(dataclasses.replace(step, operands=operands))
+    return kept
+
+
 def _siblings_together(steps: Sequence[Step]) -> list[Step]:
     """Products of one input share its quantization and one parallel loop."""
     runs: list[list[Step]] = []
@@ -140,7 +157,7 @@ def _counts(steps: Sequence[Step]) -> dict[str, int]:
 def chain_node(
     steps: Sequence[Step], results: Sequence[Value], batch: tuple[Any, ...], backend: str
 ) -> Node:
-    ordered = _with_epilogues(_siblings_together(steps), results)
+    ordered = _with_epilogues(_siblings_together(_without_repeats(steps, results)), results)
     program = _Program(ordered, results)
     products = [step.product for step in ordered if step.product is not None]
     values, structure = jax.tree.flatten(([one.value for one in program.inputs], products))

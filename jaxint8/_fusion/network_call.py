@@ -114,7 +114,7 @@ def _counts(drafts: Sequence[_Draft]) -> dict[str, int]:
     return {
         "network": 1,
         "convolution": sum(step.source == "conv" for step in steps),
-        "batch norm": sum(any(a.vector for a in own.affine) for own in drafts),
+        "batch norm": sum(any(a.vector and a.name != "add" for a in own.affine) for own in drafts),
         "conv activation": sum(bool(step.activation) or step.low > -math.inf for step in steps),
         "skip connection": sum(step.residual >= 0 for step in steps),
         "pool": sum(step.source in ("max", "sum") for step in steps),

@@ -134,7 +134,7 @@ class Unsupported(ValueError):
 
 
 class Customised(Unsupported):
-    """The user changed its arithmetic or its parameters, so its weights are left alone too."""
+    """Its arithmetic is its own, so its weights are not looked for in the traced program either."""
 
 
 class NeedsConstants(Unsupported):

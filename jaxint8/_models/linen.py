@@ -149,7 +149,7 @@ class QuantizedModel:
         return getattr(self._model, name)
 
     def __repr__(self) -> str:
-        return f"Quantized({type(self._model).__name__}, {len(self._specs)} layers)"
+        return f"Quantized({type(self._model).__name__})"
 
 
 class _Bound:

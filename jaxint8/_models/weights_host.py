@@ -158,7 +158,7 @@ def find_weights(host: Host, survey: Survey, *call: Any) -> None:
         if path in found.tables:
             survey.refuse(path, "embed", "it is only looked up")
         else:
-            reason = f"no product takes it as it is stored: it is read by {found.readers[path]}"
+            reason = f"it is read by {found.readers[path]}, and not multiplied as it is stored"
             survey.refuse(path, "other", reason)
     for spec in found.layers:
         survey.layers[spec.path] = spec

@@ -81,13 +81,9 @@ def _gru(x: Given, h: Given, new_h: Polynomial) -> list[Any]:
 
 def _matrix(gates: Sequence[_Affine]) -> Matrix:
     weight = gates[0].projection.weight
-    for (_, other, _), _ in gates:
-        require(other.leaf is weight.leaf and _picks(other) == _picks(weight))
+    for other in (gate.projection.weight for gate in gates):
+        require(other.seeing(weight.view).is_same(weight))
     return Matrix.of(weight, *(gate.projection.block for gate in gates))
-
-
-def _picks(weight: Any, with_strides: bool = True) -> list[Any]:
-    return [(id(index), runs if with_strides else None) for runs, index in weight.picks]
 
 
 def _bias(gates: Sequence[_Affine], vector: Callable[[Value], Array], units: int) -> Array:
@@ -148,7 +144,7 @@ def recurrence_in(scan: Scan, values: Values) -> Use:
     require(all(own == results[order[-1]] for own in results[count:]))
     sides = list(zip(*gates, strict=True))
     matrices = tuple(map(_matrix, sides))
-    require(_picks(matrices[0].weight, False) == _picks(matrices[1].weight, False))
+    require(len({(*own.weight.indices, *own.blocks[0].shape[:-2]) for own in matrices}) == 1)
 
     constants = dict(zip(body.inputs, scan.constants, strict=False))
     biases = [_bias(side, lambda value: values(constants[value]), shape[-1]) for side in sides]

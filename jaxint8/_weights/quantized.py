@@ -161,5 +161,5 @@ def with_layers(path: Path, leaf: Any, specs: Sequence[LayerSpec], states: Any) 
     if not is_quantized(leaf):
         unused = _unused(leaf.size, parts)
         rest = leaf.ravel()[unused] if unused.size else None
-        leaf = QuantizedWeight((), rest, path, leaf.shape, leaf.dtype)
+        leaf = QuantizedWeight((), rest, path, leaf.shape, jnp.result_type(leaf))
     return leaf.with_layers(specs, states)

@@ -36,6 +36,15 @@ class Reference:
     def is_whole(self) -> bool:
         return not self.picks and self.view == Strided.whole(self.leaf.shape)
 
+    @property
+    def indices(self) -> list[int]:
+        """Equal for references that were picked by the same traced numbers."""
+        return [id(index) for _, index in self.picks]
+
+    def is_same(self, other: "Reference") -> bool:
+        same_place = self.stacked(self.view) == other.stacked(other.view)
+        return self.leaf is other.leaf and same_place and self.indices == other.indices
+
     def seeing(self, view: Strided) -> "Reference":
         return dataclasses.replace(self, view=view)
 
@@ -97,6 +106,9 @@ def _views(node: Node, view: Strided) -> list[Strided]:
 
 def follow(node: Node, inputs: Sequence[Any]) -> list[Reference]:
     """The outputs of a node that only rearranges a weight. Any other raises `NoMatch`."""
+    if node.name == "select_n":  # A `cond` under `vmap` chooses between two copies of each operand.
+        require(all(is_reference(own) and own.is_same(inputs[1]) for own in inputs[1:]))
+        return [inputs[1]]
     weight, *others = inputs
     require(is_reference(weight) and node.outputs)
     require(all(out.size != 0 and is_float(out) for out in node.outputs))

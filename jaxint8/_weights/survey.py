@@ -59,7 +59,7 @@ class _Surveyor(Interpreter):
     def _followed(self, operand: Any, constant: Any) -> Any:
         if not hasattr(constant, "shape") or is_traced(constant) or not could_be_weights(constant):
             return operand
-        leaf = _Leaf(None, constant.shape, constant.dtype)
+        leaf = _Leaf(None, constant.shape, jnp.result_type(constant))
         return self._constants.setdefault(id(constant), leaf).reference()
 
     def step(self, node: Node, inputs: Sequence[Any]) -> Sequence[Any]:
@@ -110,7 +110,7 @@ def find_layers(
     function: Callable[[dict[Path, Array]], Any], arrays: Mapping[Path, Any], sees_constants: bool
 ) -> Found:
     """Call it under a trace. `arrays` need only shapes and dtypes."""
-    leaves = [_Leaf(path, array.shape, array.dtype) for path, array in arrays.items()]
+    leaves = [_Leaf(path, array.shape, jnp.result_type(array)) for path, array in arrays.items()]
     program = jax.make_jaxpr(lambda *given: function(dict(zip(arrays, given, strict=True))))(
         *(jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves)
     )

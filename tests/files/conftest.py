@@ -46,7 +46,7 @@ class NnxNet(nnx.Module):
         return self.embed.attend(self.again(self.layers[1](self.layers[0](x))))
 
 
-# The files in version2/ were saved from these three.
+# The files in version2/ were saved from these four.
 class SpikedBlock(nn.Module):
     @nn.compact
     def __call__(self, x, spike):
@@ -74,9 +74,26 @@ def with_dropout():
     return nnx.Sequential(nnx.Linear(16, 16, rngs=rngs), nnx.Dropout(0.5, rngs=rngs))
 
 
+def function(params, x):
+    def step(h, x):
+        a, b = jnp.split(x @ params["cell"][0], 3), jnp.split(h @ params["cell"][1], 3)
+        z, r = jax.nn.sigmoid(a[0] + b[0]), jax.nn.sigmoid(a[1] + b[1])
+        h = z * h + (1 - z) * jnp.tanh(a[2] + r * b[2])
+        return h, h
+
+    x = jax.lax.scan(step, jnp.zeros(16), x)[1]
+    x = jax.lax.scan(lambda x, w: (x + x @ w[::-1, :16].T, None), x, params["stack"])[0]
+    return x @ params["table"].T + params["table"][np.arange(8)].sum(1, keepdims=True)
+
+
 @pytest.fixture(scope="session")
 def version_2_nets():
-    return {"linen": SpikedStack, "nnx": with_dropout, "conv": ConvNet}
+    return {
+        "linen": SpikedStack,
+        "nnx": with_dropout,
+        "conv": ConvNet,
+        "function": lambda: function,
+    }
 
 
 @pytest.fixture(scope="session")

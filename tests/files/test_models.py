@@ -118,11 +118,11 @@ def test_a_version_1_calibration_still_quantizes(nets, outputs):
     np.testing.assert_allclose(outputs(qmodel), outputs(nets["nnx"]()), atol=0.2)
 
 
-@pytest.mark.parametrize("api", ["linen", "nnx", "conv"])
+@pytest.mark.parametrize("api", ["linen", "nnx", "conv", "function"])
 def test_version_2_opens(api, backend, version_2_nets):
     folder, x = VERSION_1.with_name("version2"), np.linspace(-2, 2, 128, dtype="f").reshape(8, 16)
     loaded = jaxint8.load(folder / f"{api}.safetensors", version_2_nets[api]())
-    y = loaded[0].apply(loaded[1], x) if api != "nnx" else loaded(x)
+    y = loaded(x) if api == "nnx" else getattr(loaded[0], "apply", loaded[0])(loaded[1], x)
     differences = np.abs(y - np.load(folder / f"{api}_outputs.npy"))
     assert np.median(differences) < 1e-5 and differences.max() < 0.03
 

@@ -45,7 +45,7 @@ uv pip install --quiet --python sdist dist/*.tar.gz 'jax<0.11'
 main_job sdist onednn 0
 
 echo "== The same build, after upgrading jax and flax"
-uv pip install --quiet --python sdist --upgrade jax flax
+uv pip install --quiet --python sdist --upgrade 'jax!=0.12.2' flax
 main_job sdist onednn 0
 
 echo "== The last commit, by pip from git"

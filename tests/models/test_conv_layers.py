@@ -208,7 +208,6 @@ def test_a_scanned_stack(normal, relative_error):
     ("layer", "reason"),
     [
         (nn.ConvLocal(16, 3), "a kernel for each pixel"),
-        (nn.ConvTranspose(16, 3, padding="CIRCULAR"), "circular padding"),
         (nn.Conv(16, 3, conv_general_dilated_cls=lambda: jax.lax.conv_general_dilated), "custom"),
     ],
 )

@@ -110,6 +110,7 @@ LINEN_TRACED = {
     "subclass": lambda: LinenDoubled(16),
     "batch_dims": lambda: nn.DenseGeneral(16, batch_dims=(0,)),
     "einsum": lambda: nn.Einsum((5, 16, 8), "btd,tdk->btk"),
+    "circular and transposed": lambda: nn.ConvTranspose(16, 3, padding="CIRCULAR"),
     "kernel read": LinenReader,
     "table read": LinenTableReader,
     "inner axis": lambda: inner_stack(2),

@@ -115,9 +115,8 @@ def test_a_named_tuple_needs_like(quantize, normal, tmp_path):
     np.testing.assert_array_equal(jax.jit(function)(params, x), q(x))
 
 
-def test_pickle(quantize, normal):
-    w, x = normal(16, 16), normal(16, 8)
-    q = quantize(jnp.matmul, w, x)
+def test_pickle(q, batches):
+    x = batches[0]
     function, params = pickle.loads(pickle.dumps((q.function, q.params)))
     np.testing.assert_array_equal(jax.jit(function)(params, x), q(x))
 

@@ -81,6 +81,11 @@ CASES = {
         1,
     ),
     "cond": ((16, 16), lambda w, x: lax.cond(x.size > 0, lambda: x @ w, lambda: x), 1),
+    "cond under vmap": (
+        (16, 16),
+        lambda w, x: jax.vmap(lambda x: lax.cond(x.sum() > 0, lambda: x @ w, lambda: x / 9))(x),
+        1,
+    ),
     "remat": ((16, 24), jax.checkpoint(lambda w, x: x @ w), 1),
     "jit": ((24, 16), lambda w, x: x @ jax.jit(jnp.transpose)(w), 1),
     "custom_jvp": ((16, 24), with_jvp, 1),

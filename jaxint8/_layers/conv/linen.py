@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax.linen.dtypes import promote_dtype
 
 from jaxint8._layers.conv.kind import CONV, convolve, unmasked, with_mask
-from jaxint8._layers.kind import Adapter, ConvKernel, Unsupported, supported_by
+from jaxint8._layers.kind import Adapter, ConvKernel, Customised, supported_by
 from jaxint8._layers.layer import Layer
 from jaxint8._numerics.arrays import Array
 
@@ -22,7 +22,7 @@ def _describe(module: Any, inputs: Array) -> ConvKernel:
 
 
 def _refuse_local(*_: Any, **__: Any) -> NoReturn:
-    raise Unsupported("it has a kernel for each pixel")
+    raise Customised("it has a kernel for each pixel")
 
 
 class QuantConv(nn.Conv):
