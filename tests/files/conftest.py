@@ -83,7 +83,7 @@ def function(params, x):
 
     x = jax.lax.scan(step, jnp.zeros(16), x)[1]
     x = jax.lax.scan(lambda x, w: (x + x @ w[::-1, :16].T, None), x, params["stack"])[0]
-    return x @ params["table"].T + params["table"][np.arange(8)].sum(1, keepdims=True)
+    return x @ params["table"].T + params["table"][np.arange(len(x)) % 12].sum(1, keepdims=True)
 
 
 @pytest.fixture(scope="session")
