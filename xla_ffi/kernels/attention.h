@@ -88,7 +88,7 @@ struct Strip {
                                        const float* factors, float* c) const {
     Upcoming* next = job.upcoming;
     while (next < job.upcoming + kUpcomingCount - 1 && !next->rows) ++next;
-    for (int64_t left = Least(next->rows, 8); left > 0;
+    for (int64_t left = Least(next->rows, 16); left > 0;
          --left, --next->rows, next->data += next->stride) {
       for (int64_t n = 0; n < next->columns; n += 16) __builtin_prefetch(next->data + n, 0, 2);
     }

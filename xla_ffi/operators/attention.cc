@@ -59,8 +59,9 @@ class Head {
   }
 
   Upcoming ToFetch(Strided<const float> source) const {
-    const bool wanted =
-        source.data != source_.data && source.column_stride == 1 && form_ != Form::kInPlace;
+    // Many rows that are read in place would be gone from the cache again before their use.
+    const bool wanted = source.data != source_.data && source.column_stride == 1 &&
+                        (form_ != Form::kInPlace || rows_ <= kKeyBlock);
     return {source.data, source.row_stride, wanted ? rows_ : 0, columns_};
   }
 
