@@ -136,7 +136,7 @@ def _shown(source: Any, result: type) -> dict[str, Any]:
 
 
 def _layer(row: Row, chained: bool) -> LayerReport:
-    cold = row.kind == "conv" or (chained and row.kind == "dense")
+    cold = row.kind in ("conv", "lstm", "gru") or (chained and row.kind == "dense")
     shape = None if row.mode == "float" else row.product_shape
     return LayerReport(kernel=shape and kernel_name(*shape, cold), **_shown(row, LayerReport))
 
