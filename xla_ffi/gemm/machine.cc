@@ -41,6 +41,8 @@ Machine Detect() {
   // Only AMD's rate has been measured.
   machine.fast_bfloat16 = machine.kernels == &kAvx512Kernels &&
                           __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd");
+  // Zen 4, as benchmarks.sweep shows. On Zen 5 the two are level.
+  machine.wins_ties = machine.kernels == &kAvx512Kernels && __builtin_cpu_is("amdfam19h");
 #endif
   return machine;
 }

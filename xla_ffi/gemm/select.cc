@@ -49,7 +49,7 @@ Engine ChooseEngine(Backend backend, ProductShape tile) {
   if (ours < theirs) return Engine::kOneDnn;
   // The same instructions: the two are level once a tile hides oneDNN's cost for each call.
   const bool large = tile.rows >= 32 && tile.depth >= 256 && tile.columns >= 64;
-  return large ? Engine::kOneDnn : Engine::kNative;
+  return large && !machine.wins_ties ? Engine::kOneDnn : Engine::kNative;
 }
 
 int64_t RowGroup(Backend backend) {
