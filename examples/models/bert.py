@@ -53,33 +53,44 @@ class Bert(nn.Module):
 
 
 def pretrained() -> tuple[Bert, dict[str, Any], Callable[..., Tokens]]:
-    """Returns the model, its variables and `tokenize(sentences, length=None) -> (ids, mask)`.
+    """Returns the model, and what `checkpoint` does."""
+    return Bert(), *checkpoint(_REPOSITORY, _HEADS, _LAYERS, _MAX_TOKENS)
+
+
+def checkpoint(
+    repository: str, heads: int, layers: int, max_tokens: int
+) -> tuple[dict[str, Any], Callable[..., Tokens]]:
+    """Returns any BERT's variables, and `tokenize(sentences, length=None) -> (ids, mask)`.
 
     `tokenize` pads or truncates to `length`. By default it pads to the longest sentence and
-    truncates at 512 tokens.
+    truncates at `max_tokens`.
     """
-    weights = load_file(hf_hub_download(_REPOSITORY, "model.safetensors"))
-    tokenizer = Tokenizer.from_file(hf_hub_download(_REPOSITORY, "tokenizer.json"))
+    weights = load_file(hf_hub_download(repository, "model.safetensors"))
+    tokenizer = Tokenizer.from_file(hf_hub_download(repository, "tokenizer.json"))
 
     def tokenize(sentences: Sequence[str], length: int | None = None) -> Tokens:
-        tokenizer.enable_truncation(length or _MAX_TOKENS)
+        tokenizer.enable_truncation(length or max_tokens)
         tokenizer.enable_padding(length=length)
         rows = tokenizer.encode_batch(list(sentences))
         ids = np.array([row.ids for row in rows], np.int32)
         return ids, np.array([row.attention_mask for row in rows], bool)
 
-    return Bert(), {"params": jax.tree.map(jnp.asarray, _params(weights))}, tokenize
+    return {"params": jax.tree.map(jnp.asarray, _params(weights, heads, layers))}, tokenize
 
 
-def _params(weights: dict[str, np.ndarray]) -> dict[str, Any]:
-    """Rearranges the PyTorch checkpoint, whose kernels are [out, in], for `Bert`."""
-    weights = {name.removeprefix("bert."): array for name, array in weights.items()}
+def _params(weights: dict[str, np.ndarray], heads: int, layers: int) -> dict[str, Any]:
+    """Rearranges the PyTorch checkpoint, whose kernels are [out, in]."""
+    weights = {
+        name.removeprefix("bert.").replace(".gamma", ".weight").replace(".beta", ".bias"): array
+        for name, array in weights.items()
+    }
+    width = len(weights["embeddings.LayerNorm.bias"])
 
     def norm(name: str) -> dict[str, np.ndarray]:
-        return {"scale": weights[f"{name}.gamma"], "bias": weights[f"{name}.beta"]}
+        return {"scale": weights[f"{name}.weight"], "bias": weights[f"{name}.bias"]}
 
     def dense(
-        name: str, inputs: tuple[int, ...] = (_WIDTH,), outputs: tuple[int, ...] = (_WIDTH,)
+        name: str, inputs: tuple[int, ...] = (width,), outputs: tuple[int, ...] = (width,)
     ) -> dict[str, np.ndarray]:
         return {
             "kernel": weights[f"{name}.weight"].T.reshape(inputs + outputs),
@@ -93,19 +104,19 @@ def _params(weights: dict[str, np.ndarray]) -> dict[str, Any]:
         "positions": {"embedding": weights["embeddings.position_embeddings.weight"] + segment},
         "embedding_norm": norm("embeddings.LayerNorm"),
     }
-    heads = (_HEADS, _WIDTH // _HEADS)
-    for i in range(_LAYERS):
+    by_head = (heads, width // heads)
+    for i in range(layers):
         layer = f"encoder.layer.{i}"
         attention = {
-            name: dense(f"{layer}.attention.self.{name}", outputs=heads)
+            name: dense(f"{layer}.attention.self.{name}", outputs=by_head)
             for name in ("query", "key", "value")
         }
-        attention["out"] = dense(f"{layer}.attention.output.dense", inputs=heads)
+        attention["out"] = dense(f"{layer}.attention.output.dense", inputs=by_head)
         params[f"layer{i}"] = {
             "attention": attention,
             "attention_norm": norm(f"{layer}.attention.output.LayerNorm"),
-            "up": dense(f"{layer}.intermediate.dense", outputs=(4 * _WIDTH,)),
-            "down": dense(f"{layer}.output.dense", inputs=(4 * _WIDTH,)),
+            "up": dense(f"{layer}.intermediate.dense", outputs=(4 * width,)),
+            "down": dense(f"{layer}.output.dense", inputs=(4 * width,)),
             "output_norm": norm(f"{layer}.output.LayerNorm"),
         }
     return params

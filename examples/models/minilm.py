@@ -15,15 +15,10 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-from huggingface_hub import hf_hub_download
-from safetensors.numpy import load_file
 from scipy.stats import spearmanr
-from tokenizers import Tokenizer
 
 from examples.models import Example
-
-Tokens = tuple[np.ndarray, np.ndarray]
-"""Ids (int32) and a mask that is true on real tokens, both [B, T]."""
+from examples.models.bert import Tokens, checkpoint
 
 _REPOSITORY = "sentence-transformers/all-MiniLM-L6-v2"
 WIDTH = 384
@@ -68,22 +63,8 @@ class MiniLM(nn.Module):
 
 
 def pretrained() -> tuple[MiniLM, dict[str, Any], Callable[..., Tokens]]:
-    """Returns the model, its variables and `tokenize(sentences, length=None) -> (ids, mask)`.
-
-    `tokenize` pads or truncates to `length`. By default it pads to the longest sentence and
-    truncates at 256 tokens.
-    """
-    weights = load_file(hf_hub_download(_REPOSITORY, "model.safetensors"))
-    tokenizer = Tokenizer.from_file(hf_hub_download(_REPOSITORY, "tokenizer.json"))
-
-    def tokenize(sentences: Sequence[str], length: int | None = None) -> Tokens:
-        tokenizer.enable_truncation(length or _MAX_TOKENS)
-        tokenizer.enable_padding(length=length)
-        rows = tokenizer.encode_batch(list(sentences))
-        ids = np.array([row.ids for row in rows], np.int32)
-        return ids, np.array([row.attention_mask for row in rows], bool)
-
-    return MiniLM(), {"params": jax.tree.map(jnp.asarray, _params(weights))}, tokenize
+    """Returns the model, its variables and `tokenize(sentences, length=None) -> (ids, mask)`."""
+    return MiniLM(), *checkpoint(_REPOSITORY, HEADS, LAYERS, _MAX_TOKENS)
 
 
 def load(stsb_csv: str | Path) -> Example:
@@ -124,42 +105,3 @@ def _batches(
         length = next((n for n in _LENGTHS if n >= sizes[group[-1]]), _LENGTHS[-1])
         batches.append(tokenize(group, length))
     return order, batches
-
-
-def _params(weights: dict[str, np.ndarray]) -> dict[str, Any]:
-    """Rearranges a PyTorch BERT checkpoint, whose kernels are [out, in], for `MiniLM`."""
-
-    def norm(name: str) -> dict[str, np.ndarray]:
-        return {"scale": weights[f"{name}.weight"], "bias": weights[f"{name}.bias"]}
-
-    def dense(
-        name: str, inputs: tuple[int, ...] = (WIDTH,), outputs: tuple[int, ...] = (WIDTH,)
-    ) -> dict[str, np.ndarray]:
-        return {
-            "kernel": weights[f"{name}.weight"].T.reshape(inputs + outputs),
-            "bias": weights[f"{name}.bias"].reshape(outputs),
-        }
-
-    # A lone sentence is all segment 0, so that embedding is a constant to fold in.
-    segment = weights["embeddings.token_type_embeddings.weight"][0]
-    params: dict[str, Any] = {
-        "words": {"embedding": weights["embeddings.word_embeddings.weight"]},
-        "positions": {"embedding": weights["embeddings.position_embeddings.weight"] + segment},
-        "embedding_norm": norm("embeddings.LayerNorm"),
-    }
-    heads = (HEADS, WIDTH // HEADS)
-    for i in range(LAYERS):
-        layer = f"encoder.layer.{i}"
-        attention = {
-            name: dense(f"{layer}.attention.self.{name}", outputs=heads)
-            for name in ("query", "key", "value")
-        }
-        attention["out"] = dense(f"{layer}.attention.output.dense", inputs=heads)
-        params[f"layer{i}"] = {
-            "attention": attention,
-            "attention_norm": norm(f"{layer}.attention.output.LayerNorm"),
-            "up": dense(f"{layer}.intermediate.dense", outputs=(4 * WIDTH,)),
-            "down": dense(f"{layer}.output.dense", inputs=(4 * WIDTH,)),
-            "output_norm": norm(f"{layer}.output.LayerNorm"),
-        }
-    return params
