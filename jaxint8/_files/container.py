@@ -3,7 +3,10 @@
 import contextlib
 import functools
 import hashlib
+import io
 import json
+import math
+import operator
 import os
 import secrets
 import stat
@@ -13,7 +16,6 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-import safetensors
 import safetensors.numpy
 
 NEWEST_VERSION = 2
@@ -104,7 +106,7 @@ def write(
     _replace(Path(path), view[:at], _checksum(data, at), view[at + len(_BLANK_CHECKSUM) :])
 
 
-def _read_header(path: Path) -> dict[str, Any]:
+def _read_metadata(path: Path) -> dict[str, Any]:
     """Checks every size against the file's own before anything is allocated."""
     size = path.stat().st_size
     if not path.is_file():
@@ -132,10 +134,25 @@ def _read_header(path: Path) -> dict[str, Any]:
     return metadata
 
 
+def _read_tensors(file: io.BufferedReader, header: bytes, digest: Any) -> dict[str, np.ndarray]:
+    """Each gets memory of its own, so that it can be freed once it is packed."""
+    fields, tensors, position = json.loads(header), {}, 0
+    del fields["__metadata__"]
+    for name, own in sorted(fields.items(), key=lambda item: item[1]["data_offsets"]):
+        dtype = np.dtype(_DTYPES[own["dtype"]])
+        end = position + math.prod(map(operator.index, own["shape"])) * dtype.itemsize
+        if own["data_offsets"] != [position, end]:
+            raise ValueError(f"the offsets of '{name}' do not fit its shape or its neighbours")
+        tensors[name], position = np.empty(own["shape"], dtype), end
+        file.readinto(content := tensors[name].reshape(-1).view(np.uint8).data)
+        digest.update(content)
+    return tensors
+
+
 def read(path: FilePath, content: str) -> tuple[Any, dict[str, np.ndarray]]:
     """The document and the tensors."""
     path = Path(path).expanduser()
-    metadata = _read_header(path)
+    metadata = _read_metadata(path)
     found, version = metadata.get("format"), str(metadata.get("format_version"))
     if found != f"jaxint8 {content}":
         raise FileError(f"{path} is not a jaxint8 {content} file: its format is {found!r}.")
@@ -144,17 +161,20 @@ def read(path: FilePath, content: str) -> tuple[Any, dict[str, np.ndarray]]:
             f"{path} has format version {version}, which is newer than this jaxint8 reads "
             f"({NEWEST_VERSION}). Upgrade jaxint8."
         )
-    data, recorded = path.read_bytes(), str(metadata.get("sha256")).encode(errors="replace")
-    if _checksum(data, max(data.find(recorded), 0)) != recorded:
-        raise FileError(f"{path} was altered: its checksum does not match. Copy or save it again.")
-    try:
-        tensors = {
-            name: np.frombuffer(tensor["data"], _DTYPES[tensor["dtype"]]).reshape(tensor["shape"])
-            for name, tensor in safetensors.deserialize(data)
-        }
-        return json.loads(metadata["document"]), tensors
-    except (safetensors.SafetensorError, ValueError, KeyError) as error:
-        raise malformed(path, error) from error
+    recorded = str(metadata.get("sha256")).encode(errors="replace")
+    with open(path, "rb") as file:
+        start = file.read(8)
+        header = file.read(int.from_bytes(start, "little"))
+        digest = hashlib.sha256(start + header.replace(recorded, _BLANK_CHECKSUM, 1))
+        try:
+            return json.loads(metadata["document"]), _read_tensors(file, header, digest)
+        except (ValueError, TypeError, LookupError) as error:
+            raise malformed(path, error) from error
+        finally:  # Damage is the likelier cause of any failure.
+            if hashlib.file_digest(file, lambda: digest).hexdigest().encode() != recorded:
+                raise FileError(
+                    f"{path} was altered: its checksum does not match. Copy or save it again."
+                )
 
 
 def malformed(path: FilePath, error: Exception) -> FileError:

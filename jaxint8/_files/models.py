@@ -50,8 +50,9 @@ def save(path: FilePath, model: Any, variables: Any = None) -> None:
 def _decode(document: Any, tensors: Any) -> Saved:
     specs = [layers.decode_spec(fields) for fields in document["layers"]]
     weights, record = trees.decode(document["weights"], tensors), decode_record(document)
-    states = {spec.name: layers.packed(spec, weights[spec.name]) for spec in specs}
     variables = trees.decode(document["variables"], tensors)
+    tensors.clear()  # Each layer's are then freed as it is packed.
+    states = {spec.name: layers.packed(spec, weights.pop(spec.name)) for spec in specs}
     return Saved(
         document["model"],
         [spec for spec in specs if not spec.sources],

@@ -14,11 +14,11 @@ GROUP = 4
 _BOUND_BEFORE_ROUNDING = 128 - GROUP / 2
 
 
-def one_sided_sums(weights: Array, group: int) -> Array:
+def _one_sided_sums(weights: Array) -> Array:
     """For each column, the largest total of one sign within an aligned group of rows."""
     xp = namespace(weights)
     depth, columns = weights.shape
-    groups = pad_axis(weights, 0, round_up(depth, group)).reshape(-1, group, columns)
+    groups = pad_axis(weights, 0, round_up(depth, GROUP)).reshape(-1, GROUP, columns)
     return xp.maximum(xp.maximum(groups, 0).sum(1), -xp.minimum(groups, 0).sum(1)).max(0)
 
 
@@ -29,7 +29,7 @@ def quantize_columns(kernel: Array, headroom: bool = True) -> tuple[Array, Array
     """
     xp = namespace(kernel)
     if headroom:  # Dividing by four first cannot overflow.
-        scales = one_sided_sums(kernel * 0.25, GROUP) * np.float32(4 / _BOUND_BEFORE_ROUNDING)
+        scales = _one_sided_sums(kernel * 0.25) * np.float32(4 / _BOUND_BEFORE_ROUNDING)
     else:
         scales = xp.abs(kernel).max(0) * np.float32(1 / 127)
     scales = xp.where(scales < 1e-36, np.float32(1), scales)

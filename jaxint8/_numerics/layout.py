@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxint8._numerics.arrays import Array, namespace, pad_axis, round_up
-from jaxint8._numerics.headroom import GROUP, one_sided_sums
+from jaxint8._numerics.headroom import GROUP
 
 PANEL_WIDTHS = (1, 8, 16, 64)
 DEPTHWISE = 4  # In place of a panel's width: one `[K, N]` panel, with N padded to 16.
@@ -86,22 +86,36 @@ def swap_depth_order(rows: Array, layout: Layout) -> Array:
     return eights.swapaxes(-2, -3).reshape(*lead, layout.stored_depth)
 
 
+def _sums_by_sign(values: Array) -> tuple[Array, Array]:
+    """The sizes of the positive and of the negative total in each aligned group of rows."""
+    groups = pad_axis(values, 0, round_up(len(values), GROUP)).reshape(-1, GROUP, values.shape[1])
+    positive = (groups & ~(groups >> 7)).sum(1, dtype=np.int16)
+    return positive, positive - groups.sum(1, dtype=np.int16)
+
+
+def _to_panels(matrix: Array, layout: Layout) -> Array:
+    """Four rows in stored order become one of words, as moving single bytes is far slower."""
+    eights = pad_axis(matrix, 0, layout.stored_depth).view(np.uint8)
+    eights = eights.reshape(layout.stored_depth // 8, 2, 2, 2, -1)
+    pairs = eights[:, :, :, 1].astype(np.uint16) << 8 | eights[:, :, :, 0].astype(np.uint16)
+    quads = pairs[:, 1].astype(np.uint32) << 16 | pairs[:, 0].astype(np.uint32)
+    return quads.reshape(layout.stored_depth // 4, -1, layout.panel_width).swapaxes(0, 1)
+
+
 def pack_int8(values: Array, scales: Array, layout: Layout) -> Array:
     xp = namespace(values, scales)
-    wide = values.astype(np.int32)
-    bounds = [one_sided_sums(wide, group).max() for group in (GROUP, layout.depth)]
-    header = xp.concatenate(
-        [xp.asarray([_MAGIC, *layout], np.int32), xp.stack(bounds).astype(np.int32)]
-    )
+    by_group = _sums_by_sign(values)
+    by_column = [sums.sum(0, dtype=np.int32) for sums in by_group]
+    bounds = [xp.maximum(a.max(), b.max()).astype(np.int32) for a, b in (by_group, by_column)]
+    header = xp.concatenate([xp.asarray([_MAGIC, *layout], np.int32), xp.stack(bounds)])
     panels = _to_stored_columns(values, layout)
     if layout.panel_width != DEPTHWISE:
-        columns = swap_depth_order(panels.T, layout)
-        panels = columns.reshape(-1, layout.panel_width, layout.stored_depth // 4, 4).swapaxes(1, 2)
+        panels = _to_panels(panels, layout)
     sections = (
         pad_axis(header, 0, _HEADER_BYTES // 4),
         panels,
         _to_stored_columns(scales, layout),
-        _to_stored_columns(wide.sum(0, dtype=np.int32), layout),
+        _to_stored_columns(by_column[0] - by_column[1], layout),
     )
     return xp.concatenate([s.ravel().view(np.int8) for s in sections]).reshape(layout.int8_shape)
 

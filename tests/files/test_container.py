@@ -1,4 +1,6 @@
+import hashlib
 import os
+import re
 from pathlib import Path
 
 import jax.numpy as jnp
@@ -41,6 +43,13 @@ def load(nets, tmp_path):
 def test_each_fault_is_named(load, content, message):
     with pytest.raises(ValueError, match=message):
         load(content)
+
+
+def test_a_shape_that_belies_its_offsets_is_refused_under_a_valid_checksum(load):
+    content = re.sub(rb'"shape":\[12\]', b'"shape":[99]', GOOD, count=1)
+    blank = re.sub(rb'(?<="sha256":")\w{64}', b"0" * 64, content)
+    with pytest.raises(ValueError, match=r"malformed.*offsets"):
+        load(blank.replace(b"0" * 64, hashlib.sha256(blank).hexdigest().encode(), 1))
 
 
 def test_no_mutation_is_accepted(load, rng):
