@@ -24,8 +24,10 @@ endfunction()
 add_library(core STATIC
   base/profile.cc base/scratch.cc base/team.cc
   gemm/machine.cc gemm/multiply.cc gemm/select.cc gemm/weights.cc
-  operators/attention.cc operators/attention_mask.cc operators/chain.cc operators/chain_check.cc
-  operators/dense.cc operators/heads.cc operators/network.cc operators/network_plan.cc
+  operators/attention.cc operators/attention_head.cc operators/attention_mask.cc
+  operators/attention_parts.cc operators/chain.cc operators/chain_check.cc
+  operators/dense.cc operators/error_feedback.cc operators/heads.cc operators/look_up.cc
+  operators/network.cc operators/network_plan.cc
   operators/network_step.cc operators/product.cc operators/recurrent.cc operators/window.cc)
 target_include_directories(core PUBLIC "${CMAKE_CURRENT_SOURCE_DIR}")
 target_link_libraries(core PUBLIC Threads::Threads)

@@ -1,16 +1,21 @@
 // The Python extension. jaxint8/_runtime/_native.pyi describes it.
 #include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
 
 #include <string>
 #include <utility>
 
+#include "base/own_threads.h"
 #include "base/profile.h"
+#include "base/require.h"
 #include "base/team.h"
 #include "gemm/machine.h"
 #include "gemm/select.h"
 #include "handlers/handlers.h"
+#include "operators/error_feedback.h"
 
 namespace jaxint8 {
 namespace {
@@ -22,7 +27,7 @@ nb::dict Handlers() {
       {"matmul", JaxInt8Matmul},  {"dense", JaxInt8Dense},         {"log_prob", JaxInt8LogProb},
       {"top_k", JaxInt8TopK},     {"lstm", JaxInt8Lstm},           {"gru", JaxInt8Gru},
       {"chain", JaxInt8Chain},    {"attention", JaxInt8Attention}, {"network", JaxInt8Network},
-      {"threads", JaxInt8Threads}};
+      {"look_up", JaxInt8LookUp}, {"hold", JaxInt8Hold},           {"threads", JaxInt8Threads}};
   nb::dict capsules;
   for (const auto& [name, handler] : handlers) {
     capsules[name] = nb::capsule(reinterpret_cast<void*>(handler));
@@ -56,6 +61,23 @@ nb::dict FinishedProfile() {
   return seconds;
 }
 
+template <typename T>
+using Matrix = nb::ndarray<T, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+
+void Round(Matrix<const float> exact, const std::vector<Matrix<const float>>& sweeps,
+           Matrix<int8_t> out, int threads) {
+  const size_t depth = exact.shape(0), columns = exact.shape(1);
+  Require(out.shape(0) == depth && out.shape(1) == columns, "the result has another shape");
+  FeedbackJob job{exact.data(), int64_t(depth), int64_t(columns), {}, out.data()};
+  for (const auto& feedback : sweeps) {
+    Require(feedback.shape(0) == depth && feedback.shape(1) == depth, "a sweep has another shape");
+    job.sweeps.push_back(feedback.data());
+  }
+  const nb::gil_scoped_release unlocked;
+  OwnThreads pool(threads);
+  RoundWithFeedback(job, pool);
+}
+
 }  // namespace
 }  // namespace jaxint8
 
@@ -73,5 +95,6 @@ NB_MODULE(_native, module) {
   module.def("helped_loops", HelpedLoops);
   module.def("start_profile", StartProfile);
   module.def("stop_profile", FinishedProfile);
+  module.def("round_with_feedback", Round);
   module.def("peak_multiply_adds", MeasurePeak);
 }

@@ -1,6 +1,5 @@
 """`calibrate`."""
 
-import copy
 import inspect
 import itertools
 from collections.abc import Sequence
@@ -10,19 +9,17 @@ import flax.linen as nn
 import jax
 import numpy as np
 
-from jaxint8._calibration.calibration import Calibration, checked_range
-from jaxint8._calibration.collector import Collector
-from jaxint8._calibration.fed import Fed
+from jaxint8._calibration.calibration import Calibration
 from jaxint8._calibration.findings import Findings, Workload
+from jaxint8._calibration.measure import measure, outline
 from jaxint8._calibration.observers.min_max import MinMax
 from jaxint8._calibration.observers.protocol import Observer
-from jaxint8._calibration.reader import Reader, bad_weights
-from jaxint8._calibration.sample import BatchSample, Split, load_of
+from jaxint8._calibration.reader import bad_weights
 from jaxint8._layers.kind import path_name
 from jaxint8._models.host import Host, Survey, key_path
 from jaxint8._models.hosts import host_class, host_of
-from jaxint8._running.batches import Batch, read_batches
-from jaxint8._running.probe import Probed, Probing, fitting, survey_model
+from jaxint8._running.batches import read_batches, with_values
+from jaxint8._running.probe import Probing, fitting, survey_model
 from jaxint8._running.progress import track
 from jaxint8._runtime.modes import in_default_modes
 from jaxint8._runtime.warning import warn
@@ -87,30 +84,6 @@ def refusals(survey: Survey) -> dict[str, str]:
     return {path_name(path): reason for path, (_, reason) in survey.refused.items()}
 
 
-def _count_work(workload: Workload, batch: Batch, probed: Probed) -> int:
-    """Adds one batch to the workload, and returns its multiply-adds."""
-    workload.batches += 1
-    workload.examples += batch.examples()
-    workload.other_multiply_adds += probed.other_multiply_adds
-    total = probed.other_multiply_adds
-    for spec, _, rows, steps, *_ in probed.calls:
-        workload.rows[spec.name] = workload.rows.get(spec.name, 0) + rows * steps
-        workload.call_shapes[spec.name] = (rows, steps)
-        total += rows * steps * sum(depth * columns for depth, columns in spec.shapes)
-    return total
-
-
-def _feed_the_sample(collector: Collector, reader: Reader, split: Split) -> None:
-    # Where no example can be held out, remedies are still chosen on rows of their own.
-    fit = Fed.fit if split.held_out else Fed.hold_out_the_last_rows
-    for batch in (*split.fitted, *split.unmeasured):
-        collector.feed(fit, reader.read(batch))
-    for batch in split.held_out:
-        collector.feed(Fed.hold_out, reader.read(batch))
-    for name in reader.following_loudness([*split.held_out, *split.fitted][0]):
-        collector.statistics[name].follows_loudness = True
-
-
 @in_default_modes
 def calibrate(
     model: Any,
@@ -126,50 +99,43 @@ def calibrate(
 
     The arguments are those of `quantize`, which takes the result as `calibration`.
     """
+    host, method = float_host(model, variables), method_name(model, method)
+    return Calibration(examine(host, method, data, max_batches, observer, progress)[0])
+
+
+def examine(
+    host: Host,
+    method: Any,
+    data: Any,
+    max_batches: int | None,
+    observer: Observer | None,
+    progress: bool | None,
+    takes_shapes: bool = False,
+) -> tuple[Findings, Survey]:
     observer = MinMax() if observer is None else observer
     if isinstance(observer, type) or not isinstance(observer, Observer):
         raise TypeError(
             f"observer must be an object with update(values) and range(), such as "
             f"jaxint8.observers.MinMax(), but is {observer!r}."
         )
-    host, method = float_host(model, variables), method_name(model, method)
-    fits = fitting(host, method)
-    batches = read_batches(data, max_batches, fits)
-    first = next(batches)
+    batches = read_batches(data, max_batches, fitting(host, method))
+    first = next(batches if takes_shapes else with_values(batches))
+    batches = itertools.chain([first], batches)
     probing = Probing(host, method, survey_model(host, method, first), first)
     check_weights(host, probing.survey)
     warn_if_training(probing.survey)
 
-    reader, collector, sample = Reader(host, probing, fits), Collector(), BatchSample()
-    observers: dict[str, Observer] = {}
-    workload = Workload(refused=refusals(probing.survey))
-    known = isinstance(data, Sequence) and min(len(data), max_batches or len(data))
-    stream = track(itertools.chain([first], batches), "Calibrating", progress, known or max_batches)
-    for index, batch in enumerate(stream):
-        probed = probing.run(index, batch)
-        reader.check_finite(index, batch, probed)
-        multiply_adds, inputs = _count_work(workload, batch, probed), reader.inputs(probed)
-        collector.feed(Fed.see, inputs)
-        for name, fed in inputs.items():
-            if name not in observers:
-                observers[name] = copy.deepcopy(observer)
-            observers[name].update(fed.values)
-        if any(call.rows * call.steps for call in probed.calls):
-            for left in sample.offer(batch, load_of(batch, probed, multiply_adds)):
-                collector.feed(Fed.fit, inputs if left is batch else reader.read(left))
-    if not workload.rows:
-        raise nothing_to_quantize(host, probing.survey, workload.refused)
-    if not any(workload.rows.values()):
-        raise ValueError("Every batch is empty. Pass batches with at least one row.")
-
-    split = sample.split(reader.cut)
-    _feed_the_sample(collector, reader, split)
-    ranges = {
-        name: checked_range(f"The observer's range for {name!r}", own.range())
-        for name, own in observers.items()
-    }
-    statistics = {name: collector.statistics[name] for name in ranges}
-    measured, held_out = split.held_out + split.fitted, len(split.held_out)
-    return Calibration(
-        Findings(ranges, statistics, first.abstract(), measured, held_out, workload, method)
+    found = Findings(
+        {}, {}, first.abstract(), [], 0, Workload(refused=refusals(probing.survey)), method
     )
+    if first.has_values:
+        known = isinstance(data, Sequence) and min(len(data), max_batches or len(data))
+        stream = track(with_values(batches), "Calibrating", progress, known or max_batches)
+        measure(host, probing, stream, observer, found)
+    else:
+        outline(probing, batches, found.workload)
+    if not found.workload.rows:
+        raise nothing_to_quantize(host, probing.survey, found.workload.refused)
+    if first.has_values and not found.sample:
+        raise ValueError("Every batch is empty. Pass batches with at least one row.")
+    return found, probing.survey

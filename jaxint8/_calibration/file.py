@@ -84,8 +84,7 @@ def write(path: FilePath, found: Findings) -> None:
 
 
 def read(path: FilePath) -> Findings:
-    document, tensors = container.read(path, "calibration")
-    try:
+    with container.reading(path, "calibration") as (document, tensors):
         contents = trees.decode(document, tensors)
         if "inputs" not in contents:
             contents = _from_version_1(contents)
@@ -100,5 +99,3 @@ def read(path: FilePath) -> Findings:
             contents["method"],
             set(contents["edited"]),
         )
-    except (LookupError, TypeError, ValueError) as error:
-        raise container.malformed(path, error) from error

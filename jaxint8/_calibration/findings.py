@@ -42,6 +42,7 @@ class Findings:
     Attributes:
         first_shapes: Of the batch that the layers were found with.
         sample: The batches that the guard measures on. Nothing is fitted to the first `held_out`.
+            It is empty, as the statistics are, if the batches were only shapes.
         method: Its name, None for the plain call, a function, or False for one that was not saved.
         edited: The inputs whose ranges were set by hand.
     """

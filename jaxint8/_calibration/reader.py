@@ -1,7 +1,6 @@
 """Turns a batch into the rows that each product is fed, and cuts batches where that is safe."""
 
 import collections
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -28,8 +27,8 @@ def _energies(inputs: dict[str, Fed]) -> dict[str, float]:
 
 
 class Reader:
-    def __init__(self, host: Host, probing: Probing, fits: Callable[[Batch], bool]) -> None:
-        self._host, self._probing, self._fits = host, probing, fits
+    def __init__(self, host: Host, probing: Probing) -> None:
+        self._host, self._probing = host, probing
 
     def inputs(self, probed: Probed) -> dict[str, Fed]:
         parts = collections.defaultdict(list)
@@ -70,7 +69,7 @@ class Reader:
             # Pieces of one size share a program.
             even = (n for n in range(wanted, 2 * wanted) if size % n == 0)
             pieces = batch.cut(min(next(even, wanted), size), axis)
-            if len(pieces) < 2 or not all(map(self._fits, (pieces[0], pieces[-1]))):
+            if len(pieces) < 2 or not all(map(self._probing.fits, (pieces[0], pieces[-1]))):
                 continue
             parts = [_energies(self.read(piece)) for piece in pieces]
             # An input that does not depend on the examples comes once with each piece.

@@ -55,6 +55,9 @@ class BatchSample:
         self._kept_load = self._whole_load = 0.0
         self._distinct = 0
 
+    def __bool__(self) -> bool:
+        return bool(self._kept)
+
     def offer(self, batch: Batch, load: float) -> list[Batch]:
         """Returns the batches that leave the sample, which may include this one."""
         entry = _Entry(batch.fingerprint(), load, batch)

@@ -114,6 +114,10 @@ class InputStatistics:
         samples = RowSample(depth, _FITTED_ROWS), RowSample(depth, held_out)
         return cls(Histogram(), Extremes(channels), Moments(depth, not grouped), *samples)
 
+    def release(self) -> None:
+        """Frees all that is large, after which no remedy can be fitted."""
+        self.fitted.scatter = self.fitted_sample.rows = self.held_out.rows = np.zeros((0, 0), "f")
+
     def see(self, rows: np.ndarray) -> None:
         self.histogram.update(rows)
         self.extremes.update(rows)

@@ -10,7 +10,7 @@ import operator
 import os
 import secrets
 import stat
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -134,23 +134,42 @@ def _read_metadata(path: Path) -> dict[str, Any]:
     return metadata
 
 
-def _read_tensors(file: io.BufferedReader, header: bytes, digest: Any) -> dict[str, np.ndarray]:
-    """Each gets memory of its own, so that it can be freed once it is packed."""
-    fields, tensors, position = json.loads(header), {}, 0
-    del fields["__metadata__"]
-    for name, own in sorted(fields.items(), key=lambda item: item[1]["data_offsets"]):
-        dtype = np.dtype(_DTYPES[own["dtype"]])
-        end = position + math.prod(map(operator.index, own["shape"])) * dtype.itemsize
-        if own["data_offsets"] != [position, end]:
-            raise ValueError(f"the offsets of '{name}' do not fit its shape or its neighbours")
-        tensors[name], position = np.empty(own["shape"], dtype), end
-        file.readinto(content := tensors[name].reshape(-1).view(np.uint8).data)
-        digest.update(content)
-    return tensors
+class _Tensors(Mapping[str, np.ndarray]):
+    """Each is read when it is asked for, so that the file is never held whole."""
+
+    def __init__(self, file: io.BufferedReader, header: bytes) -> None:
+        self._file, self._start, self._fields = file, 8 + len(header), json.loads(header)
+        del self._fields["__metadata__"]
+        position = 0
+        for name, own in sorted(self._fields.items(), key=lambda item: item[1]["data_offsets"]):
+            itemsize = np.dtype(_DTYPES[own["dtype"]]).itemsize
+            end = position + math.prod(map(operator.index, own["shape"])) * itemsize
+            if own["data_offsets"] != [position, end]:
+                raise ValueError(f"the offsets of '{name}' do not fit its shape or its neighbours")
+            position = end
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        own = self._fields[name]
+        tensor = np.empty(own["shape"], _DTYPES[own["dtype"]])
+        self._file.seek(self._start + own["data_offsets"][0])
+        self._file.readinto(tensor.reshape(-1).view(np.uint8).data)
+        return tensor
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._fields)
+
+    def __len__(self) -> int:
+        return len(self._fields)
 
 
-def read(path: FilePath, content: str) -> tuple[Any, dict[str, np.ndarray]]:
-    """The document and the tensors."""
+def _revision(file: io.BufferedReader) -> tuple[int, int]:
+    status = os.fstat(file.fileno())
+    return status.st_size, status.st_mtime_ns
+
+
+@contextlib.contextmanager
+def reading(path: FilePath, content: str) -> Iterator[tuple[Any, Mapping[str, np.ndarray]]]:
+    """The document and the tensors. A failure to make sense of them is put down to the file."""
     path = Path(path).expanduser()
     metadata = _read_metadata(path)
     found, version = metadata.get("format"), str(metadata.get("format_version"))
@@ -163,19 +182,17 @@ def read(path: FilePath, content: str) -> tuple[Any, dict[str, np.ndarray]]:
         )
     recorded = str(metadata.get("sha256")).encode(errors="replace")
     with open(path, "rb") as file:
-        start = file.read(8)
+        revision, start = _revision(file), file.read(8)
         header = file.read(int.from_bytes(start, "little"))
         digest = hashlib.sha256(start + header.replace(recorded, _BLANK_CHECKSUM, 1))
+        if hashlib.file_digest(file, lambda: digest).hexdigest().encode() != recorded:
+            raise FileError(
+                f"{path} was altered: its checksum does not match. Copy or save it again."
+            )
         try:
-            return json.loads(metadata["document"]), _read_tensors(file, header, digest)
+            yield json.loads(metadata["document"]), _Tensors(file, header)
         except (ValueError, TypeError, LookupError) as error:
-            raise malformed(path, error) from error
-        finally:  # Damage is the likelier cause of any failure.
-            if hashlib.file_digest(file, lambda: digest).hexdigest().encode() != recorded:
-                raise FileError(
-                    f"{path} was altered: its checksum does not match. Copy or save it again."
-                )
-
-
-def malformed(path: FilePath, error: Exception) -> FileError:
-    return FileError(f"{path} is malformed ({type(error).__name__}: {error}). Save it again.")
+            problem = f"{type(error).__name__}: {error}"
+            raise FileError(f"{path} is malformed ({problem}). Save it again.") from error
+        if _revision(file) != revision:
+            raise FileError(f"{path} was written to while it was read. Load it again.")

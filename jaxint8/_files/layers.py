@@ -2,7 +2,7 @@
 
 import base64
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,10 +11,11 @@ import numpy as np
 from jaxint8._graph.strided import Runs, Strided
 from jaxint8._layers import stacks
 from jaxint8._layers.kind import Arrangement, ConvKernel, Description, LayerSpec, Source, kind_named
-from jaxint8._layers.layer import State, checked_products, to_state
+from jaxint8._layers.layer import State, checked_products, product_in, to_state
 from jaxint8._numerics.filters import Filters
-from jaxint8._ops.product import COMPANIONS, Product, companions_of, with_companions
+from jaxint8._ops.product import COMPANIONS, Product, companions_of, unbundled, with_companions
 from jaxint8._ops.weights import (
+    bundled_names,
     float_weights,
     is_int8,
     pack_matrix,
@@ -54,7 +55,7 @@ def encode_spec(spec: LayerSpec) -> dict[str, Any]:
         "stack": spec.stack,
         "dtype": spec.dtype,
         "arrangement": _encode_description(spec.arrangement),
-    } | ({"sources": spec.sources} if spec.sources else {})
+    } | {key: value for key in ("sources", "only_looked_up") if (value := getattr(spec, key))}
 
 
 def _decode_source(path: Any, blocks: Any) -> Source:
@@ -74,6 +75,7 @@ def decode_spec(fields: Mapping[str, Any]) -> LayerSpec:
         jax.numpy.dtype(fields["dtype"]).name,
         _decode_description(fields["arrangement"]),
         tuple(_decode_source(*source) for source in fields.get("sources", ())),
+        bool(fields.get("only_looked_up")),
     )
 
 
@@ -86,7 +88,7 @@ def portable(spec: LayerSpec, state: State) -> dict[str, dict[str, Any]]:
             found = dict(zip(("values", "scales"), unpack_matrix(product.weights), strict=True))
         else:
             found = {"kernel": to_matrix(product.weights)}
-        return found | companions_of(product)
+        return found | companions_of(unbundled(product))
 
     by_slice = [
         dict(zip(spec.kind.inputs, map(arrays, products), strict=True))
@@ -95,7 +97,13 @@ def portable(spec: LayerSpec, state: State) -> dict[str, dict[str, Any]]:
     return stacks.stacked(by_slice, spec.stack)
 
 
-def packed(spec: LayerSpec, stored: Mapping[str, Mapping[str, np.ndarray]]) -> State:
+def bundled_in(spec: LayerSpec, state: State) -> tuple[str, ...]:
+    return bundled_names(product_in(spec, state, 0).weights)
+
+
+def packed(
+    spec: LayerSpec, stored: Mapping[str, Mapping[str, np.ndarray]], bundled: Sequence[str]
+) -> State:
     """The inverse of `portable`, for the CPU at hand."""
 
     def product(arrays: Mapping[str, np.ndarray], shape: tuple[int, int]) -> Product:
@@ -110,12 +118,20 @@ def packed(spec: LayerSpec, stored: Mapping[str, Mapping[str, np.ndarray]]) -> S
         if "kernel" in arrays:
             weights = float_weights(arrays["kernel"], spec.kind.gates, spec.filters)
         else:
-            weights = pack_matrix(arrays["values"], arrays["scales"], spec.kind.gates, spec.filters)
+            weights = pack_matrix(
+                arrays["values"],
+                arrays["scales"],
+                spec.kind.gates,
+                spec.filters,
+                spec.only_looked_up,
+            )
         return with_companions(weights, arrays)
 
     products = tuple(
         stacks.stacked_product(
-            [product(one, shape) for one in stacks.slices(stored[name], spec.stack)], spec.stack
+            [product(one, shape) for one in stacks.slices(stored[name], spec.stack)],
+            spec.stack,
+            bundled,
         )
         for name, shape in zip(spec.kind.inputs, spec.shapes, strict=True)
     )

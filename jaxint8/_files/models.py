@@ -1,5 +1,6 @@
 """`save` and `load`. docs/file-format.md describes the file."""
 
+import math
 from typing import Any
 
 from jaxint8._files import container, layers, trees
@@ -8,6 +9,7 @@ from jaxint8._models.host import Mismatch, Saved
 from jaxint8._models.hosts import host_class, host_of, record_of
 from jaxint8._models.record import decode_record, encode_record
 from jaxint8._models.settings import holds_evaluation_mode
+from jaxint8._numerics.arena import Arena
 from jaxint8._runtime.modes import in_default_modes
 from jaxint8._weights.quantized import check_quantized, map_quantized
 
@@ -36,23 +38,27 @@ def save(path: FilePath, model: Any, variables: Any = None) -> None:
         "model": host.model_name,
         "layers": [layers.encode_spec(spec) for spec in host.frozen],
         "weights": trees.encode(weights, "layers", tensors),
+        "bundled": [layers.bundled_in(spec, host.frozen_state(spec)) for spec in host.frozen],
         "variables": trees.encode(host.other_variables(), "variables", tensors),
         "settings": host.settings(),
         **encode_record(record),
     }
     # A reader of version 1 would drop these, and give other results.
     float_slices = any("in_float" in arrays for own in weights.values() for arrays in own.values())
-    new_layers = any(spec.filters or spec.sources for spec in host.frozen)
+    new_layers = any(spec.filters or spec.sources or spec.only_looked_up for spec in host.frozen)
     version = 2 if float_slices or new_layers or holds_evaluation_mode(document["settings"]) else 1
     container.write(path, "model", version, document, tensors)
 
 
 def _decode(document: Any, tensors: Any) -> Saved:
     specs = [layers.decode_spec(fields) for fields in document["layers"]]
-    weights, record = trees.decode(document["weights"], tensors), decode_record(document)
-    variables = trees.decode(document["variables"], tensors)
-    tensors.clear()  # Each layer's are then freed as it is packed.
-    states = {spec.name: layers.packed(spec, weights.pop(spec.name)) for spec in specs}
+    weights, record = dict(document["weights"]["dict"]), decode_record(document)
+    variables, states, arena = trees.decode(document["variables"], tensors), {}, Arena()
+    bundles = zip(specs, document.get("bundled", [()] * len(specs)), strict=True)
+    # The largest first, as packing it takes several times its size for a moment.
+    for spec, bundled in sorted(bundles, key=lambda pair: -math.prod(pair[0].shapes[0])):
+        stored = trees.decode(weights[spec.name], tensors)
+        states[spec.name] = arena.holding(layers.packed(spec, stored, bundled))
     return Saved(
         document["model"],
         [spec for spec in specs if not spec.sources],
@@ -85,11 +91,8 @@ def load(path: FilePath, model: Any, *, like: Any = None) -> Any:
         raise TypeError("load needs the float model's definition, but this one is quantized.")
     if like is not None and host.api != "function":
         raise TypeError("like is for a function's parameters. A Flax model needs none.")
-    document, tensors = container.read(path, "model")
-    try:
+    with container.reading(path, "model") as (document, tensors):
         api, saved = document["api"], _decode(document, tensors)
-    except (LookupError, TypeError, ValueError) as error:
-        raise container.malformed(path, error) from error
     try:
         if api != host.api:
             raise Mismatch(

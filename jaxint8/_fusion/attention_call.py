@@ -1,19 +1,23 @@
 """The custom call for an attention that a rule has read. See xla_ffi/handlers/attention.cc."""
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 
+from jaxint8._fusion.caches import Stored, is_cache, stored
 from jaxint8._fusion.masks import Comparison, Truth, varying_axes
 from jaxint8._fusion.precision import NEVER
 from jaxint8._fusion.replacement import is_unsharded, typed_as
-from jaxint8._graph.graph import Node
-from jaxint8._graph.views import Axis, Layout, View, arranged, atoms, require
+from jaxint8._graph.graph import Node, Value
+from jaxint8._graph.views import Axis, Layout, NoMatch, View, arranged, atoms, require
 from jaxint8._numerics.arrays import Array
 from jaxint8._ops.custom_call import Result, Shared, custom_call, float_bits
+from jaxint8._ops.sharding import has_several_cpus
 
 _BIAS, _BIAS_AFTER_MASK, _MASK, _COMPARISON = range(4)
 _MOST_AXES = 12
@@ -95,12 +99,32 @@ def _as_int32(array: Array) -> Array:
     return array.astype(np.int32)
 
 
+def _counted_now(value: Value) -> Value:
+    """XLA would count out the keys' positions in a step of its own, for every layer."""
+    if value.made_by("iota") and len(value.shape) == 1 and isinstance(value.size, int):
+        return Value(value.aval, constant=np.arange(value.size, dtype=value.dtype))
+    return value
+
+
 def _operands(a: Attention, value: View, roles: _Roles) -> list[_Operand]:
     operands = [_Operand(view, view.axes) for view in (a.query, a.key, value)]
     for view, factor, after_mask in a.biases:
         heading = (_BIAS_AFTER_MASK if after_mask else _BIAS, float_bits(factor))
         operands.append(_Operand(view, view.axes, heading=heading))
     return operands + [one for condition in a.conditions for one in _condition(condition, roles)]
+
+
+def _in_place(
+    operands: Sequence[_Operand], axes: Any, roles: _Roles, lead: int
+) -> dict[int, Stored]:
+    """By their numbers, those of the keys and values that are caches and can be read so."""
+    found = {}
+    for at in (1, 2):
+        # The description would not fit a device's share of the batch.
+        if is_cache(operands[at].view) and not (lead in axes[at] and has_several_cpus()):
+            with contextlib.suppress(NoMatch):
+                found[at] = stored(operands[at].view, [roles.runs[number] for number in axes[at]])
+    return found
 
 
 def attention_node(a: Attention, value: View, value_axes: Layout, out: View, backend: str) -> Node:
@@ -126,13 +150,25 @@ def attention_node(a: Attention, value: View, value_axes: Layout, out: View, bac
         axes[0], out_axes = [lead, *axes[0]], [lead, *out_axes]
 
     description = [*map(float_bits, (a.scale, a.cap, a.fill or 0)), a.fill_adds]
-    description.append(a.rounded_from)
+    description += [a.rounded_from, is_cache(a.key) and is_cache(value)]
+    in_place, inputs = _in_place(operands, axes, roles, lead), []
     for at, (operand, own) in enumerate(zip(operands, axes, strict=True)):
-        description += [*operand.heading, *own, *(out_axes if at == 2 else ())]
+        if cache := in_place.get(at):
+            description += cache.description(own)
+            inputs += [cache.array, *(start.value for start in cache.starts)]
+        else:
+            description += [*((0,) if at in (1, 2) else operand.heading), *own]
+            inputs.append(_counted_now(operand.view.value))
+        description += out_axes if at == 2 else []
 
     def run(*arrays: Array) -> list[Array]:
-        given = []
-        for array, operand, own in zip(arrays, operands, axes, strict=True):
+        given, pending = [], iter(arrays)
+        for at, (operand, own) in enumerate(zip(operands, axes, strict=True)):
+            array = next(pending)
+            if cache := in_place.get(at):
+                starts = [jnp.asarray(next(pending)) for _ in cache.starts]
+                given += [Shared(array), *([Shared(cache.offset(starts))] if starts else [])]
+                continue
             array = arranged(array, operand.view.layout, roles.layout(own))
             array = operand.convert(array).reshape(roles.shape(own))
             given.append(array if own[:1] == [lead] else Shared(array))
@@ -146,7 +182,6 @@ def attention_node(a: Attention, value: View, value_axes: Layout, out: View, bac
         )
         return [typed_as(out.value, arranged(result, roles.layout(out_axes), out.layout))]
 
-    inputs = [operand.view.value for operand in operands]
     sizes = roles.shape(range(len(roles.runs)))
     work = sizes[0] * sizes[1] * (sizes[2] + sizes[3]) * math.prod(sizes[4:])
     return Node("attention", inputs, run, {"multiply_adds": work}, fused={"attention": 1})

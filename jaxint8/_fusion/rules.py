@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from jax.extend.core import InconclusiveDimensionOperation
 
-from jaxint8._fusion import activations, attention, chain, heads, network
+from jaxint8._fusion import activations, angles, attention, chain, heads, network
 from jaxint8._fusion.transposes import without_transposes
 from jaxint8._graph.graph import Graph, Node, bind
 from jaxint8._graph.views import NoMatch
@@ -19,6 +19,7 @@ _RULES = (
     heads.fuse_log_prob,
     heads.fuse_one_hot,
     heads.fuse_top_k,
+    angles.fuse,
     activations.fuse,
     network.fuse,
     chain.fuse,

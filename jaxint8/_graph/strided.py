@@ -6,8 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxint8._graph.views import require
+from jaxint8._graph.graph import Node
+from jaxint8._graph.views import NoMatch, require
 from jaxint8._numerics.arrays import Array
+
+_IDENTITIES = ("copy", "stop_gradient", "name", "device_put", "sharding_constraint", "reshard")
 
 # The (size, stride) of each part of one axis, outermost first. An axis of one has none.
 Runs = tuple[tuple[int, int], ...]
@@ -120,3 +123,30 @@ class Strided(NamedTuple):
 
 def _is_symbolic(size: Any) -> bool:
     return not isinstance(size, int | np.integer)
+
+
+def views_after(node: Node, view: Strided) -> list[Strided]:
+    """The outputs of a node that only rearranges its input. Any other raises `NoMatch`."""
+    name, params, shape = node.name, node.params, node.outputs[0].shape
+    if name in ("split", "unstack"):
+        axis = params["axis"]
+        sizes = params.get("sizes") or [1] * len(node.outputs)
+        parts = (view.sliced(axis, sum(sizes[:at]), size) for at, size in enumerate(sizes))
+        return [part.reshaped(out.shape) for part, out in zip(parts, node.outputs, strict=True)]
+    if name == "slice":
+        for axis, step in enumerate(params["strides"] or [1] * len(shape)):
+            view = view.sliced(axis, params["start_indices"][axis], shape[axis], step)
+    elif name == "rev":
+        for axis in params["dimensions"]:
+            view = view.flipped(axis)
+    elif name == "transpose":
+        view = view.transposed(params["permutation"])
+    elif name == "broadcast_in_dim":
+        view = view.broadcast(shape, params["broadcast_dimensions"])
+    elif name == "reshape" and params["dimensions"]:
+        view = view.transposed(params["dimensions"]).reshaped(shape)
+    elif name in ("reshape", "squeeze", "expand_dims"):
+        view = view.reshaped(shape)
+    elif name not in (*_IDENTITIES, "convert_element_type"):
+        raise NoMatch
+    return [view]

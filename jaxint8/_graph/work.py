@@ -1,6 +1,7 @@
 """Counts the multiply-adds that a program does outside our operations."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 from jaxint8._graph.bodies import bodies
@@ -26,3 +27,11 @@ def multiply_adds(jaxpr: Any) -> int:
         inner = max((multiply_adds(body) for body, _ in bodies(equation)), default=0)
         total += own_multiply_adds(equation) + inner * equation.params.get("length", 1)
     return total
+
+
+def repeated_equations(jaxpr: Any, repeats: int = 1) -> Iterator[tuple[Any, int]]:
+    """Each with how often the scans around it run it."""
+    for equation in jaxpr.eqns:
+        yield equation, repeats
+        for body, _ in bodies(equation):
+            yield from repeated_equations(body, repeats * equation.params.get("length", 1))

@@ -54,6 +54,8 @@ class Judge:
 
     def error(self, model: Candidate) -> Error:
         """On the batches held out, or on the whole sample if that shows more."""
+        if not self._found.sample:
+            return Error(math.nan, None)
         if not (self._latest and self._latest[0] is model):
             actual = [summarise(model(batch)) for batch in self._found.sample]
             ends = {self._found.held_out or len(actual), len(actual)}

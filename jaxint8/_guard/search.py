@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from jaxint8._guard.judge import Judge
+from jaxint8._layers import stacks
 from jaxint8._layers.kind import LayerSpec
 from jaxint8._layers.layer import HOOK, to_state
 from jaxint8._models.host import Host, States, Survey
@@ -75,16 +76,20 @@ class _Search:
         progress: bool | None,
     ) -> None:
         self._plans, self._judge, self._progress = plans, judge, progress
-        self._trials = _Trials(host, method, {plan: self._products(plan) for plan in plans})
+        self._trials = _Trials(host, method, {plan: self._products(host, plan) for plan in plans})
         self._harm: list[list[float]] = [
             [self._error_alone(plan, level) for level in range(len(plan.forms) - 1)] + [0.0]
             for plan in track(plans, "Measuring each product", progress)
         ]
 
     @staticmethod
-    def _products(plan: ProductPlan) -> list[Product]:
+    def _products(host: Host, plan: ProductPlan) -> list[Product]:
         """Its forms, and then, for a stack, that of a slice whose input stays in float."""
-        products = [form.product for form in plan.forms]
+        products = [form.product for form in plan.forms[:-1]]
+        if plan.spec.is_plain:
+            products += stacks.borrowed_products(plan.spec, host.float_params(plan.spec))
+        else:
+            products.append(plan.forms[-1].product)
         slices = math.prod(plan.spec.stack)
         return (
             [*products, plan.mixed(range(slices))] if min(slices, len(products)) > 1 else products

@@ -106,6 +106,7 @@ class LayerSpec:
         stack: The leading axes of its parameters, in a scan or a map over layers.
         dtype: Of its float parameters, which decides the dtype of its outputs.
         sources: For each product, if the layer was found in the traced program and is no module.
+        only_looked_up: Of a table that the calibrated call never multiplied by.
     """
 
     path: Path
@@ -115,10 +116,16 @@ class LayerSpec:
     dtype: str
     arrangement: Description
     sources: tuple[Source, ...] = ()
+    only_looked_up: bool = False
 
     @property
     def filters(self) -> Filters | None:
         return filters_in(self.arrangement)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is one matrix product, with no gates or windows."""
+        return isinstance(self.arrangement, Arrangement)
 
     @property
     def name(self) -> str:

@@ -21,6 +21,7 @@ from jaxint8._ops.product import (
     with_companions,
 )
 from jaxint8._ops.weights import is_int8, layout_of, of_layer, quantize_matrix
+from jaxint8._runtime.warning import warn
 
 T = TypeVar("T")
 # No key is "kernel": a float layer given an int8 kernel would cast it and run without complaint.
@@ -33,6 +34,7 @@ class Seen(NamedTuple):
     """What one call fed to its products: for each, `[M, K]` rows and which count, or None.
 
     A convolution's rows are the pixels under its `window`, and `rows` counts those of its result.
+    A look-up has no inputs, and its `rows` are its ids.
     """
 
     inputs: tuple[tuple[Array, Array | None], ...]
@@ -121,6 +123,7 @@ class Layer:
     arrangement: Description
     depth: int  # Of its input.
     title: str = "The layer"
+    only_looked_up: bool = False
 
     @classmethod
     def frozen(cls, spec: LayerSpec, state: State) -> "Layer":
@@ -130,8 +133,8 @@ class Layer:
             products = checked_products(spec, state)
             for product in products:
                 layout_of(product.weights, f"The variables of layer '{spec.name}'")
-        title = f"Layer '{spec.name}'"
-        return cls(products, jnp.dtype(spec.dtype), spec.arrangement, spec.shapes[0][0], title)
+        title, dtype, depth = f"Layer '{spec.name}'", jnp.dtype(spec.dtype), spec.shapes[0][0]
+        return cls(products, dtype, spec.arrangement, depth, title, spec.only_looked_up)
 
     @classmethod
     def on_the_fly(cls, kind: Kind, params: Params, arrangement: Description) -> "Layer":
@@ -144,6 +147,12 @@ class Layer:
         )
         dtype = jnp.result_type(*jax.tree.leaves(params))
         return cls(products, dtype, arrangement, products[0].weights.shape[0])
+
+    def warn_of_unpacking(self, how: str) -> None:
+        warn(
+            f"{self.title} is in INT8 and is {how}, so it is unpacked on every call, which is "
+            "slow. Quantize with that call as the method, or keep it in float with a Rule."
+        )
 
     def check_real(self, x: Array) -> None:
         if jnp.iscomplexobj(x):

@@ -1,14 +1,15 @@
 """Layers whose parameters are stacked, as in a scan over layers, handled one slice at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxint8._layers.kind import LayerSpec, Matrix, Params
+from jaxint8._layers.kind import Arrangement, LayerSpec, Matrix, Params
+from jaxint8._ops.operation import Products
 from jaxint8._ops.product import COMPANIONS, Product, companions_of, stamped, with_companions
-from jaxint8._ops.weights import filters_of, quantized_inputs
+from jaxint8._ops.weights import Unpacked, filters_of, float_weights, quantized_inputs
 
 
 def slices(tree: Any, stack: tuple[int, ...]) -> list[Any]:
@@ -25,7 +26,9 @@ def stacked(trees: Sequence[Any], stack: tuple[int, ...]) -> Any:
     )
 
 
-def stacked_product(by_slice: Sequence[Product], stack: tuple[int, ...]) -> Product:
+def stacked_product(
+    by_slice: Sequence[Product], stack: tuple[int, ...], bundled: Collection[str] = ()
+) -> Product:
     """Gives every slice the companions that any of them has, and stamps them."""
     weights = by_slice[0].weights
     depth, columns = quantized_inputs(weights.shape, filters_of(weights)), weights.shape[1]
@@ -34,11 +37,40 @@ def stacked_product(by_slice: Sequence[Product], stack: tuple[int, ...]) -> Prod
     if "smoothing" in used:
         neutral["smoothing"][1] = 1
     uniform = [with_companions(one.weights, neutral | companions_of(one)) for one in by_slice]
-    return stacked(list(map(stamped, uniform)), stack)
+    return stacked([stamped(one, bundled) for one in uniform], stack)
 
 
 def float_matrices(spec: LayerSpec, params: Params) -> list[tuple[Matrix, ...]]:
-    """For each product, its float32 matrix in each slice."""
-    params = jax.tree.map(lambda x: np.asarray(x, np.float32), params)
+    """For each product, its matrix in each slice. All but a plain layer's kernel are float32."""
+    kept = {n: own for n, own in params.items() if spec.is_plain and n in ("kernel", "embedding")}
+    others = {name: own for name, own in params.items() if name not in kept}
+    params = kept | jax.tree.map(lambda x: np.asarray(x, np.float32), others)
     by_slice = [spec.kind.matrices(one, spec.arrangement) for one in slices(params, spec.stack)]
     return list(zip(*by_slice, strict=True))
+
+
+def float_product(spec: LayerSpec, matrices: Sequence[Matrix]) -> Product:
+    by_slice = [
+        Product(float_weights(kernel, spec.kind.gates, spec.filters), bias)
+        for kernel, bias in matrices
+    ]
+    return stacked_product(by_slice, spec.stack)
+
+
+def float_products(spec: LayerSpec, params: Params) -> Products:
+    return tuple(float_product(spec, by_slice) for by_slice in float_matrices(spec, params))
+
+
+def borrowed_products(spec: LayerSpec, params: Params) -> Products:
+    """As `float_products`, for a hook. Where it can, it shares the parameters' memory."""
+    if not isinstance(spec.arrangement, Arrangement):
+        return float_products(spec, params)
+    (shape,), lead, (_, *axes) = spec.shapes, len(spec.stack), spec.arrangement
+    kernel = np.asarray(params.get("kernel", params.get("embedding")))
+    kernel = kernel.transpose(*range(lead), *(lead + axis for axis in sum(axes, ())))
+    kernel, bias = kernel.reshape(*spec.stack, *shape), params.get("bias")
+    transposed = not kernel.flags.c_contiguous
+    stored = jax.device_put(kernel.swapaxes(-1, -2) if transposed else kernel)
+    if bias is not None:
+        bias = jax.device_put(np.asarray(bias, np.float32).reshape(*spec.stack, -1))
+    return (Product(Unpacked(stored, shape, transposed=transposed), bias),)

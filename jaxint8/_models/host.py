@@ -1,6 +1,7 @@
 """What calibration, reports and files need from a model, whichever API it is written in."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
 
@@ -12,6 +13,7 @@ from jaxint8._layers.kind import (
     Adapter,
     Customised,
     Description,
+    Kind,
     LayerSpec,
     Params,
     Path,
@@ -157,7 +159,7 @@ def check_layers(specs: Sequence[LayerSpec], survey: Survey) -> None:
         found = survey.layers.get(spec.path)
         if found is None:
             raise Mismatch(f"the model has no supported layer '{spec.name}'")
-        if dataclasses.replace(found, dtype=spec.dtype) != spec:
+        if dataclasses.replace(found, dtype=spec.dtype, only_looked_up=spec.only_looked_up) != spec:
             theirs, ours = (
                 own.arrangement if own.filters else list(own.shapes) for own in (spec, found)
             )
@@ -226,6 +228,13 @@ class Host(Protocol):
         """What `quantize` returns."""
 
 
+@functools.lru_cache(maxsize=256)  # A model repeats a few layers many times.
+def _product_shapes(kind: Kind, arrangement: Description, structure: Any, sizes: Any) -> Any:
+    params = structure.unflatten(jax.ShapeDtypeStruct(size, np.float32) for size in sizes)
+    matrices = jax.eval_shape(lambda params: kind.matrices(params, arrangement), params)
+    return tuple(matrix.kernel.shape for matrix in matrices)
+
+
 def layer_spec(
     path: Path, adapter: Adapter, arrangement: Description, inner: Params, outer: Params
 ) -> LayerSpec:
@@ -237,8 +246,8 @@ def layer_spec(
     dtype = jnp.result_type(*(seen.dtype for seen, _ in leaves))
     if not jnp.issubdtype(dtype, jnp.floating) or any(0 in seen.shape for seen, _ in leaves):
         raise Unsupported("its parameters are empty, or are not real floats")
-    matrices = jax.eval_shape(lambda params: adapter.kind.matrices(params, arrangement), inner)
-    shapes = tuple(matrix.kernel.shape for matrix in matrices)
+    structure, sizes = jax.tree.structure(inner), tuple(seen.shape for seen, _ in leaves)
+    shapes = _product_shapes(adapter.kind, arrangement, structure, sizes)
     if any(depth > MOST_DEPTH for depth, _ in shapes):
         raise Unsupported(f"more than {MOST_DEPTH} inputs could overflow int32")
     return LayerSpec(path, adapter.kind, shapes, stack, dtype.name, arrangement)

@@ -61,11 +61,11 @@ def _freeze_layers(model: nnx.Module, specs: Sequence[LayerSpec], states: States
             convert(module, QuantRNN)
 
 
-def _finish(model: Any, record: str) -> None:
+def _finish(model: Any, variables: Any, record: str) -> None:
     model.int8_report = record
     if not (adapter_for(model) or isinstance(model, nnx.RNN)):  # One layer has nothing to fuse.
         convert(model, Fused)
-    if not quantized_in(nnx.state(model)):
+    if not quantized_in(variables):
         return
     for module in _modules(model).values():
         if not isinstance(module, nnx.List | nnx.Dict) and quantized_in(nnx.state(module)):
@@ -137,7 +137,7 @@ class NnxHost:
         )
         variables = jax.tree.map(jnp.asarray, variables)
         loaded: Any = nnx.merge(host.graph, variables)
-        _finish(loaded, saved.record.dumps())
+        _finish(loaded, variables, saved.record.dumps())
         modules = by_name(_modules(loaded))
         restore_settings(modules, saved.settings)
         # A file with no settings cannot say whether its model was in evaluation mode.
@@ -244,5 +244,5 @@ class NnxHost:
     def build(self, specs: Sequence[LayerSpec], states: States, record: str) -> Any:
         graph, variables = nnx.split(self._copy(self.variables, specs, states))
         model = nnx.merge(graph, unshared(variables, self.variables))
-        _finish(model, record)
+        _finish(model, variables, record)
         return model

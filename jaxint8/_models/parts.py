@@ -8,6 +8,7 @@ from jaxint8._layers.kind import LayerSpec
 from jaxint8._layers.layer import from_state
 from jaxint8._models.host import Host, size_of
 from jaxint8._models.record import Record, Row
+from jaxint8._ops.product import unbundled
 from jaxint8._ops.weights import is_int8
 
 
@@ -23,10 +24,10 @@ def frozen_rows(host: Host, spec: LayerSpec, rows: int | None = None) -> list[Ro
                 input=name,
                 kind=spec.kind.name,
                 mode=mode if is_int8(product.weights) else "float",
-                remedies=() if product.smoothing is None else ("smoothing",),
+                remedies=() if unbundled(product).smoothing is None else ("smoothing",),
                 bytes=size_of(product),
                 multiply_adds=None if rows is None else rows * math.prod(shape),
-                product_shape=(rows or 1, *shape),
+                product_shape=None if spec.only_looked_up else (rows or 1, *shape),
                 reason="it was quantized earlier",
             )
         )

@@ -155,11 +155,8 @@ def find_weights(host: Host, survey: Survey, *call: Any) -> None:
     for path in used:
         survey.refused.pop(owner_of(path, survey.refused), None)  # type: ignore[arg-type]
     for path in (candidates.keys() & found.readers.keys()) - used:
-        if path in found.tables:
-            survey.refuse(path, "embed", "it is only looked up")
-        else:
-            reason = f"it is read by {found.readers[path]}, and not multiplied as it is stored"
-            survey.refuse(path, "other", reason)
+        reason = f"it is read by {found.readers[path]}, and not multiplied as it is stored"
+        survey.refuse(path, "other", reason)
     for spec in found.layers:
         survey.layers[spec.path] = spec
         for path, _ in spec.sources:

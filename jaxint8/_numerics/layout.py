@@ -1,9 +1,11 @@
 """The packed form of weights. xla_ffi/gemm/weights.h describes and reads it.
 
 INT8 weights are one `[rows, 4 * panel_width]` array, so its shape names its layout, and a jitted
-call pays for one argument. Float weights are `[panels, K, 64]`.
+call pays for one argument. For the same reason a smoothing and a bias may be bundled at its end.
+Float weights are `[panels, K, 64]`.
 """
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import jax
@@ -21,6 +23,7 @@ _HEADER_BYTES = 256
 _STAMP_AT = 28
 _COLUMN_PADDING = 64
 _GATE_UNITS = 16
+_COLUMNS_AT_ONCE = 1024
 
 
 class Layout(NamedTuple):
@@ -46,9 +49,18 @@ class Layout(NamedTuple):
         return round_up(self.gate_columns, 16 if self.panel_width == DEPTHWISE else _COLUMN_PADDING)
 
     @property
+    def int8_bytes(self) -> int:
+        return _HEADER_BYTES + self.stored_columns * (self.stored_depth + 8)
+
+    @property
     def int8_shape(self) -> tuple[int, int]:
-        size = _HEADER_BYTES + self.stored_columns * (self.stored_depth + 8)
-        return size // (4 * self.panel_width), 4 * self.panel_width
+        return self.int8_bytes // (4 * self.panel_width), 4 * self.panel_width
+
+    @property
+    def bundle_bytes(self) -> dict[str, int]:
+        """In their order. They differ, so that an array's size tells which it has."""
+        smoothing, bias = round_up(8 * self.depth, _HEADER_BYTES), 4 * self.stored_columns
+        return {"smoothing": smoothing + _HEADER_BYTES * (smoothing == bias), "bias": bias}
 
     @property
     def float_shape(self) -> tuple[int, int, int]:
@@ -104,19 +116,21 @@ def _to_panels(matrix: Array, layout: Layout) -> Array:
 
 def pack_int8(values: Array, scales: Array, layout: Layout) -> Array:
     xp = namespace(values, scales)
-    by_group = _sums_by_sign(values)
-    by_column = [sums.sum(0, dtype=np.int32) for sums in by_group]
-    bounds = [xp.maximum(a.max(), b.max()).astype(np.int32) for a, b in (by_group, by_column)]
-    header = xp.concatenate([xp.asarray([_MAGIC, *layout], np.int32), xp.stack(bounds)])
-    panels = _to_stored_columns(values, layout)
-    if layout.panel_width != DEPTHWISE:
-        panels = _to_panels(panels, layout)
-    sections = (
-        pad_axis(header, 0, _HEADER_BYTES // 4),
-        panels,
-        _to_stored_columns(scales, layout),
-        _to_stored_columns(by_column[0] - by_column[1], layout),
-    )
+    stored, is_depthwise = _to_stored_columns(values, layout), layout.panel_width == DEPTHWISE
+    # In NumPy, the temporaries of a few columns at a time stay in cache.
+    width = _COLUMNS_AT_ONCE if xp is np and not is_depthwise else layout.stored_columns
+    panels, sums, bounds = [], [], []
+    for first in range(0, layout.stored_columns, width):
+        block = stored[:, first : first + width]
+        by_group = _sums_by_sign(block)
+        by_column = [own.sum(0, dtype=np.int32) for own in by_group]
+        panels.append(block if is_depthwise else _to_panels(block, layout))
+        sums.append(by_column[0] - by_column[1])
+        largest = (xp.maximum(a.max(), b.max()).astype(np.int32) for a, b in (by_group, by_column))
+        bounds.append(xp.stack(list(largest)))
+    header = xp.concatenate([xp.asarray([_MAGIC, *layout], np.int32), xp.stack(bounds).max(0)])
+    header, scales = pad_axis(header, 0, _HEADER_BYTES // 4), _to_stored_columns(scales, layout)
+    sections = header, *panels, scales, *sums
     return xp.concatenate([s.ravel().view(np.int8) for s in sections]).reshape(layout.int8_shape)
 
 
@@ -129,8 +143,12 @@ def stored_columns(packed: Array, layout: Layout) -> Array:
     return quads.swapaxes(1, 2).reshape(layout.stored_columns, layout.stored_depth)
 
 
+def _scales_at(layout: Layout) -> int:
+    return layout.int8_bytes - 8 * layout.stored_columns
+
+
 def scales_and_sums(packed: Array, layout: Layout) -> tuple[Array, Array]:
-    scales, sums = packed.ravel()[-8 * layout.stored_columns :].reshape(2, -1)
+    scales, sums = packed.ravel()[_scales_at(layout) : layout.int8_bytes].reshape(2, -1)
     return (
         from_stored_columns(scales.view(np.float32), layout),
         from_stored_columns(sums.view(np.int32), layout),
@@ -139,7 +157,7 @@ def scales_and_sums(packed: Array, layout: Layout) -> tuple[Array, Array]:
 
 def profile_key(packed: np.ndarray, layout: Layout) -> bytes:
     """As `ProfileKey` in xla_ffi/gemm/weights.h."""
-    first = -8 * layout.stored_columns if packed.dtype == np.int8 else 0
+    first = _scales_at(layout) if packed.dtype == np.int8 else 0
     return packed.ravel()[first:][:64].tobytes()[:64]
 
 
@@ -161,10 +179,34 @@ def stamp_of(packed: Array) -> Array:
     return packed[..., _STAMP_AT // packed.shape[-1], _STAMP_AT % packed.shape[-1]]
 
 
-def stamped(packed: np.ndarray, stamp: int) -> np.ndarray:
-    packed = np.array(packed)
-    packed.flat[_STAMP_AT] = stamp
-    return packed
+def stamped(
+    packed: np.ndarray, layout: Layout, stamp: int, bundle: Mapping[str, np.ndarray]
+) -> np.ndarray:
+    """A copy, with these arrays bundled."""
+    sections = [np.asarray(packed).ravel()[: layout.int8_bytes]]
+    for name, size in layout.bundle_bytes.items():
+        if name in bundle:
+            sections.append(pad_axis(np.ravel(bundle[name]).view(np.int8), 0, size))
+    flat = np.concatenate(sections)
+    flat[_STAMP_AT] = stamp
+    return flat.reshape(-1, packed.shape[-1])
+
+
+def bundled_names(shape: tuple[int, ...], layout: Layout) -> tuple[str, ...] | None:
+    """Of a packed array of this shape, which may be a stack's. None if no bundle has its size."""
+    sizes = layout.bundle_bytes
+    bundles = {0: (), sum(sizes.values()): tuple(sizes)} | {n: (own,) for own, n in sizes.items()}
+    return bundles.get(shape[-2] * shape[-1] - layout.int8_bytes)
+
+
+def read_bundle(packed: Array, layout: Layout) -> dict[str, Array]:
+    found, stack, row = {}, packed.shape[:-2], layout.int8_shape[0]
+    for name in bundled_names(packed.shape, layout) or ():
+        rows = layout.bundle_bytes[name] // packed.shape[-1]
+        floats = packed[..., row : row + rows, :].reshape(*stack, -1).view(np.float32)
+        shape = (2, layout.depth) if name == "smoothing" else (layout.units,)
+        found[name], row = floats[..., : np.prod(shape)].reshape(*stack, *shape), row + rows
+    return found
 
 
 def pack_float(kernel: Array, layout: Layout) -> Array:
@@ -178,14 +220,8 @@ def unpack_float(packed: Array, layout: Layout) -> Array:
 
 def take_columns(packed: Array, layout: Layout, ids: Array) -> Array:
     """Float32 columns `[len(ids), depth]`, indexed as `jnp.take` does, unpacking nothing else."""
-    is_int8 = packed.dtype == np.int8
-    scales = scales_and_sums(packed, layout)[0] if is_int8 else jnp.ones(layout.units, np.float32)
-    ids = ids.astype(np.int32)
-    taken_scales = jnp.take(scales, ids)[:, None]  # NaN for an id out of range.
+    taken_scales = jnp.take(scales_and_sums(packed, layout)[0], ids)[:, None]  # NaN out of range.
     ids = jnp.clip(jnp.where(ids < 0, ids + layout.units, ids), 0, layout.units - 1)
-    if not is_int8:
-        panels = jnp.asarray(packed)
-        return panels[ids // _COLUMN_PADDING, :, ids % _COLUMN_PADDING] * taken_scales
     width, quads = layout.panel_width, layout.stored_depth // 4
     first_rows = _HEADER_BYTES // (4 * width) + ids // width * quads
     stored = jax.vmap(lambda *start: jax.lax.dynamic_slice(packed, start, (quads, 4)))(

@@ -24,7 +24,7 @@ class Result(NamedTuple):
 class Shared(NamedTuple):
     """An operand that is the same for every row."""
 
-    array: Array
+    array: Array | None
 
 
 def custom_call(
@@ -69,6 +69,13 @@ def custom_call(
         return sharding.on_one_batch_axis(lambda rows: handle(given | rows), rows, axes)
 
     return sharding.partitioned(call, list(present.values()), by_row, axes)
+
+
+def held(x: Array, backend: str) -> Array:
+    """The same array, which XLA must compute once and store."""
+    result = jax.ShapeDtypeStruct(x.shape, x.dtype)
+    call = jax.ffi.ffi_call(extension.target("hold"), result, input_output_aliases={0: 0})
+    return call(x, backend=np.int32(BACKEND_CODES[backend]))
 
 
 def float_bits(number: Any) -> int:

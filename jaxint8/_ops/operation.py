@@ -19,6 +19,7 @@ from jaxint8._numerics.arrays import Array
 from jaxint8._ops import sharding
 from jaxint8._ops.custom_call import Result
 from jaxint8._ops.product import Product, warn_if_foreign, with_float_weights
+from jaxint8._ops.weights import Unpacked
 from jaxint8._runtime.backend import active_backend
 
 Products = tuple[Product, ...]
@@ -59,6 +60,11 @@ def run(operation: Operation, rows: Any, shared: Products, axes: int) -> Sequenc
     """Applies `operation` to `rows`, whose first `axes` axes are the batch."""
     for product in shared:
         warn_if_foreign(product)
+    return run_as_packed(operation, rows, shared, axes)
+
+
+def run_as_packed(operation: Operation, rows: Any, shared: Products, axes: int) -> Sequence[Array]:
+    """For an operation that reads any CPU's layout."""
     return _run(Use(operation, active_backend(), axes), rows, shared)
 
 
@@ -113,9 +119,9 @@ def _in_lax(*operands: Array, use: Use, differentiable: bool = False, **_: Any) 
 
 
 def _on_a_cpu(*operands: Array, use: Use, **_: Any) -> Sequence[Array]:
-    if use.backend == "xla":
-        return _in_lax(*operands, use=use)
     rows, shared = use.unflatten(operands)
+    if use.backend == "xla" or isinstance(shared[0].weights, Unpacked):
+        return _in_lax(*operands, use=use)
     return _by_slice(lambda own: use.operation.native(rows, own, use.backend), shared)
 
 

@@ -1,7 +1,7 @@
 """One matrix product: its operands, and its arithmetic in `jax.lax`."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -10,15 +10,17 @@ import numpy as np
 
 from jaxint8._numerics import activations
 from jaxint8._numerics import layout as layouts
-from jaxint8._numerics.arrays import Array
+from jaxint8._numerics.arrays import Array, is_traced
 from jaxint8._ops import checks
 from jaxint8._ops.quantized import straight_through
 from jaxint8._ops.weights import (
     Weights,
+    bundled_names,
     filters_of,
     float_weights,
     is_int8,
     layout_of,
+    named_layout,
     pack_matrix,
     to_matrix,
     unpack_matrix,
@@ -70,20 +72,33 @@ def with_companions(weights: Weights, arrays: Mapping[str, Array]) -> Product:
 
 
 def _stamp(product: Product) -> int:
-    own = companions_of(product)
+    own = {*companions_of(product), *bundled_names(product.weights)}
     return _STAMPED + sum(1 << bit for bit, name in enumerate(_READ_BY_HANDLERS) if name in own)
 
 
-def stamped(product: Product) -> Product:
+def unbundled(product: Product) -> Product:
+    """With the companions that are bundled with its weights as arrays of their own too."""
+    weights = product.weights
+    if not bundled_names(weights):
+        return product
+    packed = weights.packed if is_traced(weights.packed) else np.asarray(weights.packed)
+    return product._replace(**layouts.read_bundle(packed, named_layout(weights)))
+
+
+def stamped(product: Product, bundled: Collection[str] = ()) -> Product:
     """Notes in the weights which companions they were made for. It takes one slice.
 
     Restoring a checkpoint into other variables can drop an array, or leave a stale one.
+    The `bundled` companions move into the weights' array, since JAX's dispatch costs microseconds
+    for each array.
     """
     if not is_int8(product.weights):
         return product
     stamp = _stamp(product) + (_FLOAT_SLICE if product.in_float else 0)
-    packed = layouts.stamped(product.weights.packed, stamp)
-    return product._replace(weights=dataclasses.replace(product.weights, packed=packed))
+    bundle = {name: array for name, array in companions_of(product).items() if name in bundled}
+    packed = layouts.stamped(product.weights.packed, layout_of(product.weights), stamp, bundle)
+    weights = dataclasses.replace(product.weights, packed=packed)
+    return product._replace(weights=weights, **dict.fromkeys(bundle))
 
 
 def has_its_companions(product: Product, packed: Array) -> Array:
@@ -96,6 +111,7 @@ def has_its_companions(product: Product, packed: Array) -> Array:
 
 def unsmoothed_matrix(product: Product) -> Array:
     """The float32 `[K, N]` matrix that its weights stand for."""
+    product = unbundled(product)
     matrix, filters = to_matrix(product.weights), filters_of(product.weights)
     if product.smoothing is None:
         return matrix
@@ -106,6 +122,7 @@ def unsmoothed_matrix(product: Product) -> Array:
 
 def with_float_weights(product: Product) -> Product:
     """The same INT8 values, multiplied in float by an input that is not quantized."""
+    product = unbundled(product)
     matrix, bias, filters = unsmoothed_matrix(product), product.bias, filters_of(product.weights)
     if product.smoothing is not None and not filters:
         bias = (0 if bias is None else bias) - product.smoothing[0] @ matrix
@@ -155,13 +172,16 @@ def check_depth(x: Array, weights: Weights, name: str = "x") -> None:
 
 
 def _is_foreign(weights: Weights) -> bool:
+    if not is_int8(weights):
+        return False
     own = layout_of(weights).panel_width
-    return is_int8(weights) and own != layouts.DEPTHWISE and panel_width() not in (1, own)
+    return own != layouts.DEPTHWISE and panel_width() not in (1, own)
 
 
-def native_operands(product: Product) -> list[Array | None]:
+def native_operands(product: Product, repacks: bool = True) -> list[Array | None]:
     weights = product.weights
-    if _is_foreign(weights):
+    if repacks and _is_foreign(weights):
+        product = unbundled(product)
         weights = pack_matrix(*unpack_matrix(weights), weights.gates, filters_of(weights))
     return [weights.packed, *map(companions_of(product).get, _READ_BY_HANDLERS)]
 
@@ -204,7 +224,7 @@ def differentiable_matrix(product: Product) -> Array:
 
 def reference_product(rows: Rows, product: Product, differentiable: bool) -> Array:
     """The product in `jax.lax`. `differentiable` adds the straight-through gradient."""
-    weights = product.weights
+    weights, product = product.weights, unbundled(product)
     if not is_int8(weights):
         y = jnp.where(jnp.isfinite(rows.values), rows.values, np.nan) @ to_matrix(weights)
         return y if product.bias is None else y + product.bias[None]

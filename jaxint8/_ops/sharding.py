@@ -57,7 +57,7 @@ def on_local_rows(call: Callable[[Any, Any], Any], rows: Any, shared: Any, axes:
     )
 
 
-def _has_several_cpus() -> bool:
+def has_several_cpus() -> bool:
     try:
         return jax.device_count("cpu") > 1
     except RuntimeError:  # JAX has no CPU backend.
@@ -71,7 +71,7 @@ def device_request() -> dict[str, Any]:
     JAX tells the lowering which devices there are only if it finds `custom_partitioning` somewhere
     in the program. This one is never run.
     """
-    if not _has_several_cpus():
+    if not has_several_cpus():
         return {}
     marker: Any = custom_partitioning(lambda x: x)
     marker.def_partition(partition=lambda *_: None, sharding_rule="i -> i")
@@ -84,7 +84,7 @@ def partitioned(
     """Handles automatic sharding, which only the compiler knows. Operand 0 holds rows."""
     mesh = jax.typeof(operands[0]).sharding.mesh
     if (
-        not _has_several_cpus()
+        not has_several_cpus()
         or not (mesh.empty or mesh.auto_axes)
         # JAX can partition a custom call neither inside `shard_map` nor at an unknown size.
         or jax.sharding.get_abstract_mesh().manual_axes

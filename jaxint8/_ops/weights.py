@@ -36,6 +36,22 @@ class Weights:
     _filters: Filters | None = dataclasses.field(default=None, repr=False)  # Of a convolution.
 
 
+@functools.partial(
+    jax.tree_util.register_dataclass,
+    data_fields=["packed"],
+    meta_fields=["shape", "transposed"],
+    drop_fields=["gates", "_source", "_filters"],
+)
+@dataclasses.dataclass(frozen=True, eq=False)
+class Unpacked(Weights):
+    """A float model's own `[K, N]` or `[N, K]` array, so that measuring needs no copy of it.
+
+    XLA multiplies by it.
+    """
+
+    transposed: bool = False
+
+
 def filters_of(weights: Weights) -> Filters | None:
     return weights._filters
 
@@ -57,6 +73,18 @@ def is_int8(weights: Weights) -> bool:
     return bool(weights.packed.dtype == np.int8)
 
 
+def named_layout(weights: Weights) -> Layout:
+    """Unchecked, so that it serves a stack too."""
+    (depth, columns), gates = weights.shape, weights.gates
+    return Layout(depth, columns // gates, gates, weights.packed.shape[-1] // 4)
+
+
+def bundled_names(weights: Weights) -> tuple[str, ...]:
+    packed = weights.packed
+    may_have = is_int8(weights) and packed.ndim > 1
+    return (may_have and layouts.bundled_names(packed.shape, named_layout(weights))) or ()
+
+
 def layout_of(weights: Weights, name: str = "weights") -> Layout:
     """The layout that the packed array's shape names, checked against the matrix's shape."""
     if not isinstance(weights, Weights):
@@ -64,11 +92,11 @@ def layout_of(weights: Weights, name: str = "weights") -> Layout:
             f"{name} must come from ops.quantize_weights or ops.pack, but is "
             f"{type(weights).__name__}."
         )
-    packed, (depth, columns) = weights.packed, weights.shape
-    layout = Layout(depth, columns // weights.gates, weights.gates, packed.shape[-1] // 4)
+    packed, layout = weights.packed, named_layout(weights)
     if is_int8(weights):
         widths = (layouts.DEPTHWISE,) if _is_depthwise(weights._filters) else layouts.PANEL_WIDTHS
-        if layout.panel_width in widths and packed.shape == layout.int8_shape:
+        is_matrix = layout.panel_width in widths and packed.ndim == 2
+        if is_matrix and (packed.shape == layout.int8_shape or bundled_names(weights)):
             return layout
     elif packed.dtype == np.float32 and packed.shape == layout.float_shape:
         return layout
@@ -120,10 +148,13 @@ def _as_matrix(name: str, kernel: Array, gates: int, groups: int) -> tuple[Array
     return kernel.reshape(-1, features), Filters(tuple(taps), channels, features, groups)
 
 
-def pack_matrix(values: Array, scales: Any, gates: int, filters: Filters | None = None) -> Weights:
+def pack_matrix(
+    values: Array, scales: Any, gates: int, filters: Filters | None = None, by_column: bool = False
+) -> Weights:
+    """`by_column` keeps each column together, which suits look-ups and no product."""
     layout = _new_layout("values", values, gates)
-    if _is_depthwise(filters):
-        layout = layout._replace(panel_width=layouts.DEPTHWISE)
+    if by_column or _is_depthwise(filters):
+        layout = layout._replace(panel_width=1 if by_column else layouts.DEPTHWISE)
     if layout.depth > layouts.MOST_DEPTH:
         raise ValueError(
             f"K = {layout.depth} could overflow int32: the limit is {layouts.MOST_DEPTH}. Split "
@@ -205,6 +236,8 @@ def float_weights(kernel: Array, gates: int, filters: Filters | None = None) -> 
 
 def to_matrix(weights: Weights) -> Array:
     """The float32 `[K, N]` matrix that the weights stand for."""
+    if isinstance(weights, Unpacked):
+        return (weights.packed.T if weights.transposed else weights.packed).astype(np.float32)
     if not is_int8(weights):
         return layouts.unpack_float(weights.packed, layout_of(weights))
     values, scales = unpack_matrix(weights)

@@ -28,6 +28,7 @@ _UNFUSED = {
     "matmul": "a product of two activations, which XLA computes",
 }
 _CLOSED_OVER = "the function closes over it, so it cannot be replaced"
+_TABLE = "it is only looked up, and has a scale for each entry"
 _ON_THE_FLY = ", so it keeps its float weights and quantizes them on every call"
 
 
@@ -75,19 +76,24 @@ def _product_row(plan: ProductPlan, survey: Survey, found: Findings, states: Sta
         mode=form.mode,
         range=bounds,
         remedies=form.remedies,
-        error=None if form.mode == "float" else form.error(but=plan.float_slices),
+        error=form.error(but=plan.float_slices) if form.mode != "float" and found.sample else None,
         bytes=size,
         multiply_adds=plan.multiply_adds // found.workload.batches,
         # Only the first product takes many steps at once.
-        product_shape=(rows * (1 if number else steps), depth, columns),
-        reason=plan.reason or survey.notes.get(spec.path),
+        product_shape=None
+        if spec.only_looked_up
+        else (rows * (1 if number else steps), depth, columns),
+        reason=plan.reason or (_TABLE if spec.only_looked_up else survey.notes.get(spec.path)),
     )
 
 
 def fusion_of(model: Candidate, found: Findings) -> Summary:
     """On a batch of the sample, with its work scaled to that of an average batch."""
-    batch, workload = found.sample[0], found.workload
-    summary = summarise_fusion(model.runner.program(model.states, batch)[0].jaxpr)
+    batch, workload = (*found.sample, found.first_shapes)[0], found.workload
+    if found.sample:
+        summary = summarise_fusion(model.runner.program(model.states, batch)[0].jaxpr)
+    else:
+        summary = summarise_fusion(model.runner.trace(model.states, batch).jaxpr)
     scale = workload.examples / workload.batches / batch.examples() if workload.examples else 1
     work = [w._replace(multiply_adds=round(w.multiply_adds * scale)) for w in summary.float_work]
     return Summary(summary.fused, work, round(summary.attention_multiply_adds * scale))

@@ -13,12 +13,16 @@ from jaxint8._rounding.planner import LEAST_WORK
 from jaxint8._rounding.rules import Rule, matches, matches_product, rule_for
 
 _MUCH_OF_THE_WORK = 1 / 3
+UNMEASURED = (
+    "The error was not measured, and nothing guards it: the batches were only shapes. Run "
+    "jaxint8.compare on real data before you rely on this model."
+)
 
 
 def about_the_measurement(
     found: Findings, plans: Sequence[ProductPlan], judge: Judge
 ) -> Iterator[str]:
-    if all(plan.form.mode == "float" for plan in plans):
+    if not found.sample or all(plan.form.mode == "float" for plan in plans):
         return
     if lack := judge.lack_of_data():
         yield lack
@@ -47,7 +51,9 @@ def about_rules(
             elif rule.skip or plan.form.mode in wanted:
                 break
             else:
-                obstacles.append(f"'{plan.spec.name}' is {plan.form.mode} ({plan.reason})")
+                obstacles.append(
+                    f"'{plan.spec.name}' is {plan.form.mode} ({plan.reason or 'it is a table'})"
+                )
         else:
             others = [row for at, row in leftovers(host, survey).items() if matches(rule, at, None)]
             if not (rule.skip and any(row.mode == "float" for row in others)):

@@ -1,32 +1,29 @@
 """`quantize`."""
 
 import dataclasses
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
 from jaxint8._calibration.calibrate import (
     about_closures,
-    calibrate,
-    check_weights,
+    examine,
     float_host,
     method_name,
     nothing_to_quantize,
-    warn_if_training,
 )
 from jaxint8._calibration.calibration import Calibration, findings_of
-from jaxint8._calibration.findings import Findings, input_names
+from jaxint8._calibration.findings import Findings
 from jaxint8._calibration.observers.protocol import Observer
-from jaxint8._calibration.statistics import InputStatistics
 from jaxint8._guard.attention import judge_rounding
 from jaxint8._guard.judge import Judge, Metric, check_goal
 from jaxint8._guard.search import settle
-from jaxint8._models.host import Host, Survey
-from jaxint8._numerics.filters import Filters
-from jaxint8._ops.weights import quantized_inputs
+from jaxint8._numerics.arena import Arena
 from jaxint8._quantize import account, cautions
+from jaxint8._quantize.coverage import keep_calibrated_layers, surveyed_again
 from jaxint8._rounding.planner import Options, plan_products
 from jaxint8._rounding.rules import Rule, as_rules, check_activations, check_all_match
-from jaxint8._running.probe import float_reference, survey_model, survey_weights
+from jaxint8._running.probe import float_reference
 from jaxint8._runtime.backend import active_backend
 from jaxint8._runtime.modes import in_default_modes
 from jaxint8._runtime.warning import warn
@@ -56,7 +53,9 @@ def quantize(
         model: A linen or NNX module, or any `function(params, *batch)`.
         variables: A linen model's variables, or the function's `params`. NNX models take none.
         data: An iterable of batches, read once. A batch is an array, a tuple or list of positional
-            arguments, or a dict of keyword arguments. A bare array is one batch.
+            arguments, or a dict of keyword arguments. A bare array is one batch. With
+            `jax.ShapeDtypeStruct` in place of arrays, nothing is run: each row gets its own range,
+            no remedies are applied, and the error is not measured.
         calibration: The result of `calibrate`, in place of `data`.
         max_batches: Read no more batches than this.
         method: The method to run, as in linen's `apply`.
@@ -84,22 +83,19 @@ def quantize(
     if calibration is None:
         if data is None:
             raise ValueError("quantize needs data=batches, or calibration= from jaxint8.calibrate.")
-        settings = {"max_batches": max_batches, "observer": observer, "progress": progress}
-        calibration = calibrate(model, variables, data=data, method=method, **settings)  # type: ignore[arg-type]
-    elif not isinstance(calibration, Calibration):
-        raise TypeError("calibration must come from jaxint8.calibrate or Calibration.load.")
-    elif any(option is not None for option in (data, observer, max_batches)):
-        raise ValueError("With a calibration, pass data, observer and max_batches to calibrate.")
-    found = findings_of(calibration)
-    if method is not None:
-        found = dataclasses.replace(found, method=method_name(model, method))
-    if found.method is False:
-        raise ValueError("This calibration ran a function that was not saved. Pass it as method.")
+        host, method = float_host(model, variables), method_name(model, method)
+        found, survey = examine(host, method, data, max_batches, observer, progress, True)
+    else:
+        found = _findings_in(calibration, model, method, (data, observer, max_batches))
+        host = float_host(model, variables)
+        survey = surveyed_again(host, found)
+    keep_calibrated_layers(host, survey, found)
+    guarded = tolerance is not None or metric is not None
+    if not found.sample:
+        static = "static" in (activations, *(rule.activations for rule in rules))
+        _check_needs_no_data(static, observer, metric, tolerance)
+        tolerance = None
 
-    host = float_host(model, variables)
-    survey = _calibrated_layers(host, found)
-    if data is None:
-        warn_if_training(survey)
     others = [*account.leftovers(host, survey), *(spec.path for spec in host.frozen)]
     products = [
         (path, name)
@@ -108,8 +104,7 @@ def quantize(
         for path in spec.paths(number)
     ]
     check_all_match(rules, products + [(path, None) for path in others])
-    guarded = tolerance is not None or metric is not None
-    options = Options(activations, remedies, guarded, rules)
+    options = Options(activations, remedies, guarded, rules, owns_statistics=calibration is None)
     plans = plan_products(host, survey, found, options, progress)
     if all(plan.skipped for plan in plans) and not host.frozen:
         raise nothing_to_quantize(
@@ -133,54 +128,36 @@ def quantize(
         *(cautions.about_speed(record, found, plans, fusion, backend) if guarded else ()),
     ):
         warn(caution)
-    if host.frozen:
+    if not found.sample:
+        caveats.append(cautions.UNMEASURED)
+    elif host.frozen:
         caveats.append("The error leaves out that of the layers that were quantized earlier.")
     record = account.with_verdict(record, judge, candidate, caveats)
-    return host.build(specs, states, record.dumps())
+    return host.build(specs, Arena().holding(states), record.dumps())
 
 
-def _fits(seen: InputStatistics, shape: tuple[int, int], filters: Filters | None) -> bool:
-    depth = shape[0] * (filters.channel_groups if filters else 1)
-    return (len(seen.extremes.lows), len(seen.fitted.lows)) == (
-        quantized_inputs(shape, filters),
-        depth,
-    )
+def _findings_in(calibration: Any, model: Any, method: Any, unwanted: Sequence[Any]) -> Findings:
+    if not isinstance(calibration, Calibration):
+        raise TypeError("calibration must come from jaxint8.calibrate or Calibration.load.")
+    if any(option is not None for option in unwanted):
+        raise ValueError("With a calibration, pass data, observer and max_batches to calibrate.")
+    found = findings_of(calibration)
+    if method is not None:
+        found = dataclasses.replace(found, method=method_name(model, method))
+    if found.method is False:
+        raise ValueError("This calibration ran a function that was not saved. Pass it as method.")
+    return found
 
 
-def _refuse_idle_layers(survey: Survey, found: Findings) -> set[str]:
-    """Returns the names of the inputs that the calibration has."""
-    names: set[str] = set()
-    for spec in list(survey.layers.values()):
-        # A slice of a stack may never have run, as an expert that nothing was routed to.
-        seen = [
-            {
-                name
-                for name in input_names(spec, number)
-                if name in found.ranges and _fits(found.statistics[name], shape, spec.filters)
-            }
-            for number, shape in enumerate(spec.shapes)
-        ]
-        names.update(*seen)
-        if not all(seen):
-            idle = "calibration did not run it"
-            if spec.kind.looks_up_weights:
-                idle = "it is only looked up"
-            survey.refuse(spec.path, spec.kind.name, found.workload.refused.get(spec.name, idle))
-    return names
-
-
-def _calibrated_layers(host: Host, found: Findings) -> Survey:
-    """The layers that the calibration covers, in the order that they ran."""
-    survey = survey_model(host, found.method, found.first_shapes)
-    names = _refuse_idle_layers(survey, found)
-    survey_weights(host, found.method, found.first_shapes, survey)
-    names |= _refuse_idle_layers(survey, found)
-    check_weights(host, survey)
-    if strangers := [name for name in found.ranges if name not in names]:
+def _check_needs_no_data(static: bool, observer: Any, metric: Any, tolerance: Any) -> None:
+    asked = {
+        "activations='static'": static,
+        "observer": observer is not None,
+        "metric": metric is not None,
+        "tolerance": tolerance
+        not in (None, inspect.signature(quantize).parameters["tolerance"].default),
+    }
+    if names := [name for name, given in asked.items() if given]:
         raise ValueError(
-            f"This calibration is for another model: {host.model_name} has no input "
-            f"{strangers[0]!r} of that size. Calibrate this model."
+            f"{names[0]} needs real batches, but these are only shapes. Pass data, or leave it out."
         )
-    order = list(found.workload.rows)
-    survey.layers = dict(sorted(survey.layers.items(), key=lambda item: order.index(item[1].name)))
-    return survey

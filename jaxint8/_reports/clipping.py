@@ -9,6 +9,7 @@ from jaxint8._layers import stacks
 from jaxint8._layers.layer import from_state
 from jaxint8._models.host import Host
 from jaxint8._numerics.activations import smooth
+from jaxint8._ops.product import unbundled
 from jaxint8._running.probe import Call
 
 
@@ -18,7 +19,9 @@ class Clipping:
     def __init__(self, quantized: Host) -> None:
         # For each static input, the range and the smoothing of each slice.
         self._ranges = {
-            f"{spec.name}:{name}": stacks.slices((own.input_range, own.smoothing), spec.stack)
+            f"{spec.name}:{name}": stacks.slices(
+                (own.input_range, unbundled(own).smoothing), spec.stack
+            )
             for spec in quantized.frozen
             for name, own in zip(
                 spec.kind.inputs, from_state(spec, quantized.frozen_state(spec)), strict=True
@@ -33,7 +36,7 @@ class Clipping:
 
     def count(self, calls: Sequence[Call]) -> None:
         for call in calls:
-            for name, rows in zip(call.spec.kind.inputs, call.inputs, strict=True):
+            for name, rows in zip(call.spec.kind.inputs, call.inputs, strict=False):
                 if (key := f"{call.spec.name}:{name}") in self._ranges and rows.size:
                     bounds, smoothing = self._ranges[key][call.position]
                     low, high = min(bounds[0], 0), max(bounds[1], 0)

@@ -18,7 +18,7 @@ from jaxint8._reports.clipping import Clipping
 from jaxint8._reports.profile import LayerProfile, profile_layers
 from jaxint8._reports.report import error_summary, size_summary
 from jaxint8._reports.timing import time_calls
-from jaxint8._running.batches import Batch, read_batches
+from jaxint8._running.batches import Batch, read_batches, with_values
 from jaxint8._running.misfit import misfit
 from jaxint8._running.probe import Probing, fitting, float_reference, survey_model
 from jaxint8._running.progress import track
@@ -114,7 +114,7 @@ def compare(
         method = trees.decode(record.call, {})[0]
     original, quantized = float_host(*models[:2]), host_of(*models[2:])
     method = method_name(models[0], method)
-    batches = read_batches(data, max_batches, fitting(original, method))
+    batches = with_values(read_batches(data, max_batches, fitting(original, method)))
     first = next(batches)
     probing = Probing(original, method, survey_model(original, method, first), first)
     warn_if_training(probing.survey)

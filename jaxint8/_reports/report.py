@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import json
+import math
 import re
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -122,7 +123,9 @@ def _fusion_summary(fused: dict[str, int] | None) -> str:
 
 def error_summary(error: float, worst_output: str | None) -> str:
     where = "" if worst_output in (None, "output") else f" in {worst_output}"
-    return f"Output error: {error:.4f}{where}"
+    return (
+        "Output error: not measured" if math.isnan(error) else f"Output error: {error:.4f}{where}"
+    )
 
 
 def size_summary(float_bytes: int, int8_bytes: int) -> str:

@@ -15,7 +15,7 @@ from jaxint8._numerics.filters import Filters
 from jaxint8._numerics.headroom import quantize_columns
 from jaxint8._ops.product import Product
 from jaxint8._ops.weights import pack_matrix
-from jaxint8._rounding.error_feedback import round_with_feedback
+from jaxint8._rounding.error_feedback import round_with_feedback, sweeps_for
 from jaxint8._rounding.remedies import (
     WORTH_CORRECTING,
     WORTH_FEEDBACK,
@@ -25,6 +25,7 @@ from jaxint8._rounding.remedies import (
     Setting,
     is_well_seen,
     smoothed_range,
+    suits_feedback,
 )
 from jaxint8._rounding.rounded import balance, relative, well_seen_inputs
 
@@ -65,7 +66,8 @@ class _Rounded:
         self.values, self.scales = quantize_columns(folded, headroom=not filters.is_depthwise)
         if choice.feeds_back:
             moments = fitted.second(0 * self.factors, self.factors * well_seen_inputs(fitted))
-            self.values = round_with_feedback(folded / self.scales, moments, fitted.count)
+            blocks = [sweeps_for(block, fitted.count) for block in moments]
+            self.values = round_with_feedback(folded / self.scales, blocks)
         self.matrix = self.values * self.scales
         self.correction = np.zeros(filters.features, np.float32)
         if fitted.count:
@@ -134,11 +136,7 @@ def best_choice(
         if rival.score < bar:
             best, bar = rival, rival.score
     # Feedback would give a masked weight a value.
-    if (
-        described.filters.groups == 1
-        and not described.mask
-        and np.isfinite(seen.fitted.scatter).all()
-    ):
+    if described.filters.groups == 1 and not described.mask and suits_feedback(seen):
         with contextlib.suppress(np.linalg.LinAlgError):
             rival = trial.measure(best.smoothing, feeds_back=True)
             return rival if rival.score < WORTH_FEEDBACK * best.score else best

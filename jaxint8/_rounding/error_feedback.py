@@ -5,19 +5,26 @@ inputs. The first sweep is the idea of GPTQ (Frantar et al., 2022), and later on
 descent on the same error. The grid and its headroom stay the same.
 """
 
+import os
+from collections.abc import Sequence
+
 import numpy as np
 
-from jaxint8._numerics.headroom import GROUP
+from jaxint8._runtime import extension
 
 _LEAST_SHRINKAGE = 0.02
 # An input that was quiet may not be later, so it takes on little of the loud ones' errors.
 _DAMPING = 0.01
 _REFINEMENTS = 2
-_RUN = 32  # Inputs that receive the others' errors in one matrix product.
+
+Sweeps = list[np.ndarray]
 
 
-def _feedbacks(moments: np.ndarray, rows: int) -> list[np.ndarray]:
-    """For each sweep, a matrix whose `[k, j]` is how much of input j's error goes to input k."""
+def sweeps_for(moments: np.ndarray, rows: int) -> Sweeps:
+    """For each sweep, a matrix whose `[k, j]` is how much of input j's error goes to input k.
+
+    `moments` are the second moments of a block of inputs, estimated from `rows` rows.
+    """
     size = len(moments)
     energies = np.maximum(np.diag(moments), 0)
     spread = np.sqrt(energies + _DAMPING * np.median(energies) + 1e-60)
@@ -28,42 +35,21 @@ def _feedbacks(moments: np.ndarray, rows: int) -> list[np.ndarray]:
     correlations *= 1 - np.clip(noise, _LEAST_SHRINKAGE, 1)
     upper = np.linalg.cholesky(correlations[::-1, ::-1] + np.eye(size))[::-1, ::-1]
     upper = upper * spread[:, None]
-    from_earlier = np.tril((upper / np.diag(upper)).T, -1).astype(np.float32)
+    from_earlier = np.tril((upper / np.diag(upper)).T, -1).astype(np.float32, order="C")
     from_all = (correlations * spread / spread[:, None]).astype(np.float32)
     return [from_earlier, *[from_all] * _REFINEMENTS]
 
 
-def _sweep(exact: np.ndarray, values: np.ndarray, errors: np.ndarray, feedback: np.ndarray) -> None:
-    for first in range(0, len(exact), _RUN):
-        targets = exact[first : first + _RUN] + feedback[first : first + _RUN] @ errors
-        changes = np.empty_like(targets)
-        for k, target in enumerate(targets, first):
-            if k % GROUP == 0:
-                group = values[k : k + GROUP]
-                lowest, highest = (
-                    -127 - np.minimum(group, 0).sum(0),
-                    127 - np.maximum(group, 0).sum(0),
-                )
-            target += feedback[k, first:k] @ changes[: k - first]
-            lowest += np.minimum(values[k], 0)
-            highest += np.maximum(values[k], 0)
-            values[k] = np.minimum(np.maximum(np.rint(target), lowest), highest)
-            lowest -= np.minimum(values[k], 0)
-            highest -= np.maximum(values[k], 0)
-            changes[k - first] = exact[k] - values[k] - errors[k]
-        errors[first : first + _RUN] += changes
+def can_feed_back() -> bool:
+    return extension.without_handlers() is not None
 
 
-def round_with_feedback(steps: np.ndarray, moments: list[np.ndarray], rows: int) -> np.ndarray:
-    """Rounds `[K, N]` weights, given in steps of their grid, to int8.
-
-    `moments` are the diagonal blocks of the inputs' second moments, estimated from `rows` rows.
-    """
-    rounded = []
-    ends = np.cumsum([len(block) for block in moments])
-    for block, exact in zip(moments, np.split(np.ascontiguousarray(steps), ends[:-1]), strict=True):
-        values, errors = np.zeros((2, *exact.shape), np.float32)
-        for feedback in _feedbacks(block, rows):
-            _sweep(exact, values, errors, feedback)
-        rounded.append(values.astype(np.int8))
-    return np.concatenate(rounded)
+def round_with_feedback(steps: np.ndarray, blocks: Sequence[Sweeps]) -> np.ndarray:
+    """Rounds `[K, N]` weights, given in steps of their grid, to int8, block by block of inputs."""
+    native = extension.without_handlers()
+    assert native
+    steps, rounded, first = np.ascontiguousarray(steps, np.float32), np.empty(steps.shape, "i1"), 0
+    for sweeps in blocks:
+        rows = slice(first, first := first + len(sweeps[0]))
+        native.round_with_feedback(steps[rows], sweeps, rounded[rows], os.cpu_count() or 1)
+    return rounded

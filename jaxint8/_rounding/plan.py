@@ -10,9 +10,8 @@ import numpy as np
 
 from jaxint8._layers import stacks
 from jaxint8._layers.kind import LayerSpec, Matrix
-from jaxint8._ops.product import Product
+from jaxint8._ops.product import Product, unbundled
 from jaxint8._ops.weights import quantize_matrix
-from jaxint8._running.probe import float_product
 
 
 @dataclasses.dataclass(eq=False)
@@ -43,7 +42,7 @@ class Site(NamedTuple):
     matrices: Sequence[Matrix]
 
     def float_form(self) -> Form:
-        return Form("float", 1.0, lambda: float_product(self.spec, self.matrices))
+        return Form("float", 1.0, lambda: stacks.float_product(self.spec, self.matrices))
 
 
 @dataclasses.dataclass(eq=False)
@@ -93,7 +92,7 @@ class ProductPlan:
         A scan copies each slice of every array, so float weights would slow all the slices. These
         keep INT8 weights, rounded plainly, as remedies are for inputs that are quantized.
         """
-        by_slice = stacks.slices(self.forms[-2].product, self.spec.stack)
+        by_slice = stacks.slices(unbundled(self.forms[-2].product), self.spec.stack)
         for at in float_slices:
             kernel, bias = self.site.matrices[at]
             weights = quantize_matrix(kernel, self.spec.kind.gates, self.spec.filters)

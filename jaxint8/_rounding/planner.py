@@ -1,5 +1,6 @@
 """Decides which forms each product may take, from the options, the rules and the statistics."""
 
+import collections
 import dataclasses
 import functools
 from collections.abc import Sequence
@@ -13,9 +14,10 @@ from jaxint8._layers import stacks
 from jaxint8._layers.kind import ConvKernel
 from jaxint8._models.host import Host, Survey, size_of
 from jaxint8._ops.product import Product
-from jaxint8._rounding import convolution
+from jaxint8._rounding import convolution, tables
 from jaxint8._rounding.plan import Form, ProductPlan, Site
 from jaxint8._rounding.remedies import Choice, Setting, best_choices, build_product, is_well_seen
+from jaxint8._rounding.rounded import sweeps_of
 from jaxint8._rounding.rules import Rule, rule_for
 from jaxint8._running.progress import track
 
@@ -36,6 +38,7 @@ class Options(NamedTuple):
     remedies: bool
     guarded: bool
     rules: Sequence[Rule]
+    owns_statistics: bool  # Then they are freed as the layers are done.
 
 
 class _Request(NamedTuple):
@@ -97,7 +100,9 @@ def _build(request: _Request, level: str, choices: Sequence[Choice]) -> Product:
     if spec.filters:
         build_one = functools.partial(convolution.build_product, spec.filters)
     by_slice = list(map(build_one, matrices, request.seen, bounds, choices))
-    return stacks.stacked_product(by_slice, spec.stack)
+    # The layer's own bias stays an array of floats, which can be trained.
+    ours = ["smoothing"] + ["bias"] * (matrices[0].bias is None)
+    return stacks.stacked_product(by_slice, spec.stack, ours if spec.is_plain else ())
 
 
 def _form(chooser: _Chooser, request: _Request, level: str) -> Form:
@@ -150,6 +155,12 @@ def _add_int8_forms(
     plan.forms[:0] = forms
 
 
+def _no_statistics(depth: int) -> InputStatistics:
+    seen = InputStatistics.empty(depth)
+    seen.release()
+    return seen
+
+
 def _gains_nothing(host: Host, found: Findings, plans: Sequence[ProductPlan]) -> bool:
     workload, work = found.workload, sum(plan.multiply_adds for plan in plans)
     size = size_of([host.float_params(spec) for spec in {plan.spec for plan in plans}])
@@ -172,6 +183,9 @@ def plan_products(
             depthwise = spec.filters and spec.filters.is_depthwise
             if rule and rule.skip:
                 plan.reason, plan.skipped = f"skipped by the rule {rule.pattern!r}", True
+            elif spec.only_looked_up:
+                if options.guarded and not tables.shrinks(spec):
+                    plan.reason = f"a table of {columns} x {depth} is too small to shrink"
             elif options.guarded and spec.path in survey.readers:
                 plan.keeps_weights = True
                 plan.reason = (
@@ -180,17 +194,20 @@ def plan_products(
                 )
             elif options.guarded and min(depth, columns) < _SMALLEST_SIDE and not depthwise:
                 plan.reason = f"{depth} x {columns} is too small to gain speed"
-    if options.guarded and _gains_nothing(host, found, plans):
-        for plan in plans:
+    multiplied = [plan for plan in plans if not plan.spec.only_looked_up]
+    if options.guarded and _gains_nothing(host, found, multiplied):
+        for plan in multiplied:
             # A rule or a drop-in is the user's own choice.
             if not (plan.reason or rules[plan] or plan.spec.path in survey.on_the_fly):
                 plan.reason = "it is too small a part of the model to gain speed or size"
 
     requests = {}
     for plan in plans:
-        if plan.reason is None:
+        if plan.reason is None and plan.spec.only_looked_up:
+            plan.forms.insert(0, tables.table_form(plan.site))
+        elif plan.reason is None:
             rule, names = rules[plan], input_names(plan.spec, plan.site.number)
-            never_run = InputStatistics.empty(plan.spec.shapes[plan.site.number][0])
+            never_run = _no_statistics(plan.spec.shapes[plan.site.number][0])
             requests[plan] = _Request(
                 plan.site,
                 [found.statistics.get(name, never_run) for name in names],
@@ -198,10 +215,19 @@ def plan_products(
                 options.remedies if rule is None or rule.remedies is None else rule.remedies,
             )
     chooser = _Chooser(list(requests.values()))
-    for plan, request in track(requests.items(), "Choosing forms", progress):
+    users = collections.Counter(seen for request in requests.values() for seen in request.seen)
+    for plan, request in track(requests.items(), "Rounding", progress):
         rule = rules[plan]
         activations = (rule and rule.activations) or options.activations
+        activations = activations if found.sample else "dynamic"
         edited = not found.edited.isdisjoint(input_names(plan.spec, plan.site.number))
         activations = "static" if activations == "auto" and edited else activations
         _add_int8_forms(plan, chooser, request, activations, options.guarded)
+        plan.form.product  # noqa: B018  Built now, while its input's sweeps are at hand.
+        if options.owns_statistics and len(plan.forms) == 2:  # No other form needs them later.
+            users.subtract(request.seen)
+            for seen in request.seen:
+                if not users[seen]:
+                    seen.release()
+    sweeps_of.cache_clear()
     return plans

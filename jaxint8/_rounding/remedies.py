@@ -11,7 +11,8 @@ from jaxint8._layers.kind import Kind, Matrix
 from jaxint8._numerics import activations
 from jaxint8._ops.product import Product
 from jaxint8._ops.weights import pack
-from jaxint8._rounding.rounded import Rounded, smoothings
+from jaxint8._rounding.error_feedback import can_feed_back
+from jaxint8._rounding.rounded import Rounding, smoothings, weight_sizes_of
 
 _MOST_COLUMNS = 256  # Columns are quantized independently, so a sample of them is enough.
 # A remedy must bring the error down to this share.
@@ -27,6 +28,7 @@ class Choice(NamedTuple):
     smoothing: np.ndarray | None = None
     feeds_back: bool = False
     corrects_bias: bool = False
+    rounding: Rounding | None = None  # With that smoothing and feedback, if it was tried.
 
 
 class Setting(NamedTuple):
@@ -46,6 +48,10 @@ class Setting(NamedTuple):
 def is_well_seen(seen: InputStatistics) -> bool:
     distinct = len({row.tobytes() for row in seen.held_out.rows})
     return seen.fitted.count >= _FEWEST_FITTED and distinct >= _FEWEST_HELD_OUT
+
+
+def suits_feedback(seen: InputStatistics) -> bool:
+    return can_feed_back() and bool(np.isfinite(seen.fitted.scatter).all())
 
 
 def smoothed_range(
@@ -71,17 +77,16 @@ def _without_offsets(matrix: np.ndarray) -> np.ndarray:
 class _Trial:
     """Measures roundings of some columns of one matrix."""
 
-    def __init__(self, kind: Kind, kernel: np.ndarray, seen: InputStatistics, setting: Setting):
-        self._kind, self._seen, self._setting = kind, seen, setting
-        self._rows = seen.held_out.rows if len(seen.held_out.rows) else seen.fitted_sample.rows
-        self._columns = np.ascontiguousarray(kernel[:, :: -(-kernel.shape[1] // _MOST_COLUMNS)])
-        self._exact = self._rows @ self._columns
+    def __init__(self, kind: Kind, kernel: np.ndarray, rows: np.ndarray, setting: Setting):
+        self._kind, self._setting, step = kind, setting, -(-kernel.shape[1] // _MOST_COLUMNS)
+        self._columns = np.ascontiguousarray(kernel[:, ::step], np.float32)
+        self._exact = rows @ self._columns
         self._energies = np.square(self._exact, dtype=np.float64).sum(1)
         self._floor = 0.01 * np.median(self._energies) + 1e-300
         spread = np.square(_without_offsets(self._exact), dtype=np.float64).sum()
         self._spread = spread if spread > 1e-10 * self._energies.sum() else np.inf
 
-    def _errors(self, outputs: np.ndarray, rounded: Rounded) -> tuple[float, float]:
+    def _errors(self, outputs: np.ndarray, unsmoothed: np.ndarray) -> tuple[float, float]:
         errors = outputs - self._exact
         squares = np.square(errors, dtype=np.float64).sum(1)
         overall = squares.sum() / (self._energies.sum() + self._floor)
@@ -91,29 +96,21 @@ class _Trial:
             # The lookup's error is weighed against that of logits, whose offsets mean nothing.
             centred = np.square(_without_offsets(errors), dtype=np.float64).sum() / self._spread
             score, overall = max(score, centred), max(overall, centred)
-            moved = rounded.matrix * rounded.factors[:, None] - self._columns
+            moved = unsmoothed - self._columns
             score += np.square(moved).sum() / (np.square(self._columns).sum() + 1e-30)
         return float(np.sqrt(score)), float(np.sqrt(overall))
 
-    def measure(self, smoothing: np.ndarray | None, feeds_back: bool) -> Choice:
-        seen, setting = self._seen, self._setting
-        rounded = Rounded(self._columns, seen.fitted, smoothing, feeds_back)
-        bounds = smoothed_range(setting.bounds, seen, seen.fitted, smoothing)
-        codes = activations.to_uint8(activations.smooth(self._rows, smoothing), bounds)
-        outputs = activations.to_float(codes) @ rounded.matrix
-        plain = self._errors(outputs + rounded.offset(False), rounded)
-        if setting.remedies and setting.offsets:
-            corrected = self._errors(outputs + rounded.offset(True), rounded)
+    def measure(self, rounding: Rounding, quantized_rows: np.ndarray) -> Choice:
+        rounded = rounding.of(self._columns)
+        matrix = rounded.values * rounded.scales
+        outputs, unsmoothed = quantized_rows @ matrix, matrix * rounding.factors[:, None]
+        how = rounding.smoothing, rounding.feeds_back
+        plain = self._errors(outputs + rounded.offset(False), unsmoothed)
+        if self._setting.remedies and self._setting.offsets:
+            corrected = self._errors(outputs + rounded.offset(True), unsmoothed)
             if corrected[0] < WORTH_CORRECTING * plain[0]:
-                return Choice(*corrected, smoothing, feeds_back, True)
-        return Choice(*plain, smoothing, feeds_back)
-
-    def with_feedback(self, choice: Choice) -> Choice:
-        if np.isfinite(self._seen.fitted.scatter).all():
-            with contextlib.suppress(np.linalg.LinAlgError):
-                rival = self.measure(choice.smoothing, True)
-                return rival if rival.score < WORTH_FEEDBACK * choice.score else choice
-        return choice
+                return Choice(*corrected, *how, True, rounding)
+        return Choice(*plain, *how, False, rounding)
 
 
 def overall_score(choices: Sequence[Choice]) -> float:
@@ -128,23 +125,36 @@ def best_choices(
     if not seen.fitted.count and not len(seen.held_out.rows):
         return [Choice(0.0, 0.0)] * len(kernels)
     setting = setting._replace(remedies=setting.remedies and is_well_seen(seen))
-    trials = [_Trial(kind, kernel, seen, setting) for kernel in kernels]
-    best = [trial.measure(None, False) for trial in trials]
+    rows = seen.held_out.rows if len(seen.held_out.rows) else seen.fitted_sample.rows
+    trials = [_Trial(kind, kernel, rows, setting) for kernel in kernels]
+
+    def measured(smoothing: np.ndarray | None, feeds_back: bool = False) -> list[Choice]:
+        bounds = smoothed_range(setting.bounds, seen, seen.fitted, smoothing)
+        quantized = activations.to_float(
+            activations.to_uint8(activations.smooth(rows, smoothing), bounds)
+        )
+        rounding = Rounding(seen.fitted, smoothing, feeds_back)
+        return [trial.measure(rounding, quantized) for trial in trials]
+
+    best = measured(None)
     if not setting.remedies:
         return best
-    bar = WORTH_SMOOTHING * overall_score(best)
+    bar, weight_sizes = WORTH_SMOOTHING * overall_score(best), weight_sizes_of(kernels)
     for centred in (False, True) if setting.offsets else (False,):
-        for smoothing in smoothings(kernels, seen.fitted, centred):
-            rivals = [trial.measure(smoothing, False) for trial in trials]
+        for rivals in map(measured, smoothings(weight_sizes, seen.fitted, centred)):
             if overall_score(rivals) < bar:
                 best, bar = rivals, overall_score(rivals)
-    return [trial.with_feedback(choice) for trial, choice in zip(trials, best, strict=True)]
+    with contextlib.suppress(np.linalg.LinAlgError):
+        if suits_feedback(seen):
+            pairs = zip(measured(best[0].smoothing, True), best, strict=True)
+            return [new if new.score < WORTH_FEEDBACK * old.score else old for new, old in pairs]
+    return best
 
 
 def build_product(
     kind: Kind, matrix: Matrix, seen: InputStatistics, bounds: Bounds | None, choice: Choice
 ) -> Product:
-    rounded = Rounded(matrix.kernel, seen.fitted, choice.smoothing, choice.feeds_back)
+    rounded = (choice.rounding or Rounding(seen.fitted, None)).of(matrix.kernel)
     bias, offset = matrix.bias, rounded.offset(choice.corrects_bias)
     if offset.any():
         bias = offset + (0 if bias is None else bias)

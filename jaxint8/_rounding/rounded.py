@@ -5,15 +5,19 @@ bias, so that a few outlier channels do not take the whole 8-bit range. Error fe
 weights so that their errors cancel. Bias correction removes the mean error that is left.
 """
 
+import dataclasses
+import functools
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from jaxint8._calibration.statistics import Moments
 from jaxint8._numerics.headroom import quantize_columns
-from jaxint8._rounding.error_feedback import round_with_feedback
+from jaxint8._rounding.error_feedback import Sweeps, round_with_feedback, sweeps_for
 
 _FEWEST_SIGHTINGS = 16
+_WEIGHTS_AT_ONCE = 1 << 19  # Temporaries of this size stay in cache.
 
 
 def well_seen_inputs(fitted: Moments) -> np.ndarray:
@@ -36,12 +40,23 @@ def balance(
     return np.where(well_seen, factors, np.minimum(1 / input_sizes**share, 1))
 
 
-def smoothings(
-    kernels: Sequence[np.ndarray], fitted: Moments, centred: bool
-) -> Iterator[np.ndarray]:
-    """Candidates for an input that all the kernels multiply."""
-    norms = [np.sqrt(np.einsum("kn,kn->k", k, k, dtype=np.float64)) for k in kernels]
-    weight_sizes = np.sqrt(np.mean([relative(norm) ** 2 for norm in norms], 0))
+def column_blocks(kernel: np.ndarray) -> Iterator[np.ndarray]:
+    """In float32. Columns are quantized independently, so no copy of a whole matrix is needed."""
+    width = max(_WEIGHTS_AT_ONCE // len(kernel) // 128, 1) * 128
+    for first in range(0, kernel.shape[1], width):
+        yield np.ascontiguousarray(kernel[:, first : first + width], np.float32)
+
+
+def weight_sizes_of(kernels: Sequence[np.ndarray]) -> np.ndarray:
+    """For each input that they all multiply."""
+    squares = (
+        sum(np.einsum("kn,kn->k", own, own, dtype=np.float64) for own in column_blocks(kernel))
+        for kernel in kernels
+    )
+    return np.sqrt(np.mean([relative(np.sqrt(own)) ** 2 for own in squares], 0))
+
+
+def smoothings(weight_sizes: np.ndarray, fitted: Moments, centred: bool) -> Iterator[np.ndarray]:
     well_seen = well_seen_inputs(fitted)
     centres = np.where(well_seen & centred, fitted.means, 0)
     input_sizes = relative(np.maximum(fitted.highs - centres, centres - fitted.lows))
@@ -52,22 +67,56 @@ def smoothings(
         yield np.stack([centres, np.ones_like(centres)]).astype(np.float32)
 
 
-class Rounded:
-    def __init__(
-        self, kernel: np.ndarray, fitted: Moments, smoothing: np.ndarray | None, feeds_back: bool
-    ) -> None:
-        self.smoothing, self.feeds_back = smoothing, feeds_back
-        centres = np.zeros(len(kernel), np.float32) if smoothing is None else smoothing[0]
-        self.factors: np.ndarray = centres + 1 if smoothing is None else smoothing[1]
-        folded, trusted = kernel / self.factors[:, None], self.factors * well_seen_inputs(fitted)
-        self.values, self.scales = quantize_columns(folded)
-        if feeds_back:
-            moments = fitted.second(centres, trusted)
-            self.values = round_with_feedback(folded / self.scales, moments, fitted.count)
-        self.matrix = self.values * self.scales
-        self._centring = centres @ kernel
-        self._correction = ((fitted.means - centres) * trusted) @ (folded - self.matrix)
+class Rounded(NamedTuple):
+    """The last two are added to the bias: for the smoothing, and to correct the mean error."""
+
+    values: np.ndarray
+    scales: np.ndarray
+    centring: np.ndarray
+    correction: np.ndarray
 
     def offset(self, corrects_bias: bool) -> np.ndarray:
-        """What is added to the bias."""
-        return self._centring + self._correction if corrects_bias else self._centring
+        return self.centring + self.correction if corrects_bias else self.centring
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Rounding:
+    """A way to round any matrix that multiplies one input."""
+
+    fitted: Moments
+    smoothing: np.ndarray | None
+    feeds_back: bool = False
+
+    @property
+    def centres(self) -> np.ndarray:
+        return np.zeros_like(self.fitted.lows) if self.smoothing is None else self.smoothing[0]
+
+    @property
+    def factors(self) -> np.ndarray:
+        return np.ones_like(self.fitted.lows) if self.smoothing is None else self.smoothing[1]
+
+    @property
+    def trusted(self) -> np.ndarray:
+        return self.factors * well_seen_inputs(self.fitted)
+
+    def _of_block(self, kernel: np.ndarray) -> Rounded:
+        folded = kernel / self.factors[:, None]
+        values, scales = quantize_columns(folded)
+        if self.feeds_back:
+            values = round_with_feedback(folded / scales, sweeps_of(self))
+        means = (self.fitted.means - self.centres) * self.trusted
+        # Not `@`: the threads of NumPy's BLAS would spin beside those of the next block's feedback.
+        offsets = (self.centres, kernel), (means, folded - values * scales)
+        return Rounded(values, scales, *(np.einsum("k,kn->n", *pair) for pair in offsets))
+
+    def of(self, kernel: np.ndarray) -> Rounded:
+        blocks = zip(*map(self._of_block, column_blocks(kernel)), strict=True)
+        return Rounded(*(np.concatenate(parts, -1) for parts in blocks))
+
+
+@functools.lru_cache(maxsize=1)  # They are large, and one input's matrices come one after another.
+def sweeps_of(rounding: Rounding) -> list[Sweeps]:
+    fitted = rounding.fitted
+    return [
+        sweeps_for(own, fitted.count) for own in fitted.second(rounding.centres, rounding.trusted)
+    ]

@@ -92,6 +92,10 @@ class Batch(NamedTuple):
     def abstract(self) -> "Batch":
         return self.with_arrays(jax.ShapeDtypeStruct(a.shape, a.dtype) for a in self.arrays())
 
+    @property
+    def has_values(self) -> bool:
+        return not any(isinstance(array, jax.ShapeDtypeStruct) for array in self.arrays())
+
     def shapes(self) -> Any:
         """Equal for batches that differ only in their values."""
         leaves, structure = jax.tree.flatten(self)
@@ -147,6 +151,16 @@ def _is_one_batch(data: Any) -> bool:
     if is_array(data) or _is_torch(data) or isinstance(data, Mapping) or hasattr(data, "_fields"):
         return True
     return not isinstance(data, Iterable) and any(map(is_array, jax.tree.leaves(data)))
+
+
+def with_values(batches: Iterable[Batch]) -> Iterator[Batch]:
+    for index, batch in enumerate(batches):
+        if not batch.has_values:
+            raise ValueError(
+                f"The batch at index {index} holds a jax.ShapeDtypeStruct, where values are "
+                "needed. Only quantize works from shapes, and then every batch must be shapes."
+            )
+        yield batch
 
 
 def read_batches(

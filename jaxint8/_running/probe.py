@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -9,20 +10,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxint8._graph.bodies import opened
+from jaxint8._graph.work import multiply_adds, repeated_equations
 from jaxint8._layers import stacks
-from jaxint8._layers.kind import LayerSpec, Matrix
+from jaxint8._layers.kind import LayerSpec
 from jaxint8._layers.layer import HOOK, Seen, checked_products, to_state
 from jaxint8._models.host import Host, States, Survey, by_name
 from jaxint8._models.weights_host import find_weights
 from jaxint8._numerics.window import Window
 from jaxint8._ops.operation import Products
-from jaxint8._ops.product import Product
-from jaxint8._ops.weights import float_weights
 from jaxint8._running.batches import Batch
 from jaxint8._running.misfit import misfit
 from jaxint8._running.runner import Candidate, Runner
 
 T = TypeVar("T")
+_SENDER = "jaxint8_sender_"
 
 
 class Call(NamedTuple):
@@ -30,7 +32,7 @@ class Call(NamedTuple):
     position: int  # In the stack, flattened.
     rows: int
     steps: int
-    inputs: tuple[np.ndarray, ...]  # For each product, the rows that count.
+    inputs: tuple[np.ndarray, ...]  # For each product, the rows that count. A look-up has none.
     window: Window | None
 
 
@@ -40,31 +42,26 @@ class Probed(NamedTuple):
     outputs: Any
 
 
-def float_product(spec: LayerSpec, matrices: Sequence[Matrix]) -> Product:
-    by_slice = [
-        Product(float_weights(kernel, spec.kind.gates, spec.filters), bias)
-        for kernel, bias in matrices
-    ]
-    return stacks.stacked_product(by_slice, spec.stack)
-
-
-def float_products(host: Host, spec: LayerSpec) -> Products:
-    matrices = stacks.float_matrices(spec, host.float_params(spec))
-    return tuple(float_product(spec, by_slice) for by_slice in matrices)
-
-
 class _Log:
     def __init__(self, pure: bool = False) -> None:
         self.pure = pure
         self.calls: list[Call] = []
         self.order: dict[LayerSpec, int] = {}  # Callbacks may arrive in any order.
+        self.senders: list[Call] = []  # As they were traced, without values.
 
-    def receive(
-        self, spec: LayerSpec, rows: int, steps: int, window: Any, position: Any, inputs: Any
-    ) -> Any:
-        # Copies, as XLA reuses these buffers.
-        kept = [np.array(x) if m is None else np.asarray(x)[np.asarray(m)] for x, m in inputs]
-        self.calls.append(Call(spec, int(np.asarray(position)), rows, steps, tuple(kept), window))
+    def _kept(self, x: np.ndarray) -> np.ndarray:
+        """A copy, as XLA reuses its buffers. Layers with one input share it."""
+        recent = (own for call in self.calls[-4:] for own in call.inputs if own.shape == x.shape)
+        same = (own for own in recent if np.array_equal(own[:1], x[:1]) and np.array_equal(own, x))
+        found = next(same, None)
+        return np.array(x) if found is None else found
+
+    def receive(self, call: Call, position: Any, inputs: Any) -> Any:
+        kept = [
+            self._kept(np.asarray(x)) if m is None else np.asarray(x)[np.asarray(m)]
+            for x, m in inputs
+        ]
+        self.calls.append(call._replace(position=int(np.asarray(position)), inputs=tuple(kept)))
         return np.True_
 
 
@@ -86,20 +83,24 @@ class _Probe:
             inputs, rows, steps, window = seen(result)
             self.log.order.setdefault(self.spec, len(self.log.order))
             operands = jax.lax.stop_gradient((self.position, inputs))
-            done = self._sender(rows, steps, window)(*operands)
+            empty = tuple(np.zeros((0, x.shape[1]), np.float32) for x, _ in inputs)
+            done = self._sender(Call(self.spec, 0, rows, steps, empty, window))(*operands)
             if self.log.pure:  # It runs only if something depends on it.
                 return jax.tree.map(lambda y: jnp.where(done, y, 0), result)
         return result
 
-    def _sender(self, rows: int, steps: int, window: Any) -> Callable[[Any, Any], Any]:
+    def _sender(self, call: Call) -> Callable[[Any, Any], Any]:
         """Under `vmap`, the mapped rows go as one call, as they do through the operation."""
-        receive = functools.partial(self.log.receive, self.spec, rows, steps, window)
+        receive = functools.partial(self.log.receive, call)
+        scope = f"{_SENDER}{len(self.log.senders)}"
+        self.log.senders.append(call)
 
         @jax.custom_batching.custom_vmap
         def send(position: Any, inputs: Any) -> Any:
-            if self.log.pure:
-                return jax.pure_callback(receive, np.True_, position, inputs)
-            jax.debug.callback(receive, position, inputs)
+            with jax.named_scope(scope):
+                if self.log.pure:
+                    return jax.pure_callback(receive, np.True_, position, inputs)
+                jax.debug.callback(receive, position, inputs)
             return jnp.array(True)
 
         @send.def_vmap
@@ -112,7 +113,7 @@ class _Probe:
             if mapped[0]:
                 return jax.lax.map(lambda own: send(*own), (position, inputs)).all(), False
             folded = jax.tree.map(lambda x: x.reshape(size * x.shape[1], *x.shape[2:]), inputs)
-            return self._sender(size * rows, steps, window)(position, folded), False
+            return self._sender(call._replace(rows=size * call.rows))(position, folded), False
 
         return send
 
@@ -157,7 +158,7 @@ class Probing:
         survey_weights(host, method, first, survey)
         self._attach(list(survey.layers.values()))
         try:
-            self._runner.program(self._states, first)
+            (self._runner.program if first.has_values else self._runner.trace)(self._states, first)
         except Exception:
             # Newer versions of Flax refuse a side effect inside nn.scan.
             self._log = _Log(pure=True)
@@ -172,7 +173,7 @@ class Probing:
             if spec in self._host.frozen:
                 products = checked_products(spec, self._host.frozen_state(spec))
             else:
-                products = float_products(self._host, spec)
+                products = stacks.borrowed_products(spec, self._host.float_params(spec))
             return _Probe(products, positions.reshape(spec.stack), spec, self._log)
 
         specs = [*specs, *self._host.frozen]
@@ -198,6 +199,24 @@ class Probing:
                 reason = f"the model uses its float parameters in another way ({detail})"
                 self.survey.refuse(spec.path, spec.kind.name, reason)
 
+    def fits(self, batch: Batch) -> bool:
+        return self._runner.fits(self._states, batch)
+
+    def outline(self, index: int, batch: Batch) -> Probed:
+        """From a trace alone. Every branch counts, and a `while_loop` counts once."""
+        try:
+            jaxpr = opened(self._runner.trace(self._states, batch).jaxpr)
+        except Warning:
+            raise
+        except Exception as error:
+            raise misfit(index, batch, error) from error
+        calls = []
+        for equation, repeats in repeated_equations(jaxpr):
+            found = re.search(rf"{_SENDER}(\d+)", str(equation.source_info.name_stack))
+            if found and equation.primitive.name.endswith("callback"):
+                calls += [self._log.senders[int(found[1])]] * repeats
+        return Probed(calls, multiply_adds(jaxpr), None)
+
     def run(self, index: int, batch: Batch) -> Probed:
         try:
             program, call = self._runner.program(self._states, batch)
@@ -215,5 +234,8 @@ class Probing:
 def float_reference(host: Host, survey: Survey, method: Any) -> Candidate:
     """The model as it is, except that our own modules compute in float too."""
     specs = [spec for path, spec in survey.layers.items() if path in survey.on_the_fly]
-    states = {spec.name: to_state(spec.kind, float_products(host, spec)) for spec in specs}
+    states = {
+        spec.name: to_state(spec.kind, stacks.float_products(spec, host.float_params(spec)))
+        for spec in specs
+    }
     return Candidate(Runner(host, specs, method), states)

@@ -41,12 +41,20 @@ class Runner:
         self._rounded_from = rounded_from
         self._host, self._specs, self._method, self._fused = host, tuple(specs), method, fused
         self._variables = jax.tree.map(jnp.asarray, host.variables)
+        self._traced: tuple[Any, Any] = None, None
         self._programs: dict[Any, Program] = {}
         self._compilations: collections.Counter[Any] = collections.Counter()
         # For each shape of batch: its first Python numbers, and whether the nth can be traced.
         self._numbers: dict[Any, tuple[dict[int, Any], dict[int, bool]]] = {}
 
     def trace(self, states: States, batch: Batch) -> Any:
+        """The latest is kept, as a batch is often tried before it is compiled."""
+        key = batch.signature()
+        if self._traced[0] != key:
+            self._traced = key, self._trace(states, batch)
+        return self._traced[1]
+
+    def _trace(self, states: States, batch: Batch) -> Any:
         def call(variables: Any, states: States, arrays: list[Any]) -> Any:
             args, kwargs = batch.with_arrays(arrays)
 

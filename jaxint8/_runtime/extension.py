@@ -19,8 +19,8 @@ import jaxlib
 _MODULE = "jaxint8._runtime._native"
 # Persistent caches and exported programs name the target, so a changed contract needs a new name.
 _TARGET = "jaxint8_{}_v1"
-_OPERATIONS = ("matmul", "dense", "log_prob", "top_k", "lstm", "gru")
-_FUSED = ("chain", "attention", "network")
+_OPERATIONS = ("matmul", "dense", "log_prob", "top_k", "look_up", "lstm", "gru")
+_FUSED = ("chain", "attention", "network", "hold")
 TARGETS = tuple(map(_TARGET.format, _OPERATIONS + _FUSED))
 _NEWEST_TRIED_FFI = (0, 5)
 
@@ -78,6 +78,12 @@ def _import() -> ModuleType | str:
         }.get(onednn, f"It was built with {onednn}: put that folder on LD_LIBRARY_PATH")
         return f"its extension did not load ({error}). {remedy}"
     return sys.modules.setdefault(_MODULE, native)
+
+
+def without_handlers() -> ModuleType | None:
+    """The extension, for what does not involve XLA."""
+    native = _import()
+    return None if isinstance(native, str) else native
 
 
 def _jaxlib_ffi_version() -> tuple[int, ...]:

@@ -1,8 +1,6 @@
 """What stands in the parameters in place of a weight that was quantized."""
 
 import functools
-import math
-import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -15,6 +13,7 @@ from jaxint8._graph.strided import Strided
 from jaxint8._layers.kind import LayerSpec, Path, path_name
 from jaxint8._layers.layer import HOOK, State, part_of, product_in
 from jaxint8._numerics.arrays import Array
+from jaxint8._numerics.lazy import LazyArray
 from jaxint8._ops.product import unsmoothed_matrix
 from jaxint8._runtime.warning import warn
 
@@ -61,16 +60,8 @@ def _unused(size: int, parts: Sequence[Part]) -> np.ndarray:
     return np.flatnonzero(unused).astype(np.int32)
 
 
-def _unpacking(function: Callable[..., Any]) -> Callable[..., Any]:
-    def method(weight: "QuantizedWeight", *args: Any) -> Any:
-        weight.warn_of_unpacking("outside the quantized model's calls")
-        return function(weight.unpacked(), *args)
-
-    return method
-
-
 @struct.dataclass(eq=False, repr=False)
-class QuantizedWeight:
+class QuantizedWeight(LazyArray):
     """A pytree of the packed matrices that were made of one array. Its contents are private.
 
     Code that takes it for the array gets the unpacked values, with a warning.
@@ -82,14 +73,6 @@ class QuantizedWeight:
     shape: tuple[int, ...] = struct.field(pytree_node=False)
     dtype: np.dtype = struct.field(pytree_node=False)
     parts: tuple[Part, ...] = struct.field(pytree_node=False, default=())
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
 
     def with_layers(
         self, specs: Iterable[LayerSpec], states: Mapping[str, State]
@@ -115,20 +98,9 @@ class QuantizedWeight:
                 f"slow. To keep it in float, quantize with Rule({name!r}, skip=True)."
             )
 
-    __jax_array__ = _unpacking(lambda array: array)
-    __getitem__ = _unpacking(operator.getitem)
-    __matmul__ = _unpacking(operator.matmul)
-    __rmatmul__ = _unpacking(lambda array, other: other @ array)
-    __mul__ = __rmul__ = _unpacking(operator.mul)
-    __array_priority__ = 100
-
-    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
-        return np.asarray(self.__jax_array__(), dtype)
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in ("T", "mT", "astype", "reshape", "transpose", "swapaxes"):
-            raise AttributeError(f"A quantized weight has no {name!r}. Try jnp.asarray(weight).")
-        return getattr(self.__jax_array__(), name)
+    def __jax_array__(self) -> jax.Array:
+        self.warn_of_unpacking("outside the quantized model's calls")
+        return self.unpacked()
 
     def __repr__(self) -> str:
         return f"QuantizedWeight({self.dtype}{list(self.shape)})"

@@ -7,11 +7,9 @@ from typing import Any
 import numpy as np
 
 from jaxint8._graph.graph import Node
-from jaxint8._graph.strided import Runs, Strided
-from jaxint8._graph.views import NoMatch, require
+from jaxint8._graph.strided import Runs, Strided, views_after
+from jaxint8._graph.views import require
 from jaxint8._numerics.arrays import Array, is_float
-
-_IDENTITIES = ("copy", "stop_gradient", "name", "device_put", "sharding_constraint", "reshard")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -78,32 +76,6 @@ def _dynamic_slice(node: Node, weight: Reference, starts: Sequence[Array]) -> Re
     return weight
 
 
-def _views(node: Node, view: Strided) -> list[Strided]:
-    name, params, shape = node.name, node.params, node.outputs[0].shape
-    if name in ("split", "unstack"):
-        axis = params["axis"]
-        sizes = params.get("sizes") or [1] * len(node.outputs)
-        parts = (view.sliced(axis, sum(sizes[:at]), size) for at, size in enumerate(sizes))
-        return [part.reshaped(out.shape) for part, out in zip(parts, node.outputs, strict=True)]
-    if name == "slice":
-        for axis, step in enumerate(params["strides"] or [1] * len(shape)):
-            view = view.sliced(axis, params["start_indices"][axis], shape[axis], step)
-    elif name == "rev":
-        for axis in params["dimensions"]:
-            view = view.flipped(axis)
-    elif name == "transpose":
-        view = view.transposed(params["permutation"])
-    elif name == "broadcast_in_dim":
-        view = view.broadcast(shape, params["broadcast_dimensions"])
-    elif name == "reshape" and params["dimensions"]:
-        view = view.transposed(params["dimensions"]).reshaped(shape)
-    elif name in ("reshape", "squeeze", "expand_dims"):
-        view = view.reshaped(shape)
-    elif name not in (*_IDENTITIES, "convert_element_type"):
-        raise NoMatch
-    return [view]
-
-
 def follow(node: Node, inputs: Sequence[Any]) -> list[Reference]:
     """The outputs of a node that only rearranges a weight. Any other raises `NoMatch`."""
     if node.name == "select_n":  # A `cond` under `vmap` chooses between two copies of each operand.
@@ -116,7 +88,7 @@ def follow(node: Node, inputs: Sequence[Any]) -> list[Reference]:
         found = [_dynamic_slice(node, weight, others)]
     else:
         require(not others)
-        found = list(map(weight.seeing, _views(node, weight.view)))
+        found = list(map(weight.seeing, views_after(node, weight.view)))
     return [
         dataclasses.replace(one, values=lambda at=at: node.run(weight.values(), *others)[at])  # type: ignore[misc]
         for at, one in enumerate(found)

@@ -31,12 +31,11 @@ class _Leaf(NamedTuple):
 
 
 class Found(NamedTuple):
-    """`notes` are by layer. `readers` says what else reads a leaf, and `tables` are looked up."""
+    """`notes` are by layer. `readers` says what else reads a leaf."""
 
     layers: list[LayerSpec]
     notes: dict[Path, str]
     readers: dict[Path, str]
-    tables: set[Path]
     closed_over: list[str]
 
 
@@ -49,7 +48,7 @@ class _Surveyor(Interpreter):
         super().__init__()
         self._sees_constants, self._constants = sees_constants, dict[int, _Leaf]()
         self.layers: dict[LayerSpec, str | None] = {}  # They have no paths yet.
-        self.look_ups: set[Source] = set()
+        self.look_ups: dict[Source, LayerSpec] = {}
         self.readers: dict[Path, str] = {}
         self.closed_over: dict[int, _Leaf] = {}
 
@@ -73,15 +72,15 @@ class _Surveyor(Interpreter):
     def apply(self, use: Use, node: Node) -> Sequence[Array]:
         leaves = [matrix.weight.leaf for matrix in use.matrices]
         sources = tuple(Source(own.weight.leaf.path, own.blocks) for own in use.matrices)
+        shapes, stack = tuple(own.shape for own in use.matrices), sources[0].blocks[0].shape
+        dtype = jnp.result_type(*(leaf.dtype for leaf in leaves)).name
+        spec = LayerSpec((), use.kind, shapes, stack[:-2], dtype, use.arrangement, sources)
         if use.kind is EMBED:
-            self.look_ups.update(sources)
+            self.look_ups[sources[0]] = spec
         elif constants := {id(leaf): leaf for leaf in leaves if leaf.path is None}:
             self.closed_over |= constants
             require(len(leaves) == 1)
         else:
-            shapes, stack = tuple(own.shape for own in use.matrices), sources[0].blocks[0].shape
-            dtype = jnp.result_type(*(leaf.dtype for leaf in leaves)).name
-            spec = LayerSpec((), use.kind, shapes, stack[:-2], dtype, use.arrangement, sources)
             repeats = self.scans > len(use.matrices[0].weight.picks)
             note = _WHOLE_SEQUENCE if len(leaves) > 1 else _STEP_BY_STEP if repeats else None
             self.layers.setdefault(spec, note)
@@ -118,17 +117,24 @@ def find_layers(
     for result in surveyor.run(program, [leaf.reference() for leaf in leaves]):
         surveyor.values(result, "the results")
 
-    specs = list(surveyor.layers)
+    # A table becomes a layer if look-ups along one axis are all that is done with it.
+    uses = collections.Counter(own.path for spec in surveyor.layers for own in spec.sources)
+    uses.update([*surveyor.readers, *(source.path for source in surveyor.look_ups)])
+    tables = {
+        at: spec
+        for at, spec in surveyor.look_ups.items()
+        if uses[at.path] == 1 and at.path is not None
+    }
+    specs = [*surveyor.layers, *tables.values()]
     used = [source.path for spec in specs for source in spec.sources]
-    layers, notes, unserved = [], {}, set(surveyor.look_ups)
+    layers, notes, unserved = [], {}, surveyor.look_ups.keys() - tables.keys()
     for spec, path in zip(specs, _paths(specs, used), strict=True):
-        if note := surveyor.layers[spec]:
+        if note := surveyor.layers.get(spec):
             notes[path] = note
         if spec.kind is DENSE and spec.sources[0] in unserved:
             unserved.remove(spec.sources[0])
             spec = dataclasses.replace(spec, kind=EMBED)
         layers.append(dataclasses.replace(spec, path=path))
     readers = {source.path: "a look-up" for source in unserved} | surveyor.readers
-    tables = {source.path for source in unserved} - surveyor.readers.keys()
     closed_over = [f"{own.dtype}{list(own.shape)}" for own in surveyor.closed_over.values()]
-    return Found(layers, notes, readers, tables, closed_over)
+    return Found(layers, notes, readers, closed_over)

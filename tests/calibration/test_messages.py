@@ -15,7 +15,7 @@ KEY = jax.random.key(0)
 @pytest.mark.parametrize(
     ("rules", "message"),
     [
-        ([Rule("embed", activations="dynamic")], "'embed' has no effect.*only looked up"),
+        ([Rule("embed", activations="static")], "'embed' has no effect.*is dynamic"),
         (
             [Rule("*", remedies=False), Rule("head", skip=True)],
             "'head' has no effect.*earlier rule",

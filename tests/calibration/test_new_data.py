@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 import jaxint8
 
@@ -167,13 +168,14 @@ def test_the_worst_output_is_named(normal):
         assert result.worst_output == "output[1]['coarse']" and result.worst_output in str(result)
 
 
-def test_products_of_one_input_share_their_smoothing(normal):
+def test_products_of_one_input_share_their_smoothing(normal, tmp_path):
     x = normal(16, 20, 32) * np.geomspace(0.3, 30, 32, dtype=np.float32)
     model = nn.MultiHeadDotProductAttention(2)
-    _, qvariables = jaxint8.quantize(
+    qmodel, qvariables = jaxint8.quantize(
         model, model.init(jax.random.key(0), x), data=x, tolerance=None
     )
-    query, key, value = (
-        qvariables["params"][n]["input_smoothing"] for n in ("query", "key", "value")
-    )
+    assert len(jax.tree.leaves(qvariables)) == 8  # Weights and a bias for each.
+    jaxint8.save(tmp_path / "model", qmodel, qvariables)
+    tensors = load_file(tmp_path / "model")
+    query, key, value = (tensors[f"layers/{n}/input/smoothing"] for n in ("query", "key", "value"))
     assert (query == key).all() and (query == value).all()

@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 from flax import nnx
 
+import jaxint8
+
 
 @pytest.mark.parametrize("use_bias", [True, False])
 def test_a_dense_layer_at_top_level(api, build, rngs, x, use_bias):
@@ -90,6 +92,9 @@ class Tied:
     def look_up(self, ids):
         return self.embed(ids)
 
+    def by_hand(self, ids):
+        return self.embed(ids) @ self.embed.embedding[...].T
+
     def untied(self, ids):
         return self.mix(self.embed(ids))
 
@@ -113,7 +118,9 @@ def tied(api, build, rngs, ids):
 
 
 def test_a_tied_embedding(tied, ids, check_guarded):
-    quantized = tied.check(ids, int8=["embed", "mix"], calls=["dense"] * 2, remedies=True)
+    quantized = tied.check(
+        ids, int8=["embed", "mix"], calls=["lookup", "dense", "dense"], remedies=True
+    )
     # Flax wraps negative ids, and gives NaN beyond the table.
     unusual = np.array([0, 23, -1, -24, 24, -25], np.int32)
     got, expected = (model(unusual, method="look_up") for model in (quantized, tied))
@@ -124,10 +131,42 @@ def test_a_tied_embedding(tied, ids, check_guarded):
     check_guarded(tied, quantized, ids)
 
 
-def test_an_embedding_that_is_only_looked_up_stays_in_float(tied, ids):
-    quantized = tied.check(ids, method="untied", int8=["mix"], calls=["dense"])
-    assert "only looked up" in quantized.reasons["embed"]
-    assert quantized.error(tied, ids, method="look_up") == 0
+def test_a_table_that_is_only_looked_up(tied, ids, backend, tmp_path):
+    quantized = tied.check(ids, method="untied", int8=["embed", "mix"], calls=["lookup", "dense"])
+    every = np.arange(-26, 26).reshape(4, 13)
+    for own in (every, every.astype(np.int8), every.astype(np.uint32), every[0, 5], every[:0]):
+        got, expected = (model(own, method="look_up") for model in (quantized, tied))
+        step = np.abs(expected).max(-1, keepdims=True) / 127  # A scale for each entry.
+        np.testing.assert_array_equal(np.isnan(got), np.isnan(expected))
+        assert not (np.abs(got - expected) > 0.501 * step).any()
+    jaxint8.save(tmp_path / "model", quantized.module, quantized.variables)
+    loaded = jaxint8.load(tmp_path / "model", tied.module)
+    loaded = type(tied)(*(loaded if tied.variables else [loaded]))
+    assert loaded.error(quantized, ids, method="untied") == 0
+
+
+@pytest.mark.parametrize("method", ["__call__", "by_hand"])
+def test_a_table_still_serves_a_method_that_multiplies_by_it(tied, ids, method):
+    quantized = tied.quantize(ids, method="untied")
+    with pytest.warns(jaxint8.QuantizationWarning, match="unpacked on every call"):
+        assert quantized.error(tied, ids, method=method) < 0.03
+
+
+def test_the_guard_judges_a_table(rng):
+    class Net(nn.Module):
+        @nn.compact
+        def __call__(self, ids):
+            return sum(nn.Embed(n, 32, name=name)(ids % n)[:, 1:] for name, n in sizes.items())
+
+    sizes, ids = {"good": 500, "lopsided": 500, "tiny": 2}, rng.integers(0, 500, 256)
+    variables = Net().init(jax.random.key(0), ids)
+    lopsided = variables["params"]["lopsided"]
+    lopsided["embedding"] = lopsided["embedding"].at[:, 0].set(100)
+    with pytest.warns(jaxint8.QuantizationWarning, match="not be faster"):
+        qmodel, _ = jaxint8.quantize(Net(), variables, data=ids)
+    rows = {row.name: row for row in jaxint8.report(qmodel).layers}
+    assert rows["good"].mode == "dynamic" and rows["good"].bytes < 0.33 * rows["lopsided"].bytes
+    assert "to meet" in rows["lopsided"].reason and "too small" in rows["tiny"].reason
 
 
 def test_a_zero_column_gives_its_bias(api, build, rngs, x):

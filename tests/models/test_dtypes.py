@@ -39,7 +39,10 @@ class NnxNetwork(Network, nnx.Module):
         self.rnn = nnx.RNN(nnx.GRUCell(16, 16, **zeros, **options))
 
 
-EVERYTHING = {"int8": ["embed", "rnn/cell", "mix"], "calls": ["recurrence", "dense", "dense"]}
+EVERYTHING = {
+    "int8": ["embed", "rnn/cell", "mix"],
+    "calls": ["lookup", "recurrence", "dense", "dense"],
+}
 
 
 @pytest.fixture

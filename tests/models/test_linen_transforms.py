@@ -41,8 +41,9 @@ def test_a_greedy_decoder(build, x, check_guarded):
 
     h = np.tanh(x[0])
     model = build(compact(decode), h)
-    calls = ["recurrence in a loop", "dense in a loop"]
-    check_guarded(model, model.check(h, int8=["step/cell", "step/head"], calls=calls), h)
+    calls = ["lookup in a loop", "recurrence in a loop", "dense in a loop"]
+    layers = ["step/Embed_0", "step/cell", "step/head"]
+    check_guarded(model, model.check(h, int8=layers, calls=calls), h)
 
 
 def test_a_scanned_cell_class(build, x):

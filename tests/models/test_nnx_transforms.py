@@ -44,8 +44,8 @@ def test_a_greedy_decoder(build, rngs, x, check_guarded):
             return step(self, (h, jnp.zeros(len(h), np.int32)))[1]
 
     model, h = build(Decoder()), np.tanh(x[0])
-    calls = ["recurrence in a loop", "dense in a loop"]
-    check_guarded(model, model.check(h, int8=["cell", "head"], calls=calls), h)
+    calls = ["lookup in a loop", "recurrence in a loop", "dense in a loop"]
+    check_guarded(model, model.check(h, int8=["embed", "cell", "head"], calls=calls), h)
 
 
 def test_while_loop(build, rngs, x):

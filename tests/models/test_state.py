@@ -75,16 +75,22 @@ def test_the_float_models_buffers_are_its_own(x, build, api):
     np.testing.assert_array_equal(quantized(x), before)
 
 
-@pytest.mark.parametrize("extra", [{"activations": "static"}, {"remedies": True}])
-def test_variables_restored_into_another_template(rng, backend, extra):
+def test_variables_restored_into_another_template(rng, backend):
     x = (rng.standard_normal((256, 16)) * np.geomspace(0.1, 100, 16)).astype(np.float32)
     model = nn.Dense(16)
     variables = model.init(KEY, x)
-    saved = serialization.to_bytes(
-        quantize(model, variables, data=x, **{"remedies": False} | extra)[1]
-    )
     qmodel, template = quantize(model, variables, data=x, remedies=False)
-    restored = serialization.from_bytes(template, saved)
+
+    def restore(**options):
+        other, saved = quantize(model, variables, data=x, **options)
+        return serialization.from_bytes(template, serialization.to_bytes(saved)), other.apply(
+            saved, x
+        )
+
+    # A smoothing is bundled with its weights, and so cannot be dropped.
+    restored, expected = restore(remedies=True)
+    np.testing.assert_array_equal(qmodel.apply(restored, x), expected)
+    restored, _ = restore(remedies=False, activations="static")
     with pytest.raises(ValueError, match="made for other arrays"):
         qmodel.apply(restored, x)
     if backend == "xla":

@@ -110,6 +110,28 @@ void AHelperThatLeftIsAskedBack() {
   CHECK(pool.queue.size() == 2);
 }
 
+struct CountingPool final : Pool {
+  int Threads() override { return 1; }
+  void Schedule(std::function<void()> work) override { ++scheduled, inner.Schedule(work); }
+
+  int scheduled = 0;
+  ThreadPool inner{1};
+};
+
+// Under load a helper may miss many chances, so this asks for one in a long run.
+void AHelperStaysForTheNextTeam() {
+  CountingPool pool;
+  int teams = 0;
+  for (; teams < 100000 && pool.scheduled == teams; ++teams) {
+    {
+      Team team(pool, 2);
+      RunLoops(team, 4);
+    }
+    std::this_thread::yield();
+  }
+  CHECK(pool.scheduled < teams);
+}
+
 void HelpersMayStartAfterTheEnd() {
   StalledPool pool;
   {
@@ -217,6 +239,7 @@ int main() {
   NoPoolCanHangATeam();
   TwoLeadersMayRunEachOthersHelpers();
   AHelperThatLeftIsAskedBack();
+  AHelperStaysForTheNextTeam();
   HelpersMayStartAfterTheEnd();
   HelpersMayJoinHalfway();
   RefusedSchedulingDismissesHelpers();

@@ -47,18 +47,18 @@ void CheckOneQuery(const Attention& a, int64_t head, int64_t query) {
 }
 
 void AttentionMatchesScalarArithmetic(Pool& pool) {
-  for (int round = 0; round < 60; ++round) {
+  for (int round = 0; round < 120; ++round) {
     std::snprintf(current_case, sizeof current_case, "attention %d", round);
     Attention a;
     a.sizes.fill(1);
     const int64_t heads = a.sizes[kFirstBatchAxis] = Between(1, 3);
-    const int64_t queries = a.sizes[kQueryAxis] = Between(1, round % 2 ? 20 : 140);
+    const int64_t queries = a.sizes[kQueryAxis] = Between(1, round % 2 ? 9 : 140);
     const int64_t keys = a.sizes[kKeyAxis] = Between(1, 210);
     const int64_t depth = a.sizes[kDepthAxis] = Between(1, 20);
-    const int64_t value_depth = a.sizes[kValueAxis] = Between(1, 20);
+    const int64_t value_depth = a.sizes[kValueAxis] = Between(1, round % 2 ? 90 : 20);
     const auto in_any_order = [&](auto* data, Axis rows, Axis columns) {
       std::vector<Axis> axes{kFirstBatchAxis, rows, columns};
-      std::shuffle(axes.begin(), axes.end(), generator);
+      std::shuffle(axes.begin(), axes.end() - (round % 4 != 0), generator);
       return TensorOf(data, a.sizes, axes);
     };
     const auto q = Random<float>(heads * queries * depth, -8, 8, 0.25f);
@@ -74,6 +74,7 @@ void AttentionMatchesScalarArithmetic(Pool& pool) {
     a.values = in_any_order(v.data(), kKeyAxis, kValueAxis);
     a.out = in_any_order(out.data(), kQueryAxis, kValueAxis);
     a.scoring = {0.3f, 0, -1e30f, false};
+    a.reads_a_cache = Between(0, 1);
     if (round % 3 == 0) a.rounded_from = 0;
     if (Between(0, 1))
       a.biases.push_back({in_any_order(bias.data(), kQueryAxis, kKeyAxis), 2, false});

@@ -27,8 +27,8 @@ def program(*steps):
     return np.int32([2, 0, 8, 1, 4, -1, 0, 1, 0, -1, 0, *steps])
 
 
-def description(result=(0, 3), *terms):
-    return np.int32([0, 0, 0, 0, 128, 0, 2, 1, 2, 1, 3, *result, *terms])
+def description(result=(0, 3), *terms, keys=(0, 1, 2)):
+    return np.int32([0, 0, 0, 0, 128, 0, 0, 2, *keys, 0, 1, 3, *result, *terms])
 
 
 def network(source=1, read=0, residual=-1, features=4, size=1, stride=1, affine=0):
@@ -59,6 +59,7 @@ def call(name, **changes):
             {"activation": np.int32(0)},
         ),
         "log_prob": (rows | product | {"targets": ints(2)}, [floats(2)], columns),
+        "look_up": ({"ids": ints(2)} | product, [floats(2, 8)], {"entries": np.int32(4)}),
         "top_k": (rows | product, [floats(2, 3), ints(2, 3)], columns),
         "chain": ({"x": floats(2, 8)} | product, [floats(2, 4)], {"program": program()}),
         "attention": (
@@ -112,6 +113,11 @@ BAD_CALLS = [
     ("chain", "does not fit its slots", {"program": program(0, 0, 1, 0, 1, 0)}),
     ("chain", "does not fit its slots", {"program": program(6, 0, 0, 0, -1, 0)}),
     ("attention", "disagree about axis 1", {"values": floats(4, 2)}),
+    ("look_up", "ids must have shape", {"ids": ints(3)}),
+    ("look_up", "the call needs", {"entries": np.int32(5)}),
+    ("attention", "keys do not fit", {"description": description(keys=(2, 1, 5, 9, 2, 8, 1, 0))}),
+    ("attention", "keys do not fit", {"description": description(keys=(2, 1, 5, 8, 2, 8, 1, 1))}),
+    ("attention", "keys do not fit", {"description": description(keys=(2, 1, 5, -8, 2, 8, 1, 32))}),
     ("attention", "wrong type", {"keys": ints(5, 8)}),
     (
         "attention",

@@ -60,7 +60,8 @@ def test_scratch_does_not_grow_with_the_sequence(native, run_python):
             return int(status.split(name + ":")[1].split()[0])
 
         weights = ops.quantize_weights(np.ones((64, 256)), gates=4)
-        x = jax.device_put(np.ones((8, 20_000, 64), np.float32))
+        source = np.ones((8, 20_000, 64), np.float32)  # Kept, or freeing it would leave a peak.
+        x = jax.device_put(source).block_until_ready()
         layer = jax.jit(lambda x: ops.lstm(x, weights, weights, reverse=True)[1]).lower(x).compile()
         before = kilobytes("VmRSS")
         y = layer(x).block_until_ready()

@@ -1,9 +1,13 @@
 import os
 import shutil
 import subprocess
+import time
 from pathlib import Path
 
+import numpy as np
 import pytest
+
+from jaxint8 import ops
 
 # Each call is large enough to be shared among threads.
 OVERLAPPING_CALLS = """
@@ -49,6 +53,19 @@ def test_overlapping_calls_give_the_same_bits_on_any_threads_and_engine(native, 
     assert used_onednn[1:] == ("False", str(engine == "onednn"))
     assert len(set(threads)) == 3
     assert len(set(digests)) == 1
+
+
+def test_an_idle_process_uses_no_cpu(native):
+    weights, x = ops.quantize_weights(np.eye(1024)), np.ones((64, 1024), np.float32)
+    for _ in range(3):
+        ops.dense(x, weights).block_until_ready()
+
+    def is_idle():
+        before = time.process_time()
+        time.sleep(0.1)
+        return time.process_time() - before < 0.02
+
+    assert any(is_idle() for _ in range(50))
 
 
 def test_no_pool_can_hang_the_team(tmp_path):

@@ -187,7 +187,8 @@ def test_what_is_not_found_has_a_reason(quantize, weights, normal):
 
     shapes = dict.fromkeys(["scaled", "table", "w", "unused"], (16, 16))
     q = quantize(function, weights(**shapes), normal(8, 16))
-    assert list(q.int8) == ["w"]
+    assert q.int8 == {"table": "embed", "w": "dense"}
+    assert 0 < q.error(normal(8, 16)) < 0.03
     assert "read by 'mul'" in q.rows["scaled"].reason
     assert "did not run" in q.rows["unused"].reason
 

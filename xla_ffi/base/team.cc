@@ -3,6 +3,7 @@
 #include <atomic>
 #include <chrono>
 #include <exception>
+#include <optional>
 #include <thread>
 #include <utility>
 #include <vector>
@@ -16,6 +17,8 @@ using Clock = std::chrono::steady_clock;
 
 // A helper that finds no work for this long gives its thread back to the pool.
 constexpr auto kPatience = std::chrono::milliseconds(2);
+// After a call, a helper waits this long for the next. Waking it again would take about as long.
+constexpr auto kLinger = std::chrono::microseconds(60);
 // A pool that keeps blocking the caller until its task ends is asked no more.
 constexpr int kMostBlocked = 4;
 
@@ -74,6 +77,61 @@ class alignas(64) TaskRange {
   std::atomic<uint64_t> word_{0};
 };
 
+// Where helpers wait between two calls, to be handed a post by the next team.
+template <typename Post>
+class Lobby {
+ public:
+  // Returns whether a helper was there to take it.
+  bool Offer(const Post& post) {
+    for (int i = 0; i < used_.load(std::memory_order_relaxed); ++i) {
+      if (!seats_[i].Move(kWaiting, kClaimed)) continue;
+      seats_[i].post = post;
+      seats_[i].state.store(kCalled, std::memory_order_release);
+      return true;
+    }
+    return false;
+  }
+
+  std::optional<Post> Wait(Clock::time_point until) {
+    if (Clock::now() >= until) return std::nullopt;
+    int at = 0;
+    while (at < kSeats && !seats_[at].Move(kFree, kWaiting)) ++at;
+    if (at == kSeats) return std::nullopt;
+    for (int used = used_; used <= at && !used_.compare_exchange_weak(used, at + 1);) {
+    }
+    Seat& seat = seats_[at];
+    for (Backoff backoff; seat.state.load(std::memory_order_acquire) != kCalled; backoff.Wait()) {
+      if (Clock::now() >= until && seat.Move(kWaiting, kFree)) return std::nullopt;
+    }
+    Post post = std::move(seat.post);
+    seat.state.store(kFree, std::memory_order_release);
+    return post;
+  }
+
+ private:
+  enum State { kFree, kWaiting, kClaimed, kCalled };
+  static constexpr int kSeats = 256;
+
+  struct alignas(64) Seat {
+    bool Move(State from, State to) {
+      return state.load(std::memory_order_relaxed) == from &&
+             state.compare_exchange_strong(from, to);
+    }
+
+    std::atomic<State> state{kFree};
+    Post post;
+  };
+
+  Seat seats_[kSeats];
+  std::atomic<int> used_{0};
+};
+
+template <typename Post>
+Lobby<Post>& TheLobby() {
+  static auto* const lobby = new Lobby<Post>;  // XLA's threads may outlive static destructors.
+  return *lobby;
+}
+
 }  // namespace
 
 class Team::Board {
@@ -96,25 +154,30 @@ class Team::Board {
     }
   }
 
-  void Help(int member) {
-    if (teams_led_here) return;
+  // Returns until when the helper may wait for another team.
+  Clock::time_point Help(int member) {
     Backoff backoff;
-    while (!dismissed_.load(std::memory_order_relaxed)) {
+    while (!dismissed_.load(std::memory_order_acquire)) {
       if (Work(member)) {
         backoff = Backoff();
         helped_loops.fetch_add(1, std::memory_order_relaxed);
       } else if (backoff.OutOfPatience()) {
-        return gone_[member].store(true, std::memory_order_release);
+        gone_[member].store(true, std::memory_order_release);
+        return {};
       } else {
         backoff.Wait();
       }
     }
+    return dismissed_at_ + kLinger;
   }
 
   // Set by a member that gives up waiting, and cleared by the leader.
   std::atomic<bool>& Gone(int member) { return gone_[member]; }
 
-  void Dismiss() { dismissed_.store(true, std::memory_order_relaxed); }
+  void Dismiss() {
+    dismissed_at_ = Clock::now();
+    dismissed_.store(true, std::memory_order_release);
+  }
 
  private:
   bool Work(int member) {
@@ -136,6 +199,7 @@ class Team::Board {
   std::vector<TaskRange> ranges_;
   std::vector<std::atomic<bool>> gone_;
   std::atomic<bool> dismissed_{false};
+  Clock::time_point dismissed_at_;
   std::atomic<bool> failed_{false};
   std::exception_ptr failure_;
   alignas(64) Loop loop_{};
@@ -162,7 +226,15 @@ Team::~Team() {
 
 void Team::Summon(int member) {
   board_->Gone(member) = false;
-  pool_->Schedule([board = board_, member] { board->Help(member); });
+  using Post = std::pair<std::shared_ptr<Board>, int>;
+  const Post first{board_, member};
+  if (TheLobby<Post>().Offer(first)) return;
+  pool_->Schedule([first] {
+    if (teams_led_here) return;
+    for (std::optional<Post> post = first; post;) {
+      post = TheLobby<Post>().Wait(post->first->Help(post->second));
+    }
+  });
   blocked_ += board_->Gone(member);
 }
 

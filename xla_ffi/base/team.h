@@ -4,6 +4,7 @@
 // deadlock. Instead the caller works too, and waits only for tasks that a helper has claimed.
 // A pool may also drop a task, run it on the caller, or block the caller until it ends. So a helper
 // never waits on a thread that leads a team, and anywhere else it waits only for a bounded time.
+// When a team ends, its helpers wait a moment for the next one, and then go back to the pool.
 // Each member starts on its own share of the tasks, which keeps it on the same weights from one
 // loop to the next, and then takes from the far end of the others' shares.
 #pragma once

@@ -13,17 +13,13 @@ namespace {
 // after every step of a sequence.
 constexpr double kWorthWaking = 6, kWorthMeeting = 0.8;
 
-constexpr double kFloatMultiplyAddsPerMicrosecond = 40e3;
+constexpr double kFloatMultiplyAddsPerMicrosecond = 40e3, kBytesPerMicrosecond = 12e3;
 
 constexpr int64_t kMostTileRows = 96;
 // A thread with fewer rows of its own would spend its time reading all the weights.
 constexpr int64_t kFewestOwnRows = 48;
 constexpr int64_t kMostTileSums = 12 << 10;      // They are finished straight from cache.
 constexpr int64_t kMostTileWeights = 256 << 10;  // Smaller tasks balance better.
-
-bool StaysInL2(ProductShape shape) {
-  return shape.depth * shape.columns <= ThisMachine().l2_bytes * 5 / 8;
-}
 
 // A rough time on one core.
 double Microseconds(ProductShape shape) {
@@ -58,6 +54,10 @@ int64_t RowGroup(Backend backend) {
 }
 
 }  // namespace
+
+bool StaysInL2(ProductShape shape) {
+  return shape.depth * shape.columns <= ThisMachine().l2_bytes * 5 / 8;
+}
 
 Tiling ChooseTiling(Backend backend, ProductShape shape, int64_t column_step, int threads) {
   const int64_t group = RowGroup(backend);
@@ -108,6 +108,10 @@ int ChooseThreads(ProductShape shape, int available) {
 int ChooseAttentionThreads(int64_t heads, ProductShape head, int available) {
   const double work = 1.0 * heads * RoundUp(head.rows, 8) * head.depth * (head.columns + 16);
   return AtMost(work / kFloatMultiplyAddsPerMicrosecond / kWorthWaking, available);
+}
+
+int ChooseReadingThreads(int64_t bytes, int available) {
+  return AtMost(bytes / kBytesPerMicrosecond / kWorthWaking, available);
 }
 
 ChainSplit ChooseChainSplit(Backend backend, const std::vector<ProductShape>& products,

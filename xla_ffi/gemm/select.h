@@ -19,6 +19,8 @@ struct Tiling {
   Engine engine;
 };
 
+bool StaysInL2(ProductShape shape);
+
 // Tile columns come out as a multiple of `column_step`.
 Tiling ChooseTiling(Backend backend, ProductShape shape, int64_t column_step, int threads);
 
@@ -32,6 +34,9 @@ int ChooseThreads(ProductShape shape, int available);
 
 // `head` is queries by the depths of keys and values together by keys.
 int ChooseAttentionThreads(int64_t heads, ProductShape head, int available);
+
+// For work that only reads so many bytes from memory.
+int ChooseReadingThreads(int64_t bytes, int available);
 
 // A chain's threads take blocks of rows of their own, or share the columns of every block.
 struct ChainSplit {

@@ -1,5 +1,6 @@
 #include "gemm/weights.h"
 
+#include <algorithm>
 #include <cstring>
 
 #include "base/arithmetic.h"
@@ -23,6 +24,16 @@ int64_t Columns(WeightShape shape) {
   return shape.gates == 1 ? shape.units : RoundUp(shape.units, kGateUnits) * shape.gates;
 }
 
+bool FindBundle(const int8_t* data, int64_t bytes, Weights& weights) {
+  const int64_t bias = 4 * RoundUp(weights.columns, kColumnPadding);
+  int64_t smoothing = RoundUp(8 * weights.depth, kHeaderBytes);
+  if (smoothing == bias) smoothing += kHeaderBytes;
+  const bool both = bytes == smoothing + bias;
+  if (both || bytes == smoothing) weights.smoothing = reinterpret_cast<const float*>(data);
+  if (both || bytes == bias) weights.bias = reinterpret_cast<const float*>(data + bytes - bias);
+  return weights.smoothing || weights.bias;
+}
+
 }  // namespace
 
 Weights ViewInt8Weights(const int8_t* data, int64_t bytes, WeightShape shape, int64_t panel_width) {
@@ -44,10 +55,13 @@ Weights ViewInt8Weights(const int8_t* data, int64_t bytes, WeightShape shape, in
   weights.columns = Columns(shape);
   const bool depthwise = panel_width == kDepthwisePanel;
   const int64_t columns = RoundUp(weights.columns, depthwise ? 16 : kColumnPadding);
-  const int64_t depth = depthwise ? shape.depth : RoundUp(shape.depth, panel_width);
+  const int64_t depth =
+      depthwise ? shape.depth : RoundUp(shape.depth, std::max<int64_t>(panel_width, 8));
   if (depthwise) panel_width = columns;
   const int64_t expected = kHeaderBytes + columns * (depth + 8);
-  Require(bytes == expected, "the packed weights have ", bytes, " bytes instead of ", expected);
+  Require(
+      bytes == expected || (!depthwise && FindBundle(data + expected, bytes - expected, weights)),
+      "the packed weights have ", bytes, " bytes instead of ", expected);
   weights.panels = data + kHeaderBytes;
   weights.panel_width = panel_width;
   weights.panel_bytes = depth * panel_width;

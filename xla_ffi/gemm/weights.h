@@ -4,6 +4,7 @@
 // for each column. A panel is [depth / 4][width][4], which is oneDNN's own blocked layout, so
 // oneDNN and our tiles read the same bytes. Each eight steps of depth are stored in the order
 // 0 1 4 5 2 3 6 7. Two consecutive quads then hold matching halves of the same groups of four.
+// A smoothing and a bias may be bundled after the sums. The array's size tells which.
 //
 // Depthwise weights are one panel of [depth][columns], with the columns padded to 16.
 #pragma once
@@ -26,9 +27,11 @@ struct Weights {
   int64_t panel_bytes = 0;
   const float* scales = nullptr;
   const int32_t* sums = nullptr;
+  const float *smoothing = nullptr, *bias = nullptr;  // Those that are bundled.
   // The largest total of the weights of one sign: in a group of four, and in a column.
   int64_t group_bound = 0;
   int64_t column_bound = 0;
+  bool cold = false;  // Whether they will have left L2 by their next use.
   int32_t stamp = 0;  // 0 for weights that go with anything.
 };
 

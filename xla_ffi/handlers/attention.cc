@@ -1,7 +1,11 @@
-// The description is the scale, cap and fill as bits, whether the fill adds, `rounded_from`, and
-// the axes of the queries, keys, values and result. Then comes each term: its kind, a bias's factor
-// or a comparison's relations, and the axes of its operands. jaxint8/_fusion/attention_call.py
-// writes it.
+// The description is the scale, cap and fill as bits, whether the fill adds, `rounded_from`,
+// `reads_a_cache`, and the axes of the queries, keys, values and result. Then comes each term: its
+// kind, a bias's factor or a comparison's relations, and the axes of its operands.
+// jaxint8/_fusion/attention_call.py writes it.
+//
+// Keys and values may be part of a larger array, so a count comes before their axes. Unless it is
+// 0, it is followed by that many triples of axis, size and stride, and then by an offset. If that
+// is negative, the next operand holds it.
 #include "operators/attention.h"
 
 #include "base/profile.h"
@@ -13,6 +17,7 @@ namespace {
 
 using Type = ffi::DataType;
 enum Term : int32_t { kBias, kBiasAfterMask, kMask, kComparison };
+using Lacks = std::initializer_list<Axis>;
 
 // Sizes and strides come from the buffers, which must agree on the size of each axis.
 class Reader {
@@ -22,22 +27,13 @@ class Reader {
   }
 
   template <typename T>
-  Tensor<T> Read(const ffi::AnyBuffer& buffer, Type type, std::initializer_list<Axis> lacks) {
-    Require(buffer.element_type() == type, "an operand of attention has the wrong type");
-    Tensor<T> tensor{static_cast<T*>(buffer.untyped_data()), {}};
+  Tensor<T> Read(const ffi::AnyBuffer& buffer, Type type, Lacks lacks) {
+    Tensor<T> tensor = Begin<T>(buffer, type, lacks);
     const auto dimensions = buffer.dimensions();
-    int32_t axes[kMostAxes], own = 0;
+    int32_t axes[kMostAxes];
     Require(dimensions.size() <= kMostAxes, "an operand of attention has too many axes");
-    for (size_t i = 0; i < dimensions.size(); ++i) {
-      const int32_t axis = axes[i] = description_.Int();
-      Require(axis >= 0 && axis < kMostAxes && !(own >> axis & 1) &&
-                  (!(known_ >> axis & 1) || sizes_[axis] == dimensions[i]),
-              "the operands of attention disagree about axis ", axis);
-      own |= 1 << axis;
-      sizes_[axis] = dimensions[i];
-    }
-    known_ |= own;
-    for (const Axis axis : lacks) Require(!(own >> axis & 1), "an operand must lack axis ", axis);
+    for (size_t i = 0; i < dimensions.size(); ++i)
+      Learn(axes[i] = description_.Int(), dimensions[i]);
     int64_t stride = 1;
     for (size_t i = dimensions.size(); i-- > 0; stride *= dimensions[i]) {
       tensor.strides[axes[i]] = dimensions[i] == 1 ? 0 : stride;
@@ -45,10 +41,47 @@ class Reader {
     return tensor;
   }
 
+  Tensor<const float> ReadStored(Call& call, const char* name, Lacks lacks) {
+    const ffi::AnyBuffer buffer = call.Next(name);
+    int32_t axes = description_.Int();
+    if (axes == 0) return Read<const float>(buffer, Type::F32, lacks);
+    Tensor<const float> tensor = Begin<const float>(buffer, Type::F32, lacks);
+    int64_t room = buffer.element_count() - 1;
+    for (; axes > 0; --axes) {
+      const int64_t axis = description_.Int(), size = description_.Int();
+      Learn(axis, size);
+      tensor.strides[axis] = description_.Int();
+      room -= (size - 1) * tensor.strides[axis];
+      Require(size > 0 && tensor.strides[axis] >= 0 && room >= 0, "the ", name, " do not fit");
+    }
+    int32_t offset = description_.Int();
+    if (offset < 0) offset = *call.Ints("the offset", {});
+    Require(offset >= 0 && offset <= room, "the ", name, " do not fit");
+    tensor.data += offset;
+    return tensor;
+  }
+
  private:
+  template <typename T>
+  Tensor<T> Begin(const ffi::AnyBuffer& buffer, Type type, Lacks lacks) {
+    Require(buffer.element_type() == type, "an operand of attention has the wrong type");
+    own_ = lacked_ = 0;
+    for (const Axis axis : lacks) lacked_ |= 1 << axis;
+    return {static_cast<T*>(buffer.untyped_data()), {}};
+  }
+
+  void Learn(int64_t axis, int64_t size) {
+    Require(axis >= 0 && axis < kMostAxes && !(own_ >> axis & 1) &&
+                (!(known_ >> axis & 1) || sizes_[axis] == size),
+            "the operands of attention disagree about axis ", axis);
+    Require(!(lacked_ >> axis & 1), "an operand must lack axis ", axis);
+    own_ |= 1 << axis, known_ |= own_;
+    sizes_[axis] = size;
+  }
+
   Numbers& description_;
   PerAxis& sizes_;
-  int32_t known_ = 0;
+  int32_t known_ = 0, own_ = 0, lacked_ = 0;  // A bit for each axis.
 };
 
 void HandleAttention(Call& call, ffi::Span<const int32_t> numbers) {
@@ -57,10 +90,11 @@ void HandleAttention(Call& call, ffi::Span<const int32_t> numbers) {
   Attention a;
   a.scoring = {description.Float(), description.Float(), description.Float(), !!description.Int()};
   a.rounded_from = description.Int();
+  a.reads_a_cache = description.Int();
   Reader reader(description, a.sizes);
   a.queries = reader.Read<const float>(call.Next("queries"), Type::F32, {kKeyAxis, kValueAxis});
-  a.keys = reader.Read<const float>(call.Next("keys"), Type::F32, {kQueryAxis, kValueAxis});
-  a.values = reader.Read<const float>(call.Next("values"), Type::F32, {kQueryAxis, kDepthAxis});
+  a.keys = reader.ReadStored(call, "keys", {kQueryAxis, kValueAxis});
+  a.values = reader.ReadStored(call, "values", {kQueryAxis, kDepthAxis});
   a.out = reader.Read<float>(call.Result(0), Type::F32, {kKeyAxis, kDepthAxis});
   while (!description.empty()) {
     const int32_t term = description.Int();

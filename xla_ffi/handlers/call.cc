@@ -76,22 +76,29 @@ Rows Call::InputRows() {
   return rows;
 }
 
-Weights Call::PackedWeights(WeightShape shape, bool depthwise) {
+Weights Call::PackedWeights(WeightShape shape, Panels panels) {
   const ffi::AnyBuffer packed = Next("weights");
   if (packed.element_type() == Type::F32) {
     return ViewFloatWeights(static_cast<const float*>(packed.untyped_data()),
                             packed.element_count(), shape);
   }
   Require(packed.element_type() == Type::S8, "the weights must be int8 or float32");
+  int64_t width = panels == Panels::kDepthwise ? kDepthwisePanel : ThisMachine().panel_width;
+  if (panels == Panels::kAny && packed.dimensions().size() == 2) {
+    const int64_t own = packed.dimensions()[1] / 4;
+    if (own == 1 || own == 8 || own == 16 || own == 64) width = own;
+  }
   return ViewInt8Weights(static_cast<const int8_t*>(packed.untyped_data()), packed.element_count(),
-                         shape, depthwise ? kDepthwisePanel : ThisMachine().panel_width);
+                         shape, width);
 }
 
-Product Call::ProductOperands(WeightShape shape, int64_t channels, bool depthwise) {
-  Product product{PackedWeights(shape, depthwise)};
+Product Call::ProductOperands(WeightShape shape, int64_t channels, Panels panels) {
+  Product product{PackedWeights(shape, panels)};
   product.bias = Floats("the bias", {shape.gates * shape.units}, true);
   product.range = Floats("the input range", {2}, true);
   product.smoothing = Floats("the smoothing", {2, channels}, true);
+  if (!product.bias) product.bias = product.weights.bias;
+  if (!product.smoothing && channels == shape.depth) product.smoothing = product.weights.smoothing;
   const int32_t stamp = kStamped | (product.bias ? kWithBias : 0) |
                         (product.range ? kWithRange : 0) | (product.smoothing ? kWithSmoothing : 0);
   Require(!product.weights.stamp || product.weights.stamp == stamp,

@@ -18,6 +18,8 @@ namespace jaxint8 {
 namespace ffi = xla::ffi;
 using Dimensions = std::initializer_list<int64_t>;
 
+enum class Panels { kForThisCpu, kDepthwise, kAny };
+
 class Call final : public Pool {
  public:
   Call(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
@@ -37,10 +39,12 @@ class Call final : public Pool {
   const int32_t* Ints(const char* name, Dimensions shape, bool optional = false);
   // x, then scales and zero points for an x that is already quantized.
   Rows InputRows();
-  Weights PackedWeights(WeightShape shape, bool depthwise = false);
+  Weights PackedWeights(WeightShape shape, Panels panels = Panels::kForThisCpu);
   // Weights, bias, range and smoothing.
-  Product ProductOperands(WeightShape shape) { return ProductOperands(shape, shape.depth, false); }
-  Product ProductOperands(WeightShape shape, int64_t channels, bool depthwise);
+  Product ProductOperands(WeightShape shape) {
+    return ProductOperands(shape, shape.depth, Panels::kForThisCpu);
+  }
+  Product ProductOperands(WeightShape shape, int64_t channels, Panels panels);
 
   ffi::AnyBuffer Result(size_t result) const;
   int64_t ResultSize(size_t result, size_t axis) const;

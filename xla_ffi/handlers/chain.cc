@@ -68,6 +68,9 @@ void HandleChain(Call& call, ffi::Span<const int32_t> numbers) {
     if (step.offset) chain.products.back().bias = ShiftedBias(chain, step, biases.emplace_back());
   }
   Require(!chain.products.empty(), "a chain needs a product");
+  int64_t bytes = 0;
+  for (const Product& own : chain.products) bytes += own.weights.depth * own.weights.columns;
+  for (Product& own : chain.products) own.weights.cold = !StaysInL2({chain.rows, 1, bytes});
   RunChain(chain, call.backend(), call);
 }
 

@@ -4,6 +4,7 @@
 #include "handlers/call.h"
 #include "operators/dense.h"
 #include "operators/heads.h"
+#include "operators/look_up.h"
 #include "operators/recurrent.h"
 
 namespace jaxint8 {
@@ -55,6 +56,14 @@ void HandleTopK(Call& call, int32_t columns) {
   call.AddToProfile();
 }
 
+void HandleLookUp(Call& call, int32_t entries) {
+  const int64_t count = call.ResultSize(0, 0), depth = call.ResultSize(0, 1);
+  const int32_t* const ids = call.Ints("the ids", {count});
+  const Product table = call.ProductOperands({depth, entries, 1}, depth, Panels::kAny);
+  Require(!table.weights.floats, "a look-up needs INT8 weights");
+  LookUp(table, ids, count, call.FloatResult(0, {count, depth}), call);
+}
+
 // x and y are [batch, time, features]. With `time_major` they are laid out with time outermost.
 template <Cell kCell>
 void HandleRecurrent(Call& call, bool time_major, bool reverse, bool keep_order) {
@@ -87,6 +96,9 @@ auto BindRecurrent() {
   return BindCall().Attr<bool>("time_major").Attr<bool>("reverse").Attr<bool>("keep_order");
 }
 
+// Its result is its operand, in place. It only keeps XLA from merging the work on either side.
+void HandleHold(Call&) {}
+
 void HandleThreads(Call& call) { *call.IntResult(0, {}) = call.Threads(); }
 
 }  // namespace
@@ -98,11 +110,14 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxInt8LogProb, (Guarded<HandleLogProb, int32_t>),
                               BindCall().Attr<int32_t>("columns"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxInt8TopK, (Guarded<HandleTopK, int32_t>),
                               BindCall().Attr<int32_t>("columns"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxInt8LookUp, (Guarded<HandleLookUp, int32_t>),
+                              BindCall().Attr<int32_t>("entries"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxInt8Lstm,
                               (Guarded<HandleRecurrent<Cell::kLstm>, bool, bool, bool>),
                               BindRecurrent());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxInt8Gru, (Guarded<HandleRecurrent<Cell::kGru>, bool, bool, bool>),
                               BindRecurrent());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxInt8Hold, Guarded<HandleHold>, BindCall());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxInt8Threads, Guarded<HandleThreads>, BindCall());
 
 }  // namespace jaxint8

@@ -8,10 +8,12 @@ XLA_FFI_Error* JaxInt8Matmul(XLA_FFI_CallFrame*);
 XLA_FFI_Error* JaxInt8Dense(XLA_FFI_CallFrame*);
 XLA_FFI_Error* JaxInt8LogProb(XLA_FFI_CallFrame*);
 XLA_FFI_Error* JaxInt8TopK(XLA_FFI_CallFrame*);
+XLA_FFI_Error* JaxInt8LookUp(XLA_FFI_CallFrame*);
 XLA_FFI_Error* JaxInt8Lstm(XLA_FFI_CallFrame*);
 XLA_FFI_Error* JaxInt8Gru(XLA_FFI_CallFrame*);
 XLA_FFI_Error* JaxInt8Chain(XLA_FFI_CallFrame*);
 XLA_FFI_Error* JaxInt8Attention(XLA_FFI_CallFrame*);
 XLA_FFI_Error* JaxInt8Network(XLA_FFI_CallFrame*);
+XLA_FFI_Error* JaxInt8Hold(XLA_FFI_CallFrame*);
 XLA_FFI_Error* JaxInt8Threads(XLA_FFI_CallFrame*);
 }

@@ -36,7 +36,8 @@ void ReadProduct(Call& call, NetworkStep& step) {
   if (depthwise || step.source == Source::kConvolution) {
     const int64_t depth = step.window.Taps() * (depthwise ? 1 : step.channels / step.groups);
     Require(depth < INT32_MAX, "a window has too many values");
-    step.product = call.ProductOperands({depth, step.features, 1}, step.channels, depthwise);
+    step.product = call.ProductOperands({depth, step.features, 1}, step.channels,
+                                        depthwise ? Panels::kDepthwise : Panels::kForThisCpu);
     step.usual_range = call.Floats("the usual range", {2}, true);
   }
 }

@@ -97,6 +97,7 @@ template <int kRows, int kVectors, int kPanelWidth, bool kInPlace>
   const __m256i ones = _mm256_set1_epi16(1);
   Ints sums[kRows][kVectors] = {};
   Fetch(tile.destination, row, kRows, column, kVectors * kLanes);
+  const bool streams = !kInPlace && Streams(tile, row);
   int64_t tap = 0;
   do {
     if (kInPlace && AreAllZeros<kRows>(windows, tap, row)) {
@@ -108,7 +109,11 @@ template <int kRows, int kVectors, int kPanelWidth, bool kInPlace>
     for (int r = 0; r < kRows; ++r) codes[r] = CodesAt<kInPlace>(tile, windows, tap, row + r);
     int64_t k = 0;
     do {
-      if constexpr (kRows > 1) __builtin_prefetch(upcoming + 8 * k, 0, 2);
+      if (streams) {
+        FetchLines<kVectors>(upcoming + 8 * kVectors * k);
+      } else if (kRows > 1) {
+        __builtin_prefetch(upcoming + 8 * k, 0, 2);
+      }
       __m256i first[kVectors], second[kVectors];
 #pragma GCC unroll 4
       for (int v = 0; v < kVectors; ++v) {
@@ -147,7 +152,8 @@ void MultiplyPanels(const Int8Tile& tile, const Windows& windows) {
   int64_t column = 0;
   if (tile.rows == 1) {
     for (; column + 32 <= tile.columns; column += 32) {
-      Int8Block<1, 4, kPanelWidth, kInPlace>(tile, windows, 0, column, nullptr);
+      const int8_t* const next = tile.weights + (column + 32) * (tile.panel_bytes / kPanelWidth);
+      Int8Block<1, 4, kPanelWidth, kInPlace>(tile, windows, 0, column, next);
     }
   }
   for (; column < tile.columns; column += 16) {

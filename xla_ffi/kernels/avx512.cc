@@ -89,6 +89,7 @@ inline Ints PackCodes(const Ints (&x)[4], int32_t zero_point, bool in_depth_orde
 #include "kernels/vector_kernels.h"
 
 constexpr int64_t kPanelWidth = 64;
+constexpr int64_t kStreamAhead = 4096;  // A page: the CPU's own prefetcher stops at each one's end.
 
 template <int kRows, int kVectors, bool kInPlace>
 [[gnu::noinline]] void Int8Block(const Int8Tile& tile, const Windows& windows, int64_t row,
@@ -99,6 +100,7 @@ template <int kRows, int kVectors, bool kInPlace>
   const int8_t* weights = tile.weights + column / kPanelWidth * tile.panel_bytes;
   Ints sums[kSets][kRows][kVectors] = {};
   Fetch(tile.destination, row, kRows, column, kVectors * kLanes);
+  const bool streams = !kInPlace && Streams(tile, row);
   int64_t tap = 0;
   do {
     if (kInPlace && AreAllZeros<kRows>(windows, tap, row)) {
@@ -110,7 +112,11 @@ template <int kRows, int kVectors, bool kInPlace>
     for (int r = 0; r < kRows; ++r) codes[r] = CodesAt<kInPlace>(tile, windows, tap, row + r);
     int64_t k = 0;
     do {
-      if constexpr (kRows > 1) __builtin_prefetch(upcoming += 64, 0, 2);
+      if (streams) {
+        FetchLines<4 * kSets>(weights + kStreamAhead);
+      } else if (kRows > 1) {
+        __builtin_prefetch(upcoming += 64, 0, 2);
+      }
 #pragma GCC unroll 2
       for (int set = 0; set < kSets; ++set, weights += 4 * kPanelWidth) {
         __m512i quads[kVectors];

@@ -62,6 +62,7 @@ struct Int8Tile {
   int64_t rows, depth, columns;
   int32_t* sums;
   Destination destination;
+  bool cold = false;  // Whether the weights come from memory. With few rows, that is all the time.
 };
 
 // Where the rows of a tile lie, when each is a window of pixels that is read in place.
@@ -190,6 +191,8 @@ struct RowJob {
 // The queries of one attention job, which each have a bit in a word, and the keys taken at once.
 constexpr int64_t kQueryBlock = 64;
 constexpr int64_t kKeyBlock = 96;
+// The most queries and keys of `attend_part`.
+constexpr int64_t kMostPartQueries = 8, kPartKeys = 64;
 
 template <typename T>
 struct Strided {
@@ -270,6 +273,9 @@ struct Kernels {
   void (*row_operation)(const RowJob&);
   // Returns the lowest of the queries' highest scores.
   float (*attend)(const AttentionJob&);
+  // A row of `out` gets the weighted sums before their division, then the highest score, then the
+  // total weight. Queries have a column stride of 1, and keys and values are upcoming.
+  void (*attend_part)(const AttentionJob&);
   // The largest absolute value, or NaN if any value is not finite.
   float (*magnitude)(Strided<const float>, int64_t rows, int64_t columns);
   // Rounds a and b to bfloat16, and stores each pair as one float. See Machine::fast_bfloat16.

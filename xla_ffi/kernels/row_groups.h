@@ -63,3 +63,14 @@ inline bool AreAllZeros(const Windows& windows, int64_t tap, int64_t row) {
   fetch(destination.out);
   if (destination.residual != destination.out) fetch(destination.residual);
 }
+
+// Whether a group of rows should fetch all the weights ahead. More rows share that among them.
+inline bool Streams(const Int8Tile& tile, int64_t row) {
+  return tile.cold && row == 0 && tile.rows <= 12;
+}
+
+template <int kLines>
+[[gnu::always_inline]] inline void FetchLines(const int8_t* first) {
+#pragma GCC unroll 8
+  for (int line = 0; line < kLines; ++line) __builtin_prefetch(first + 64 * line, 0, 2);
+}

@@ -19,6 +19,7 @@ constexpr Kernels MakeKernels(const char* name, int64_t panel_width, bool needs_
           SumExp,
           OperateOnRows,
           Attend,
+          AttendPart,
           Magnitude,
           PairRows,
           ReduceWindows,

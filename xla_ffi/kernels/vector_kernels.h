@@ -10,6 +10,7 @@
 #include "kernels/softmax.h"
 #include "kernels/row_operations.h"
 #include "kernels/attention.h"
+#include "kernels/attention_part.h"
 #include "kernels/windows.h"
 #include "kernels/pixels.h"
 // clang-format on

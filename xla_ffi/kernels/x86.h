@@ -15,3 +15,9 @@ inline void TransposeEight(const float* from, int64_t from_stride, float* to, in
     _mm256_storeu_ps(to + (half + 3) * to_stride, _mm256_shuffle_ps(high, next_high, 0xee));
   }
 }
+
+// Keeps a loaded vector in a register. GCC would load it again for each use.
+[[gnu::always_inline]] inline Floats Held(Floats x) {
+  asm("" : "+v"(x));
+  return x;
+}

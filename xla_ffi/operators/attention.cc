@@ -10,20 +10,15 @@
 #include "gemm/machine.h"
 #include "gemm/select.h"
 #include "operators/attention_mask.h"
+#include "operators/attention_parts.h"
 
 namespace jaxint8 {
 namespace {
 
-// A score this far below the highest has a weight of exactly zero.
-constexpr float kNegligible = 104;
 // With more queries than this, copying a head's keys together costs less than reading them apart.
 constexpr int64_t kFewQueries = 32;
 
 enum class Form { kInPlace, kCopied, kPairedColumns, kPairedRows };
-
-bool IsScattered(const Attention& a, const Tensor<const float>& tensor, Axis columns) {
-  return a.sizes[columns] > 1 && tensor.strides[columns] != 1;
-}
 
 bool InPairs(const Attention& a) {
   const bool repays = a.sizes[kQueryAxis] > kFewQueries || a.rounded_from == 0;
@@ -47,15 +42,18 @@ class Head {
         form_(FormOf(a, columns)),
         room_(room) {}
 
-  Strided<const float> Load(Strided<const float> source) {
-    if (source.data != source_.data) {
-      source_ = source;
-      magnitude_ = -1;
-      matrix_ = form_ == Form::kInPlace  ? Strided<const float>{source.data, source.row_stride, 1}
-                : form_ == Form::kCopied ? Copied(source)
-                                         : Paired(source);
+  // Only the first `rows` are made ready.
+  Strided<const float> Load(Strided<const float> source, int64_t rows) {
+    if (source.data != source_.data) source_ = source, magnitude_ = -1, ready_ = 0;
+    if (form_ == Form::kInPlace) return {source.data, source.row_stride, 1};
+    if (ready_ < rows) {
+      const int64_t first = ready_ / 2 * 2;
+      source.data += first * source.row_stride;
+      if (form_ == Form::kCopied) Copy(source, rows - first, room_ + first * columns_);
+      if (form_ != Form::kCopied) Pair(source, rows - first, room_ + first / 2 * columns_);
+      ready_ = rows;
     }
-    return matrix_;
+    return {room_, form_ == Form::kPairedColumns ? columns_ / 2 : columns_, 1};
   }
 
   Upcoming ToFetch(Strided<const float> source) const {
@@ -65,9 +63,10 @@ class Head {
     return {source.data, source.row_stride, wanted ? rows_ : 0, columns_};
   }
 
-  float Magnitude() {
+  float Magnitude(Strided<const float> source) {
+    const Strided<const float> loaded = Load(source, rows_);
     if (magnitude_ < 0) {
-      magnitude_ = kernels_.magnitude(form_ == Form::kCopied ? matrix_ : source_, rows_, columns_);
+      magnitude_ = kernels_.magnitude(form_ == Form::kCopied ? loaded : source, rows_, columns_);
     }
     return magnitude_;
   }
@@ -81,49 +80,40 @@ class Head {
     return apart || IsScattered(a, tensor, columns) ? Form::kCopied : Form::kInPlace;
   }
 
-  Strided<const float> Copied(Strided<const float> from) const {
+  void Copy(Strided<const float> from, int64_t rows, float* to) const {
     if (from.column_stride == 1) {
-      kernels_.row_operation({RowOperation::kCopy, Activation::kNone,
-                              RowOperand{from.data, from.row_stride, false}, RowOperand{}, rows_,
-                              columns_, room_, columns_});
-    } else {
-      for (int64_t i = 0; i < rows_; ++i) {
-        for (int64_t j = 0; j < columns_; ++j) {
-          room_[i * columns_ + j] = from.data[i * from.row_stride + j * from.column_stride];
-        }
+      return kernels_.row_operation({RowOperation::kCopy, Activation::kNone,
+                                     RowOperand{from.data, from.row_stride, false}, RowOperand{},
+                                     rows, columns_, to, columns_});
+    }
+    for (int64_t i = 0; i < rows; ++i) {
+      for (int64_t j = 0; j < columns_; ++j) {
+        to[i * columns_ + j] = from.data[i * from.row_stride + j * from.column_stride];
       }
     }
-    return {room_, columns_, 1};
   }
 
-  Strided<const float> Paired(Strided<const float> from) const {
-    const auto pair = [&](const float* first, int64_t apart, int64_t stride, int64_t rows,
+  void Pair(Strided<const float> from, int64_t rows, float* room) const {
+    const auto pair = [&](const float* first, int64_t apart, int64_t stride, int64_t count,
                           int64_t columns, float* to) {
-      kernels_.pair({{},
-                     {},
-                     {first, stride, false},
-                     {first + apart, stride, false},
-                     rows,
-                     columns,
-                     to,
-                     columns});
+      const RowOperand a{first, stride, false}, b{first + apart, stride, false};
+      kernels_.pair({{}, {}, a, b, count, columns, to, columns});
     };
     if (form_ == Form::kPairedColumns) {
-      pair(from.data, columns_ / 2, from.row_stride, rows_, columns_ / 2, room_);
-      return {room_, columns_ / 2, 1};
+      return pair(from.data, columns_ / 2, from.row_stride, rows, columns_ / 2, room);
     }
-    pair(from.data, from.row_stride, 2 * from.row_stride, rows_ / 2, columns_, room_);
+    pair(from.data, from.row_stride, 2 * from.row_stride, rows / 2, columns_, room);
     // An odd row's twin gets no weight.
-    pair(from.data + (rows_ - 1) * from.row_stride, 0, 0, rows_ % 2, columns_,
-         room_ + rows_ / 2 * columns_);
-    return {room_, columns_, 1};
+    pair(from.data + (rows - 1) * from.row_stride, 0, 0, rows % 2, columns_,
+         room + rows / 2 * columns_);
   }
 
   const Kernels& kernels_ = *ThisMachine().kernels;
   const int64_t rows_, columns_;
   const Form form_;
   float* const room_;
-  Strided<const float> source_{}, matrix_{};
+  Strided<const float> source_{};
+  int64_t ready_ = 0;
   float magnitude_ = -1;
 };
 
@@ -146,27 +136,9 @@ class alignas(64) Member {
 
   // `next` is the task that this member is likely to get after this one.
   void Run(const Position& at, const Position& next) {
-    biases_.clear();
-    for (const BiasTerm& bias : a_.biases) {
-      biases_.push_back(
-          {MatrixAt(bias.values, at, kQueryAxis, kKeyAxis), bias.factor, bias.after_mask});
-    }
-    AttentionJob job{MatrixAt(a_.queries, at, kQueryAxis, kDepthAxis),
-                     keys_.Load(MatrixAt(a_.keys, at, kKeyAxis, kDepthAxis)),
-                     values_.Load(MatrixAt(a_.values, at, kKeyAxis, kValueAxis)),
-                     MatrixAt(a_.out, at, kQueryAxis, kValueAxis),
-                     std::min(kQueryBlock, a_.sizes[kQueryAxis] - at[kQueryAxis]),
-                     a_.sizes[kKeyAxis],
-                     a_.sizes[kDepthAxis],
-                     a_.sizes[kValueAxis],
-                     a_.scoring,
-                     biases_.data(),
-                     static_cast<int64_t>(biases_.size()),
-                     nullptr,
-                     false,
-                     scratch_,
-                     InPairs(a_),
-                     nullptr};
+    AttentionJob job = JobAt(a_, at, biases_);
+    job.scratch = scratch_;
+    job.in_pairs = InPairs(a_);
     const Strided<const float> queries = MatrixAt(a_.queries, next, kQueryAxis, kDepthAxis);
     const int64_t query_count = std::min(kQueryBlock, a_.sizes[kQueryAxis] - next[kQueryAxis]);
     Upcoming upcoming[kUpcomingCount] = {
@@ -176,16 +148,23 @@ class alignas(64) Member {
         keys_.ToFetch(MatrixAt(a_.keys, next, kKeyAxis, kDepthAxis)),
         values_.ToFetch(MatrixAt(a_.values, next, kKeyAxis, kValueAxis))};
     job.upcoming = upcoming;
-    const float ceiling = a_.masks.empty() && a_.comparisons.empty() ? 0 : AddMask(at, job);
-    const Kernels& kernels = *ThisMachine().kernels;
-    if (!(kernels.attend(job) > ceiling + kNegligible) && job.skips) {
+    const float ceiling = IsMasked(a_) ? AddMask(at, job) : 0;
+    if (!(AttendLoaded(job) > ceiling + kNegligible) && job.skips) {
       job.skips = false;
-      kernels.attend(job);
+      AttendLoaded(job);
     }
   }
 
  private:
-  // Skipping masked keys must change nothing: not a fully masked row, nor a NaN behind the mask.
+  float AttendLoaded(AttentionJob job) {
+    if (job.skips) job.key_count = SeenKeys(job.allowed, job.key_count).end;
+    job.keys = keys_.Load(job.keys, job.key_count);
+    job.values = values_.Load(job.values, job.key_count);
+    return ThisMachine().kernels->attend(job);
+  }
+
+  // Skipping masked keys must change nothing: not a fully masked row, nor a NaN behind the mask,
+  // unless that is in a cache.
   // Returns the highest score that a masked key can have.
   float AddMask(const Position& at, AttentionJob& job) {
     FindAllowed(a_, at, job.query_count, allowed_);
@@ -196,22 +175,20 @@ class alignas(64) Member {
     }
     if (everywhere == EveryQuery(job.query_count)) return 0;
     job.allowed = allowed_;
-    const auto moves_masked = [&](const ScoreBias& b) {
-      return b.after_mask || a_.scoring.fill_adds;
-    };
-    if (anywhere != EveryQuery(job.query_count) ||
-        std::any_of(biases_.begin(), biases_.end(), moves_masked)) {
-      return 0;
-    }
+    if (anywhere != EveryQuery(job.query_count)) return 0;
+    job.skips = SkipsUnread(a_);
+    if (job.skips) return MaskedCeiling(a_);
+    if (!biases_.empty() && MaskedScoresVary(a_)) return 0;
     float ceiling = a_.scoring.fill;
     if (a_.scoring.fill_adds) {
       if (job.queries.column_stride != 1) return 0;
       const float query = ThisMachine().kernels->magnitude(job.queries, job.query_count, job.depth);
       // With room for rounding to bfloat16.
-      ceiling += 1.01f * std::abs(a_.scoring.scale) * job.depth * query * keys_.Magnitude() +
-                 std::abs(a_.scoring.cap);
+      ceiling +=
+          1.01f * std::abs(a_.scoring.scale) * job.depth * query * keys_.Magnitude(job.keys) +
+          std::abs(a_.scoring.cap);
     }
-    job.skips = ceiling < -kNegligible && !std::isnan(values_.Magnitude());
+    job.skips = ceiling < -kNegligible && !std::isnan(values_.Magnitude(job.values));
     return ceiling;
   }
 
@@ -225,12 +202,12 @@ class alignas(64) Member {
 }  // namespace
 
 void Attend(const Attention& a, Pool& pool) {
-  int64_t heads = 1;
-  for (int axis = kFirstBatchAxis; axis < kMostAxes; ++axis) heads *= a.sizes[axis];
+  const int64_t heads = HeadCount(a);
   const int64_t queries = a.sizes[kQueryAxis], keys = a.sizes[kKeyAxis];
   const int64_t blocks = CeilDiv(queries, kQueryBlock);
   if (heads * queries * a.sizes[kValueAxis] == 0) return;
   Require(keys > 0 && a.sizes[kDepthAxis] > 0, "attention needs at least one key and one feature");
+  if (SuitsParts(a)) return AttendInParts(a, pool);
 
   const int wanted = ChooseAttentionThreads(
       heads, {queries, a.sizes[kDepthAxis] + a.sizes[kValueAxis], keys}, pool.Threads());
@@ -244,14 +221,8 @@ void Attend(const Attention& a, Pool& pool) {
     members.emplace_back(a, &floats[i * Member::Floats(a)], &words[i * RoundUp(keys, 8)]);
   }
   const auto position = [&](int64_t task) {
-    Position at{};
+    Position at = HeadPosition(a, task / blocks);
     at[kQueryAxis] = task % blocks * kQueryBlock;
-    task /= blocks;
-    for (int axis = kMostAxes - 1; axis >= kFirstBatchAxis; --axis) {
-      if (a.sizes[axis] == 1) continue;
-      at[axis] = task % a.sizes[axis];
-      task /= a.sizes[axis];
-    }
     return at;
   };
   team.Run(heads * blocks, [&](int64_t task, int member) {

@@ -44,6 +44,8 @@ struct Attention {
   Scoring scoring;
   // From this many keys on, the operands of both products may be rounded to bfloat16.
   int64_t rounded_from = INT64_MAX;
+  // Then the slots before and after those that a query sees may hold anything, and are not read.
+  bool reads_a_cache = false;
   std::vector<BiasTerm> biases;
   std::vector<Tensor<const uint8_t>> masks;
   std::vector<Comparison> comparisons;

@@ -4,19 +4,18 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxint8._layers.kind import Arrangement, Kind, Matrix, Params
 from jaxint8._layers.layer import Layer, Seen
 from jaxint8._numerics.arrays import Array
-from jaxint8._numerics.layout import take_columns
 from jaxint8._ops.dense import apply_dense, as_matrix
 from jaxint8._ops.heads import apply_log_prob, apply_top_k
+from jaxint8._ops.look_up import apply_look_up
 from jaxint8._ops.operation import Products
-from jaxint8._ops.product import Product
-from jaxint8._ops.weights import layout_of
+from jaxint8._ops.product import Product, unsmoothed_matrix, with_float_weights
+from jaxint8._ops.weights import is_int8
 
 
 def _matrices(params: Params, arrangement: Arrangement) -> tuple[Matrix]:
@@ -62,10 +61,14 @@ def general(x: Array, axis: Any, features: Any) -> Contraction:
 
 def _run(layer: Layer, x: Array, compute: Callable[[Array, Product], Any]) -> Any:
     x = layer.float_input(x)
-    return layer.run(
-        lambda products: compute(x, products[0]),
-        lambda _: Seen(((as_matrix(x), None),), math.prod(x.shape[:-1])),
-    )
+
+    def run(products: Products) -> Any:
+        if not (layer.only_looked_up and is_int8(products[0].weights)):
+            return compute(x, products[0])
+        layer.warn_of_unpacking("multiplied by, which it was not in calibration")
+        return compute(x, with_float_weights(products[0]))
+
+    return layer.run(run, lambda _: Seen(((as_matrix(x), None),), math.prod(x.shape[:-1])))
 
 
 def multiply(layer: Layer, x: Array) -> Array:
@@ -109,18 +112,17 @@ def attend(module: Any, layer: Layer, query: Array) -> Array:
 
 def table_rows(layer: Layer, ids: Array) -> Array:
     """Reads embeddings out of the table that `attend` multiplies by, so there is only one."""
+    return layer.run(lambda products: apply_look_up(ids, products[0]), lambda _: Seen((), ids.size))
 
-    def take(products: Products) -> Array:
-        weights, smoothing = products[0].weights, products[0].smoothing
-        rows = take_columns(weights.packed, layout_of(weights), ids)
-        return rows if smoothing is None else rows * jax.lax.stop_gradient(smoothing[1:2])
 
-    return layer.run(take)
+def whole_table(layer: Layer) -> Array:
+    """For code that reads the parameter itself, which the calibrated call did not."""
+    layer.warn_of_unpacking("read as an array")
+    return layer.run(lambda products: unsmoothed_matrix(products[0]).T.astype(layer.dtype))
 
 
 def look_up(module: Any, layer: Layer, inputs: Array) -> Array:
     if not jnp.issubdtype(inputs.dtype, jnp.integer):
         raise ValueError(f"An embedding needs integer ids, but got {inputs.dtype}.")
-    ids = jnp.ravel(inputs) if module.num_embeddings > 1 else jnp.zeros(inputs.size, np.int32)
-    rows = table_rows(layer, ids).reshape(*inputs.shape, module.features)
+    rows = table_rows(layer, inputs if module.num_embeddings > 1 else jnp.zeros_like(inputs))
     return rows.astype(layer.output_dtype(module.dtype))

@@ -13,6 +13,7 @@ from jaxint8._layers.dense.kind import DENSE, EMBED, Contraction
 from jaxint8._layers.kind import Adapter, Arrangement, Unsupported, require_defaults, supported_by
 from jaxint8._layers.layer import Layer
 from jaxint8._numerics.arrays import Array
+from jaxint8._numerics.lazy import LazyArray
 
 
 def _contraction(module: Any, inputs: Array, einsum_str: str | None = None) -> Contraction:
@@ -42,6 +43,20 @@ def _describe(module: Any, inputs: Array, einsum_str: Any = None, **_: Any) -> A
 def _describe_embed(module: nn.Embed, *_: Any, **__: Any) -> Arrangement:
     _check_options(module)
     return kind.table(module.num_embeddings, module.features)
+
+
+class _Table(LazyArray):
+    def __init__(self, layer: Layer, shape: tuple[int, int]) -> None:
+        self._layer, self.shape, self.dtype = layer, shape, layer.dtype
+
+    def __jax_array__(self) -> jax.Array:
+        return kind.whole_table(self._layer)
+
+
+def _set_up_embed(module: Any, layer: Layer) -> None:
+    """The stock `setup` would look for the float table."""
+    if layer.only_looked_up:
+        module.embedding = _Table(layer, (module.num_embeddings, module.features))
 
 
 def _call(module: Any, layer: Layer, inputs: Array, einsum_str: str | None = None) -> Array:
@@ -92,8 +107,7 @@ ADAPTERS = (
     Adapter(
         nn.Embed,
         EMBED,
-        # `setup` would look for the float table.
-        {"__call__": kind.look_up, "attend": kind.attend, "setup": lambda module, layer: None},
+        {"__call__": kind.look_up, "attend": kind.attend, "setup": _set_up_embed},
         _describe_embed,
     ),
 )

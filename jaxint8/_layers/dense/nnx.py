@@ -89,6 +89,12 @@ class QuantEmbed(nnx.Embed):
     def attend(self, query: Array, out_sharding: Any = None) -> jax.Array:
         return placed(kind.attend(self, _layer(self), query), out_sharding)
 
+    def __getattr__(self, name: str) -> Any:
+        spec = vars(self).get("int8_spec")
+        if name == "embedding" and spec and spec.only_looked_up:
+            return nnx.Param(kind.whole_table(_layer(self)))
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
 
 ADAPTERS = (
     Adapter.replacing(QuantDense, QuantDense, DENSE, describe),

@@ -1,0 +1,34 @@
+"""Keeps a model's weights side by side in memory.
+
+NumPy asks Linux for huge pages under a large array, but a layer's weights are seldom that large.
+Reading them once for each token then misses the TLB every 4 KiB.
+"""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxint8._numerics.arrays import Array, round_up
+
+_FEWEST_BYTES, _BLOCK_BYTES = 1 << 16, 1 << 25
+_HUGE_PAGE, _ALIGNMENT = 1 << 21, 64  # JAX uses an aligned array's memory without a copy.
+
+
+class Arena:
+    def __init__(self) -> None:
+        self._free = np.zeros(0, np.int8)
+
+    def _moved(self, array: Array) -> Array:
+        if array.dtype != np.int8 or array.size < _FEWEST_BYTES:
+            return array
+        if array.size > self._free.size:
+            block = np.empty(max(array.size, _BLOCK_BYTES) + _HUGE_PAGE, np.int8)
+            self._free = block[-block.ctypes.data % _HUGE_PAGE :]
+        place = self._free[: array.size].reshape(array.shape)
+        place[...], self._free = array, self._free[round_up(array.size, _ALIGNMENT) :]
+        return jax.device_put(place)
+
+    def holding(self, tree: Any) -> Any:
+        """With its packed weights moved here. A block is freed when none of them is left."""
+        return jax.tree.map(self._moved, tree)
