@@ -38,6 +38,7 @@ def find_models(models: Path | None, data: Path | None) -> dict[str, Callable[[]
     found["pydoc_lm"] = functools.partial(_example, "pydoc_lm")
     found["g2p"] = functools.partial(_example, "g2p")
     found["gpt2"] = functools.partial(_example, "gpt2", data and data / "wikitext2.test.txt")
+    found["smollm2"] = functools.partial(_example, "llama", data and data / "wikitext2.test.txt")
     if data:
         found["minilm"] = functools.partial(_example, "minilm", data / "stsb-en-dev.csv")
     return found

@@ -3,6 +3,9 @@
 The weights come from huggingface.co. The inputs are Python's help topics, as text or as speech
 synthesized by eSpeak NG, and scikit-image's photographs.
 The peers' quantized models are kept in build/peers.
+
+The language models have tables of their own. SmolLM2 races llama.cpp where llama-cpp-python is
+installed. The large Llama has random weights, is only quantized and loaded, and needs 10 GB.
 """
 
 import argparse
@@ -13,7 +16,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.suite import describe_machine
-from benchmarks.whole_models import convnets, encoders
+from benchmarks.whole_models import convnets, encoders, serving
 from benchmarks.whole_models.contestants import CONTESTANTS
 from benchmarks.whole_models.measure import Result, measure
 from benchmarks.whole_models.subject import Subject
@@ -30,6 +33,7 @@ SUBJECTS: dict[str, Callable[[Path | None], Subject]] = {
     "mobilenet": partial(convnets.mobile, "mobilenet"),
     "efficientnet": partial(convnets.mobile, "efficientnet"),
 }
+LANGUAGE_MODELS = {"smollm2": serving.smollm2, "llama-1.3b": serving.large_llama}
 
 
 def _some_of(choices: Collection[str]) -> Callable[[str], list[str]]:
@@ -45,7 +49,7 @@ def _some_of(choices: Collection[str]) -> Callable[[str], list[str]]:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.whole_models", description=__doc__)
     add = parser.add_argument
-    for flag, choices in (("--only", SUBJECTS), ("--contestants", CONTESTANTS)):
+    for flag, choices in (("--only", SUBJECTS | LANGUAGE_MODELS), ("--contestants", CONTESTANTS)):
         everyone = ",".join(choices)
         add(flag, type=_some_of(choices), default=everyone, metavar="A,B", help=f"of {everyone}")
     add("--seconds", type=float, default=8.0, metavar="S", help="timed seconds for each shape")
@@ -61,9 +65,12 @@ def main(argv: Sequence[str] | None = None) -> None:
         options.json.parent.mkdir(parents=True, exist_ok=True)
     machine = describe_machine(with_jaxint8="jaxint8" in options.contestants)
     results: list[Result] = []
-    for name in options.only:
+    for name in filter(SUBJECTS.__contains__, options.only):
         results += measure(SUBJECTS[name](options.pictures), options.contestants, options.seconds)
-    print(markdown(results, machine), end="")
+    print(markdown(results, machine) if results else f"{machine}.\n", end="", flush=True)
+    for name in filter(LANGUAGE_MODELS.__contains__, options.only):
+        for paragraph in LANGUAGE_MODELS[name](options.seconds):
+            print(f"\n{paragraph}", flush=True)
     if options.chart:
         from benchmarks.chart import draw
 

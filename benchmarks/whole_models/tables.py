@@ -46,7 +46,7 @@ def _times(results: Sequence[Result]) -> str:
         [_title(result), *(_cell(result, name) for name in names), *_ratios([result])]
         for result in results
     ]
-    return _table(["Model, input", *(_LABELS.get(name, name) for name in names), *_RIVALS], rows)
+    return table(["Model, input", *(_LABELS.get(name, name) for name in names), *_RIVALS], rows)
 
 
 def _ports(results: Sequence[Result]) -> str:
@@ -56,7 +56,7 @@ def _ports(results: Sequence[Result]) -> str:
         + [f"{_cell(r, name)}, {r.seconds['jaxint8'] / r.seconds[name]:.2f}x" for name in names]
         for r in results
     ]
-    return _table(["Model, input", "In Flax", *map(_LABELS.__getitem__, names)], rows)
+    return table(["Model, input", "In Flax", *map(_LABELS.__getitem__, names)], rows)
 
 
 def _means(results: Sequence[Result]) -> str:
@@ -64,7 +64,7 @@ def _means(results: Sequence[Result]) -> str:
         [model, *_ratios([result for result in results if result.model == model])]
         for model in dict.fromkeys(result.model for result in results)
     ]
-    return _table(["Model", *_RIVALS], rows)
+    return table(["Model", *_RIVALS], rows)
 
 
 def _compile_times(results: Sequence[Result]) -> str:
@@ -73,7 +73,7 @@ def _compile_times(results: Sequence[Result]) -> str:
         [_title(result), *(f"{result.compile_seconds[name]:.2f}" for name in names)]
         for result in results
     ]
-    return _table(["Model, input", *(_LABELS.get(name, name) for name in names)], rows)
+    return table(["Model, input", *(_LABELS.get(name, name) for name in names)], rows)
 
 
 def _ratios(results: Sequence[Result]) -> list[str]:
@@ -105,6 +105,6 @@ def _names(groups: Iterable[Iterable[str]]) -> list[str]:
     return list(dict.fromkeys(name for group in groups for name in group))
 
 
-def _table(header: list[str], rows: list[list[str]]) -> str:
+def table(header: list[str], rows: list[list[str]]) -> str:
     rule = ["---"] + ["--:"] * (len(header) - 1)
     return "\n".join(f"| {' | '.join(row)} |" for row in [header, rule, *rows])

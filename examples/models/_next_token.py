@@ -1,9 +1,15 @@
 """Batching and scoring shared by the language models."""
 
 from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+
+from examples.models import Example, _pydoc_text
+
+_BATCH_SHAPE = (2, 128)
 
 
 def windows(
@@ -34,3 +40,19 @@ def score(outputs: Sequence[Any], targets: Sequence[np.ndarray]) -> dict[str, fl
             losses.append(log_total - shifted[np.arange(len(target)), target])
             hits.append(logits.argmax(-1) == target)
     return {"perplexity": float(np.exp(np.mean(losses))), "top1_pct": float(100 * np.mean(hits))}
+
+
+def example(model: Any, tokenizer: Any, text_file: str | Path | None) -> Example:
+    """The first third of `text_file` is for calibration, and the rest for evaluation.
+
+    Each batch yields about 50 MB of logits.
+    """
+    if text_file is None:
+        texts = _pydoc_text.texts()
+    else:
+        text = Path(text_file).read_text(encoding="utf-8")
+        texts = text[: len(text) // 3], text[len(text) // 3 :]
+    calibration_ids, eval_ids = (np.array(tokenizer.encode(own).ids, np.int32) for own in texts)
+    calibration, _ = windows(calibration_ids, _BATCH_SHAPE, 8)
+    inputs, targets = windows(eval_ids, _BATCH_SHAPE, 16)
+    return Example(model, None, calibration, inputs, partial(score, targets=targets))

@@ -6,7 +6,6 @@ Foundation, PSF License 2.0).
 Needs: huggingface_hub, safetensors, tokenizers.
 """
 
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,14 +17,13 @@ from huggingface_hub import hf_hub_download
 from safetensors.numpy import load_file
 from tokenizers import Tokenizer
 
-from examples.models import Example, _next_token, _pydoc_text
+from examples.models import Example, _next_token
 
 _REPOSITORY = "distilbert/distilgpt2"
 _WIDTH = 768
 _HEADS = 12
 _LAYERS = 6
 _EPSILON = 1e-5
-_BATCH_SHAPE = (2, 128)
 
 
 class Block(nnx.Module):
@@ -75,22 +73,8 @@ def pretrained() -> tuple[GPT2, Tokenizer]:
 
 
 def load(text_file: str | Path | None = None) -> Example:
-    """Scores up to 16 batches of [2, 128] ids, and calibrates on up to 8 others.
-
-    The first third of `text_file` is for calibration and the rest for evaluation.
-    Each batch yields 51 MB of logits.
-    """
-    if text_file is None:
-        calibration_text, eval_text = _pydoc_text.texts()
-    else:
-        text = Path(text_file).read_text(encoding="utf-8")
-        calibration_text, eval_text = text[: len(text) // 3], text[len(text) // 3 :]
-    model, tokenizer = pretrained()
-    calibration_ids = np.array(tokenizer.encode(calibration_text).ids, np.int32)
-    eval_ids = np.array(tokenizer.encode(eval_text).ids, np.int32)
-    calibration, _ = _next_token.windows(calibration_ids, _BATCH_SHAPE, 8)
-    inputs, targets = _next_token.windows(eval_ids, _BATCH_SHAPE, 16)
-    return Example(model, None, calibration, inputs, partial(_next_token.score, targets=targets))
+    """Scores up to 16 batches of [2, 128] ids, and calibrates on up to 8 others."""
+    return _next_token.example(*pretrained(), text_file)
 
 
 def _rename(weights: dict[str, np.ndarray]) -> dict[tuple[Any, ...], np.ndarray]:
