@@ -46,7 +46,7 @@ class NnxNet(nnx.Module):
         return self.embed.attend(self.again(self.layers[1](self.layers[0](x))))
 
 
-# The files in version2/ were saved from these four.
+# The files in version2/ were saved from these five.
 class SpikedBlock(nn.Module):
     @nn.compact
     def __call__(self, x, spike):
@@ -86,6 +86,11 @@ def function(params, x):
     return x @ params["table"].T + params["table"][np.arange(len(x)) % 12].sum(1, keepdims=True)
 
 
+def looks_up(params, x):
+    ids = jnp.arange(len(x)) * 7
+    return (params["table"][ids] * np.geomspace(0.1, 10, 16, dtype="f") + x) @ params["w"]
+
+
 @pytest.fixture(scope="session")
 def version_2_nets():
     return {
@@ -93,6 +98,7 @@ def version_2_nets():
         "nnx": with_dropout,
         "conv": ConvNet,
         "function": lambda: function,
+        "table": lambda: looks_up,
     }
 
 

@@ -118,7 +118,7 @@ def test_a_version_1_calibration_still_quantizes(nets, outputs):
     np.testing.assert_allclose(outputs(qmodel), outputs(nets["nnx"]()), atol=0.2)
 
 
-@pytest.mark.parametrize("api", ["linen", "nnx", "conv", "function"])
+@pytest.mark.parametrize("api", ["linen", "nnx", "conv", "function", "table"])
 def test_version_2_opens(api, backend, version_2_nets):
     folder, x = VERSION_1.with_name("version2"), np.linspace(-2, 2, 128, dtype="f").reshape(8, 16)
     loaded = jaxint8.load(folder / f"{api}.safetensors", version_2_nets[api]())
