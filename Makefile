@@ -2,17 +2,18 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+IN_VENV := PATH="$(CURDIR)/$(BIN):$$PATH"
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
 # The install is editable, so only these need a new build.
 BUILD_INPUTS := pyproject.toml $(shell find xla_ffi -type f)
 CXX_SOURCES := $(shell find xla_ffi tests -name '*.cc' -o -name '*.h')
-NBCONVERT := PATH="$(CURDIR)/$(BIN):$$PATH" jupyter nbconvert --to notebook --execute \
+NBCONVERT := $(IN_VENV) jupyter nbconvert --to notebook --execute \
   --ExecutePreprocessor.record_timing=False \
   --Exporter.preprocessors=nbconvert.preprocessors.CoalesceStreamsPreprocessor
 
-.PHONY: demo test lint bench bench-models notebooks notebooks-check sanitize dist-check \
-  cpu-check clean
+.PHONY: demo test lint bench bench-models notebooks notebooks-check sanitize wheel dist-check \
+  versions-check cpu-check clean
 .DELETE_ON_ERROR:
 .NOTPARALLEL:
 
@@ -42,13 +43,22 @@ notebooks-check: $(VENV)/built $(VENV)/notebooks.txt
 	$(NBCONVERT) --output-dir build/notebooks notebooks/01_*.ipynb notebooks/02_*.ipynb
 
 sanitize: $(VENV)/checks.txt
-	PATH="$(CURDIR)/$(BIN):$$PATH" bash tests/native/sanitize.sh
+	$(IN_VENV) bash tests/native/sanitize.sh
 
-dist-check: $(VENV)/checks.txt
-	PATH="$(CURDIR)/$(BIN):$$PATH" bash tests/install/dist_check.sh
+wheel: $(VENV)/checks.txt
+	rm -rf build/wheel dist/*.whl
+	$(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir build/wheel . \
+	  --config-settings=cmake.define.JAXINT8_FOR_AUDITWHEEL=ON
+	$(IN_VENV) LD_LIBRARY_PATH=$(VENV)/lib auditwheel repair --wheel-dir dist build/wheel/*.whl
 
-cpu-check: $(VENV)/built
-	PATH="$(CURDIR)/$(BIN):$$PATH" bash tests/install/cpu_check.sh
+dist-check: wheel
+	$(IN_VENV) bash tests/install/dist_check.sh
+
+versions-check: $(VENV)/checks.txt
+	$(IN_VENV) bash tests/install/versions_check.sh $(ARGS)
+
+cpu-check: $(VENV)/built $(VENV)/checks.txt
+	$(IN_VENV) bash tests/install/cpu_check.sh
 
 clean:
 	rm -rf $(VENV) build dist

@@ -4,6 +4,7 @@ project(jaxint8 LANGUAGES CXX)
 set(JAXINT8_ONEDNN "wheel" CACHE STRING
     "'wheel' for Intel's wheels, 'none', or the prefix of an OpenMP or sequential oneDNN 3.2+")
 option(JAXINT8_EXTENSION "Build the Python extension, not only the operators under it" ON)
+option(JAXINT8_FOR_AUDITWHEEL "Leave oneDNN for auditwheel to add, under a name of its own" OFF)
 option(JAXINT8_WERROR "Treat compiler warnings as errors" OFF)
 set(JAXINT8_SANITIZE "" CACHE STRING "A value for -fsanitize, such as address,undefined")
 
@@ -12,7 +13,7 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter)
 find_package(Threads REQUIRED)
 
 function(ask_python result code)
@@ -23,7 +24,7 @@ endfunction()
 
 add_library(core STATIC
   base/profile.cc base/scratch.cc base/team.cc
-  gemm/machine.cc gemm/multiply.cc gemm/select.cc gemm/weights.cc
+  gemm/isa.cc gemm/machine.cc gemm/multiply.cc gemm/select.cc gemm/weights.cc
   operators/attention.cc operators/attention_head.cc operators/attention_mask.cc
   operators/attention_parts.cc operators/chain.cc operators/chain_check.cc
   operators/dense.cc operators/error_feedback.cc operators/heads.cc operators/look_up.cc
@@ -39,7 +40,7 @@ if(JAXINT8_SANITIZE)
   target_link_options(core PUBLIC -fsanitize=${JAXINT8_SANITIZE})
 endif()
 
-# Only these files get instruction-set flags, so the rest runs on any x86-64 CPU.
+# Only these files get instruction-set flags, so the rest runs on any CPU of the family.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   target_compile_definitions(core PRIVATE JAXINT8_X86)
   target_sources(core PRIVATE kernels/avx2.cc kernels/avx512.cc)
@@ -47,12 +48,19 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set_source_files_properties(kernels/avx512.cc PROPERTIES COMPILE_OPTIONS
     "-mfma;-mavx512f;-mavx512bw;-mavx512dq;-mavx512vl;-mavx512vnni")
 else()
+  if(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+    target_compile_definitions(core PRIVATE JAXINT8_ARM)
+    target_sources(core PRIVATE kernels/neon.cc)
+    set_source_files_properties(kernels/neon.cc PROPERTIES COMPILE_OPTIONS
+      "-march=armv8.2-a+dotprod")
+  endif()
   set(JAXINT8_ONEDNN "none")
 endif()
 
 include(onednn.cmake)
 
 if(JAXINT8_EXTENSION)
+  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
   ask_python(nanobind_ROOT "import nanobind; print(nanobind.cmake_dir())")
   find_package(nanobind CONFIG REQUIRED)
   ask_python(jaxlib_dir
@@ -70,9 +78,12 @@ if(JAXINT8_EXTENSION)
   target_link_libraries(_native PRIVATE core)
   set_target_properties(_native PROPERTIES INSTALL_RPATH "${onednn_run_path}")
   install(TARGETS _native LIBRARY DESTINATION jaxint8/_runtime)
-  if(NOT onednn_source STREQUAL "wheel")
-    # Tells Python not to load the wheel's library, and what to name if loading fails.
-    file(WRITE "${CMAKE_CURRENT_BINARY_DIR}/built_with_onednn" "${onednn_source}")
-    install(FILES "${CMAKE_CURRENT_BINARY_DIR}/built_with_onednn" DESTINATION jaxint8/_runtime)
+  if(onednn_bundled)
+    install(FILES ${onednn_licences} DESTINATION jaxint8/licences/onednn)
+    if(JAXINT8_FOR_AUDITWHEEL)
+      install(FILES /usr/share/doc/libgomp1/copyright DESTINATION jaxint8/licences/libgomp OPTIONAL)
+    else()
+      install(FILES ${onednn_bundled} DESTINATION jaxint8/_runtime)
+    endif()
   endif()
 endif()

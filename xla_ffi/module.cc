@@ -92,6 +92,7 @@ NB_MODULE(_native, module) {
   module.def("fast_bfloat16", [] { return ThisMachine().fast_bfloat16; });
   module.def("uses_onednn", UsesOneDnn);
   module.def("primitive_counts", PrimitiveCounts);
+  module.def("limit_threads", LimitThreads);
   module.def("helped_loops", HelpedLoops);
   module.def("start_profile", StartProfile);
   module.def("stop_profile", FinishedProfile);

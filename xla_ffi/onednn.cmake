@@ -1,23 +1,21 @@
-# Links oneDNN into `core`, or the stand-in where there is none. Sets `onednn_source` to "wheel",
-# "none" or the library's path, and `onednn_run_path`.
-set(onednn_source "none")
+# Links oneDNN into `core`, or the stand-in where there is none. Sets `onednn_run_path`, and for
+# Intel's wheel `onednn_bundled` and `onednn_licences`, the files to install beside the extension.
 set(onednn_run_path "")
 
-function(find_in_wheel result wheel name)
-  ask_python(path "import importlib.metadata as m
-print(next(f for f in m.files('${wheel}') if f.as_posix().endswith('${name}')).locate().resolve())")
-  set(${result} "${path}" PARENT_SCOPE)
+function(find_in_wheel result wheel pattern)
+  ask_python(paths "import importlib.metadata as m
+print(*(f.locate().resolve() for f in m.files('${wheel}') if f.match('${pattern}')), sep=';')")
+  set(${result} "${paths}" PARENT_SCOPE)
 endfunction()
 
 if(JAXINT8_ONEDNN STREQUAL "wheel")
-  # No run path is recorded: at run time Python finds the wheel's library and loads it first.
-  find_in_wheel(onednn_header onednn-devel-cpu-gomp /oneapi/dnnl/dnnl.hpp)
-  find_in_wheel(onednn_library onednn-cpu-gomp /libdnnl.so.3)
-  find_package(OpenMP COMPONENTS CXX)
-  if(onednn_header AND onednn_library AND OpenMP_CXX_FOUND)
-    set(onednn_source "wheel")
-  else()
-    message(WARNING "jaxint8: oneDNN needs the onednn-devel-cpu-gomp wheel and OpenMP")
+  find_in_wheel(onednn_header onednn-devel-cpu-gomp oneapi/dnnl/dnnl.hpp)
+  find_in_wheel(onednn_library onednn-cpu-gomp libdnnl.so.3)
+  find_in_wheel(onednn_licences onednn-cpu-gomp share/doc/onednn/[LT]*)
+  set(onednn_bundled "${onednn_library}")
+  set(onednn_run_path "$ORIGIN")
+  if(NOT onednn_header OR NOT onednn_library)
+    message(WARNING "jaxint8: oneDNN needs the onednn-devel-cpu-gomp wheel, on x86-64 Linux")
   endif()
 elseif(NOT JAXINT8_ONEDNN STREQUAL "none")
   find_file(onednn_header oneapi/dnnl/dnnl.hpp PATHS "${JAXINT8_ONEDNN}/include"
@@ -28,17 +26,16 @@ elseif(NOT JAXINT8_ONEDNN STREQUAL "none")
     message(FATAL_ERROR "JAXINT8_ONEDNN is '${JAXINT8_ONEDNN}'. It must be 'wheel', 'none', or an "
                         "absolute path with include/oneapi/dnnl/dnnl.hpp and lib/libdnnl under it.")
   endif()
-  find_package(OpenMP REQUIRED COMPONENTS CXX)
-  set(onednn_source "${onednn_library}")
   cmake_path(GET onednn_library PARENT_PATH onednn_run_path)
 endif()
 
-message(STATUS "jaxint8: oneDNN is ${onednn_source}")
-if(onednn_source STREQUAL "none")
-  target_sources(core PRIVATE gemm/onednn_absent.cc)
-else()
+if(onednn_header AND onednn_library)
+  message(STATUS "jaxint8: oneDNN is ${onednn_library}")
   string(REGEX REPLACE "/oneapi/dnnl/dnnl.hpp$" "" onednn_include "${onednn_header}")
   target_sources(core PRIVATE gemm/onednn.cc gemm/onednn_primitive.cc)
   target_include_directories(core SYSTEM PRIVATE "${onednn_include}")
-  target_link_libraries(core PRIVATE "${onednn_library}" OpenMP::OpenMP_CXX)
+  target_link_libraries(core PRIVATE "${onednn_library}" ${CMAKE_DL_LIBS})
+else()
+  message(STATUS "jaxint8: no oneDNN")
+  target_sources(core PRIVATE gemm/onednn_absent.cc)
 endif()

@@ -5,12 +5,12 @@ inputs. The first sweep is the idea of GPTQ (Frantar et al., 2022), and later on
 descent on the same error. The grid and its headroom stay the same.
 """
 
-import os
 from collections.abc import Sequence
 
 import numpy as np
 
 from jaxint8._runtime import extension
+from jaxint8._runtime.threads import own_threads
 
 _LEAST_SHRINKAGE = 0.02
 # An input that was quiet may not be later, so it takes on little of the loud ones' errors.
@@ -51,5 +51,5 @@ def round_with_feedback(steps: np.ndarray, blocks: Sequence[Sweeps]) -> np.ndarr
     steps, rounded, first = np.ascontiguousarray(steps, np.float32), np.empty(steps.shape, "i1"), 0
     for sweeps in blocks:
         rows = slice(first, first := first + len(sweeps[0]))
-        native.round_with_feedback(steps[rows], sweeps, rounded[rows], os.cpu_count() or 1)
+        native.round_with_feedback(steps[rows], sweeps, rounded[rows], own_threads())
     return rounded

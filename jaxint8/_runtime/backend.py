@@ -3,6 +3,7 @@
 import functools
 import os
 import platform
+import sys
 from types import ModuleType
 
 from jaxint8._runtime import extension
@@ -15,7 +16,10 @@ BACKEND_CODES = {"auto": 0, "onednn": 1, "native": 2}
 def tuned_extension() -> ModuleType | None:
     """The extension, if it has kernels for this CPU."""
     native = extension.load()
-    return None if isinstance(native, str) or not native.native_isa() else native
+    if isinstance(native, str) or not native.native_isa():
+        return None
+    extension.limit_threads(native)
+    return native
 
 
 def available_backends() -> tuple[str, ...]:
@@ -31,7 +35,14 @@ def shortfall() -> str | None:
     if isinstance(native, str):
         return f"jaxint8 has no tuned path, because {native}"
     if not native.native_isa():
-        return f"jaxint8 has no tuned path for this {platform.machine()} CPU: it needs x86 AVX2"
+        if os.environ.get("JAXINT8_ISA", "").lower() == "none":
+            return "jaxint8 has no tuned path, because JAXINT8_ISA is none"
+        return (
+            f"jaxint8 has no tuned path for this {platform.machine()} CPU: it needs x86 AVX2, or "
+            "Arm's dot-product instructions"
+        )
+    if native.native_isa() == "neon" or sys.platform != "linux":  # These never have oneDNN.
+        return None
     if not native.onednn_version():
         return "jaxint8 was built without oneDNN"
     if not native.onednn_kernel():
@@ -52,9 +63,14 @@ def active_backend() -> str:
     """`JAXINT8_BACKEND`, checked. It is read when a function is traced."""
     name = os.environ.get("JAXINT8_BACKEND") or "auto"
     if name == "auto":
+        tuned_extension()  # Passes a new limit on threads to the handlers.
         return _automatic_backend()
     if name != "xla" and name not in available_backends():
-        problem = f"is not available ({shortfall()})" if name in BACKEND_CODES else "is unknown"
+        problem = (
+            f"is not available ({shortfall() or 'it needs x86-64 Linux'})"
+            if name in BACKEND_CODES
+            else "is unknown"
+        )
         usable = ", ".join(("auto", *available_backends()))
         raise ValueError(f"JAXINT8_BACKEND={name!r} {problem}. Use one of: {usable}.")
     return name

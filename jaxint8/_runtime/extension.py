@@ -1,9 +1,7 @@
 """Loads the native extension and registers its handlers with XLA."""
 
 import contextlib
-import ctypes
 import functools
-import importlib.metadata
 import importlib.util
 import os
 import re
@@ -15,6 +13,8 @@ from types import ModuleType
 
 import jax
 import jaxlib
+
+from jaxint8._runtime import threads
 
 _MODULE = "jaxint8._runtime._native"
 # Persistent caches and exported programs name the target, so a changed contract needs a new name.
@@ -36,16 +36,6 @@ def _find() -> ModuleSpec | None:
     return importlib.util.find_spec(_MODULE) or PathFinder.find_spec(_MODULE, installed)
 
 
-def _preload_onednn(folder: Path) -> None:
-    # The wheel's library lies wherever the installer puts data files, which no run path can know.
-    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-        for file in importlib.metadata.files("onednn-cpu-gomp") or ():
-            if file.name == "libdnnl.so.3":
-                # `pip install --target` moves data files into the target folder.
-                places = (Path(str(file.locate())), folder.parents[1] / "lib" / file.name)
-                ctypes.CDLL(str(next((p for p in places if p.exists()), file.name)))
-
-
 @contextlib.contextmanager
 def _keeping_affinity() -> Iterator[None]:
     """libgomp binds the thread that loads it, if `OMP_PROC_BIND` or one of its kin is set."""
@@ -63,20 +53,14 @@ def _import() -> ModuleType | str:
     spec = _find()
     if not (spec and spec.origin and spec.loader):
         return "its extension is not built for this Python. Run `pip install .` in the checkout"
-    folder = Path(spec.origin).parent
-    marker = folder / "built_with_onednn"  # xla_ffi/CMakeLists.txt writes it.
-    onednn = marker.read_text() if marker.exists() else "wheel"
     try:
-        if onednn == "wheel":
-            _preload_onednn(folder)
         native = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(native)
     except (ImportError, OSError) as error:
-        remedy = {
-            "wheel": "Reinstall jaxint8 and onednn-cpu-gomp, and check that the system has libgomp",
-            "none": "Reinstall jaxint8",
-        }.get(onednn, f"It was built with {onednn}: put that folder on LD_LIBRARY_PATH")
-        return f"its extension did not load ({error}). {remedy}"
+        return (
+            f"its extension did not load ({error}). Reinstall jaxint8, and check that the system "
+            "has libgomp. If you built it with a oneDNN of your own, put that on LD_LIBRARY_PATH"
+        )
     return sys.modules.setdefault(_MODULE, native)
 
 
@@ -111,6 +95,12 @@ def register_early() -> None:
         native.FFI_VERSION <= _jaxlib_ffi_version() <= _NEWEST_TRIED_FFI
     ):
         _register(native)
+        with contextlib.suppress(ValueError):  # It is raised again on first use.
+            limit_threads(native)
+
+
+def limit_threads(native: ModuleType) -> None:
+    native.limit_threads(known.threads if (known := threads.limit()) else 0)
 
 
 @functools.cache

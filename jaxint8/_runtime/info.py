@@ -11,7 +11,9 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from jaxint8._runtime import backend, extension
+from jaxint8._runtime import backend, extension, threads
+
+_POOL = "XLA's pool"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +30,7 @@ class Info:
     onednn_kernel: str | None
     threads: int
     note: str | None
+    thread_limit: str = _POOL
 
     def __str__(self) -> str:
         onednn = f"{self.onednn_version} ({self.onednn_kernel or 'unused'})"
@@ -36,7 +39,7 @@ class Info:
             "CPU": f"{self.cpu} ({self.isa or 'no tuned path'})",
             "backend": f"{self.backend} (available: {', '.join(self.available_backends)})",
             "oneDNN": onednn if self.onednn_version else "none",
-            "threads": str(self.threads),
+            "threads": f"{self.threads} (limited by {self.thread_limit})",
             "note": self.note,
         }
         return "\n".join(f"{name:<9}{text}" for name, text in lines.items() if text)
@@ -67,6 +70,11 @@ def _pool_threads() -> int:
         return int(jax.jit(lambda: call(backend=np.int32(0))).lower().compile()())
 
 
+def _threads(pool: int) -> threads.Limit:
+    known = threads.limit()
+    return known if known and known.threads <= pool else threads.Limit(pool, _POOL)
+
+
 def kernel_name(rows: int, depth: int, columns: int, cold: bool = False) -> str:
     """The kernel that multiplies `[rows, depth]` by `[depth, columns]` on this CPU.
 
@@ -76,13 +84,14 @@ def kernel_name(rows: int, depth: int, columns: int, cold: bool = False) -> str:
     native = None if name == "xla" else backend.tuned_extension()
     if native is None:
         return "xla"
-    if native.uses_onednn(backend.BACKEND_CODES[name], rows, depth, columns, _pool_threads(), cold):
+    count = _threads(_pool_threads()).threads
+    if native.uses_onednn(backend.BACKEND_CODES[name], rows, depth, columns, count, cold):
         return f"onednn {native.onednn_kernel()}"
     return f"native {native.native_isa()}"
 
 
 def info() -> Info:
-    """The CPU, the backend, oneDNN's version and the thread count.
+    """The CPU, the backend, oneDNN's version, the thread count and what limits it.
 
     Under `auto`, `backend` is the one that large products get. `report` names each layer's kernel.
     """
@@ -92,6 +101,8 @@ def info() -> Info:
         note = backend.shortfall()
     except RuntimeError as unsupported_jaxlib:  # Reached only with JAXINT8_BACKEND=xla.
         native, available, note = None, ("xla",), str(unsupported_jaxlib)
+    cores = os.cpu_count() or 1
+    limit = _threads(_pool_threads()) if native else threads.Limit(cores, _POOL)
     return Info(
         version=_version(),
         jax_version=jax.__version__,
@@ -101,6 +112,7 @@ def info() -> Info:
         available_backends=available,
         onednn_version=(native and native.onednn_version()) or None,
         onednn_kernel=(native and native.onednn_kernel()) or None,
-        threads=_pool_threads() if native else os.cpu_count() or 1,
+        threads=limit.threads,
+        thread_limit=limit.cause,
         note=note,
     )

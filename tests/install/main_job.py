@@ -1,9 +1,17 @@
 """What a user does after installing: quantize an LSTM model, jit it, save it and load it.
 
-Usage: python main_job.py BACKEND WARNINGS, the backend and the number of warnings to expect.
+Usage: python main_job.py BACKEND WARNINGS [MODULE...], the backend and the number of warnings to
+expect, and the modules to import first.
 """
 
+# ruff: noqa: E402
+import importlib
 import sys
+
+for name in sys.argv[3:]:
+    importlib.import_module(name)
+
+import os
 import tempfile
 import warnings
 from pathlib import Path
@@ -72,6 +80,21 @@ def run_nnx(x, path):
     np.testing.assert_array_equal(apply(jaxint8.load(path, model), x), y)
 
 
+def run_large():
+    """Large enough for oneDNN, which must start no threads of its own."""
+    kernel, x = np.ones((1024, 1024), np.float32), np.ones((512, 1024), np.float32)
+    weights = jaxint8.ops.quantize_weights(kernel)
+    os.environ["JAXINT8_BACKEND"] = jaxint8.info().available_backends[0]
+    dense = jax.jit(lambda *args: jaxint8.ops.dense(*args)).lower(x, weights).compile()
+    del os.environ["JAXINT8_BACKEND"]
+    threads = set(os.listdir("/proc/self/task"))
+    np.testing.assert_allclose(dense(x, weights), 1024, rtol=0.02)
+    assert set(os.listdir("/proc/self/task")) <= threads
+    if "torch" in sys.modules:
+        torch = sys.modules["torch"]
+        assert (torch.ones(512, 512) @ torch.ones(512, 512) == 512).all()
+
+
 def main(backend, warning_count):
     jax.config.update("jax_num_cpu_devices", 2)
     x = np.random.default_rng(0).standard_normal((4, 6, 32), np.float32)
@@ -79,6 +102,7 @@ def main(backend, warning_count):
         warnings.simplefilter("always", jaxint8.QuantizationWarning)
         run_linen(x, Path(folder, "linen.safetensors"))
         run_nnx(x, Path(folder, "nnx.safetensors"))
+        run_large()
     for warning in caught:
         print(f"{warning.category.__name__}: {warning.message}")
     info = jaxint8.info()
@@ -86,9 +110,9 @@ def main(backend, warning_count):
     assert sum(w.category is jaxint8.QuantizationWarning for w in caught) == int(warning_count)
     print(
         f"ok: Python {sys.version.split()[0]}, jax {jax.__version__}, flax {flax.__version__}, "
-        f"backend {info.backend}, oneDNN {info.onednn_version}"
+        f"backend {info.backend}, isa {info.isa}, oneDNN {info.onednn_version}"
     )
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main(*sys.argv[1:3])

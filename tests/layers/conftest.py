@@ -12,6 +12,7 @@ from flax import nnx
 from jax.extend.core import jaxprs_in_params
 
 import jaxint8
+from jaxint8._graph.bodies import opened
 
 RNN_OPTIONS = ("time_major", "return_carry", "reverse", "keep_order", "unroll")
 CELLS = {"LSTM": "OptimizedLSTMCell", "GRU": "GRUCell"}
@@ -49,7 +50,7 @@ class Layer:
                     for body in jaxprs_in_params(equation.params):
                         yield from find(body)
 
-        return list(find(jax.make_jaxpr(lambda: self(*args, **options))().jaxpr))
+        return list(find(opened(jax.make_jaxpr(lambda: self(*args, **options))())))
 
     def quantize(self, *args, **options):
         options |= {"data": [args], "tolerance": None}

@@ -13,6 +13,7 @@ from flax import nnx
 from jax.extend.core import jaxprs_in_params
 
 import jaxint8
+from jaxint8._graph.bodies import opened
 
 
 def int8_calls(jaxpr, where=""):
@@ -49,7 +50,9 @@ class Model:
 
     def calls(self, *args, method=None, **options):
         """The operations on INT8 weights that a call makes, such as "dense in a loop"."""
-        return list(int8_calls(self._jitted(method, options).trace(self.state, *args).jaxpr.jaxpr))
+        return list(
+            int8_calls(opened(self._jitted(method, options).trace(self.state, *args).jaxpr))
+        )
 
     def quantize(self, *args, **options):
         options = {"data": [args], "tolerance": None, "remedies": False} | options

@@ -90,6 +90,8 @@ class Layer {
     return out;
   }
 
+  float Weight(int64_t k, int64_t n) const { return values_[k * columns_ + n] * scales_[n]; }
+
   Product product;
 
  private:

@@ -12,16 +12,16 @@ build() { # NAME SANITIZERS
 echo "== AddressSanitizer and UndefinedBehaviorSanitizer"
 build address address,undefined,float-cast-overflow
 build/address/test_base
-for isa in ALL AVX512_CORE AVX2_VNNI AVX2; do
-  echo "ONEDNN_MAX_CPU_ISA=$isa"
-  ONEDNN_MAX_CPU_ISA=$isa build/address/test_operators
-  ONEDNN_MAX_CPU_ISA=$isa build/address/test_fused
-  ONEDNN_MAX_CPU_ISA=$isa build/address/test_network
+for name in operators fused network weights; do
+  build/address/test_$name &
+  JAXINT8_ISA=avx2 ONEDNN_MAX_CPU_ISA=AVX2 build/address/test_$name
+  wait $!
 done
+# These change only oneDNN's kernel and the panels' width.
+ONEDNN_MAX_CPU_ISA=AVX512_CORE build/address/test_operators &
+ONEDNN_MAX_CPU_ISA=AVX2_VNNI build/address/test_operators
+wait $!
 
 echo "== ThreadSanitizer"
 build thread thread
-build/thread/test_base
-build/thread/test_operators
-build/thread/test_fused
-build/thread/test_network
+for name in base operators fused network weights; do build/thread/test_$name; done

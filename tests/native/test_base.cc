@@ -105,6 +105,7 @@ void TwoLeadersMayRunEachOthersHelpers() {
 void AHelperThatLeftIsAskedBack() {
   StalledPool pool;
   Team team(pool, 2);
+  RunLoops(team, 3);
   std::thread(pool.queue[0]).join();
   RunLoops(team, 3);
   CHECK(pool.queue.size() == 2);
@@ -121,15 +122,27 @@ struct CountingPool final : Pool {
 // Under load a helper may miss many chances, so this asks for one in a long run.
 void AHelperStaysForTheNextTeam() {
   CountingPool pool;
-  int teams = 0;
-  for (; teams < 100000 && pool.scheduled == teams; ++teams) {
+  bool stayed = false;
+  for (int teams = 0; teams < 100000 && !stayed; ++teams) {
+    const int before = pool.scheduled;
     {
       Team team(pool, 2);
       RunLoops(team, 4);
     }
+    stayed = pool.scheduled == before;
     std::this_thread::yield();
   }
-  CHECK(pool.scheduled < teams);
+  CHECK(stayed);
+}
+
+void NoMoreThreadsThanTasks() {
+  StalledPool pool;
+  Team team(pool, 64);
+  for (const size_t tasks : {1, 3, 2, 5}) {
+    const size_t before = pool.queue.size();
+    team.Run(tasks, [](int64_t, int) {});
+    CHECK(pool.queue.size() == std::max(before, tasks - 1));
+  }
 }
 
 void HelpersMayStartAfterTheEnd() {
@@ -146,6 +159,7 @@ void HelpersMayJoinHalfway() {
   std::vector<std::future<void>> helpers;
   pool.capacity = 1000;
   Team team(pool, 4);
+  RunLoops(team, 3);
   for (const auto& help : std::vector(pool.queue)) {
     RunLoops(team, 30);
     helpers.push_back(std::async(std::launch::async, help));
@@ -158,6 +172,7 @@ void RefusedSchedulingDismissesHelpers() {
   pool.capacity = 1;
   try {
     Team team(pool, 3);
+    RunLoops(team, 3);
     CHECK(false);
   } catch (const std::bad_alloc&) {
   }
@@ -240,6 +255,7 @@ int main() {
   TwoLeadersMayRunEachOthersHelpers();
   AHelperThatLeftIsAskedBack();
   AHelperStaysForTheNextTeam();
+  NoMoreThreadsThanTasks();
   HelpersMayStartAfterTheEnd();
   HelpersMayJoinHalfway();
   RefusedSchedulingDismissesHelpers();

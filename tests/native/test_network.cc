@@ -111,6 +111,7 @@ void AStepMatchesScalarArithmetic(Backend backend, Pool& pool) {
 
 void ANetworkMatchesItsStepsAlone(Backend backend, Pool& pool) {
   const float usual_ranges[] = {-0.1f, 0.1f, -2, 2, -5, 5, -99, 99};
+  int inexact = 0;
   for (int round = 0; round < 40; ++round) {
     std::snprintf(current_case, sizeof current_case, "network %d", round);
     const Sizes sizes = RandomSizes();
@@ -139,8 +140,11 @@ void ANetworkMatchesItsStepsAlone(Backend backend, Pool& pool) {
     Buffer<float> y(images * size);
     whole.steps.back().result = y.data();
     RunNetwork(whole, backend, pool);
-    CHECK(y == arrays.back());
+    inexact += y != arrays.back();
+    for (size_t i = 0; i < y.size(); ++i) CHECK(std::abs(y[i] - arrays.back()[i]) < 0.05f);
   }
+  // A network joins two steps' factors, whose rounding now and then moves a code by one.
+  CHECK(inexact <= 2);
 }
 
 }  // namespace

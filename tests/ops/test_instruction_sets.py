@@ -1,6 +1,7 @@
-"""Other CPUs, by way of `ONEDNN_MAX_CPU_ISA`, which limits oneDNN's kernels and our own."""
+"""Other CPUs, by way of `JAXINT8_ISA` for our kernels, and `ONEDNN_MAX_CPU_ISA` for both."""
 
 import pickle
+import platform
 from pathlib import Path
 
 import numpy as np
@@ -18,13 +19,16 @@ LOWER_ISAS = {
 }
 
 
+needs_onednn = pytest.mark.skipif(not jaxint8.info().onednn_kernel, reason="needs oneDNN")
+
+
 @pytest.fixture(autouse=True)
-def needs_onednn(monkeypatch):
-    monkeypatch.delenv("JAXINT8_BACKEND", raising=False)
-    if "onednn" not in jaxint8.info().available_backends:
-        pytest.skip("needs oneDNN")
+def no_settings(monkeypatch):
+    for name in ("JAXINT8_BACKEND", "JAXINT8_ISA"):
+        monkeypatch.delenv(name, raising=False)
 
 
+@needs_onednn
 @pytest.mark.parametrize("isa", LOWER_ISAS)
 def test_operations(run_pytest, run_python, isa):
     flag, kernel = LOWER_ISAS[isa]
@@ -44,6 +48,7 @@ def test_operations(run_pytest, run_python, isa):
     ]
     if isa == "AVX2":  # The three share their float kernels.
         tests += [
+            "../fusion/test_caches.py::test_unused_slots_may_hold_anything",
             "../fusion/test_networks.py::test_random_networks",
             "test_dense.py::test_activation_accuracy",
             "test_heads.py::test_log_prob_with_masked_and_huge_logits",
@@ -53,6 +58,35 @@ def test_operations(run_pytest, run_python, isa):
     assert "passed" in output and "skipped" not in output
 
 
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 instruction sets")
+@pytest.mark.parametrize("cap", ["avx512", "avx2", "none", "sse"])
+def test_our_own_cap_leaves_onednn_alone(run_python, cap):
+    code = """
+        import numpy as np, jaxint8
+        from jaxint8 import ops
+        try:
+            info = jaxint8.info()
+        except ValueError as error:
+            raise SystemExit(print(error))
+        rng = np.random.default_rng(0)
+        a, b = rng.integers(0, 256, (9, 200), np.uint8), rng.integers(-128, 128, (200, 90), np.int8)
+        assert (ops.matmul(a, ops.pack(b, np.ones(90))) == a.astype(int) @ b).all()
+        print(info.isa, info.onednn_kernel)
+    """
+    info = jaxint8.info()
+    backend = "native" if cap.startswith("avx") else "auto"
+    assert (
+        run_python(code, JAXINT8_ISA=cap, JAXINT8_BACKEND=backend).strip()
+        == {
+            "avx512": f"{info.isa} {info.onednn_kernel}",
+            "avx2": f"avx2 {info.onednn_kernel}",
+            "none": "None None",
+            "sse": "JAXINT8_ISA='sse' is unknown here. Use one of: avx512_vnni, avx2, none.",
+        }[cap]
+    )
+
+
+@needs_onednn
 @pytest.mark.parametrize("isa", ["ALL", *LOWER_ISAS])
 def test_onednn_runs_real_kernels_on_one_set_of_packed_weights(run_python, isa):
     code = """
@@ -74,6 +108,7 @@ def test_onednn_runs_real_kernels_on_one_set_of_packed_weights(run_python, isa):
             assert "ref" not in implementation and "avx" in implementation
 
 
+@needs_onednn
 def test_without_avx2_there_is_one_warning_and_an_exact_result(run_python):
     code = """
         import warnings, numpy as np, jaxint8
@@ -91,6 +126,7 @@ def test_without_avx2_there_is_one_warning_and_an_exact_result(run_python):
     assert warning.startswith("QuantizationWarning") and "needs x86 AVX2" in warning
 
 
+@needs_onednn
 def test_weights_packed_for_another_cpu(run_python, rng, tmp_path):
     values, path = rng.integers(-128, 128, (70, 70), np.int8), tmp_path / "weights"
     path.write_bytes(pickle.dumps((values, ops.pack(values, np.ones(70)))))

@@ -7,7 +7,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import jaxint8
 from jaxint8 import ops
+from jaxint8._runtime import threads
 
 # Each call is large enough to be shared among threads.
 OVERLAPPING_CALLS = """
@@ -40,6 +42,7 @@ OVERLAPPING_CALLS = """
 
 
 @pytest.mark.skipif(not shutil.which("taskset"), reason="needs taskset")
+@pytest.mark.skipif(bool(threads.limit()), reason="the threads are limited here")
 def test_overlapping_calls_give_the_same_bits_on_any_threads_and_engine(native, run_python):
     one_core = ["taskset", "-c", str(min(os.sched_getaffinity(0)))]
     engine = "onednn" if native.onednn_kernel() else "native"
@@ -48,11 +51,52 @@ def test_overlapping_calls_give_the_same_bits_on_any_threads_and_engine(native, 
         run_python(OVERLAPPING_CALLS, prefix=one_core, PJRT_NPROC="3", JAXINT8_BACKEND="native"),
         run_python(OVERLAPPING_CALLS, PJRT_NPROC="7", JAXINT8_BACKEND=engine),
     ]
-    helped, used_onednn, threads, digests = zip(*(run.split() for run in runs), strict=True)
+    helped, used_onednn, counts, digests = zip(*(run.split() for run in runs), strict=True)
     assert helped == ("False", "True", "True")
     assert used_onednn[1:] == ("False", str(engine == "onednn"))
-    assert len(set(threads)) == 3
+    assert len(set(counts)) == 3
     assert len(set(digests)) == 1
+
+
+def test_the_setting_limits_the_threads(native, monkeypatch):
+    weights, x = ops.quantize_weights(np.eye(1024)), np.ones((512, 1024), np.float32)
+    with monkeypatch.context() as patch:
+        patch.setenv("JAXINT8_THREADS", "1")
+        info, before = jaxint8.info(), native.helped_loops()
+        for _ in range(5):
+            ops.dense(x, weights).block_until_ready()
+        assert native.helped_loops() == before
+        assert info.threads == 1 and f"limited by {info.thread_limit}" in str(info)
+        for bad in ("0", "two", "-1", "1.5"):
+            patch.setenv("JAXINT8_THREADS", bad)
+            with pytest.raises(ValueError, match=r"JAXINT8_THREADS.* must be a whole number"):
+                ops.dense(x, weights)
+    assert jaxint8.info().thread_limit != "JAXINT8_THREADS"
+
+
+@pytest.mark.parametrize(
+    ("groups", "files", "expected"),
+    [
+        ("0::/", {"cpu.max": "max 100000"}, None),
+        ("0::/", {"cpu.max": "150000 100000"}, 2),
+        ("0::/pod/app", {"pod/cpu.max": "300000 100000", "pod/app/cpu.max": "800000 100000"}, 3),
+        ("0::/unseen", {"cpu.max": "20000 100000"}, 1),
+        (
+            "2:cpuset:/\n1:cpu:/",
+            {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "10"},
+            None,
+        ),
+        ("1:cpu,cpuacct:/a", {"cpu/a/cpu.cfs_quota_us": "40", "cpu/a/cpu.cfs_period_us": "10"}, 4),
+        (None, {}, None),
+    ],
+)
+def test_a_quota_is_read(tmp_path, groups, files, expected):
+    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in (files | ({"proc/self/cgroup": groups} if groups else {})).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    limit = threads.quota_limit(tmp_path)
+    assert (limit and limit.threads) == expected
 
 
 def test_an_idle_process_uses_no_cpu(native):

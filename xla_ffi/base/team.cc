@@ -1,5 +1,6 @@
 #include "base/team.h"
 
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <exception>
@@ -24,6 +25,7 @@ constexpr int kMostBlocked = 4;
 
 thread_local int teams_led_here = 0;
 std::atomic<int64_t> helped_loops{0};
+std::atomic<int> thread_limit{0};
 
 // Spins briefly, then yields: the thread that we wait for may need this core.
 class Backoff {
@@ -33,6 +35,8 @@ class Backoff {
     if (++spins_ == kSpinsBeforeYield) yielding_since_ = Clock::now();
 #if defined(__x86_64__)
     __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    asm volatile("isb");  // `yield` takes no time on most cores.
 #endif
   }
 
@@ -136,10 +140,12 @@ Lobby<Post>& TheLobby() {
 
 class Team::Board {
  public:
-  explicit Board(int size) : ranges_(size), gone_(size) {}
+  explicit Board(int size) : ranges_(size), gone_(size) {
+    for (auto& gone : gone_) gone.store(true, std::memory_order_relaxed);
+  }
 
   void Lead(int64_t tasks, const Loop& loop) {
-    const int64_t size = ranges_.size();
+    const int64_t size = std::min<int64_t>(ranges_.size(), tasks);
     loop_ = loop;
     unfinished_.store(tasks, std::memory_order_relaxed);
     for (int64_t member = size - 1; member >= 0; --member) {
@@ -171,7 +177,7 @@ class Team::Board {
     return dismissed_at_ + kLinger;
   }
 
-  // Set by a member that gives up waiting, and cleared by the leader.
+  // Cleared by the leader, and set again by a member that gives up waiting.
   std::atomic<bool>& Gone(int member) { return gone_[member]; }
 
   void Dismiss() {
@@ -206,16 +212,21 @@ class Team::Board {
   std::atomic<int64_t> unfinished_{0};
 };
 
+void LimitThreads(int most) { thread_limit = most; }
+
+int WithinLimit(int threads) {
+  const int most = thread_limit.load(std::memory_order_relaxed);
+  return most > 0 ? std::min(most, threads) : threads;
+}
+
 int64_t HelpedLoops() { return helped_loops; }
 
-Team::Team(Pool& pool, int size) : Team() {
+Team::Team(Pool& pool, int size) {
   if (size <= 1) return;
-  // Delegating above makes the destructor run, and dismiss the helpers, if Schedule throws.
   board_ = std::make_shared<Board>(size);
   ++teams_led_here;
   pool_ = &pool;
   size_ = size;
-  for (int member = 1; member < size; ++member) Summon(member);
 }
 
 Team::~Team() {
@@ -240,7 +251,7 @@ void Team::Summon(int member) {
 
 void Team::Share(int64_t tasks, const Loop& loop) {
   Require(tasks <= TaskRange::kMostTasks, "the call needs ", tasks, " tiles. Split the batch.");
-  for (int member = 1; member < size_ && blocked_ < kMostBlocked; ++member) {
+  for (int member = 1; member < size_ && member < tasks && blocked_ < kMostBlocked; ++member) {
     if (board_->Gone(member)) Summon(member);
   }
   board_->Lead(tasks, loop);

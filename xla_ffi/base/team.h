@@ -26,6 +26,10 @@ class Pool {
 
 enum class Order { kForwards, kBackwards };
 
+// For the whole process. 0 lifts the limit.
+void LimitThreads(int most);
+int WithinLimit(int threads);
+
 // How often a helper has done part of a loop, so that tests can tell that threads took part.
 int64_t HelpedLoops();
 
@@ -33,7 +37,8 @@ class Team {
  public:
   // The calling thread alone.
   Team() = default;
-  // The calling thread and `size - 1` helpers, which spin briefly between loops.
+  // The calling thread and up to `size - 1` helpers, which spin briefly between loops. None is
+  // summoned until a loop has a task for it.
   Team(Pool& pool, int size);
   ~Team();
   Team(const Team&) = delete;

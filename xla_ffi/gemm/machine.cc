@@ -7,6 +7,7 @@
 
 #include "base/require.h"
 #include "base/scratch.h"
+#include "gemm/isa.h"
 
 namespace jaxint8 {
 namespace {
@@ -21,21 +22,15 @@ int64_t L2Bytes() {
 Machine Detect() {
   Machine machine;
   machine.l2_bytes = L2Bytes();
-#if defined(JAXINT8_X86)
-  const onednn::IsaLimit limit = onednn::AllowedIsa();
-  if (limit == onednn::IsaLimit::kBelowAvx2 || !__builtin_cpu_supports("avx2") ||
-      !__builtin_cpu_supports("fma")) {
-    return machine;
-  }
-  const bool avx512 = limit == onednn::IsaLimit::kNone && __builtin_cpu_supports("avx512vnni") &&
-                      __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-                      __builtin_cpu_supports("avx512vl");
-  machine.kernels = avx512 ? &kAvx512Kernels : &kAvx2Kernels;
+  const std::vector<const Kernels*> allowed = AllowedKernels();
+  if (allowed.empty()) return machine;
+  machine.kernels = allowed.front();
   machine.panel_width = machine.kernels->panel_width;
   if (const auto& route = onednn::FindRoute()) {
     machine.onednn = &*route;
     machine.panel_width = route->panel_width;
   }
+#if defined(JAXINT8_X86)
   // The AVX2 tile reads panels of any width.
   if (machine.panel_width != machine.kernels->panel_width) machine.kernels = &kAvx2Kernels;
   // Only AMD's rate has been measured.
@@ -63,6 +58,7 @@ double MeasurePeak() {
   const Scratch<int32_t> sums(kRows * kColumns);
   std::fill_n(codes.data(), kRows * kDepth, 3);
   std::fill_n(weights.data(), kDepth * kColumns, 5);
+  const int32_t column_sums[kColumns] = {};
   const Int8Tile tile{codes.data(),
                       weights.data(),
                       machine.panel_width,
@@ -71,7 +67,8 @@ double MeasurePeak() {
                       kDepth,
                       kColumns,
                       sums.data(),
-                      {}};
+                      {},
+                      column_sums};
   double best = 0;
   for (int round = 0; round < 200; ++round) {
     const auto start = std::chrono::steady_clock::now();

@@ -56,16 +56,12 @@ Int8Tile TileOf(const uint8_t* codes, int64_t rows, const Weights& weights, int6
   const int8_t* const first = weights.panels +
                               first_column / weights.panel_width * weights.panel_bytes +
                               first_column % weights.panel_width * 4;
-  return {codes,
-          first,
-          weights.panel_width,
-          weights.panel_bytes,
-          rows,
-          RoundUp(weights.depth, 8),
-          columns,
-          sums,
-          destination,
-          weights.cold || !StaysInL2({rows, weights.depth, weights.columns})};
+  const int64_t depth = RoundUp(weights.depth, 8);
+  Int8Tile tile{codes,   first, weights.panel_width, weights.panel_bytes, rows, depth,
+                columns, sums,  destination};
+  tile.column_sums = weights.sums + first_column;
+  tile.cold = weights.cold || !StaysInL2({rows, depth, weights.columns});
+  return tile;
 }
 
 void MultiplyTile(Engine engine, const uint8_t* codes, int64_t rows, const Weights& weights,

@@ -71,13 +71,7 @@ std::optional<Route> TryRoute(int64_t width) try {
     route.saturates = !has_vnni || !IsExact(width, {17, 64, 64}, full_range, name);
     route.rounds = !IsExact(width, {17, 2112, 16}, large_sums, name);
   }
-  // Without VNNI, a vector of products takes three instructions.
-  const double vector_bytes = name.find("avx512") == std::string::npos ? 32 : 64;
-  route.tile = {vector_bytes / (route.saturates ? 3 : 1), 6};
-  if (name.find("amx") != std::string::npos) {  // Untested.
-    route.tile.density = 1024;
-    route.fewest_rows = 4;
-  }
+  SetTraits(route);
   return route;
 } catch (const dnnl::error&) {
   return std::nullopt;  // No such primitive on this CPU.
@@ -86,6 +80,15 @@ std::optional<Route> TryRoute(int64_t width) try {
 }
 
 }  // namespace
+
+void SetTraits(Route& route) {
+  const auto has = [&](const char* part) {
+    return route.implementation.find(part) != std::string::npos;
+  };
+  // Without VNNI, a vector of products takes three instructions.
+  route.tile = {(has("avx512") ? 64.0 : 32.0) / (route.saturates ? 3 : 1), 6};
+  if (has("amx")) route.tile = {1024, 16}, route.fewest_rows = 4;  // Untested on such a CPU.
+}
 
 std::string Version() {
   const dnnl_version_t& version = *dnnl_version();

@@ -22,6 +22,9 @@ struct Route {
   int64_t fewest_rows;  // Below this, its density gains nothing.
 };
 
+// From its implementation and whether it saturates.
+void SetTraits(Route& route);
+
 // Empty in a build without oneDNN.
 std::string Version();
 

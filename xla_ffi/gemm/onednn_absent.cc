@@ -4,6 +4,8 @@
 
 namespace jaxint8::onednn {
 
+void SetTraits(Route&) {}
+
 std::string Version() { return ""; }
 
 IsaLimit AllowedIsa() { return IsaLimit::kNone; }

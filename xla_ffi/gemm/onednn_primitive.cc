@@ -1,11 +1,13 @@
 #include "gemm/onednn_primitive.h"
 
+#include <dlfcn.h>
+
+#include <array>
+
 #include "base/require.h"
 #include "base/scratch.h"
 
-#if DNNL_CPU_RUNTIME == DNNL_RUNTIME_OMP
-#include <omp.h>
-#elif DNNL_CPU_RUNTIME != DNNL_RUNTIME_SEQ
+#if DNNL_CPU_RUNTIME != DNNL_RUNTIME_OMP && DNNL_CPU_RUNTIME != DNNL_RUNTIME_SEQ
 #error "jaxint8 needs an OpenMP or a sequential build of oneDNN"
 #endif
 
@@ -16,16 +18,45 @@ using Desc = dnnl::memory::desc;
 using Tag = dnnl::memory::format_tag;
 using Type = dnnl::memory::data_type;
 
+struct OpenMp {
+  explicit OpenMp(void* scope)
+      : count(reinterpret_cast<int (*)()>(dlsym(scope, "omp_get_max_threads"))),
+        set_count(reinterpret_cast<void (*)(int)>(dlsym(scope, "omp_set_num_threads"))) {}
+
+  int (*const count)();
+  void (*const set_count)(int);
+};
+
+// oneDNN uses the runtime that it was linked with, which need not be our compiler's, unless the
+// process had already put another in front.
+const std::array<OpenMp, 2>& Runtimes() {
+  static const std::array<OpenMp, 2> runtimes = [] {
+    Dl_info library{};
+    dladdr(reinterpret_cast<void*>(dnnl_version), &library);
+    return std::array{OpenMp(dlopen(library.dli_fname, RTLD_LAZY | RTLD_NOLOAD)),
+                      OpenMp(RTLD_DEFAULT)};
+  }();
+  return runtimes;
+}
+
 // Keeps oneDNN on this thread. The count is restored, as the thread may be the user's own.
 class OneThread {
-#if DNNL_CPU_RUNTIME == DNNL_RUNTIME_OMP
  public:
-  OneThread() { omp_set_num_threads(1); }
-  ~OneThread() { omp_set_num_threads(before_); }
+  OneThread() {
+    for (int i = 0; i < 2; ++i) {
+      before_[i] = Runtimes()[i].count ? Runtimes()[i].count() : 1;
+      if (before_[i] != 1) Runtimes()[i].set_count(1);
+    }
+  }
+
+  ~OneThread() {
+    for (int i = 0; i < 2; ++i) {
+      if (before_[i] != 1) Runtimes()[i].set_count(before_[i]);
+    }
+  }
 
  private:
-  int before_ = omp_get_max_threads();
-#endif
+  int before_[2];
 };
 
 const dnnl::engine& Engine() {
@@ -37,7 +68,7 @@ const dnnl::engine& Engine() {
 }  // namespace
 
 Primitive::Primitive(const Int8Tile& tile) {
-  [[maybe_unused]] const OneThread one_thread;
+  const OneThread one_thread;
   const int64_t m = tile.rows, k = tile.depth, n = tile.columns;
   dnnl::primitive_attr attributes;
   // The only mode in which two threads may run one primitive.
@@ -74,7 +105,7 @@ BoundPrimitive::BoundPrimitive(const Primitive& primitive)
       scratchpad_bytes_(primitive.scratchpad.get_size()) {}
 
 void BoundPrimitive::Run(const Int8Tile& tile) {
-  [[maybe_unused]] const OneThread one_thread;
+  const OneThread one_thread;
   const ScratchBlock scratch(scratchpad_bytes_);
   codes_.set_data_handle(const_cast<uint8_t*>(tile.codes));
   weights_.set_data_handle(const_cast<int8_t*>(tile.weights));

@@ -48,9 +48,13 @@ Engine ChooseEngine(Backend backend, ProductShape tile) {
   return large && !machine.wins_ties ? Engine::kOneDnn : Engine::kNative;
 }
 
+const TileTraits& TraitsOf(Engine engine) {
+  return engine == Engine::kOneDnn ? ThisMachine().onednn->tile : ThisMachine().kernels->tile;
+}
+
+// Of the engine that tall tiles get.
 int64_t RowGroup(Backend backend) {
-  const bool onednn = ChooseEngine(backend, {kMostTileRows, 1024, 1024}) == Engine::kOneDnn;
-  return (onednn ? ThisMachine().onednn->tile : ThisMachine().kernels->tile).row_group;
+  return TraitsOf(ChooseEngine(backend, {kMostTileRows, 1024, 1024})).row_group;
 }
 
 }  // namespace
@@ -92,7 +96,8 @@ Tiling ChooseWindowTiling(Backend backend, ProductShape shape, int64_t taps, int
   int64_t blocks = std::max<int64_t>((shape.rows + most / 2) / most, 1);
   if (blocks * CeilDiv(shape.columns, kColumns) % threads) blocks = RoundUp(blocks, threads);
   const int64_t rows = CeilDiv(shape.rows, blocks);
-  return {blocks > 1 && rows > 6 ? RoundUp(rows, RowGroup(backend)) : rows, kColumns, engine};
+  const int64_t group = TraitsOf(engine).row_group;
+  return {blocks > 1 && rows > group ? RoundUp(rows, group) : rows, kColumns, engine};
 }
 
 Backend ForColdWeights(Backend backend) {

@@ -25,7 +25,8 @@ class Call final : public Pool {
   Call(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
        int32_t backend);
 
-  int Threads() override { return static_cast<int>(pool_.num_threads()); }
+  int PoolThreads() const { return static_cast<int>(pool_.num_threads()); }
+  int Threads() override { return WithinLimit(PoolThreads()); }
   void Schedule(std::function<void()> work) override { pool_.Schedule(std::move(work)); }
 
   // Credits the time so far to the first INT8 weights that were read.

@@ -99,7 +99,7 @@ auto BindRecurrent() {
 // Its result is its operand, in place. It only keeps XLA from merging the work on either side.
 void HandleHold(Call&) {}
 
-void HandleThreads(Call& call) { *call.IntResult(0, {}) = call.Threads(); }
+void HandleThreads(Call& call) { *call.IntResult(0, {}) = call.PoolThreads(); }
 
 }  // namespace
 

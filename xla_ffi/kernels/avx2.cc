@@ -41,10 +41,10 @@ inline float Sum(Floats x) {
   return Reduce(x, [](Floats a, Floats b) { return a + b; });
 }
 
-inline void StoreCodes(uint8_t* to, Ints codes, int64_t /*wanted*/) {
+inline void StoreCodes(uint8_t* row, int64_t k, Ints codes, int64_t /*wanted*/) {
   const __m256i spread = _mm256_shuffle_epi8(
       (__m256i)codes, _mm256_setr_epi64x(0x80800c0880800400, 0, 0x0c08808004008080, 0));
-  _mm_storel_epi64(reinterpret_cast<__m128i*>(to),
+  _mm_storel_epi64(reinterpret_cast<__m128i*>(row + k),
                    _mm256_castsi256_si128(spread) | _mm256_extracti128_si256(spread, 1));
 }
 

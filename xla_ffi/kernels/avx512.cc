@@ -39,10 +39,10 @@ inline float Largest(Floats x) { return _mm512_reduce_max_ps(x); }
 inline float Sum(Floats x) { return _mm512_reduce_add_ps(x); }
 
 // Writes only eight codes if no more are `wanted`: the next row may be another thread's.
-inline void StoreCodes(uint8_t* to, Ints codes, int64_t wanted) {
+inline void StoreCodes(uint8_t* row, int64_t k, Ints codes, int64_t wanted) {
   const __m128i order = _mm_setr_epi8(0, 1, 4, 5, 2, 3, 6, 7, 8, 9, 12, 13, 10, 11, 14, 15);
   const __m128i bytes = _mm_shuffle_epi8(_mm512_cvtepi32_epi8((__m512i)codes), order);
-  __m128i* const at = reinterpret_cast<__m128i*>(to);
+  __m128i* const at = reinterpret_cast<__m128i*>(row + k);
   wanted > 8 ? _mm_storeu_si128(at, bytes) : _mm_storel_epi64(at, bytes);
 }
 

@@ -62,6 +62,7 @@ struct Int8Tile {
   int64_t rows, depth, columns;
   int32_t* sums;
   Destination destination;
+  const int32_t* column_sums = nullptr;  // Of the weights.
   bool cold = false;  // Whether the weights come from memory. With few rows, that is all the time.
 };
 
@@ -252,7 +253,7 @@ struct Costs {
 
 struct Kernels {
   const char* name;
-  int64_t panel_width;  // The one that multiply_int8 is fastest on.
+  int64_t panel_width;  // The one that multiply_int8 is fastest on. Only AVX2's reads others.
   // Whether multiply_int8 adds four products in int16, and so needs weights with headroom.
   bool needs_headroom;
   TileTraits tile;
@@ -288,5 +289,6 @@ struct Kernels {
 
 extern const Kernels kAvx2Kernels;
 extern const Kernels kAvx512Kernels;
+extern const Kernels kNeonKernels;
 
 }  // namespace jaxint8

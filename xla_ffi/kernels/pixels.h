@@ -28,6 +28,8 @@ template <Activation kActivation, bool kWide, bool kMonotonic>
       [&](int i) { return (Floats)((Bits)column_sums[i] * (Bits)Splat(job.input.zero_point)); });
   const Several smoothing = of_columns(job.next.factors, 1);
   const float inverse = 1.0f / job.next.scale.scale;
+  // Fewer than eight codes of a row are put in order as they are stored.
+  const bool reorders = job.next.in_depth_order && (kWide || kLanes >= 8);
   Floats lows{}, highs{};
   Ints faults{};
 
@@ -61,9 +63,14 @@ template <Activation kActivation, bool kWide, bool kMonotonic>
       for (int i = 0; i < Several::kCount; ++i) {
         uint8_t* const to = job.next.codes + at(i, job.stride);
         const char* const own = reinterpret_cast<const char*>(&codes) + i * kLanes;
-        count == kLanes ? __builtin_memcpy(to, own, kLanes)
-        : count == 8    ? __builtin_memcpy(to, own, 8)
-                        : __builtin_memcpy(to, own, count);
+        if (job.next.in_depth_order && !reorders) {
+          __builtin_memcpy(to - column % 8 / 2, own, 2);
+          __builtin_memcpy(to - column % 8 / 2 + 4, own + 2, 2);
+          continue;
+        }
+        count == kLanes            ? __builtin_memcpy(to, own, kLanes)
+        : kLanes > 8 && count == 8 ? __builtin_memcpy(to, own, 8)
+                                   : __builtin_memcpy(to, own, count);
       }
     };
     Several y = Several::Of(
@@ -72,7 +79,7 @@ template <Activation kActivation, bool kWide, bool kMonotonic>
       least = Several::Of([&](int i) { return (Floats)Lesser((Ints)y[i], (Ints)least[i]); });
       most = Several::Of([&](int i) { return (Floats)Greater((Ints)y[i], (Ints)most[i]); });
       y = Min(Max(MulAdd(centred(y), step_scales, step_shifts), least_steps), most_steps);
-      store_codes(BoundedCodesOf(y, job.next.scale.zero_point, job.next.in_depth_order));
+      store_codes(BoundedCodesOf(y, job.next.scale.zero_point, reorders));
       continue;
     }
     y = MulAdd(job.column_sums ? centred(y) : y, scales, shifts);
@@ -89,7 +96,7 @@ template <Activation kActivation, bool kWide, bool kMonotonic>
     if (!job.next.extent) continue;
     measure(y = y * smoothing);
     if (job.next.codes) {
-      store_codes(CodesOf(y * inverse, job.next.scale.zero_point, job.next.in_depth_order));
+      store_codes(CodesOf(y * inverse, job.next.scale.zero_point, reorders));
     }
   }
   if constexpr (kMonotonic) {

@@ -81,7 +81,7 @@ template <bool kSmooth>
       const int64_t k = done + rest;
       const Floats x = read(row, k, load);
       non_finite |= (Ints)(x - x);
-      StoreCodes(codes + k, Round(Min(Max(x * inverse, lowest), highest)) + zero_point, depth - k);
+      StoreCodes(codes, k, Round(Min(Max(x * inverse, lowest), highest)) + zero_point, depth - k);
     });
     if (bad_range || Any(non_finite)) scale.scale = __builtin_nanf("");
     job.scales[i] = scale;

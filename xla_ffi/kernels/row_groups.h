@@ -27,7 +27,7 @@ inline void ForEachRowGroup(int64_t rows, const Body& body) {
   }
 }
 
-inline int32_t LoadFourCodes(const uint8_t* from) {
+[[maybe_unused]] inline int32_t LoadFourCodes(const uint8_t* from) {
   int32_t codes;
   __builtin_memcpy(&codes, from, sizeof codes);
   return codes;

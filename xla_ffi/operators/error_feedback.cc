@@ -88,7 +88,7 @@ class Panel {
 void RoundWithFeedback(const FeedbackJob& job, Pool& pool) {
   if (job.depth == 0) return;
   const int64_t panels = CeilDiv(job.columns, kWidth);
-  Team(pool, std::min<int64_t>(pool.Threads(), panels)).Run(panels, [&](int64_t index, int) {
+  Team(pool, pool.Threads()).Run(panels, [&](int64_t index, int) {
     const Panel panel(job, index * kWidth);
     for (const float* feedback : job.sweeps) panel.Sweep(feedback);
     panel.Write();

@@ -35,8 +35,7 @@ void ReadColumn(const Product& table, int64_t id, float* __restrict out) {
 
 void LookUp(const Product& table, const int32_t* ids, int64_t count, float* out, Pool& pool) {
   const int64_t depth = table.weights.depth, tasks = CeilDiv(count, kIdsAtOnce);
-  Team team(pool,
-            std::min<int64_t>(ChooseReadingThreads(4 * count * depth, pool.Threads()), tasks));
+  Team team(pool, ChooseReadingThreads(4 * count * depth, pool.Threads()));
   team.Run(tasks, [&](int64_t task, int) {
     for (int64_t i = task * kIdsAtOnce; i < std::min(count, (task + 1) * kIdsAtOnce); ++i) {
       ReadColumn(table, ids[i], out + i * depth);

@@ -1,0 +1,71 @@
+// What works on weights alone: look-ups, error feedback, and the choice of tiles.
+#include "fixtures.h"
+#include "operators/error_feedback.h"
+#include "operators/look_up.h"
+
+namespace jaxint8 {
+namespace {
+
+void LookUpsReadTheColumns(Pool& pool) {
+  for (int round = 0; round < 40; ++round) {
+    const int64_t depth = Between(1, 300), entries = Between(1, 150), count = Between(0, 300);
+    const Layer table({depth, entries, 1}, Kind::kFullRange);
+    const auto ids = Random<int32_t>(count, -entries - 2, entries + 1);
+    Buffer<float> out(count * depth);
+    LookUp(table.product, ids.data(), count, out.data(), pool);
+    for (int64_t i = 0; i < count * depth; ++i) {
+      const int64_t id = ids[i / depth];
+      CHECK(id < -entries || id >= entries
+                ? std::isnan(out[i])
+                : out[i] == table.Weight(i % depth, (id + entries) % entries));
+    }
+  }
+}
+
+// When each input takes on the whole error of the one before, a column's sum is all but kept.
+void FeedbackCarriesTheErrors(Pool& pool) {
+  for (int round = 0; round < 20; ++round) {
+    const int64_t depth = Between(1, 70), columns = Between(1, 150);
+    const auto exact = Random<float>(depth * columns, -2000, 2000, 0.01f);
+    Buffer<float> feedback(depth * depth);
+    for (int64_t i = 0; i < depth * depth; ++i) feedback[i] = i % depth < i / depth;
+    Buffer<int8_t> out(depth * columns);
+    RoundWithFeedback({exact.data(), depth, columns, {feedback.data()}, out.data()}, pool);
+    for (int64_t n = 0; n < columns; ++n) {
+      double error = 0;
+      for (int64_t at = n; at < depth * columns; at += columns) {
+        error += exact[at] - out[at];
+        CHECK(std::abs(error) < 0.501);
+      }
+    }
+  }
+}
+
+// No CPU with AMX is needed to see what it would be given.
+void TilesSuitAmx() {
+  if (!ThisMachine().onednn) return;
+  onednn::Route amx = *ThisMachine().onednn;
+  amx.implementation = "brg:avx512_core_amx";
+  onednn::SetTraits(amx);
+  const onednn::Route* const own = std::exchange(const_cast<Machine&>(ThisMachine()).onednn, &amx);
+  for (const int64_t rows : {100, 200, 1000, 3136}) {
+    const ProductShape shape{rows, 768, 768};
+    CHECK(ChooseTiling(Backend::kAuto, shape, 64, 2).rows % 16 == 0);
+    CHECK(ChooseWindowTiling(Backend::kAuto, shape, 1, 2).rows % 16 == 0);
+    CHECK(ChooseChainSplit(Backend::kAuto, {shape}, 2).block_rows % 16 == 0);
+  }
+  const_cast<Machine&>(ThisMachine()).onednn = own;
+}
+
+}  // namespace
+}  // namespace jaxint8
+
+int main() {
+  using namespace jaxint8;
+  CHECK(ThisMachine().kernels != nullptr);
+  ThreadPool pool(3);
+  LookUpsReadTheColumns(pool);
+  FeedbackCarriesTheErrors(pool);
+  TilesSuitAmx();
+  std::printf("ok: look-ups and error feedback on %s\n", ThisMachine().kernels->name);
+}

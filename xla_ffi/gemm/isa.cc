@@ -1,0 +1,71 @@
+#include "gemm/isa.h"
+
+#include <strings.h>
+
+#include <cstdlib>
+#include <string>
+
+#include "base/require.h"
+#include "gemm/onednn.h"
+
+#if defined(JAXINT8_ARM) && defined(__APPLE__)
+#include <sys/sysctl.h>
+#elif defined(JAXINT8_ARM)
+#include <sys/auxv.h>
+#endif
+
+namespace jaxint8 {
+namespace {
+
+struct Isa {
+  const Kernels* kernels;
+  bool runs;
+};
+
+#if defined(JAXINT8_X86)
+std::vector<Isa> Built() {
+  const onednn::IsaLimit limit = onednn::AllowedIsa();
+  const bool avx2 = limit != onednn::IsaLimit::kBelowAvx2 && __builtin_cpu_supports("avx2") &&
+                    __builtin_cpu_supports("fma");
+  const bool avx512 = limit == onednn::IsaLimit::kNone && __builtin_cpu_supports("avx512vnni") &&
+                      __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+                      __builtin_cpu_supports("avx512vl");
+  return {{&kAvx512Kernels, avx2 && avx512}, {&kAvx2Kernels, avx2}};
+}
+#elif defined(JAXINT8_ARM) && defined(__APPLE__)
+std::vector<Isa> Built() {  // Untested.
+  int has = 0;
+  size_t size = sizeof has;
+  sysctlbyname("hw.optional.arm.FEAT_DotProd", &has, &size, nullptr, 0);
+  return {{&kNeonKernels, has != 0}};
+}
+#elif defined(JAXINT8_ARM)
+std::vector<Isa> Built() { return {{&kNeonKernels, (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0}}; }
+#else
+std::vector<Isa> Built() { return {}; }
+#endif
+
+// "avx512" will do for "avx512_vnni".
+bool Names(const char* cap, const std::string& name) {
+  return !strcasecmp(cap, name.c_str()) || !strcasecmp(cap, name.substr(0, name.find('_')).c_str());
+}
+
+}  // namespace
+
+std::vector<const Kernels*> AllowedKernels() {
+  const char* const cap = std::getenv("JAXINT8_ISA");
+  bool reached = !cap || !*cap;
+  std::vector<const Kernels*> allowed;
+  std::string names;
+  for (const Isa& isa : Built()) {
+    reached = reached || Names(cap, isa.kernels->name);
+    if (reached && isa.runs) allowed.push_back(isa.kernels);
+    names += std::string(isa.kernels->name) + ", ";
+  }
+  if (!reached && !Names(cap, "none")) {
+    Reject("JAXINT8_ISA='", cap, "' is unknown here. Use one of: ", names, "none.");
+  }
+  return allowed;
+}
+
+}  // namespace jaxint8
