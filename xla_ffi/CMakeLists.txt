@@ -43,10 +43,12 @@ endif()
 # Only these files get instruction-set flags, so the rest runs on any CPU of the family.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   target_compile_definitions(core PRIVATE JAXINT8_X86)
-  target_sources(core PRIVATE kernels/avx2.cc kernels/avx512.cc)
+  target_sources(core PRIVATE kernels/avx2.cc kernels/avx512_bw.cc kernels/avx512_vnni.cc)
   set_source_files_properties(kernels/avx2.cc PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma")
-  set_source_files_properties(kernels/avx512.cc PROPERTIES COMPILE_OPTIONS
-    "-mfma;-mavx512f;-mavx512bw;-mavx512dq;-mavx512vl;-mavx512vnni")
+  set(avx512 "-mfma;-mavx512f;-mavx512bw;-mavx512dq;-mavx512vl")
+  set_source_files_properties(kernels/avx512_bw.cc PROPERTIES COMPILE_OPTIONS "${avx512}")
+  set_source_files_properties(kernels/avx512_vnni.cc PROPERTIES COMPILE_OPTIONS
+    "${avx512};-mavx512vnni")
 else()
   if(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
     target_compile_definitions(core PRIVATE JAXINT8_ARM)

@@ -42,6 +42,11 @@ struct Fenced {
 template <typename T>
 using Buffer = std::vector<T, Fenced<T>>;
 
+inline std::vector<Backend> Backends() {
+  if (!ThisMachine().onednn) return {Backend::kNative};
+  return {Backend::kNative, Backend::kOneDnn};
+}
+
 inline std::minstd_rand generator;
 
 inline int64_t Between(int64_t low, int64_t high) { return low + generator() % (high - low + 1); }

@@ -17,7 +17,7 @@ for name in operators fused network weights; do
   JAXINT8_ISA=avx2 ONEDNN_MAX_CPU_ISA=AVX2 build/address/test_$name
   wait $!
 done
-# These change only oneDNN's kernel and the panels' width.
+# These add only other tiles.
 ONEDNN_MAX_CPU_ISA=AVX512_CORE build/address/test_operators &
 ONEDNN_MAX_CPU_ISA=AVX2_VNNI build/address/test_operators
 wait $!

@@ -151,7 +151,6 @@ int main() {
   CHECK(ThisMachine().kernels != nullptr);
   ThreadPool pool(3);
   AttentionMatchesScalarArithmetic(pool);
-  AChainMatchesItsStepsAlone(Backend::kNative, pool);
-  if (ThisMachine().onednn) AChainMatchesItsStepsAlone(Backend::kOneDnn, pool);
+  for (const Backend backend : Backends()) AChainMatchesItsStepsAlone(backend, pool);
   std::printf("ok: attention and chains on %s\n", ThisMachine().kernels->name);
 }

@@ -154,8 +154,7 @@ int main() {
   using namespace jaxint8;
   CHECK(ThisMachine().kernels != nullptr);
   ThreadPool pool(3);
-  for (const Backend backend : {Backend::kNative, Backend::kOneDnn}) {
-    if (backend == Backend::kOneDnn && !ThisMachine().onednn) continue;
+  for (const Backend backend : Backends()) {
     AStepMatchesScalarArithmetic(backend, pool);
     ANetworkMatchesItsStepsAlone(backend, pool);
   }

@@ -11,11 +11,11 @@ import jaxint8
 from jaxint8 import ops
 
 HERE = Path(__file__).parent
-# The flag that each needs, and the end of the name of oneDNN's kernel.
+# The flag that each needs, our kernels, and the end of the name of oneDNN's kernel.
 LOWER_ISAS = {
-    "AVX2": ("avx2", "avx2"),
-    "AVX2_VNNI": ("avx_vnni", "avx2_vnni"),
-    "AVX512_CORE": ("avx512bw", "avx512_core"),
+    "AVX2": ("avx2", "avx2", "avx2"),
+    "AVX2_VNNI": ("avx_vnni", "avx2", "avx2_vnni"),
+    "AVX512_CORE": ("avx512bw", "avx512_bw", "avx512_core"),
 }
 
 
@@ -31,12 +31,14 @@ def no_settings(monkeypatch):
 @needs_onednn
 @pytest.mark.parametrize("isa", LOWER_ISAS)
 def test_operations(run_pytest, run_python, isa):
-    flag, kernel = LOWER_ISAS[isa]
+    flag, our_kernels, kernel = LOWER_ISAS[isa]
     if flag not in Path("/proc/cpuinfo").read_text().split():
         pytest.skip(f"this CPU has no {flag}")
     code = "import jaxint8; info = jaxint8.info(); print(info.isa, info.onednn_kernel)"
     ours, theirs = run_python(code, ONEDNN_MAX_CPU_ISA=isa).split()
-    assert ours == "avx2" and theirs.endswith(kernel)
+    assert ours == our_kernels and theirs.endswith(kernel)
+    if (ours, theirs) == (jaxint8.info().isa, jaxint8.info().onednn_kernel):
+        return  # Every other test runs on these.
     tests = [
         "test_matmul.py",
         "test_dense.py::test_random_shapes_and_options",
@@ -46,7 +48,7 @@ def test_operations(run_pytest, run_python, isa):
         "test_heads.py::test_top_k",
         "test_recurrent.py::test_random_shapes_and_options",
     ]
-    if isa == "AVX2":  # The three share their float kernels.
+    if isa == "AVX2":  # The others have the float kernels of this one or of the best.
         tests += [
             "../fusion/test_caches.py::test_unused_slots_may_hold_anything",
             "../fusion/test_networks.py::test_random_networks",
@@ -59,7 +61,7 @@ def test_operations(run_pytest, run_python, isa):
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 instruction sets")
-@pytest.mark.parametrize("cap", ["avx512", "avx2", "none", "sse"])
+@pytest.mark.parametrize("cap", ["avx512", "avx512_bw", "avx2", "none", "sse"])
 def test_our_own_cap_leaves_onednn_alone(run_python, cap):
     code = """
         import numpy as np, jaxint8
@@ -79,9 +81,11 @@ def test_our_own_cap_leaves_onednn_alone(run_python, cap):
         run_python(code, JAXINT8_ISA=cap, JAXINT8_BACKEND=backend).strip()
         == {
             "avx512": f"{info.isa} {info.onednn_kernel}",
+            "avx512_bw": f"{info.isa.replace('vnni', 'bw')} {info.onednn_kernel}",
             "avx2": f"avx2 {info.onednn_kernel}",
             "none": "None None",
-            "sse": "JAXINT8_ISA='sse' is unknown here. Use one of: avx512_vnni, avx2, none.",
+            "sse": "JAXINT8_ISA='sse' is unknown here. "
+            "Use one of: avx512_vnni, avx512_bw, avx2, none.",
         }[cap]
     )
 

@@ -15,22 +15,28 @@
 #endif
 
 namespace jaxint8 {
-namespace {
 
-struct Isa {
-  const Kernels* kernels;
-  bool runs;
-};
+extern const Kernels kAvx2Kernels, kAvx512BwKernels, kAvx512VnniKernels, kNeonKernels;
+
+namespace {
 
 #if defined(JAXINT8_X86)
 std::vector<Isa> Built() {
   const onednn::IsaLimit limit = onednn::AllowedIsa();
   const bool avx2 = limit != onednn::IsaLimit::kBelowAvx2 && __builtin_cpu_supports("avx2") &&
                     __builtin_cpu_supports("fma");
-  const bool avx512 = limit == onednn::IsaLimit::kNone && __builtin_cpu_supports("avx512vnni") &&
+  const bool avx512 = avx2 && limit >= onednn::IsaLimit::kAvx512 &&
                       __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
                       __builtin_cpu_supports("avx512vl");
-  return {{&kAvx512Kernels, avx2 && avx512}, {&kAvx2Kernels, avx2}};
+  const bool vnni =
+      avx512 && limit == onednn::IsaLimit::kNone && __builtin_cpu_supports("avx512vnni");
+  // Only AMD's rate has been measured.
+  const bool fast_bfloat16 = __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd");
+  // Zen 4, as benchmarks.sweep shows. On Zen 5 the two are level.
+  const bool wins_ties = __builtin_cpu_is("amdfam19h");
+  return {{&kAvx512VnniKernels, vnni, fast_bfloat16, wins_ties},
+          {&kAvx512BwKernels, avx512},
+          {&kAvx2Kernels, avx2}};
 }
 #elif defined(JAXINT8_ARM) && defined(__APPLE__)
 std::vector<Isa> Built() {  // Untested.
@@ -52,14 +58,14 @@ bool Names(const char* cap, const std::string& name) {
 
 }  // namespace
 
-std::vector<const Kernels*> AllowedKernels() {
+std::vector<Isa> AllowedIsas() {
   const char* const cap = std::getenv("JAXINT8_ISA");
   bool reached = !cap || !*cap;
-  std::vector<const Kernels*> allowed;
+  std::vector<Isa> allowed;
   std::string names;
   for (const Isa& isa : Built()) {
     reached = reached || Names(cap, isa.kernels->name);
-    if (reached && isa.runs) allowed.push_back(isa.kernels);
+    if (reached && isa.runs) allowed.push_back(isa);
     names += std::string(isa.kernels->name) + ", ";
   }
   if (!reached && !Names(cap, "none")) {

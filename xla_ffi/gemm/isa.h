@@ -7,7 +7,14 @@
 
 namespace jaxint8 {
 
-// From the best down. Throws if JAXINT8_ISA names nothing in this build.
-std::vector<const Kernels*> AllowedKernels();
+struct Isa {
+  const Kernels* kernels = nullptr;
+  bool runs = false;
+  bool fast_bfloat16 = false;  // Whether the kernels multiply pairs of them, at twice float's rate.
+  bool wins_ties = false;      // Whether our tile is faster than oneDNN's of the same instructions.
+};
+
+// Those that run, from the best down. Throws if JAXINT8_ISA names nothing in this build.
+std::vector<Isa> AllowedIsas();
 
 }  // namespace jaxint8

@@ -22,23 +22,19 @@ int64_t L2Bytes() {
 Machine Detect() {
   Machine machine;
   machine.l2_bytes = L2Bytes();
-  const std::vector<const Kernels*> allowed = AllowedKernels();
+  const std::vector<Isa> allowed = AllowedIsas();
   if (allowed.empty()) return machine;
-  machine.kernels = allowed.front();
-  machine.panel_width = machine.kernels->panel_width;
+  Isa isa = allowed.front();
+  machine.panel_width = isa.kernels->panel_width;
   if (const auto& route = onednn::FindRoute()) {
     machine.onednn = &*route;
     machine.panel_width = route->panel_width;
+    // The plainest tile, AVX2's, reads panels of any width.
+    if (machine.panel_width != isa.kernels->panel_width) isa = allowed.back();
   }
-#if defined(JAXINT8_X86)
-  // The AVX2 tile reads panels of any width.
-  if (machine.panel_width != machine.kernels->panel_width) machine.kernels = &kAvx2Kernels;
-  // Only AMD's rate has been measured.
-  machine.fast_bfloat16 = machine.kernels == &kAvx512Kernels &&
-                          __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd");
-  // Zen 4, as benchmarks.sweep shows. On Zen 5 the two are level.
-  machine.wins_ties = machine.kernels == &kAvx512Kernels && __builtin_cpu_is("amdfam19h");
-#endif
+  machine.kernels = isa.kernels;
+  machine.fast_bfloat16 = isa.fast_bfloat16;
+  machine.wins_ties = isa.wins_ties;
   return machine;
 }
 

@@ -13,8 +13,7 @@ struct Machine {
   const onednn::Route* onednn = nullptr;  // Null without a oneDNN primitive that passed its check.
   int64_t panel_width = 0;                // Of the weights, for both engines.
   int64_t l2_bytes = 0;
-  bool fast_bfloat16 = false;  // Whether the kernels multiply pairs of them, at twice float's rate.
-  bool wins_ties = false;      // Whether our tile is faster than oneDNN's of the same instructions.
+  bool fast_bfloat16 = false, wins_ties = false;  // As in Isa.
 };
 
 const Machine& ThisMachine();

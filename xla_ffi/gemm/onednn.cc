@@ -98,6 +98,7 @@ std::string Version() {
 
 IsaLimit AllowedIsa() {
   if (HasIsa(dnnl::cpu_isa::avx512_core_vnni)) return IsaLimit::kNone;
+  if (HasIsa(dnnl::cpu_isa::avx512_core)) return IsaLimit::kAvx512;
   return HasIsa(dnnl::cpu_isa::avx2) ? IsaLimit::kAvx2 : IsaLimit::kBelowAvx2;
 }
 

@@ -28,8 +28,8 @@ void SetTraits(Route& route);
 // Empty in a build without oneDNN.
 std::string Version();
 
-// The widest vectors that ONEDNN_MAX_CPU_ISA allows. Our own kernels obey it too.
-enum class IsaLimit { kBelowAvx2, kAvx2, kNone };
+// The best instructions that ONEDNN_MAX_CPU_ISA allows. Our own kernels obey it too.
+enum class IsaLimit { kBelowAvx2, kAvx2, kAvx512, kNone };
 IsaLimit AllowedIsa();
 
 // Found on first use, by checking each candidate against an exact product.

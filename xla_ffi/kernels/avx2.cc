@@ -1,7 +1,6 @@
 // AVX2 with FMA: the vector type, and an INT8 tile for CPUs without VNNI.
-#include <immintrin.h>
-
 #include "kernels/kernels.h"
+#include "kernels/x86_intrinsics.h"
 
 namespace jaxint8 {
 namespace {
@@ -49,15 +48,22 @@ inline void StoreCodes(uint8_t* row, int64_t k, Ints codes, int64_t /*wanted*/) 
 }
 
 constexpr int kDepthwiseRows = 2;
-inline void MulAddOneByte(Ints codes, Ints weights, Ints& sums) {
-  const __m256i products = _mm256_maddubs_epi16((__m256i)codes, (__m256i)weights);
-  sums += (Ints)_mm256_madd_epi16(products, _mm256_set1_epi16(1));
-}
 template <int kHalf>
 inline Ints Zip(Ints a, Ints b) {
   return (Ints)_mm256_permute2x128_si256(_mm256_unpacklo_epi32((__m256i)a, (__m256i)b),
                                          _mm256_unpackhi_epi32((__m256i)a, (__m256i)b),
                                          kHalf ? 0x31 : 0x20);
+}
+
+using Shorts = int16_t __attribute__((vector_size(32)));
+inline Shorts MulAddBytes(Ints codes, Ints weights) {
+  return (Shorts)_mm256_maddubs_epi16((__m256i)codes, (__m256i)weights);
+}
+inline Ints AddNeighbours(Shorts x) {
+  return (Ints)_mm256_madd_epi16((__m256i)x, _mm256_set1_epi16(1));
+}
+inline void MulAddOneByte(Ints codes, Ints weights, Ints& sums) {
+  sums += AddNeighbours(MulAddBytes(codes, weights));
 }
 
 constexpr bool kHasPairs = false;
@@ -81,70 +87,8 @@ inline Ints PackCodes(const Ints (&x)[4], int32_t zero_point, bool in_depth_orde
 #include "kernels/x86.h"
 // The shared kernels come last: they are written over everything above.
 #include "kernels/vector_kernels.h"
-
-// Eight steps of depth cost five instructions, not six: the two vpmaddubsw results hold halves of
-// the same groups of four weights, and headroom lets them be added before they are widened.
-template <int kRows, int kVectors, int kPanelWidth, bool kInPlace>
-[[gnu::noinline]] void Int8Block(const Int8Tile& tile, const Windows& windows, int64_t row,
-                                 int64_t column, const int8_t* upcoming) {
-  constexpr int64_t kQuadBytes = 4 * kPanelWidth;
-  const int64_t depth = windows.channels, taps = kInPlace ? windows.taps : 1;
-  const int8_t* weights[kVectors];
-  for (int v = 0; v < kVectors; ++v) {
-    const int64_t at = column + v * kLanes;
-    weights[v] = tile.weights + at / kPanelWidth * tile.panel_bytes + at % kPanelWidth * 4;
-  }
-  const __m256i ones = _mm256_set1_epi16(1);
-  Ints sums[kRows][kVectors] = {};
-  Fetch(tile.destination, row, kRows, column, kVectors * kLanes);
-  const bool streams = !kInPlace && Streams(tile, row);
-  int64_t tap = 0;
-  do {
-    if (kInPlace && AreAllZeros<kRows>(windows, tap, row)) {
-      for (int v = 0; v < kVectors; ++v) weights[v] += depth * kPanelWidth;
-      continue;
-    }
-    const uint8_t* codes[kRows];
-#pragma GCC unroll 4
-    for (int r = 0; r < kRows; ++r) codes[r] = CodesAt<kInPlace>(tile, windows, tap, row + r);
-    int64_t k = 0;
-    do {
-      if (streams) {
-        FetchLines<kVectors>(upcoming + 8 * kVectors * k);
-      } else if (kRows > 1) {
-        __builtin_prefetch(upcoming + 8 * k, 0, 2);
-      }
-      __m256i first[kVectors], second[kVectors];
-#pragma GCC unroll 4
-      for (int v = 0; v < kVectors; ++v) {
-        const int8_t* const quads = weights[v] + k * kPanelWidth;
-        first[v] = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(quads));
-        second[v] = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(quads + kQuadBytes));
-      }
-#pragma GCC unroll 4
-      for (int r = 0; r < kRows; ++r) {
-        const __m256i a = _mm256_set1_epi32(LoadFourCodes(codes[r] + k));
-        const __m256i b = _mm256_set1_epi32(LoadFourCodes(codes[r] + k + 4));
-#pragma GCC unroll 4
-        for (int v = 0; v < kVectors; ++v) {
-          const __m256i quads = _mm256_add_epi16(_mm256_maddubs_epi16(a, first[v]),
-                                                 _mm256_maddubs_epi16(b, second[v]));
-          sums[r][v] += (Ints)_mm256_madd_epi16(quads, ones);
-          asm volatile("" : "+x"(sums[r][v]));  // Stops a reordering that spills registers.
-        }
-      }
-    } while ((k += 8) < depth);
-    for (int v = 0; v < kVectors; ++v) weights[v] += depth * kPanelWidth;
-    if constexpr (kRows > 1) upcoming += 8 * depth;
-  } while (++tap < taps);
-  float* const out = reinterpret_cast<float*>(tile.sums + row * tile.columns + column);
-  const int64_t stride = tile.columns;
-#pragma GCC unroll 4
-  for (int r = 0; r < kRows; ++r) {
-#pragma GCC unroll 4
-    for (int v = 0; v < kVectors; ++v) Store(out + r * stride + v * kLanes, (Floats)sums[r][v]);
-  }
-}
+// The tile uses their helpers.
+#include "kernels/headroom_tile.h"
 
 // A strip of 16 columns stays in L1 while all the rows pass over it.
 template <int kPanelWidth, bool kInPlace>
@@ -180,7 +124,7 @@ void MultiplyInt8(const Int8Tile& tile, const Windows& windows) {
 
 }  // namespace
 
-const Kernels kAvx2Kernels = MakeKernels("avx2", /*panel_width=*/8, /*needs_headroom=*/true,
-                                         TileTraits{64.0 / 5, 6}, Costs{110e3, 0.5, 24});
+extern const Kernels kAvx2Kernels = MakeKernels("avx2", /*panel_width=*/8, /*needs_headroom=*/true,
+                                                TileTraits{64.0 / 5, 6}, Costs{110e3, 0.5, 24});
 
 }  // namespace jaxint8

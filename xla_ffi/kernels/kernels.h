@@ -279,16 +279,12 @@ struct Kernels {
   void (*attend_part)(const AttentionJob&);
   // The largest absolute value, or NaN if any value is not finite.
   float (*magnitude)(Strided<const float>, int64_t rows, int64_t columns);
-  // Rounds a and b to bfloat16, and stores each pair as one float. See Machine::fast_bfloat16.
+  // Rounds a and b to bfloat16, and stores each pair as one float. See Isa::fast_bfloat16.
   void (*pair)(const RowJob&);
   void (*reduce_windows)(const WindowJob&);
   void (*finish_pixels)(const PixelJob&);
   // Puts codes into depth order. It may go on for up to kRowSlack bytes more.
   void (*order_depth)(uint8_t* codes, int64_t count);
 };
-
-extern const Kernels kAvx2Kernels;
-extern const Kernels kAvx512Kernels;
-extern const Kernels kNeonKernels;
 
 }  // namespace jaxint8

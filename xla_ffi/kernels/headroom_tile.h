@@ -1,0 +1,61 @@
+// The INT8 tile of x86 without VNNI.
+//
+// Eight steps of depth cost five instructions, not six: the two vpmaddubsw results hold halves of
+// the same groups of four weights, and headroom lets them be added before they are widened.
+template <int kRows, int kVectors, int kWidth, bool kInPlace>
+[[gnu::noinline]] void Int8Block(const Int8Tile& tile, const Windows& windows, int64_t row,
+                                 int64_t column, const int8_t* upcoming) {
+  constexpr int64_t kQuadBytes = 4 * kWidth;
+  const int64_t depth = windows.channels, taps = kInPlace ? windows.taps : 1;
+  const int8_t* weights[kVectors];
+  for (int v = 0; v < kVectors; ++v) {
+    const int64_t at = column + v * kLanes;
+    weights[v] = tile.weights + at / kWidth * tile.panel_bytes + at % kWidth * 4;
+  }
+  Ints sums[kRows][kVectors] = {};
+  Fetch(tile.destination, row, kRows, column, kVectors * kLanes);
+  const bool streams = !kInPlace && Streams(tile, row);
+  int64_t tap = 0;
+  do {
+    if (kInPlace && AreAllZeros<kRows>(windows, tap, row)) {
+      for (int v = 0; v < kVectors; ++v) weights[v] += depth * kWidth;
+      continue;
+    }
+    const uint8_t* codes[kRows];
+#pragma GCC unroll 4
+    for (int r = 0; r < kRows; ++r) codes[r] = CodesAt<kInPlace>(tile, windows, tap, row + r);
+    int64_t k = 0;
+    do {
+      if (streams) {
+        FetchLines<kVectors * kLanes / 8>(upcoming + kVectors * kLanes * k);
+      } else if (kRows > 1) {
+        __builtin_prefetch(upcoming + 8 * k, 0, 2);
+      }
+      Ints first[kVectors], second[kVectors];
+#pragma GCC unroll 4
+      for (int v = 0; v < kVectors; ++v) {
+        __builtin_memcpy(&first[v], weights[v] + k * kWidth, sizeof(Ints));
+        __builtin_memcpy(&second[v], weights[v] + k * kWidth + kQuadBytes, sizeof(Ints));
+      }
+#pragma GCC unroll 4
+      for (int r = 0; r < kRows; ++r) {
+        const Ints a = Ints{} + LoadFourCodes(codes[r] + k);
+        const Ints b = Ints{} + LoadFourCodes(codes[r] + k + 4);
+#pragma GCC unroll 4
+        for (int v = 0; v < kVectors; ++v) {
+          sums[r][v] += AddNeighbours(MulAddBytes(a, first[v]) + MulAddBytes(b, second[v]));
+          asm volatile("" : "+v"(sums[r][v]));  // Stops a reordering that spills registers.
+        }
+      }
+    } while ((k += 8) < depth);
+    for (int v = 0; v < kVectors; ++v) weights[v] += depth * kWidth;
+    if constexpr (kRows > 1) upcoming += 8 * depth;
+  } while (++tap < taps);
+  float* const out = reinterpret_cast<float*>(tile.sums + row * tile.columns + column);
+  const int64_t stride = tile.columns;
+#pragma GCC unroll 4
+  for (int r = 0; r < kRows; ++r) {
+#pragma GCC unroll 4
+    for (int v = 0; v < kVectors; ++v) Store(out + r * stride + v * kLanes, (Floats)sums[r][v]);
+  }
+}
