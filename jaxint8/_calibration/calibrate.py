@@ -16,8 +16,10 @@ from jaxint8._calibration.observers.min_max import MinMax
 from jaxint8._calibration.observers.protocol import Observer
 from jaxint8._calibration.reader import bad_weights
 from jaxint8._layers.kind import path_name
-from jaxint8._models.host import Host, Survey, key_path
+from jaxint8._models.arrays import key_path
+from jaxint8._models.host import Host
 from jaxint8._models.hosts import host_class, host_of
+from jaxint8._models.survey import Survey
 from jaxint8._running.batches import read_batches, with_values
 from jaxint8._running.probe import Probing, fitting, survey_model
 from jaxint8._running.progress import track

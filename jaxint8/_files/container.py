@@ -1,15 +1,12 @@
 """A safetensors file with a JSON document, a format version and a checksum."""
 
 import contextlib
-import functools
 import hashlib
 import io
 import json
 import math
 import operator
 import os
-import secrets
-import stat
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -17,6 +14,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
+
+from jaxint8._files.atomic import replace_file
 
 NEWEST_VERSION = 2
 FilePath = str | os.PathLike[str]
@@ -45,48 +44,6 @@ def _checksum(content: bytes, at: int) -> bytes:
     return digest.hexdigest().encode()
 
 
-def _replaceable(path: Path) -> os.stat_result | None:
-    """The status of the file that is there now, if any."""
-    if not path.parent.is_dir():
-        raise FileNotFoundError(f"Cannot save {path}: create the folder {path.parent} first.")
-    if not path.exists():
-        return None
-    status = path.stat()
-    if not stat.S_ISREG(status.st_mode):
-        error = IsADirectoryError if path.is_dir() else FileExistsError
-        raise error(f"Cannot save {path}: it is not a regular file. Choose another name.")
-    # A rename would ignore these permissions, and so would root.
-    if not (status.st_mode & 0o222 and os.access(path, os.W_OK)):
-        raise PermissionError(f"Cannot save {path}: it is read-only. Choose another name.")
-    return status
-
-
-def _take_permissions(path: Path, old: os.stat_result) -> None:
-    for owner, group in ((-1, old.st_gid), (old.st_uid, -1)):
-        with contextlib.suppress(PermissionError):
-            os.chown(path, owner, group)
-    group_bits = 0 if path.stat().st_gid == old.st_gid else stat.S_IRWXG
-    path.chmod(stat.S_IMODE(old.st_mode) & ~group_bits)
-
-
-def _replace(path: Path, *parts: bytes | memoryview) -> None:
-    """A crash or a full disk leaves the old file whole."""
-    path = path.expanduser().resolve()  # Through a link, not over it.
-    old = _replaceable(path)
-    temporary = path.with_name(f".jaxint8.{secrets.token_hex(8)}.tmp")
-    opener = functools.partial(os.open, mode=old.st_mode & 0o600 if old else 0o666)
-    try:
-        with open(temporary, "xb", opener=opener) as file:
-            file.writelines(parts)
-            file.flush()
-            os.fsync(file.fileno())
-        if old:
-            _take_permissions(temporary, old)
-        os.replace(temporary, path)
-    finally:
-        temporary.unlink(missing_ok=True)
-
-
 def write(
     path: FilePath, content: str, version: int, document: Any, tensors: Mapping[str, np.ndarray]
 ) -> None:
@@ -103,7 +60,7 @@ def write(
     data = safetensors.numpy.save(contiguous, metadata)
     at = data.index(b'"sha256":"' + _BLANK_CHECKSUM) + len(b'"sha256":"')
     view = memoryview(data)
-    _replace(Path(path), view[:at], _checksum(data, at), view[at + len(_BLANK_CHECKSUM) :])
+    replace_file(Path(path), view[:at], _checksum(data, at), view[at + len(_BLANK_CHECKSUM) :])
 
 
 def _read_metadata(path: Path) -> dict[str, Any]:

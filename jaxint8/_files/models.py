@@ -5,9 +5,9 @@ from typing import Any
 
 from jaxint8._files import container, layers, trees
 from jaxint8._files.container import FileError, FilePath
-from jaxint8._models.host import Mismatch, Saved
 from jaxint8._models.hosts import host_class, host_of, record_of
 from jaxint8._models.record import decode_record, encode_record
+from jaxint8._models.saved import Mismatch, Saved
 from jaxint8._models.settings import holds_evaluation_mode
 from jaxint8._numerics.arena import Arena
 from jaxint8._runtime.modes import in_default_modes

@@ -28,6 +28,12 @@ _FORMS: dict[str, tuple[str, Polynomial, Polynomial]] = {
 }
 _ARITHMETIC = ("add", "sub", "mul", "div", "neg", "square", "integer_pow", "pow")
 _DEEPEST = 7
+_PRIMITIVES = {"tanh": "tanh", "logistic": "sigmoid"}
+
+
+def activation_of(node: Node) -> str | None:
+    """Whether this rule made the node, or it was one primitive from the start."""
+    return node.params["name"] if node.name == "activation" else _PRIMITIVES.get(node.name)
 
 
 def _times(a: Polynomial, b: Polynomial) -> Polynomial:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxint8._fusion.activations import activation_of
 from jaxint8._fusion.replacement import dense_operands, is_unsharded
 from jaxint8._graph.graph import Node, Value
 from jaxint8._graph.views import Layout, NoMatch, View, arranged, atoms, new_axes, require
@@ -58,8 +59,7 @@ OPERATIONS = (
     "sum",
     "activate",
 )
-_ACTIVATIONS = {"tanh": "tanh", "logistic": "sigmoid"}
-_OTHERS = ("activation", "neg", "square", "integer_pow", "pow")
+_OTHERS = ("neg", "square", "integer_pow", "pow")
 
 
 def width_of(operand: Operand) -> int:
@@ -107,8 +107,8 @@ def _element_wise(node: Node, rows: Any) -> Step:
     a, *rest = map(reader.operand, operands[:1] if power is not None else operands)
     require(max(map(width_of, (a, *rest))) == out.width)
     require(any(isinstance(operand, Rows) for operand in (a, *rest)))
-    if name == "activation" or name in _ACTIVATIONS:
-        return Step("activate", out, [a], _ACTIVATIONS.get(name) or node.params["name"])
+    if activation := activation_of(node):
+        return Step("activate", out, [a], activation)
     if name == "max" and rest == [0.0]:
         return Step("activate", out, [a], "relu")
     if name == "neg":
@@ -156,5 +156,5 @@ def steps_of(node: Node, rows: Any) -> list[Step]:
         return [_sum(node, rows)]
     if node.name in ("slice", "split"):
         return _slices(node, rows)
-    require(node.name in (*OPERATIONS, *_ACTIVATIONS, *_OTHERS))
+    require(node.name in (*OPERATIONS, *_OTHERS) or activation_of(node))
     return [_element_wise(node, rows)]

@@ -7,18 +7,18 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxint8._fusion.activations import activation_of
 from jaxint8._fusion.chain_steps import Shared
 from jaxint8._fusion.network_call import Piece, network_node
 from jaxint8._fusion.region import Member, Region
 from jaxint8._fusion.replacement import is_unsharded
 from jaxint8._graph.graph import Graph, Node, Value
 from jaxint8._graph.views import Layout, NoMatch, View, arranged, atoms, new_axes, require
-from jaxint8._numerics.window import MOST_AXES, Window
+from jaxint8._numerics.window import MOST_AXES, POOL_PARAMETERS, Window
 from jaxint8._ops.conv import Conv
 from jaxint8._ops.network import Affine
 from jaxint8._ops.operation import operation_p
 
-_ACTIVATIONS = {"tanh": "tanh", "logistic": "sigmoid"}
 _POOLS = {"reduce_window_max": "max", "reduce_window_sum": "sum"}
 _GLOBAL_POOLS = {"reduce_max": "max", "reduce_sum": "sum"}
 
@@ -57,14 +57,7 @@ def _pool(node: Node, images: Any) -> Piece:
         ones = [1] * len(taps)
         axes = list(zip(taps, ones, ones, ones, [(0, 0)] * len(taps), strict=True))
     else:
-        names = (
-            "window_dimensions",
-            "window_strides",
-            "window_dilation",
-            "base_dilation",
-            "padding",
-        )
-        axes = list(zip(*(params[name] for name in names), strict=True))
+        axes = list(zip(*(params[name] for name in POOL_PARAMETERS), strict=True))
     idle = (1, 1, 1, 1, (0, 0))
     spatial = [axis for axis in spatial if x.shape[axis] != 1 or axes[axis] != idle]
     require(1 <= len(spatial) <= MOST_AXES and out.size != 0)
@@ -113,8 +106,8 @@ def _element_wise(node: Node, images: Any) -> Piece:
     piece = functools.partial(
         Piece, out=out, channels=width, image=views[is_image.index(True)].value
     )
-    if name == "activation" or name in _ACTIVATIONS:
-        return piece("activate", operand=_ACTIVATIONS.get(name) or node.params["name"])
+    if activation := activation_of(node):
+        return piece("activate", operand=activation)
     other = views[1 - is_image.index(True)]
     number = other.value.scalar
     if name in ("max", "min"):
@@ -141,7 +134,7 @@ def _member(images: Any, node: Node) -> Member:
         require(math.prod(batch) == images)
     elif node.name in _POOLS | _GLOBAL_POOLS:
         pieces = [_pool(node, images)]
-    elif node.name in ("add", "sub", "mul", "div", "max", "min", "activation", *_ACTIVATIONS):
+    elif node.name in ("add", "sub", "mul", "div", "max", "min") or activation_of(node):
         pieces = [_element_wise(node, images)]
     else:
         raise NoMatch

@@ -15,6 +15,7 @@ import numpy as np
 from jaxint8._fusion.replacement import is_unsharded
 from jaxint8._graph.graph import Graph, Node, bind
 from jaxint8._numerics.arrays import Array
+from jaxint8._numerics.window import POOL_PARAMETERS
 
 _SCOPE = "jaxint8.layout"
 _ELEMENT_WISE = {
@@ -22,11 +23,10 @@ _ELEMENT_WISE = {
     *("integer_pow", "exp", "expm1", "log", "log1p", "tanh", "logistic", "erf", "erfc", "clamp"),
     *("lt", "le", "gt", "ge", "eq", "ne", "select_n", "convert_element_type"),
 }
-_WINDOW = ("window_dimensions", "window_strides", "window_dilation", "base_dilation", "padding")
 # The parameters that have an entry for each axis, and those that name one.
 _BY_AXIS = {
-    "reduce_window_max": _WINDOW,
-    "reduce_window_sum": _WINDOW,
+    "reduce_window_max": POOL_PARAMETERS,
+    "reduce_window_sum": POOL_PARAMETERS,
     "pad": ("padding_config",),
     "slice": ("start_indices", "limit_indices", "strides"),
 }

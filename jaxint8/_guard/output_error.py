@@ -154,10 +154,6 @@ def worst_error(expected: Sequence[Outputs], actual: Sequence[Outputs]) -> Error
     return max(errors, key=lambda error: error.value, default=Error(0.0, None))
 
 
-def output_error(expected: Sequence[Outputs], actual: Sequence[Outputs]) -> float:
-    return worst_error(expected, actual).value
-
-
 def row_counts(outputs: Sequence[Outputs]) -> tuple[int, int]:
     """The rows of the longest output, and the elements of the largest one of integers."""
     pairs = [rows for _, rows, _ in _paired(outputs, outputs)]

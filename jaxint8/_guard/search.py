@@ -14,7 +14,8 @@ from jaxint8._guard.judge import Judge
 from jaxint8._layers import stacks
 from jaxint8._layers.kind import LayerSpec
 from jaxint8._layers.layer import HOOK, to_state
-from jaxint8._models.host import Host, States, Survey
+from jaxint8._models.host import Host, States
+from jaxint8._models.survey import Survey
 from jaxint8._ops.operation import Products
 from jaxint8._ops.product import Product
 from jaxint8._rounding.plan import ProductPlan

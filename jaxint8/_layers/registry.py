@@ -2,11 +2,11 @@
 
 from typing import Any
 
+from jaxint8._layers.adapter import Adapter
 from jaxint8._layers.conv import linen as conv_linen
 from jaxint8._layers.conv import nnx as conv_nnx
 from jaxint8._layers.dense import linen as dense_linen
 from jaxint8._layers.dense import nnx as dense_nnx
-from jaxint8._layers.kind import Adapter
 from jaxint8._layers.recurrent import linen as recurrent_linen
 from jaxint8._layers.recurrent import nnx as recurrent_nnx
 

@@ -12,18 +12,12 @@ from jaxint8._fusion.precision import rounding_attention
 from jaxint8._graph.bodies import opened
 from jaxint8._graph.flow import read_variables
 from jaxint8._layers.kind import LayerSpec, Path, path_name
-from jaxint8._models.host import (
-    Saved,
-    States,
-    Survey,
-    abstract,
-    by_name,
-    check_shapes,
-    key_path,
-    unshared,
-)
+from jaxint8._models.arrays import abstract, key_path, unshared
+from jaxint8._models.host import States
 from jaxint8._models.record import attention_rounding
+from jaxint8._models.saved import Saved, check_shapes
 from jaxint8._models.settings import Settings
+from jaxint8._models.survey import Survey, by_name
 from jaxint8._numerics.arrays import Array
 from jaxint8._weights.call import call_with_weights
 from jaxint8._weights.quantized import check_quantized, is_quantized, quantized_in

@@ -16,7 +16,8 @@ from flax.core import FrozenDict, freeze
 
 from jaxint8._fusion.fuse import call_fused
 from jaxint8._fusion.precision import rounding_attention
-from jaxint8._layers.kind import LayerSpec, Params, Path, Unsupported
+from jaxint8._layers.adapter import Unsupported
+from jaxint8._layers.kind import LayerSpec, Params, Path
 from jaxint8._layers.layer import Layer, no_weights
 from jaxint8._layers.recurrent.linen import call_rnn, fused_cell
 from jaxint8._layers.registry import adapter_for

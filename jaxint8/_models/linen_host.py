@@ -10,10 +10,13 @@ from flax.core import FrozenDict, freeze, unfreeze
 
 from jaxint8._layers.kind import LayerSpec, Params, Path
 from jaxint8._layers.layer import State, check_no_float_weights, state_keys
-from jaxint8._models.host import Mismatch, Saved, States, Survey, check_layers, key_path, unshared
+from jaxint8._models.arrays import key_path, unshared
+from jaxint8._models.host import States
 from jaxint8._models.linen import QuantizedModel, apply_quantized, edited
 from jaxint8._models.linen_survey import params_at, survey_call
+from jaxint8._models.saved import Mismatch, Saved, check_layers
 from jaxint8._models.settings import Settings
+from jaxint8._models.survey import Survey
 from jaxint8._numerics.arrays import Array
 from jaxint8._weights.quantized import is_quantized, quantized_in
 

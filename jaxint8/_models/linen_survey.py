@@ -11,19 +11,12 @@ import jax
 
 from jaxint8._graph.bodies import opened
 from jaxint8._graph.flow import derived_tags, read_variables, tag
-from jaxint8._layers.kind import (
-    Adapter,
-    Customised,
-    LayerSpec,
-    NeedsConstants,
-    Params,
-    Path,
-    Unsupported,
-    path_name,
-)
+from jaxint8._layers.adapter import Adapter, Customised, NeedsConstants, Unsupported
+from jaxint8._layers.kind import LayerSpec, Params, Path, path_name
 from jaxint8._layers.registry import adapter_for
-from jaxint8._models.host import TRANSFORMED, Survey, abstract, key_path, layer_spec
+from jaxint8._models.arrays import abstract, key_path
 from jaxint8._models.linen import MARK, Mark, mark_of, own_params, without_marks
+from jaxint8._models.survey import TRANSFORMED, Survey, layer_spec
 
 _NOT_RUN = "calibration did not run it"
 

@@ -12,33 +12,17 @@ from flax import nnx
 
 from jaxint8._graph.bodies import all_equations, opened
 from jaxint8._layers import nnx_layer
-from jaxint8._layers.kind import (
-    Customised,
-    Description,
-    LayerSpec,
-    Params,
-    Path,
-    Unsupported,
-    path_name,
-)
+from jaxint8._layers.adapter import Customised, Unsupported
+from jaxint8._layers.kind import Description, LayerSpec, Params, Path, path_name
 from jaxint8._layers.layer import State, state_keys
 from jaxint8._layers.recurrent.nnx import QuantRNN, is_plain_rnn
 from jaxint8._layers.registry import adapter_for
-from jaxint8._models.host import (
-    RESHAPED,
-    TRANSFORMED,
-    Saved,
-    States,
-    Survey,
-    by_name,
-    check_layers,
-    check_shapes,
-    key_path,
-    layer_spec,
-    unshared,
-)
+from jaxint8._models.arrays import key_path, unshared
+from jaxint8._models.host import States
 from jaxint8._models.nnx_classes import Fused, convert
+from jaxint8._models.saved import Saved, check_layers, check_shapes
 from jaxint8._models.settings import Settings, restore_settings, settings_of, trains
+from jaxint8._models.survey import RESHAPED, TRANSFORMED, Survey, by_name, layer_spec
 from jaxint8._numerics.arrays import Array
 from jaxint8._runtime.warning import warn
 from jaxint8._weights.quantized import is_quantized, quantized_in

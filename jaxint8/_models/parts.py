@@ -6,7 +6,8 @@ import numpy as np
 
 from jaxint8._layers.kind import LayerSpec
 from jaxint8._layers.layer import from_state
-from jaxint8._models.host import Host, size_of
+from jaxint8._models.arrays import size_of
+from jaxint8._models.host import Host
 from jaxint8._models.record import Record, Row
 from jaxint8._ops.product import unbundled
 from jaxint8._ops.weights import is_int8

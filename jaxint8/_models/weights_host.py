@@ -12,7 +12,8 @@ import numpy as np
 from jaxint8._fusion.trace import first_line
 from jaxint8._layers.kind import LayerSpec, Params, Path
 from jaxint8._layers.layer import State
-from jaxint8._models.host import Host, States, Survey, owner_of
+from jaxint8._models.host import Host, States
+from jaxint8._models.survey import Survey, owner_of
 from jaxint8._weights.call import call_with_weights
 from jaxint8._weights.quantized import Part, QuantizedWeight, is_quantized, with_layers
 from jaxint8._weights.survey import Found, could_be_weights, find_layers

@@ -11,6 +11,14 @@ Sizes = tuple[int, ...]
 MOST_AXES = 3
 # As `jnp.pad` names them, in the order of `Edge`.
 EDGES = ("constant", "wrap", "reflect")
+# Those of `lax.reduce_window`, in the order of the fields of `Window`.
+POOL_PARAMETERS = (
+    "window_dimensions",
+    "window_strides",
+    "window_dilation",
+    "base_dilation",
+    "padding",
+)
 _MODES = ("SAME", "SAME_LOWER", "VALID", "CIRCULAR", "REFLECT", "CAUSAL")
 
 

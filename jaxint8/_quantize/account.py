@@ -16,9 +16,11 @@ from jaxint8._fusion.summary import Summary, summarise_fusion
 from jaxint8._guard.judge import Judge
 from jaxint8._layers.kind import LayerSpec, Path, path_name
 from jaxint8._layers.layer import part_of
-from jaxint8._models.host import Host, States, Survey, abstract, owner_of, size_of
+from jaxint8._models.arrays import abstract, size_of
+from jaxint8._models.host import Host, States
 from jaxint8._models.parts import frozen_rows
 from jaxint8._models.record import Record, Row
+from jaxint8._models.survey import Survey, owner_of
 from jaxint8._rounding.plan import ProductPlan
 from jaxint8._running.runner import Candidate
 

@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 from jaxint8._calibration.findings import Findings, input_names
 from jaxint8._fusion.summary import Summary
 from jaxint8._guard.judge import Judge
-from jaxint8._models.host import Host, Survey
+from jaxint8._models.host import Host
 from jaxint8._models.record import Record
+from jaxint8._models.survey import Survey
 from jaxint8._quantize.account import leftovers
 from jaxint8._rounding.plan import ProductPlan
 from jaxint8._rounding.planner import LEAST_WORK

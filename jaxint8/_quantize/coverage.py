@@ -8,7 +8,8 @@ from jaxint8._calibration.calibrate import (
 )
 from jaxint8._calibration.findings import Findings, input_names
 from jaxint8._calibration.statistics import InputStatistics
-from jaxint8._models.host import Host, Survey
+from jaxint8._models.host import Host
+from jaxint8._models.survey import Survey
 from jaxint8._numerics.filters import Filters
 from jaxint8._ops.weights import quantized_inputs
 from jaxint8._running.probe import survey_model, survey_weights

@@ -12,7 +12,7 @@ from flax import nnx
 from jaxint8._calibration.calibrate import float_host, method_name, warn_if_training
 from jaxint8._files import trees
 from jaxint8._guard.output_error import Outputs, mean_cosine, summarise, worst_error
-from jaxint8._models.host import size_of
+from jaxint8._models.arrays import size_of
 from jaxint8._models.hosts import host_of, record_of
 from jaxint8._reports.clipping import Clipping
 from jaxint8._reports.profile import LayerProfile, profile_layers

@@ -12,7 +12,9 @@ from jaxint8._calibration.findings import Findings, input_names
 from jaxint8._calibration.statistics import InputStatistics
 from jaxint8._layers import stacks
 from jaxint8._layers.kind import ConvKernel
-from jaxint8._models.host import Host, Survey, size_of
+from jaxint8._models.arrays import size_of
+from jaxint8._models.host import Host
+from jaxint8._models.survey import Survey
 from jaxint8._ops.product import Product
 from jaxint8._rounding import convolution, tables
 from jaxint8._rounding.plan import Form, ProductPlan, Site

@@ -15,7 +15,8 @@ from jaxint8._graph.work import multiply_adds, repeated_equations
 from jaxint8._layers import stacks
 from jaxint8._layers.kind import LayerSpec
 from jaxint8._layers.layer import HOOK, Seen, checked_products, to_state
-from jaxint8._models.host import Host, States, Survey, by_name
+from jaxint8._models.host import Host, States
+from jaxint8._models.survey import Survey, by_name
 from jaxint8._models.weights_host import find_weights
 from jaxint8._numerics.window import Window
 from jaxint8._ops.operation import Products

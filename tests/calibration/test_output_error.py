@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 
-from jaxint8._guard.output_error import output_error, summarise
+from jaxint8._guard.output_error import summarise, worst_error
 
 
 def error(expected, actual):
-    return output_error([summarise(expected)], [summarise(actual)])
+    return worst_error([summarise(expected)], [summarise(actual)]).value
 
 
 @pytest.fixture

@@ -7,16 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxint8._layers.adapter import NeedsConstants, Unsupported, require_defaults
 from jaxint8._layers.dense.kind import as_tuple
-from jaxint8._layers.kind import (
-    ConvKernel,
-    Kind,
-    Matrix,
-    NeedsConstants,
-    Params,
-    Unsupported,
-    require_defaults,
-)
+from jaxint8._layers.kind import ConvKernel, Kind, Matrix, Params
 from jaxint8._layers.layer import Layer, Seen
 from jaxint8._numerics.arrays import Array, is_traced, namespace
 from jaxint8._numerics.filters import Filters

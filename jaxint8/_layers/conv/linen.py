@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 from flax.linen.dtypes import promote_dtype
 
+from jaxint8._layers.adapter import Adapter, Customised, supported_by
 from jaxint8._layers.conv.kind import CONV, convolve, unmasked, with_mask
-from jaxint8._layers.kind import Adapter, ConvKernel, Customised, supported_by
+from jaxint8._layers.kind import ConvKernel
 from jaxint8._layers.layer import Layer
 from jaxint8._numerics.arrays import Array
 

@@ -6,9 +6,10 @@ import jax
 from flax import nnx
 from flax.nnx.nn.dtypes import promote_dtype
 
+from jaxint8._layers.adapter import Adapter, Unsupported, supported_by
 from jaxint8._layers.conv.kind import CONV, convolve, unmasked, with_mask
 from jaxint8._layers.dense.nnx import placed
-from jaxint8._layers.kind import Adapter, ConvKernel, Unsupported, supported_by
+from jaxint8._layers.kind import ConvKernel
 from jaxint8._layers.layer import Layer
 from jaxint8._layers.nnx_layer import float_params, frozen_spec, layer_of
 from jaxint8._numerics.arrays import Array

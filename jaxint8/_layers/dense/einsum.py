@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 
+from jaxint8._layers.adapter import Unsupported
 from jaxint8._layers.dense.kind import Contraction
-from jaxint8._layers.kind import Arrangement, Unsupported
+from jaxint8._layers.kind import Arrangement
 
 
 def einsum_contraction(

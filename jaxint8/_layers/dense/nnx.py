@@ -7,10 +7,11 @@ import jax.numpy as jnp
 from flax import nnx
 from flax.nnx.nn.dtypes import promote_dtype
 
+from jaxint8._layers.adapter import Adapter, Unsupported, require_defaults, supported_by
 from jaxint8._layers.dense import kind
 from jaxint8._layers.dense.einsum import einsum_contraction
 from jaxint8._layers.dense.kind import DENSE, EMBED, Contraction, as_tuple
-from jaxint8._layers.kind import Adapter, Arrangement, Unsupported, require_defaults, supported_by
+from jaxint8._layers.kind import Arrangement
 from jaxint8._layers.layer import Layer
 from jaxint8._layers.nnx_layer import layer_of
 from jaxint8._numerics.arrays import Array

@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxint8._layers.kind import Kind, Matrix, Params, require_defaults
+from jaxint8._layers.adapter import require_defaults
+from jaxint8._layers.kind import Kind, Matrix, Params
 from jaxint8._layers.layer import Layer, Seen
 from jaxint8._numerics.arrays import Array, namespace
 from jaxint8._ops.dense import as_matrix

@@ -9,7 +9,8 @@ import jax
 from flax.core import FrozenDict
 from flax.linen.recurrent import DenseParams
 
-from jaxint8._layers.kind import Adapter, Kind, supported_by
+from jaxint8._layers.adapter import Adapter, supported_by
+from jaxint8._layers.kind import Kind
 from jaxint8._layers.layer import Layer
 from jaxint8._layers.recurrent.kind import GATES, GRU, LSTM, check_cell, check_size, sequence, step
 from jaxint8._numerics.arrays import Array

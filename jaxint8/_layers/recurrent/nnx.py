@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jaxint8._layers.adapter import Adapter, Unsupported, supported_by
 from jaxint8._layers.dense import nnx as dense
-from jaxint8._layers.kind import Adapter, Kind, Unsupported, supported_by
+from jaxint8._layers.kind import Kind
 from jaxint8._layers.layer import Layer
 from jaxint8._layers.nnx_layer import layer_of
 from jaxint8._layers.recurrent.kind import GRU, LSTM, check_cell, check_size, sequence, step

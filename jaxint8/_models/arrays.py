@@ -1,0 +1,43 @@
+"""The arrays of a model's variables: their paths, shapes, sizes and owners."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxint8._layers.kind import Path
+from jaxint8._weights.quantized import is_quantized
+
+
+def _distinct(tree: Any) -> dict[int, Any]:
+    return {id(leaf): leaf for leaf in jax.tree.leaves(tree)}
+
+
+def size_of(tree: Any) -> int:
+    """In bytes. An array that is shared counts once."""
+    return sum(getattr(leaf, "nbytes", 0) for leaf in _distinct(tree).values())
+
+
+def unshared(variables: Any, original: Any) -> Any:
+    """On the device, and with no buffer of `original`, which its owner may donate or overwrite."""
+    theirs = _distinct(original)
+
+    def own(leaf: Any) -> Any:
+        if not isinstance(leaf, jax.Array | np.ndarray | np.generic):
+            return leaf
+        return jnp.array(leaf) if id(leaf) in theirs else jnp.asarray(leaf)
+
+    copies = {key: own(leaf) for key, leaf in _distinct(variables).items()}
+    return jax.tree.map(lambda leaf: copies[id(leaf)], variables)
+
+
+def abstract(tree: Any) -> Any:
+    return jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), tree, is_leaf=is_quantized
+    )
+
+
+def key_path(keys: Sequence[Any]) -> Path:
+    return tuple(jax.tree_util.keystr((key,), simple=True) for key in keys)

@@ -1,0 +1,87 @@
+"""What a model file holds, and the checks that a definition matches it."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import numpy as np
+
+from jaxint8._layers.kind import LayerSpec
+from jaxint8._layers.layer import State
+from jaxint8._models.arrays import abstract
+from jaxint8._models.record import Record
+from jaxint8._models.settings import Settings
+from jaxint8._models.survey import Survey
+from jaxint8._runtime.warning import warn
+from jaxint8._weights.quantized import map_quantized
+
+T = TypeVar("T")
+
+
+class Saved(NamedTuple):
+    """What a file holds, packed for this CPU."""
+
+    model_name: str
+    specs: Sequence[LayerSpec]  # Of modules. The other layers are in the variables.
+    states: Mapping[str, State]
+    variables: Any  # From `Host.other_variables`.
+    settings: Settings
+    record: Record
+    call: Any  # The record's, decoded.
+
+    def replay(self, function: Callable[..., T], variables: Any) -> T:
+        """Traces `function(variables, method, args, kwargs)` on the calibration's shapes."""
+        (method, arguments, _), results = self.call, []
+
+        def replay(variables: Any, arrays: list[Any]) -> None:
+            filled = iter(arrays)
+            args, kwargs = jax.tree.map(lambda x: next(filled) if _is_shape(x) else x, arguments)
+            results.append(function(variables, method, args, kwargs))
+
+        try:
+            arrays = list(filter(_is_shape, jax.tree.leaves(arguments)))
+            jax.eval_shape(replay, map_quantized(abstract, variables), arrays)
+        except Exception as error:
+            raise Mismatch(f"the model does not run on the file's variables: {error}") from error
+        return results[0]
+
+    def check_all_read(self, survey: Survey) -> None:
+        ignored = sorted(set(survey.unread or ()) - set(self.record.unread or ()))
+        if ignored and self.record.unread is not None:
+            raise Mismatch(f"the model does not use the file's '{ignored[0]}'")
+        if ignored:  # This file does not say what its own model used.
+            warn(
+                f"The model's call does not use the file's '{ignored[0]}'. Unless that belongs to "
+                "another method, this is not the definition that was quantized."
+            )
+
+
+def _is_shape(leaf: Any) -> bool:
+    return isinstance(leaf, jax.ShapeDtypeStruct)
+
+
+class Mismatch(Exception):
+    """How a model differs from a file's."""
+
+
+def check_shapes(held: Mapping[str, Any], defined: Mapping[str, Any]) -> None:
+    for name in sorted(held.keys() | defined.keys()):
+        theirs, ours = (np.shape(t[name]) if name in t else "absent" for t in (held, defined))
+        if theirs != ours:
+            raise Mismatch(f"'{name}' is {theirs} in the file and {ours} in the model")
+
+
+def check_layers(specs: Sequence[LayerSpec], survey: Survey) -> None:
+    for spec in specs:
+        found = survey.layers.get(spec.path)
+        if found is None:
+            raise Mismatch(f"the model has no supported layer '{spec.name}'")
+        if dataclasses.replace(found, dtype=spec.dtype, only_looked_up=spec.only_looked_up) != spec:
+            theirs, ours = (
+                own.arrangement if own.filters else list(own.shapes) for own in (spec, found)
+            )
+            raise Mismatch(
+                f"'{spec.name}' is {spec.kind} {theirs} in the file and {found.kind} {ours} in the "
+                "model"
+            )
