@@ -1,11 +1,17 @@
-"""How time grows with fewer cores, a rival process, more rows and more steps. Linux only."""
+"""How time grows with fewer cores, a rival, and more rows, steps and arguments. Linux only."""
 
 import functools
 import multiprocessing
 import os
 import statistics
 import time
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
 
 import jaxint8
 from benchmarks.calls import Call, dense_call, lstm_call
@@ -48,6 +54,15 @@ def _worker(cores: list[int]) -> ProcessPoolExecutor:
     return ProcessPoolExecutor(1, context, os.sched_setaffinity, (0, cores))
 
 
+def _call_with_arrays(jit: Callable[..., Any], count: int) -> Call:
+    """Each array is read, or `jit` would drop it."""
+    arrays = nnx.List(nnx.Param(jnp.full(4, float(i))) for i in range(count))
+    total = jit(lambda arrays: sum(array[0] for array in arrays))
+    given = arrays if jit is nnx.jit else jax.tree.leaves(arrays)
+    total(given)
+    return lambda: total(given).block_until_ready()
+
+
 def main() -> None:
     print(jaxint8.info(), end="\n\n")
     cores = sorted(os.sched_getaffinity(0))[:2]
@@ -69,6 +84,11 @@ def main() -> None:
     for name, (make, small, large) in _TENFOLD.items():
         seconds = race({"small": make(*small), "large": make(*large)}, 1.5)
         print(f"| {name} | {seconds['large'] / seconds['small']:.1f}x |")
+
+    print("\n| Under | Microseconds for each array that is passed |\n|---|--:|")
+    for name, jit in (("jax.jit", jax.jit), ("nnx.jit", nnx.jit)):
+        seconds = race({str(count): _call_with_arrays(jit, count) for count in (50, 250)}, 1.5)
+        print(f"| `{name}` | {(seconds['250'] - seconds['50']) / 200 * 1e6:.1f} |")
 
 
 if __name__ == "__main__":
