@@ -12,8 +12,8 @@ NBCONVERT := $(IN_VENV) jupyter nbconvert --to notebook --execute \
   --ExecutePreprocessor.record_timing=False \
   --Exporter.preprocessors=nbconvert.preprocessors.CoalesceStreamsPreprocessor
 
-.PHONY: demo test lint bench bench-models notebooks notebooks-check sanitize wheel dist-check \
-  versions-check cpu-check clean
+.PHONY: demo test test-slow lint bench bench-models notebooks notebooks-check sanitize wheel \
+  dist-check versions-check cpu-check clean
 .DELETE_ON_ERROR:
 .NOTPARALLEL:
 
@@ -21,7 +21,10 @@ demo: $(VENV)/built
 	$(BIN)/python -m examples.demo
 
 test: $(VENV)/built-strictly $(VENV)/dev.txt
-	$(BIN)/python -m pytest -n 2 $(ARGS)
+	$(BIN)/python -m pytest -n 2 -m "not slow" $(ARGS)
+
+test-slow: $(VENV)/built-strictly $(VENV)/dev.txt
+	$(BIN)/python -m pytest -n 2 -m slow $(ARGS)
 
 lint: $(VENV)/built $(VENV)/dev.txt
 	$(BIN)/ruff check

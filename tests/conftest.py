@@ -10,6 +10,10 @@ import pytest
 
 import jaxint8
 
+# Compiling is most of the suite's time, and this saves a third of it. An unknown flag aborts XLA.
+if jax.__version_info__ < (0, 11):
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+
 
 @pytest.fixture(params=["onednn", "native", "xla"])
 def backend(request, monkeypatch):

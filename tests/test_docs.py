@@ -15,7 +15,10 @@ def code_of(page):
     )
 
 
-@pytest.mark.parametrize("page", list(filter(code_of, PAGES)), ids=lambda page: page.name)
+SLOW = [pytest.param(page, marks=pytest.mark.slow) for page in PAGES[1:] if code_of(page)]
+
+
+@pytest.mark.parametrize("page", [PAGES[0], *SLOW], ids=lambda page: page.name)
 def test_code_runs(page, run_python, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert run_python(code_of(page) + "\nprint('finished')", MPLBACKEND="agg").endswith(

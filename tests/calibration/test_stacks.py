@@ -40,6 +40,7 @@ def variables(x):
     return variables
 
 
+@pytest.mark.slow
 def test_only_that_slice_leaves_int8(x, variables, backend, relative_error, tmp_path):
     qmodel, qvariables = jaxint8.quantize(Stack(), variables, data=x[0])
     report, y = jaxint8.report(qmodel), jax.jit(qmodel.apply)(qvariables, x[1])

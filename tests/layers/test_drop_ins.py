@@ -24,6 +24,7 @@ def operation_of(name):
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.slow
 def test_the_initial_parameters_are_the_originals(api, modules, x, name):
     normal = nn.initializers.normal
     options = {"kernel_init": normal(1.0), "bias_init": normal(2.0)}
@@ -43,6 +44,7 @@ def test_the_initial_parameters_are_the_originals(api, modules, x, name):
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.slow
 def test_outputs_and_straight_through_gradients(modules, on_one_checkpoint, assert_close, x, name):
     inputs = inputs_of(name, x)
     ours, original = on_one_checkpoint(*modules(name), *inputs)

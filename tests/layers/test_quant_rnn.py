@@ -22,6 +22,7 @@ def carry_of(name, rng, *batch):
     return (c, h) if name == "LSTM" else h
 
 
+@pytest.mark.slow
 def test_call_options(modules, on_one_checkpoint, assert_close, rng, x, name):
     ours, original = on_one_checkpoint(*modules(name, return_carry=True, reverse=True), x)
     ours = ours.quantize(x, activations="dynamic")  # Cheaper to compile, and the same call.

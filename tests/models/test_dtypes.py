@@ -55,10 +55,12 @@ def network(api, build, ids):
     [{"dtype": jnp.bfloat16}, {"param_dtype": jnp.bfloat16}, {"param_dtype": jnp.float16}],
     ids=["bfloat16 arithmetic", "bfloat16 parameters", "float16 parameters"],
 )
+@pytest.mark.slow
 def test_half_precision(network, ids, dtypes):
     network(**dtypes).check(ids, **EVERYTHING)
 
 
+@pytest.mark.slow
 def test_x64_changes_nothing(network, ids):
     model = network()
     expected = model.quantize(ids)(ids)
@@ -70,6 +72,7 @@ def test_x64_changes_nothing(network, ids):
     )
 
 
+@pytest.mark.slow
 def test_float64_models_keep_their_dtype(network, ids):
     with jax.enable_x64():
         assert (

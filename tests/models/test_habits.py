@@ -24,6 +24,7 @@ def test_deep_copies(x, rngs):
     np.testing.assert_array_equal(quantize(copy.deepcopy(model), data=x)(x), expected)
 
 
+@pytest.mark.slow
 def test_a_subclass_is_unpickled_by_another_process(run_python, tmp_path):
     (tmp_path / "mine.py").write_text("from flax import nnx\nclass Mine(nnx.Linear): pass\n")
     start = f"""
@@ -134,6 +135,7 @@ def test_a_shared_kernel_is_counted_once(x, skipped, relative_error):
     assert report.bytes == sum(leaf.nbytes for leaf in jax.tree.leaves(nnx.state(qmodel)))
 
 
+@pytest.mark.slow
 def test_transformed_parameters_are_found_under_the_new_remat(run_python):
     code = """
         import flax.linen as nn, jax, numpy as np, jaxint8

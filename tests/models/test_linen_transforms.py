@@ -24,6 +24,7 @@ class Block(nn.Module):
         return x + nn.Dense(16, name="down")(x), None
 
 
+@pytest.mark.slow
 def test_a_greedy_decoder(build, x, check_guarded):
     class Step(nn.Module):
         @nn.compact
@@ -103,6 +104,7 @@ def test_a_scan_over_rnns(build, x):
 
 
 @pytest.mark.parametrize("guarded", [False, True])
+@pytest.mark.slow
 def test_a_vmap_over_layers(build, x, check_guarded, guarded):
     model = build(compact(lambda _, x: nn.vmap(Block, **STACKED)(name="stack")(x)[0]), x)
     quantized = model.check(x, int8=["stack/up", "stack/down"], calls=["dense in a loop"] * 2)

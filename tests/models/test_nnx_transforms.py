@@ -27,6 +27,7 @@ class Scanned(nnx.Module):
         return nnx.scan(step, in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)(x, self.stack)
 
 
+@pytest.mark.slow
 def test_a_greedy_decoder(build, rngs, x, check_guarded):
     class Decoder(nnx.Module):
         def __init__(self):
@@ -60,6 +61,7 @@ def test_while_loop(build, rngs, x):
     build(Model(rngs)).check(x, int8=["up", "down"], calls=["dense in a loop", "dense"])
 
 
+@pytest.mark.slow
 def test_a_scan_over_rematerialized_layers(build, x, check_guarded):
     model = build(Scanned(Block))
     quantized = model.check(x, int8=["stack/up", "stack/down"], calls=["dense in a loop"] * 2)
@@ -72,6 +74,7 @@ def test_a_scan_over_rnns(build, x):
 
 
 @pytest.mark.parametrize("guarded", [False, True])
+@pytest.mark.slow
 def test_a_vmap_over_layers(build, x, check_guarded, guarded):
     class Mapped(Scanned):
         def __call__(self, x):

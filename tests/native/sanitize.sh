@@ -24,4 +24,6 @@ wait $!
 
 echo "== ThreadSanitizer"
 build thread thread
-for name in base operators fused network weights; do build/thread/test_$name; done
+build/thread/test_operators &
+for name in base fused network weights; do build/thread/test_$name; done
+wait $!

@@ -48,7 +48,7 @@ void TilesSuitAmx() {
   amx.implementation = "brg:avx512_core_amx";
   onednn::SetTraits(amx);
   const onednn::Route* const own = std::exchange(const_cast<Machine&>(ThisMachine()).onednn, &amx);
-  for (const int64_t rows : {100, 200, 1000, 3136}) {
+  for (const int64_t rows : {150, 200, 1000, 3136}) {
     const ProductShape shape{rows, 768, 768};
     CHECK(ChooseTiling(Backend::kAuto, shape, 64, 2).rows % 16 == 0);
     CHECK(ChooseWindowTiling(Backend::kAuto, shape, 1, 2).rows % 16 == 0);

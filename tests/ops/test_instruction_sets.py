@@ -92,6 +92,7 @@ def test_our_own_cap_leaves_onednn_alone(run_python, cap):
 
 @needs_onednn
 @pytest.mark.parametrize("isa", ["ALL", *LOWER_ISAS])
+@pytest.mark.slow
 def test_onednn_runs_real_kernels_on_one_set_of_packed_weights(run_python, isa):
     code = """
         import numpy as np

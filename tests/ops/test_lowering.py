@@ -17,6 +17,7 @@ def export(op, x, weights, shape):
 
 
 @each_operation
+@pytest.mark.slow
 def test_export_with_a_symbolic_batch_and_length(route, op, rng):
     x, weights = op.input(rng, 4), op.weights(rng)
     # A convolution's padding depends on its length, which must therefore be known.
@@ -41,6 +42,7 @@ def test_exported_programs_run_in_a_fresh_process(rng, run_python, tmp_path):
     assert set(output.split()) == set(OPERATIONS)
 
 
+@pytest.mark.slow
 def test_persistent_compilation_cache(run_python, tmp_path):
     code = f"""
         import runpy, jax, numpy as np

@@ -44,6 +44,7 @@ def test_vmap_over_weights_and_inputs(route, op, rng):
 
 
 @pytest.mark.parametrize("mapped", ["input_range", "seq_lengths", "bias"])
+@pytest.mark.slow
 def test_vmap_over_one_option(route, rng, mapped):
     x, weights = LSTM.input(rng, 2), LSTM.weights(rng)
     choices = {
@@ -123,6 +124,7 @@ def assert_near_in_norm(actual, expected):
 
 
 @pytest.mark.parametrize("name", FLOAT_LOSSES)
+@pytest.mark.slow
 def test_gradients_are_near_those_of_the_float_layer(rng, name):
     op = OPERATIONS[name]
     x, kernels = op.input(rng, 2), op.kernels(rng)

@@ -146,6 +146,7 @@ def test_the_profile_is_of_the_fused_program(rng, tuned):
     ]
 
 
+@pytest.mark.slow
 def test_a_deep_model_fits_a_screen_with_its_totals_first(rng):
     x = rng.standard_normal((4, 4, 16), np.float32)
     variables, *quantized = quantize_encoder(Encoder(6), x)

@@ -37,6 +37,7 @@ def test_command_line_prints_info():
     assert (done.returncode, done.stdout) == (0, f"{jaxint8.info()}\n")
 
 
+@pytest.mark.slow
 def test_command_line_explains_an_unavailable_backend():
     done = run_module(JAXINT8_BACKEND="onednn", ONEDNN_MAX_CPU_ISA="SSE41")
     assert done.returncode == 1

@@ -147,6 +147,7 @@ def test_small_calls_finish_while_long_ones_fill_the_pool(native, run_python):
 @pytest.mark.parametrize(
     "setting", [{"OMP_PROC_BIND": "true"}, {"OMP_PLACES": "cores"}, {"GOMP_CPU_AFFINITY": "0"}]
 )
+@pytest.mark.slow
 def test_no_thread_is_bound_to_a_core(native, run_python, setting):
     code = """
         import os, numpy as np

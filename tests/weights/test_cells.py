@@ -57,6 +57,7 @@ def cell_weights(weights):
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.slow
 def test_cell(quantize, cell_weights, normal, case):
     function, gates, kind = CASES[case]
     q = quantize(

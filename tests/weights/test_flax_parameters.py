@@ -79,6 +79,7 @@ def largest_float(tree):
     return max(leaf.size for leaf in jax.tree.leaves(tree) if leaf.dtype != np.int8)
 
 
+@pytest.mark.slow
 def test_linen(ids, relative_error, tmp_path):
     model = LinenModel()
     variables = jax.jit(model.init)(jax.random.key(0), ids)
@@ -98,6 +99,7 @@ def test_linen(ids, relative_error, tmp_path):
     assert {layer.name for layer in comparison.layers} >= set(dense)
 
 
+@pytest.mark.slow
 def test_nnx(ids, relative_error, tmp_path):
     model, call = NnxModel(), nnx.jit(lambda model, ids: model(ids))
     qmodel = jaxint8.quantize(model, data=ids, **PLAINLY)

@@ -112,6 +112,7 @@ STEP_BY_STEP = [("haiku", "gru"), ("keras", "gru")]
 
 @pytest.mark.parametrize("kind", SHAPES)
 @pytest.mark.parametrize("library", LIBRARIES)
+@pytest.mark.slow
 def test_model(quantize, normal, needs_the_kernels, library, kind):
     batches = list(normal(4, 16, *SHAPES[kind]))
     function, params = LIBRARIES[library](kind, batches[0])
