@@ -38,8 +38,10 @@ def _quantize(name: str, path: Path) -> list[str]:
     qmodel = jaxint8.quantize(model, data=batches)
     took, peak = time.perf_counter() - start, _peak_bytes()
     jaxint8.save(path, qmodel)
+    report = jaxint8.report(qmodel)
     return [
-        f"{jaxint8.report(qmodel).float_bytes / 1e9:.2f} GB",
+        f"{report.float_bytes / 1e9:.2f} GB",
+        f"{report.int8_share:.0%}",
         f"{took:.0f} s",
         f"{peak / 1e9:.2f} GB",
     ]
@@ -66,6 +68,7 @@ def measure(name: str, path: Path) -> str:
     header = [
         "Model",
         "Float weights",
+        "Work in INT8",
         "`quantize`",
         "Its process's peak",
         "File",

@@ -63,6 +63,14 @@ class Judge:
             self._latest = model, max(errors, key=lambda error: error.value)
         return self._latest[1]
 
+    def multiply_adds(self, of_products: int) -> float:
+        """Roughly, of one measurement, given those of the products on all the data."""
+        workload, sample = self._found.workload, self._found.sample
+        share = len(sample) / workload.batches
+        if workload.examples:
+            share = min(share, sum(batch.examples() for batch in sample) / workload.examples)
+        return (of_products + workload.other_multiply_adds) * share
+
     @property
     def held_out_rows(self) -> int:
         return row_counts(self._expected[: self._found.held_out])[0]

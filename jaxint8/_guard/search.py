@@ -1,5 +1,6 @@
 """The search for the cheapest set of safer forms that brings a model within its limit."""
 
+import bisect
 import dataclasses
 import functools
 import itertools
@@ -10,6 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxint8._guard.harm import Harm, apportion
 from jaxint8._guard.judge import Judge
 from jaxint8._layers import stacks
 from jaxint8._layers.kind import LayerSpec
@@ -22,6 +24,9 @@ from jaxint8._rounding.plan import ProductPlan
 from jaxint8._running.progress import track
 from jaxint8._running.runner import Candidate, Runner
 from jaxint8._runtime.warning import warn
+
+# Each trial runs the whole model, so a trial for each product would take hours on a large one.
+_MULTIPLY_ADDS_FOR_TRIALS, _FEWEST_TRIALS = 6e12, 32
 
 
 @jax.tree_util.register_dataclass
@@ -78,10 +83,11 @@ class _Search:
     ) -> None:
         self._plans, self._judge, self._progress = plans, judge, progress
         self._trials = _Trials(host, method, {plan: self._products(host, plan) for plan in plans})
-        self._harm: list[list[float]] = [
-            [self._error_alone(plan, level) for level in range(len(plan.forms) - 1)] + [0.0]
-            for plan in track(plans, "Measuring each product", progress)
-        ]
+        work = judge.multiply_adds(sum(plan.multiply_adds for plan in plans))
+        self._most_trials = max(int(_MULTIPLY_ADDS_FOR_TRIALS / max(work, 1)), _FEWEST_TRIALS)
+        self._harm = {(plan, len(plan.forms) - 1): Harm(0.0) for plan in plans}
+        for level in range(max(len(plan.forms) for plan in plans) - 1):
+            self._measure_harm(level)
 
     @staticmethod
     def _products(host: Host, plan: ProductPlan) -> list[Product]:
@@ -96,39 +102,73 @@ class _Search:
             [*products, plan.mixed(range(slices))] if min(slices, len(products)) > 1 else products
         )
 
-    def _error_alone(self, plan: ProductPlan, level: Any) -> float:
-        """With every other product in float: among the others' errors, its own would not show."""
-        levels = {other: len(other.forms) - 1 for other in self._plans} | {plan: level}
-        return min(self._judge.error(self._trials.model(levels)).value, 1e6)
+    def _error_alone(self, levels: Mapping[ProductPlan, Any]) -> float:
+        """With every other product in float: among the others' errors, theirs would not show."""
+        in_float = {plan: len(plan.forms) - 1 for plan in self._plans}
+        return min(self._judge.error(self._trials.model({**in_float, **levels})).value, 1e6)
+
+    def _measure_harm(self, level: int) -> None:
+        plans = [plan for plan in self._plans if level < len(plan.forms) - 1]
+        harms = apportion(
+            lambda group: self._error_alone({plans[at]: level for at in group}),
+            [plan.forms[level].error() for plan in plans],
+            self._most_trials,
+            self._progress,
+        )
+        self._harm |= {(plan, level): harm for plan, harm in zip(plans, harms, strict=True)}
 
     def _loss(self) -> float:
         levels = {p: _in_slices(p, p.float_slices, len(p.forms), p.chosen) for p in self._plans}
         return self._judge.loss(self._trials.model(levels))
 
-    def _best_move(self) -> tuple[ProductPlan, int] | None:
-        def worth(index: int, level: int) -> float:
-            plan = self._plans[index]
+    def _path(self) -> list[dict[ProductPlan, int]]:
+        """The levels now, and after each move to a safer form, the most worthwhile first."""
+
+        @functools.cache
+        def worth(plan: ProductPlan, old: int, new: int) -> float:
             # Independent errors add as squares. A product's own error settles ties.
             before, after = (
-                self._harm[index][at] ** 2 + 1e-4 * plan.forms[at].error() ** 2
-                for at in (plan.chosen, level)
+                self._harm[plan, at].error ** 2 + 1e-4 * plan.forms[at].error() ** 2
+                for at in (old, new)
             )
-            cost = plan.forms[level].cost - plan.form.cost
+            cost = plan.forms[new].cost - plan.forms[old].cost
             return (before - after) / (cost * max(plan.multiply_adds, 1))
 
-        moves = [
-            (index, level)
-            for index, plan in enumerate(self._plans)
-            for level in range(plan.chosen + 1, len(plan.forms))
-        ]
-        best = max(moves, key=lambda move: worth(*move), default=None)
-        return best and (self._plans[best[0]], best[1])
+        path = [{plan: plan.chosen for plan in self._plans}]
+        while moves := [
+            (plan, old, new)
+            for plan, old in path[-1].items()
+            for new in range(old + 1, len(plan.forms))
+        ]:
+            plan, _, new = max(moves, key=lambda move: worth(*move))
+            path.append(path[-1] | {plan: new})
+        return path
+
+    def _move_until(self, limit: float) -> None:
+        """Doubles the number of moves until they are enough, then bisects."""
+        path = self._path()
+
+        def move(count: int) -> None:
+            for plan, level in path[count].items():
+                plan.chosen = level
+
+        def is_enough(count: int) -> bool:
+            move(count)
+            return self._loss() <= limit
+
+        fewest = most = 0
+        for _ in track(itertools.count(), "Searching", self._progress):
+            if most == len(path) - 1 or is_enough(most):
+                break
+            fewest, most = most + 1, min(max(2 * most, 1), len(path) - 1)
+        move(bisect.bisect_left(range(len(path)), True, fewest, most, key=is_enough))
 
     def _spare_slices(self, plan: ProductPlan, limit: float) -> str:
         """Takes a stack back to INT8 but for its worst slices, if that is enough. Says which."""
         in_float, slices = plan.chosen, range(math.prod(plan.spec.stack))
         harm = [
-            self._error_alone(plan, _in_slices(plan, [at], in_float - 1, in_float)) for at in slices
+            self._error_alone({plan: _in_slices(plan, [at], in_float - 1, in_float)})
+            for at in slices
         ]
         worst = sorted(slices, key=lambda at: -harm[at])
         names = [str(list(at)) for at in np.ndindex(plan.spec.stack)]
@@ -147,27 +187,24 @@ class _Search:
     def tighten(self, limit: float) -> None:
         for plan in self._plans:
             plan.chosen, plan.float_slices = plan.chosen + bool(plan.float_slices), ()
-        for _ in track(itertools.count(), "Searching", self._progress):
-            if self._loss() <= limit or not (move := self._best_move()):
-                break
-            move[0].chosen = move[1]
+        self._move_until(limit)
 
         # An early move to float may have become needless. The costliest get their chance first.
         floated = [plan for plan in self._plans if plan.chosen and plan.form.mode == "float"]
         floated.sort(key=lambda plan: -plan.multiply_adds)
         about_slices = {}
-        for plan in track(floated, "Rechecking", self._progress):
+        for plan in track(floated[: self._most_trials // 2], "Rechecking", self._progress):
             plan.chosen -= 1
             if not self._loss() <= limit:
                 plan.chosen += 1
                 if math.prod(plan.spec.stack) > 1:
                     about_slices[plan] = self._spare_slices(plan, limit)
 
-        for plan, harm in zip(self._plans, self._harm, strict=True):
+        for plan in self._plans:
             if (left := plan.chosen - (not plan.float_slices)) >= 0:
                 plan.reason = (
-                    f"to meet {self._judge.goal}: as {plan.forms[left].mode} INT8 it alone moved "
-                    f"the outputs by {harm[left]:.2g}{about_slices.get(plan, '')}"
+                    f"to meet {self._judge.goal}: as {plan.forms[left].mode} INT8 "
+                    f"{self._harm[plan, left]}{about_slices.get(plan, '')}"
                 )
                 if plan.form.mode == plan.forms[left].mode and not plan.float_slices:
                     plan.reason += f", so {plan.form.difference}"
