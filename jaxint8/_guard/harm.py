@@ -40,7 +40,7 @@ def apportion(
         for half in (range(start, middle), range(middle, stop)):
             heapq.heappush(groups, (len(half) == 1, -error_of(half), half.start, half.stop))
 
-    harms = {}
+    harms: dict[int, Harm] = {}
     for alone, negated, start, stop in groups:
         # Independent errors add as squares.
         shares = {at: own_errors[at] + 1e-9 for at in range(start, stop)}
