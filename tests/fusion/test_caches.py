@@ -89,7 +89,8 @@ def test_a_donated_cache_is_never_copied(check, normal, step):
 @pytest.mark.parametrize("queries", [1, 5, 40])
 def test_unused_slots_may_hold_anything(normal, queries):
     cache, q, new = normal(2, 1, S, G, D), normal(1, queries, 2 * G, D), normal(1, queries, G, D)
-    expected = jax.jit(plain)(list(cache), q, new, 70)[0]
+    # On a copy, since JAX may still be reading it when it is overwritten.
+    expected = jax.jit(plain)(list(cache.copy()), q, new, 70)[0]
     cache[:, :, 70:] = np.nan
     actual = jax.jit(jaxint8.fuse(plain))(list(cache), q, new, 70)[0]
     np.testing.assert_allclose(actual, expected, atol=1e-5)

@@ -195,6 +195,7 @@ def test_export_and_other_platforms(linen, x):
     assert "@jaxint8_" not in for_a_gpu and "xi8>" in for_a_gpu
 
 
+@pytest.mark.slow
 def test_several_devices(run_python):
     code = f"""
         import re, runpy, jax, numpy as np

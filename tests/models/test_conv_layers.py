@@ -48,6 +48,7 @@ def net():
 
 @pytest.mark.parametrize("api", ["linen", "nnx"])
 @pytest.mark.parametrize(("name", "options"), OPTIONS)
+@pytest.mark.slow
 def test_options_survive_quantize_and_a_file(api, name, options, normal, relative_error, tmp_path):
     x = normal(16, *[6] * np.size(options["kernel_size"]), 12)
     options = options | {"bias_init": nn.initializers.normal(0.5)}

@@ -143,6 +143,7 @@ def test_the_original_is_unchanged_and_its_weights_are_dropped(small, x):
         quantized.quantize(x)
 
 
+@pytest.mark.slow
 def test_vmap_and_input_gradients(small, x):
     quantized = small.quantize(x)
     assert quantized.calls(x) == ["recurrence", "dense"]

@@ -37,6 +37,7 @@ def test_nested_vmap_is_one_call_on_the_same_weights(tuned, op, rng):
 
 
 @each_operation
+@pytest.mark.slow
 def test_vmap_over_weights_and_inputs(route, op, rng):
     x, weights = op.input(rng, 3, 4), [op.weights(rng) for _ in range(2)]
     result = jax.jit(jax.vmap(jax.vmap(op, (None, 0)), (0, None)))(x, stack(weights))

@@ -43,6 +43,7 @@ OVERLAPPING_CALLS = """
 
 @pytest.mark.skipif(not shutil.which("taskset"), reason="needs taskset")
 @pytest.mark.skipif(bool(threads.limit()), reason="the threads are limited here")
+@pytest.mark.slow
 def test_overlapping_calls_give_the_same_bits_on_any_threads_and_engine(native, run_python):
     one_core = ["taskset", "-c", str(min(os.sched_getaffinity(0)))]
     engine = "onednn" if native.onednn_kernel() else "native"
