@@ -52,7 +52,8 @@ wheel: $(VENV)/checks.txt
 	rm -rf build/wheel dist/*.whl
 	$(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir build/wheel . \
 	  --config-settings=cmake.define.JAXINT8_FOR_AUDITWHEEL=ON
-	$(IN_VENV) LD_LIBRARY_PATH=$(VENV)/lib auditwheel repair --wheel-dir dist build/wheel/*.whl
+	$(IN_VENV) AUDITWHEEL_LD_LIBRARY_PATH="$(CURDIR)/$(VENV)/lib" \
+	  auditwheel repair --wheel-dir dist build/wheel/*.whl
 
 dist-check: wheel
 	$(IN_VENV) bash tests/install/dist_check.sh
