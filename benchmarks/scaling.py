@@ -1,4 +1,4 @@
-"""How time grows with fewer cores, a rival, and more rows, steps and arguments. Linux only."""
+"""How time grows with fewer cores, a rival, a large pool, and more work. Linux only."""
 
 import functools
 import multiprocessing
@@ -15,6 +15,8 @@ from flax import nnx
 
 import jaxint8
 from benchmarks.calls import Call, dense_call, lstm_call
+from benchmarks.cases import CASES
+from benchmarks.contestants import jaxint8_backend
 from benchmarks.timing import race
 
 _LARGE = {
@@ -24,6 +26,7 @@ _LARGE = {
     "LSTM 1150, T 35, batch 1": functools.partial(lstm_call, 1, 35, 1150),
     "LSTM 256, T 160, batch 8": functools.partial(lstm_call, 8, 160, 256),
 }
+_SUITE = {case.name: case for case in CASES["suite"]}
 _TENFOLD = {
     "Dense 1024x1024, batch 200": (dense_call, (200, 1024, 1024), (2000, 1024, 1024)),
     "Dense 256x256, batch 10,000": (dense_call, (10_000, 256, 256), (100_000, 256, 256)),
@@ -39,6 +42,15 @@ def _call(name: str) -> Call:
     return call
 
 
+@functools.cache
+def _suite_call(name: str) -> Call:
+    return jaxint8_backend("auto", _SUITE[name].build()).call
+
+
+def _suite_seconds(name: str) -> float:
+    return race({name: _suite_call(name)}, 0.2)[name]
+
+
 def _mean_seconds(name: str, seconds: float) -> float:
     """The mean, as a quantile would leave out the calls that a rival interrupted."""
     call, calls, start = _call(name), 0, time.perf_counter()
@@ -48,10 +60,31 @@ def _mean_seconds(name: str, seconds: float) -> float:
     return (time.perf_counter() - start) / calls
 
 
-def _worker(cores: list[int]) -> ProcessPoolExecutor:
-    # XLA sizes its thread pool by the affinity that it starts with.
+def _confine(cores: list[int], environment: dict[str, str]) -> None:
+    # XLA sizes its thread pool by the affinity that it starts with, or by PJRT_NPROC.
+    os.sched_setaffinity(0, cores)
+    os.environ.update(environment)
+
+
+def _worker(cores: list[int], **environment: str) -> ProcessPoolExecutor:
     context = multiprocessing.get_context("spawn")
-    return ProcessPoolExecutor(1, context, os.sched_setaffinity, (0, cores))
+    return ProcessPoolExecutor(1, context, _confine, (cores, environment))
+
+
+def _print_large_pool(cores: list[int]) -> None:
+    """As in a container with a quota, where XLA has a thread for each core of the host."""
+    print("\n| Case | Time with 64 threads in XLA's pool, and the limit known |\n|---|--:|")
+    slowdowns = []
+    crowded = _worker(cores, PJRT_NPROC="64", JAXINT8_THREADS=str(len(cores)))
+    with _worker(cores) as usual, crowded:
+        for name in _SUITE:
+            pairs = [
+                [worker.submit(_suite_seconds, name).result() for worker in (crowded, usual)]
+                for _ in range(9)
+            ]
+            slowdowns.append(statistics.median(slow / fast for slow, fast in pairs))
+            print(f"| {name} | {slowdowns[-1]:.2f}x |")
+    print(f"| Geometric mean | {statistics.geometric_mean(slowdowns):.2f}x |")
 
 
 def _call_with_arrays(jit: Callable[..., Any], count: int) -> Call:
@@ -79,6 +112,7 @@ def main() -> None:
                 slowdowns.append(max(job.result() for job in shared) / two)
             gain, slowdown = map(statistics.median, (gains, slowdowns))
             print(f"| {name} | {gain:.2f}x | {slowdown:.2f}x |")
+    _print_large_pool(cores)
 
     print("\n| Case | Time for ten times the last size |\n|---|--:|")
     for name, (make, small, large) in _TENFOLD.items():

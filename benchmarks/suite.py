@@ -55,6 +55,17 @@ class Result:
         return min(times) / self.seconds[ours] if times and ours in self.seconds else None
 
 
+def _measure_ceiling(machine: Machine) -> None:
+    """Keeps the best rate so far, since a ceiling measured low would flatter us."""
+    from jaxint8._runtime.backend import tuned_extension
+
+    if native := tuned_extension():
+        rates = [native.peak_multiply_adds() for _ in range(10)]
+        machine.core_multiply_adds_per_second = max(
+            machine.core_multiply_adds_per_second or 0, *rates
+        )
+
+
 def describe_machine(with_jaxint8: bool) -> Machine:
     machine = Machine(cpu_field("model name") or platform.machine(), usable_cores())
     for package in _PACKAGES:
@@ -62,16 +73,11 @@ def describe_machine(with_jaxint8: bool) -> Machine:
             machine.versions.setdefault(package, distribution.version)
     if with_jaxint8:
         import jaxint8
-        from jaxint8._runtime.backend import tuned_extension
 
         info = jaxint8.info()
         machine.cpu, machine.threads = info.cpu, info.threads
         machine.isa, machine.backend = info.isa, info.backend
-        # The best of several, since a ceiling measured low would flatter us.
-        if native := tuned_extension():
-            machine.core_multiply_adds_per_second = max(
-                native.peak_multiply_adds() for _ in range(3)
-            )
+        _measure_ceiling(machine)
         if info.onednn_version:
             machine.versions["oneDNN"] = info.onednn_version
     return machine
@@ -210,6 +216,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     for index, case in enumerate(cases, start=1):
         print(f"[{index}/{len(cases)}] {case.name}", file=sys.stderr)
         results.append(measure(case, names, options.seconds))
+        if machine.backend:  # A shared core's speed drifts during a run.
+            _measure_ceiling(machine)
     print(markdown(results, machine), end="")
     _write(results, machine, options.output / options.cases)
 
