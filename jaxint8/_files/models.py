@@ -100,7 +100,10 @@ def load(path: FilePath, model: Any, *, like: Any = None) -> Any:
             )
         return host.restore(model, saved, like)
     except Mismatch as mismatch:
-        raise FileError(
-            f"{path} is for another model: {mismatch}. It was saved from a {saved.model_name}. "
-            "Pass the definition that was quantized."
-        ) from mismatch
+        remedy = f"It was saved from a {saved.model_name}. Pass the definition that was quantized."
+        if api == "function":
+            remedy = (
+                f"Pass the function that was quantized, {saved.model_name}. To use its weights in "
+                "a second way, such as generating, give it an argument that chooses."
+            )
+        raise FileError(f"{path} is for another model: {mismatch}. {remedy}") from mismatch

@@ -102,12 +102,17 @@ def _cells(layers: Sequence[LayerReport]) -> list[str]:
     ]
 
 
+def _counted(count: int, noun: str) -> str:
+    ending = "es" if noun.endswith("x") else "s"
+    return f"{count} {noun}{ending * (count > 1)}"
+
+
 def _fusion_summary(fused: dict[str, int] | None) -> str:
     if fused is None:
         return "Fused: not recorded for this model. compare shows what runs."
 
     def listed(*kinds: str) -> list[str]:
-        return [f"{fused[kind]} {kind}{'s' * (fused[kind] > 1)}" for kind in kinds if kind in fused]
+        return [_counted(fused[kind], kind) for kind in kinds if kind in fused]
 
     parts = listed("attention", "log_prob", "top_k", "argmax")
     if "network" in fused:

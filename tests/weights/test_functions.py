@@ -105,6 +105,22 @@ def test_save_and_load(q, batches, tmp_path):
         jaxint8.load(path, lambda params, x: x @ params["w"])
 
 
+def test_a_second_use_of_saved_weights_is_a_branch(q, batches, tmp_path, relative_error):
+    def generate(params, steps, x):
+        return jax.lax.fori_loop(0, steps, lambda _, x: mlp(params, x), x)
+
+    def either(params, x, steps=0):
+        return generate(params, steps, x) if steps else mlp(params, x)
+
+    path, x = tmp_path / "model", batches[0]
+    jaxint8.save(path, q.function, q.params)
+    with pytest.raises(ValueError, match=r"was quantized, mlp\..*an argument that chooses"):
+        jaxint8.load(path, generate)
+    function, params = jaxint8.load(path, either)
+    twice = jax.jit(function, static_argnames="steps")(params, x, steps=2)
+    assert relative_error(twice, q(q(x))) < 1e-3
+
+
 def test_a_named_tuple_needs_like(quantize, normal, tmp_path):
     pair, x = Pair(normal(16, 16), jnp.asarray(normal(16, 16), jnp.bfloat16)), normal(8, 16)
     q = quantize(lambda pair, x: x @ pair.first @ pair.second, pair, x)
