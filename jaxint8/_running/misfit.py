@@ -1,10 +1,16 @@
 """Words the failure of a model's call on a batch, with the remedy that suits its cause."""
 
+import contextlib
 import re
+from collections.abc import Iterator
+from typing import Any
 
+import jax
 from flax import errors
 
+from jaxint8._models.host import Host
 from jaxint8._running.batches import Batch
+from jaxint8._running.runner import Runner
 
 
 def _remedy(batch: Batch, error: Exception) -> str:
@@ -34,6 +40,8 @@ def _remedy(batch: Batch, error: Exception) -> str:
             "A tuple or list is passed as positional arguments. Leave labels out. For a model that "
             "takes one tuple, wrap each batch in another: (batch,)."
         )
+    if isinstance(error, jax.errors.JAXTypeError):
+        return "The model needs values that jax.jit traces. Pass those as Python numbers or flags."
     return "Check that the float model runs on it under jax.jit, with these variables."
 
 
@@ -42,3 +50,21 @@ def misfit(index: int, batch: Batch, error: Exception) -> ValueError:
         f"The batch at index {index} ({batch.describe()}) does not fit the model's call: "
         f"{type(error).__name__}: {error}\n{_remedy(batch, error)}"
     )
+
+
+@contextlib.contextmanager
+def explaining_failure(host: Host, method: Any, index: int, batch: Batch) -> Iterator[None]:
+    """Blames the batch for an exception only if the user's own model fails on it too."""
+    try:
+        yield
+    except Warning:
+        raise
+    except Exception as error:
+        try:
+            Runner(host, (), method).trace({}, batch).lower()
+        except Exception as own:
+            raise misfit(index, batch, own) from own
+        error.add_note(
+            f"The float model accepts the batch at index {index}, so your data did not cause this."
+        )
+        raise

@@ -21,7 +21,7 @@ from jaxint8._models.weights_host import find_weights
 from jaxint8._numerics.window import Window
 from jaxint8._ops.operation import Products
 from jaxint8._running.batches import Batch
-from jaxint8._running.misfit import misfit
+from jaxint8._running.misfit import explaining_failure
 from jaxint8._running.runner import Candidate, Runner
 
 T = TypeVar("T")
@@ -124,28 +124,26 @@ def fitting(host: Host, method: Any) -> Callable[[Batch], bool]:
     return lambda batch: Runner(host, (), method).fits({}, batch)
 
 
-def _traced(function: Callable[..., T], batch: Batch) -> T:
-    """`function(args, kwargs)`, on arrays that have only shapes."""
+def _traced(host: Host, method: Any, function: Callable[..., T], batch: Batch) -> T:
+    """`function(method, args, kwargs)`, on arrays that have only shapes."""
     results = []
-    try:
+    with explaining_failure(host, method, 0, batch):
         jax.eval_shape(
-            lambda arrays: results.append(function(*batch.with_arrays(arrays))), batch.arrays()
+            lambda own: results.append(function(method, *batch.with_arrays(own))), batch.arrays()
         )
-    except Exception as error:
-        raise misfit(0, batch, error) from error
     return results[0]
 
 
 def survey_model(host: Host, method: Any, batch: Batch) -> Survey:
     """Of its modules."""
-    survey = _traced(functools.partial(host.survey, method), batch)
+    survey = _traced(host, method, host.survey, batch)
     by_name(survey.layers | {spec.path: spec for spec in host.frozen})
     return survey
 
 
 def survey_weights(host: Host, method: Any, batch: Batch, survey: Survey) -> None:
     """Adds the layers that are no modules, once it is known which modules are refused."""
-    _traced(functools.partial(find_weights, host, survey, method), batch)
+    _traced(host, method, functools.partial(find_weights, host, survey), batch)
     by_name(survey.layers)
 
 
@@ -188,16 +186,14 @@ class Probing:
             states = {spec.name: self._states[spec.name] for spec in specs}
             Runner(self._host, specs, self._method).trace(states, batch)
 
-        try:
+        with explaining_failure(self._host, self._method, 0, batch):
             trace([])
-        except Exception as error:
-            raise misfit(0, batch, error) from error
         for spec in specs:
             try:
                 trace([spec])
             except Exception as error:
                 detail = f"{type(error).__name__}: {error}".splitlines()[0][:120]
-                reason = f"the model uses its float parameters in another way ({detail})"
+                reason = f"the call fails when it is replaced ({detail})"
                 self.survey.refuse(spec.path, spec.kind.name, reason)
 
     def fits(self, batch: Batch) -> bool:
@@ -205,12 +201,8 @@ class Probing:
 
     def outline(self, index: int, batch: Batch) -> Probed:
         """From a trace alone. Every branch counts, and a `while_loop` counts once."""
-        try:
+        with explaining_failure(self._host, self._method, index, batch):
             jaxpr = opened(self._runner.trace(self._states, batch).jaxpr)
-        except Warning:
-            raise
-        except Exception as error:
-            raise misfit(index, batch, error) from error
         calls = []
         for equation, repeats in repeated_equations(jaxpr):
             found = re.search(rf"{_SENDER}(\d+)", str(equation.source_info.name_stack))
@@ -219,12 +211,8 @@ class Probing:
         return Probed(calls, multiply_adds(jaxpr), None)
 
     def run(self, index: int, batch: Batch) -> Probed:
-        try:
+        with explaining_failure(self._host, self._method, index, batch):
             program, call = self._runner.program(self._states, batch)
-        except Warning:
-            raise
-        except Exception as error:
-            raise misfit(index, batch, error) from error
         outputs = jax.block_until_ready(call())
         jax.effects_barrier()
         calls, self._log.calls = self._log.calls, []
