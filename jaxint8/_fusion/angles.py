@@ -3,9 +3,9 @@
 XLA takes them for cheap, and would compute them again for every head of every layer.
 """
 
-import jax
-
+from jaxint8._graph.axes import is_array
 from jaxint8._graph.graph import Graph, Node, Value
+from jaxint8._graph.identities import is_unsharded
 from jaxint8._graph.views import require
 from jaxint8._numerics.arrays import Array
 from jaxint8._ops.custom_call import held
@@ -18,13 +18,14 @@ def _is_repeated(value: Value, depth: int = 6) -> bool:
     return any(
         out.size > value.size or (depth > 0 and _is_repeated(out, depth - 1))
         for out in onward
-        if isinstance(out.aval, jax.core.ShapedArray)
+        if is_array(out)
     )
 
 
 def fuse(graph: Graph, node: Node, backend: str) -> None:
     # Devices would have to gather the operand of that call.
     require(node.name in ("sin", "cos") and not has_several_cpus())
+    require(is_unsharded(node.outputs[0]))
     require(not node.outputs[0].aval.manual_axis_type.varying and _is_repeated(node.outputs[0]))
 
     def run(angles: Array) -> list[Array]:

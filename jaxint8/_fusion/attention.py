@@ -10,9 +10,9 @@ import numpy as np
 from jaxint8._fusion.attention_call import Attention, Bias, attention_node
 from jaxint8._fusion.masks import conditions, two_valued
 from jaxint8._fusion.precision import rounded_from
-from jaxint8._fusion.replacement import is_unsharded
 from jaxint8._fusion.softmax import node_of, softmax_input
 from jaxint8._graph.graph import Graph, Node, feeds_only
+from jaxint8._graph.identities import is_unsharded
 from jaxint8._graph.views import Axis, NoMatch, View, atoms, new_axes, require
 
 _FLOATS = (np.float32, jnp.bfloat16, np.float16)

@@ -12,8 +12,9 @@ import numpy as np
 from jaxint8._fusion.caches import Stored, is_cache, stored
 from jaxint8._fusion.masks import Comparison, Truth, varying_axes
 from jaxint8._fusion.precision import NEVER
-from jaxint8._fusion.replacement import is_unsharded, typed_as
+from jaxint8._fusion.replacement import typed_as
 from jaxint8._graph.graph import Node, Value
+from jaxint8._graph.identities import is_unsharded
 from jaxint8._graph.views import Axis, Layout, NoMatch, View, arranged, atoms, require
 from jaxint8._numerics.arrays import Array
 from jaxint8._ops.custom_call import Result, Shared, custom_call, float_bits

@@ -7,15 +7,15 @@ which then cannot be done in place.
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 
-from jaxint8._graph.graph import Value
-from jaxint8._graph.strided import Strided, views_after
+from jaxint8._fusion.replacement import clamped
+from jaxint8._graph.axes import PLACEMENTS
+from jaxint8._graph.graph import Node, Value
+from jaxint8._graph.strided import Strided
 from jaxint8._graph.views import Layout, View, atoms, require
 from jaxint8._numerics.arrays import Array
 
-_CUTS = ("slice", "dynamic_slice", "split", "unstack")
 _UPDATES = ("dynamic_update_slice", "scatter")
 
 
@@ -41,14 +41,21 @@ class Stored(NamedTuple):
 
     def offset(self, indices: Sequence[Array]) -> Array:
         pairs = zip(self.starts, indices, strict=True)
-        moved = (jnp.clip(at.astype(np.int32), 0, own.highest) * own.stride for own, at in pairs)
+        moved = (clamped(at, own.highest) * own.stride for own, at in pairs)
         return sum(moved, np.int32(self.view.offset))
 
 
+def _rearranger(value: Value) -> Node | None:
+    """The node that cuts or transposes an array into this one."""
+    node = value.source.node
+    if not (node and node.moves) or node.name in (*PLACEMENTS, "convert_element_type"):
+        return None
+    return None if node.moves[0].repeats or node.moves[0].flips else node
+
+
 def _holder(value: Value) -> Value:
-    value = value.source
-    node = value.made_by(*_CUTS, "transpose")
-    return _holder(node.inputs[0]) if node else value
+    node = _rearranger(value)
+    return _holder(node.inputs[0]) if node else value.source
 
 
 def is_cache(view: View) -> bool:
@@ -56,19 +63,19 @@ def is_cache(view: View) -> bool:
 
 
 def _located(value: Value) -> Stored:
-    node = value.source.made_by(*_CUTS, "transpose")
+    node = _rearranger(value)
     if not node:
         require(isinstance(value.size, int) and value.size < 2**31 and value.dtype == np.float32)
         return Stored(value.source, Strided.whole(value.shape))
     array, view, starts = _located(node.inputs[0])
-    if node.name != "dynamic_slice":
-        view = views_after(node, view)[node.outputs.index(value.source)]
-    for axis, size in enumerate(node.params.get("slice_sizes", ())):
-        if highest := view.shape[axis] - size:
-            require(len(view.axes[axis]) == 1 and isinstance(size, int))
-            starts += (Start(node.inputs[1 + axis], highest, view.axes[axis][0][1]),)
-            view = view.sliced(axis, 0, size)
-    return Stored(array, view.reshaped(value.shape), starts)
+    move, cuts = node.moves[node.outputs.index(value.source)], []
+    for cut in move.cuts:
+        if isinstance(cut.start, Value):
+            require(len(view.axes[cut.axis]) == 1 and isinstance(cut.count, int))
+            ((size, stride),) = view.axes[cut.axis]
+            starts += (Start(cut.start, size - cut.count, stride),)
+        cuts.append(cut._replace(start=0) if isinstance(cut.start, Value) else cut)
+    return Stored(array, view.moved(move._replace(cuts=tuple(cuts))).reshaped(value.shape), starts)
 
 
 def stored(view: View, runs: Sequence[Layout]) -> Stored:

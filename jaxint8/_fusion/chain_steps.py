@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxint8._fusion.activations import activation_of
-from jaxint8._fusion.replacement import dense_operands, is_unsharded
+from jaxint8._fusion.replacement import dense_operands
 from jaxint8._graph.graph import Node, Value
+from jaxint8._graph.identities import is_unsharded
 from jaxint8._graph.views import Layout, NoMatch, View, arranged, atoms, new_axes, require
 from jaxint8._numerics.arrays import Array
 
@@ -129,18 +130,16 @@ def _sum(node: Node, rows: Any) -> Step:
 
 
 def _slices(node: Node, rows: Any) -> list[Step]:
-    (whole,), params = node.inputs, node.params
+    whole, steps = node.inputs[0], []
     reader = _Reader(whole, rows)
     require(whole.shape[-1:] == (reader.width,))
-    require(all(value.shape[:-1] == whole.shape[:-1] for value in node.outputs))
-    require(all(stride == 1 for stride in params.get("strides") or ()))
-    widths = [int(value.shape[-1]) for value in node.outputs]
-    require(all(widths) and (node.name == "slice" or params["axis"] == len(whole.shape) - 1))
-    offsets = params["start_indices"][-1:] if node.name == "slice" else np.cumsum([0, *widths[:-1]])
-    return [
-        Step("copy", Rows(value, width), [reader.whole()], offset=int(offset))
-        for value, width, offset in zip(node.outputs, widths, offsets, strict=True)
-    ]
+    for move, out in zip(node.moves, node.outputs, strict=True):
+        require(len(move.cuts) == 1)
+        axis, start, count, step = move.cuts[0]
+        require(axis == len(whole.shape) - 1 and step == 1 and count != 0)
+        require(isinstance(start, int | np.integer))
+        steps.append(Step("copy", Rows(out, int(count)), [reader.whole()], offset=int(start)))
+    return steps
 
 
 def steps_of(node: Node, rows: Any) -> list[Step]:
@@ -154,7 +153,7 @@ def steps_of(node: Node, rows: Any) -> list[Step]:
         return [Step("product", Rows(out, out.shape[-1]), [*operands], activation, product=product)]
     if node.name == "reduce_sum":
         return [_sum(node, rows)]
-    if node.name in ("slice", "split"):
+    if node.moves:
         return _slices(node, rows)
     require(node.name in (*OPERATIONS, *_OTHERS) or activation_of(node))
     return [_element_wise(node, rows)]

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxint8._graph.identities import evaluate
+from jaxint8._graph.identities import evaluate, has_numbers
 from jaxint8._graph.views import Axis, NoMatch, View
 
 # The bits of `Relations` in xla_ffi/operators/attention.h.
@@ -48,7 +48,7 @@ def two_valued(view: View, depth: int = _DEEPEST) -> TwoValued | None:
     view = view.origin()
     node = view.value.node
     unknown = [value for value in node.inputs if value.scalar is None] if node else []
-    if node and len(unknown) == 1 and len(node.outputs) == 1 and depth:
+    if node and len(unknown) == 1 and len(node.outputs) == 1 and has_numbers(unknown[0]) and depth:
 
         def result(number: Any) -> Any:
             return evaluate(node, [number if v.scalar is None else v.scalar for v in node.inputs])
@@ -95,7 +95,9 @@ def conditions(view: View, wanted: bool = True) -> Iterator[Truth | Comparison]:
         parts = [(first, wanted)]
     elif name in ("ne", "eq") and rest[0].value.scalar == 0:
         parts = [(first, wanted == (name == "ne"))]
-    elif name in _RELATIONS and np.can_cast(first.value.dtype, np.int32):
+    elif (
+        name in _RELATIONS and has_numbers(first.value) and np.can_cast(first.value.dtype, np.int32)
+    ):
         relations = _RELATIONS[name] if wanted else 7 - _RELATIONS[name]
         yield Comparison(first.origin(), rest[0].origin(), relations, Truth(view, wanted))
         return

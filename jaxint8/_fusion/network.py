@@ -11,8 +11,8 @@ from jaxint8._fusion.activations import activation_of
 from jaxint8._fusion.chain_steps import Shared
 from jaxint8._fusion.network_call import Piece, network_node
 from jaxint8._fusion.region import Member, Region
-from jaxint8._fusion.replacement import is_unsharded
 from jaxint8._graph.graph import Graph, Node, Value
+from jaxint8._graph.identities import is_unsharded
 from jaxint8._graph.views import Layout, NoMatch, View, arranged, atoms, new_axes, require
 from jaxint8._numerics.window import MOST_AXES, POOL_PARAMETERS, Window
 from jaxint8._ops.conv import Conv

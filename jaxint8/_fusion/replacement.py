@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxint8._graph.graph import Node, Value
@@ -11,15 +12,16 @@ from jaxint8._ops.dense import Dense
 from jaxint8._ops.operation import operation_p
 
 
-def is_unsharded(value: Value) -> bool:
-    """A sharding that is part of a type would be lost in a custom call."""
-    return not any(value.aval.sharding.spec)
-
-
 def typed_as(value: Value, array: Array) -> Array:
     array = array.reshape(value.shape).astype(value.dtype)
     missing = value.aval.manual_axis_type.varying - jax.typeof(array).manual_axis_type.varying
     return jax.lax.pcast(array, tuple(missing), to="varying") if missing else array
+
+
+def clamped(index: Array, highest: int) -> Array:
+    """As int32. It is clamped in its own type, where a large index cannot wrap around."""
+    index = jnp.asarray(index)
+    return jnp.clip(index, 0, min(highest, jnp.iinfo(index.dtype).max)).astype(np.int32)
 
 
 def dense_operands(node: Node | None) -> Any:

@@ -11,8 +11,6 @@ from jaxint8._graph.graph import Graph, Node, Value
 from jaxint8._graph.work import own_multiply_adds
 from jaxint8._runtime.backend import active_backend
 
-_REARRANGEMENTS = ("transpose", "broadcast_in_dim", "convert_element_type", "concatenate")
-
 
 class FloatWork(NamedTuple):
     """A product of two activations that XLA computes."""
@@ -30,7 +28,9 @@ class Summary(NamedTuple):
 
 def _is_stored(value: Value) -> bool:
     node = value.source.node
-    return not node or (node.name in _REARRANGEMENTS and all(map(_is_stored, node.inputs)))
+    if node and node.name == "concatenate":
+        return all(map(_is_stored, node.inputs))
+    return not node or (bool(node.moves) and _is_stored(node.inputs[0]))
 
 
 def _nearby(node: Node, forwards: bool, depth: int = 12) -> set[str]:

@@ -10,38 +10,19 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from jaxint8._fusion.replacement import is_unsharded
+from jaxint8._graph.axes import ELEMENT_WISE, Move, before_transpose, inverse, is_array, ranks
 from jaxint8._graph.graph import Graph, Node, bind
+from jaxint8._graph.identities import is_unsharded
 from jaxint8._numerics.arrays import Array
-from jaxint8._numerics.window import POOL_PARAMETERS
 
 _SCOPE = "jaxint8.layout"
-_ELEMENT_WISE = {
-    *("add", "sub", "mul", "div", "max", "min", "neg", "abs", "sqrt", "rsqrt", "square", "pow"),
-    *("integer_pow", "exp", "expm1", "log", "log1p", "tanh", "logistic", "erf", "erfc", "clamp"),
-    *("lt", "le", "gt", "ge", "eq", "ne", "select_n", "convert_element_type"),
-}
-# The parameters that have an entry for each axis, and those that name one.
-_BY_AXIS = {
-    "reduce_window_max": POOL_PARAMETERS,
-    "reduce_window_sum": POOL_PARAMETERS,
-    "pad": ("padding_config",),
-    "slice": ("start_indices", "limit_indices", "strides"),
-}
-_AXIS = {"split": "axis", "concatenate": "dimension"}
-_REDUCTIONS = ("reduce_sum", "reduce_max")
 
 
 def transposed(x: Array, order: Sequence[int]) -> Array:
     """A transpose that fusion will try to cancel."""
     with jax.named_scope(_SCOPE):
         return x if list(order) == sorted(order) else jnp.transpose(x, order)
-
-
-def _inverse(order: Sequence[int]) -> list[int]:
-    return list(map(int, np.argsort(order)))
 
 
 class _Pending:
@@ -66,29 +47,31 @@ def _transpose(x: Any, order: Sequence[int]) -> Any:
     return _Pending(jnp.asarray(x), order)
 
 
-def _with_unit_axes(x: _Pending, shape: Sequence[Any]) -> Any:
-    """Axes of one go first in the base, so that its features stay last."""
-    kept = [axis for axis in x.order if x.base.shape[axis] != 1]
-    units = len(shape) - len(kept)
+def _placed(x: _Pending, move: Move) -> _Pending:
+    """If axes of one come or go, they go first in the base, so that its features stay last."""
+    order = move.placed(x.order)
+    if None not in order and len(order) == len(x.order):
+        return _Pending(x.base, order)
+    kept = [axis for axis, size in zip(order, move.shape, strict=True) if size != 1]
+    units = len(order) - len(kept)
     base = x.base.reshape((1,) * units + tuple(size for size in x.base.shape if size != 1))
-    places = iter(range(units)), iter(units + rank for rank in _inverse(_inverse(kept)))
-    return _Pending(base, [next(places[size != 1]) for size in shape])
+    places = iter(range(units)), iter(units + rank for rank in ranks(kept))
+    return _Pending(base, [next(places[size != 1]) for size in move.shape])
 
 
-def _on_bases(node: Node, inputs: Sequence[Any], order: Sequence[int]) -> list[Any]:
-    params, back, result = dict(node.params), _inverse(order), order
-    for name in _BY_AXIS.get(node.name, ()):
-        params[name] = params[name] and tuple(params[name][axis] for axis in back)
-    if node.name in _AXIS:
-        params[_AXIS[node.name]] = order[params[_AXIS[node.name]]]
-    if node.name in _REDUCTIONS:
-        params["axes"] = tuple(sorted(order[axis] for axis in params["axes"]))
-        result = _inverse(_inverse([axis for axis in order if axis not in params["axes"]]))
+def _on_bases(node: Node, inputs: Sequence[Any]) -> list[Any] | None:
+    pending = [x for x in inputs if isinstance(x, _Pending) and x.order]
+    whole = [x for x in pending if x.base.size == node.outputs[0].size]
+    # The order of a smaller operand, such as a row's mean, would transpose the larger one.
+    leaders = whole if whole or node.name in ELEMENT_WISE else pending
+    if not leaders or not (moved := before_transpose(node, leaders[0].order)):
+        return None
+    back = inverse(leaders[0].order)
     bases = [
-        _computed(_transpose(x, back)) if value.shape else x
+        _computed(_transpose(x, back) if value.shape else x)
         for x, value in zip(inputs, node.inputs, strict=True)
     ]
-    return [_Pending(y, result) for y in bind(node.equation, params, *bases)]
+    return [_Pending(y, moved[1]) for y in bind(node.equation, moved[0], *bases)]
 
 
 def _is_ours(node: Node) -> bool:
@@ -96,18 +79,16 @@ def _is_ours(node: Node) -> bool:
 
 
 def _step(node: Node, inputs: Sequence[Any]) -> Sequence[Any]:
-    pending = [x for x in inputs if isinstance(x, _Pending)]
-    if node.name == "transpose" and (pending or _is_ours(node)):
+    if _is_ours(node):
         return [_transpose(inputs[0], node.params["permutation"])]
-    if pending and node.passes:
-        x, (out,) = inputs[node.inputs.index(node.passes)], node.outputs
-        sizes = ([size for size in value.shape if size != 1] for value in (node.passes, out))
-        if isinstance(x, _Pending) and next(sizes) == next(sizes):
-            return [x if node.passes.shape == out.shape else _with_unit_axes(x, out.shape)]
-    elif pending and node.name in (*_ELEMENT_WISE, *_BY_AXIS, *_AXIS, *_REDUCTIONS):
-        whole = [x for x in pending if x.base.size == node.outputs[0].size]
-        if whole or node.name not in _ELEMENT_WISE:
-            return _on_bases(node, inputs, (whole or pending)[0].order)
+    is_plain = all(is_array(own) and is_unsharded(own) for own in (*node.inputs, *node.outputs))
+    if is_plain and node.outputs and any(isinstance(x, _Pending) for x in inputs):
+        move = node.move if node.name not in ELEMENT_WISE else None
+        is_placed = move and not move.repeats and move.shape == node.outputs[0].shape
+        if move and is_placed and isinstance(inputs[0], _Pending):
+            return [_placed(inputs[0], move)]
+        if outputs := _on_bases(node, inputs):
+            return outputs
     return node.run(*map(_computed, inputs))
 
 

@@ -7,10 +7,10 @@ from typing import Any
 import jax
 from jax.extend.core import Var
 
+from jaxint8._graph.axes import COPIES, PLACEMENTS
 from jaxint8._graph.bodies import bodies, passed
 
 _TAG = "jaxint8_parameter_"
-_IDENTITIES = ("name", "copy", "stop_gradient", "sharding_constraint", "reshard", "pvary")
 
 
 def tag(arrays: Any, number: int) -> None:
@@ -35,7 +35,7 @@ def derived_tags(jaxpr: Any, derived_inputs: Iterable[Any] = ()) -> Iterator[int
             yield from derived_tags(body, inner)
         # A vmap around a scan swaps the two leading axes of a stack.
         swaps_stack = name == "transpose" and equation.outvars[0].aval.ndim > 2
-        if changed or not (name in _IDENTITIES or swaps_stack):
+        if changed or not (name in (*COPIES, *PLACEMENTS) or swaps_stack):
             derived.update(equation.outvars)
 
 

@@ -15,6 +15,7 @@ from jax.extend import source_info_util
 from jax.extend.core import Literal
 
 from jaxint8._graph import identities
+from jaxint8._graph.axes import Move
 from jaxint8._graph.bodies import called_program, opened
 
 
@@ -23,7 +24,7 @@ class Value:
 
     def __init__(self, aval: Any, node: "Node | None" = None, constant: Any = None) -> None:
         self.aval, self.node, self.constant = aval, node, constant
-        self.scalar = identities.as_scalar(constant, aval)
+        self.scalar = identities.as_scalar(self)
         self.users: list[Node] = []
 
     @property
@@ -55,6 +56,8 @@ class Node:
 
     Attributes:
         run: Computes the outputs from the inputs.
+        moves: How each output is made of the first input, if it is only rearranged or cast.
+        move: The only one, if it keeps every element, the dtype and the devices.
         passes: The input that the output merely reshapes or copies.
         fused: What a replacement stands for, by kind, for the report.
         inner: The graphs of its bodies, once they have been rewritten.
@@ -73,6 +76,8 @@ class Node:
         self.outputs: list[Value] = []
         self.equation: Any = None
         self.scope: Any = None
+        self.moves: list[Move] = []
+        self.move: Move | None = None
         self.passes: Value | None = None
         self.inner: list[Graph] = []
         self.position = 0

@@ -5,14 +5,19 @@ from typing import Any
 
 import numpy as np
 
+from jaxint8._graph.axes import PLACEMENTS, is_array, moves_of
 from jaxint8._numerics.arrays import is_traced
 
-_COPIES = ("copy", "stop_gradient", "name", "pvary", "squeeze", "expand_dims")
-_RESHAPES_IF_NO_SMALLER = ("broadcast_in_dim", "slice", "dynamic_slice")
+
+def _case(which: Any, *cases: Any) -> Any:
+    return cases[min(max(int(which), 0), len(cases) - 1)]
+
+
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "add": np.add,
     "sub": np.subtract,
     "mul": np.multiply,
+    "div": np.divide,
     "neg": np.negative,
     "sqrt": np.sqrt,
     "rsqrt": lambda x: 1 / np.sqrt(x),
@@ -25,66 +30,70 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "gt": np.greater,
     "ge": np.greater_equal,
     "convert_element_type": lambda x: x,
-    "select_n": lambda which, *cases: cases[int(which)],
+    "select_n": _case,
 }
 
 
-def as_scalar(constant: Any, aval: Any) -> Any:
-    is_number = isinstance(getattr(aval, "dtype", None), np.dtype) and aval.shape == ()
-    is_known = constant is not None and not is_traced(constant)
-    return np.asarray(constant, aval.dtype)[()] if is_number and is_known else None
+def has_numbers(value: Any) -> bool:
+    """An array of PRNG keys has none, and its dtype is not one of NumPy's."""
+    return is_array(value) and isinstance(value.dtype, np.dtype)
+
+
+def is_unsharded(value: Any) -> bool:
+    """A sharding that is part of a type would be lost in a custom call."""
+    return not any(value.aval.sharding.spec)
+
+
+def as_scalar(value: Any) -> Any:
+    is_known = value.constant is not None and not is_traced(value.constant)
+    is_number = is_known and has_numbers(value) and value.shape == ()
+    return np.asarray(value.constant, value.dtype)[()] if is_number else None
 
 
 @np.errstate(all="ignore")
 def evaluate(node: Any, numbers: Sequence[Any]) -> Any:
     """An element-wise node's result on these numbers, or None if that is not known."""
-    dtype = node.outputs[0].dtype
-    if any(number is None for number in numbers) or not isinstance(dtype, np.dtype):
+    if any(number is None for number in numbers) or not has_numbers(node.outputs[0]):
         return None
-    if node.name == "div" and dtype.kind not in "iu":
-        return dtype.type(numbers[0] / numbers[1])
-    if node.name in _ARITHMETIC:
-        return np.asarray(_ARITHMETIC[node.name](*numbers)).astype(dtype)[()]
-    return None
-
-
-def _keeps_order(node: Any) -> bool:
-    """For a node whose first input is as large as its output."""
-    name, params, first = node.name, node.params, node.inputs[0]
-    if name == "transpose":
-        moved = [axis for axis in params["permutation"] if first.shape[axis] != 1]
-        return moved == sorted(moved)
-    if name == "gather":  # As `take(x, 0)` along an axis of one.
-        return node.inputs[1].scalar == 0 and tuple(params["slice_sizes"]) == first.shape
-    if name == "reshape":
-        return params["dimensions"] is None
-    return name in (*_COPIES, *_RESHAPES_IF_NO_SMALLER, "convert_element_type")
+    name, dtype = node.name, node.outputs[0].dtype
+    if name not in _ARITHMETIC or (name in ("div", "pow") and dtype.kind in "iu"):
+        return None
+    exact = np.asarray(_ARITHMETIC[name](*numbers))
+    if exact.dtype.kind == "c" and dtype.kind != "c":
+        return None
+    result = exact.astype(dtype)[()]
+    # XLA saturates a float that no integer holds, and NumPy does not.
+    return None if dtype.kind in "iu" and not abs(float(result) - float(exact)) < 1 else result
 
 
 def _passed(node: Any) -> Any:
-    inputs = node.inputs
+    inputs, move = node.inputs, node.move
     if node.name == "select_n" and inputs[0].scalar is not None:
-        return inputs[1 + int(inputs[0].scalar)]
+        return _case(inputs[0].scalar, *inputs[1:])
     if node.name == "max" and (rest := [v for v in inputs if v.scalar != -np.inf]) != inputs:
         return rest[0] if rest else None
     if node.name == "sub" and inputs[1].scalar == 0:
         return inputs[0]
-    return inputs[0] if _keeps_order(node) else None
+    return inputs[0] if move and not (move.reorders or move.repeats) else None
+
+
+def _is_alike(a: Any, b: Any) -> bool:
+    return a.dtype == b.dtype and is_unsharded(a) == is_unsharded(b)
 
 
 def annotate(node: Any) -> None:
-    """Sets the node's `passes` and its output's `scalar`, where they apply."""
+    """Sets the node's `moves`, `move` and `passes` and its output's `scalar`, where they apply."""
+    node.moves = moves_of(node)
     values = (*node.inputs, *node.outputs)
-    if (
-        len(node.outputs) != 1
-        or not node.inputs
-        or not all(hasattr(v.aval, "dtype") for v in values)
-    ):
+    if len(node.outputs) != 1 or not node.inputs or not all(map(is_array, values)):
         return
-    (output,), passed = node.outputs, _passed(node)
-    if passed and passed.dtype == output.dtype and passed.size == output.size:
+    (output,), first = node.outputs, node.inputs[0]
+    for move in node.moves if node.name not in PLACEMENTS else ():
+        node.move = move if _is_alike(first, output) and not (move.cuts or move.flips) else None
+    passed = _passed(node)
+    if passed and _is_alike(passed, output) and passed.size == output.size:
         node.passes, output.scalar = passed, passed.scalar
-    elif node.name in ("broadcast_in_dim", "transpose"):
-        output.scalar = node.inputs[0].scalar
+    elif node.moves and node.name not in (*PLACEMENTS, "convert_element_type"):
+        output.scalar = first.scalar
     else:
         output.scalar = evaluate(node, [value.scalar for value in node.inputs])

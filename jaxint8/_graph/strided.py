@@ -6,11 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxint8._graph.axes import Move
 from jaxint8._graph.graph import Node
-from jaxint8._graph.views import NoMatch, require
+from jaxint8._graph.views import require
 from jaxint8._numerics.arrays import Array
-
-_IDENTITIES = ("copy", "stop_gradient", "name", "device_put", "sharding_constraint", "reshard")
 
 # The (size, stride) of each part of one axis, outermost first. An axis of one has none.
 Runs = tuple[tuple[int, int], ...]
@@ -66,6 +65,8 @@ class Strided(NamedTuple):
         return self.regrouped(*([axis] for axis in order))
 
     def reshaped(self, shape: Sequence[int]) -> "Strided":
+        if tuple(shape) == self.shape:
+            return self
         pending, axes = list(_merged(self.runs))[::-1], []
         for wanted in shape:
             own = []
@@ -84,6 +85,16 @@ class Strided(NamedTuple):
         own = dict(zip(places, self.axes, strict=True))
         axes = (own.get(axis) or _merged([(size, 0)]) for axis, size in enumerate(shape))
         return Strided(self.offset, tuple(axes))
+
+    def moved(self, move: Move) -> "Strided":
+        view = self
+        for cut in move.cuts:
+            view = view.sliced(*cut)
+        for axis in move.flips:
+            view = view.flipped(axis)
+        places = [at for at, axis in enumerate(move.axes) if axis is not None]
+        kept = view.transposed(axis for axis in move.axes if axis is not None)
+        return kept.broadcast(move.shape, places)
 
     def _with_axis(self, axis: int, runs: Iterable[tuple[int, int]], moved: int) -> "Strided":
         axes = *self.axes[:axis], _merged(runs), *self.axes[axis + 1 :]
@@ -127,26 +138,6 @@ def _is_symbolic(size: Any) -> bool:
 
 def views_after(node: Node, view: Strided) -> list[Strided]:
     """The outputs of a node that only rearranges its input. Any other raises `NoMatch`."""
-    name, params, shape = node.name, node.params, node.outputs[0].shape
-    if name in ("split", "unstack"):
-        axis = params["axis"]
-        sizes = params.get("sizes") or [1] * len(node.outputs)
-        parts = (view.sliced(axis, sum(sizes[:at]), size) for at, size in enumerate(sizes))
-        return [part.reshaped(out.shape) for part, out in zip(parts, node.outputs, strict=True)]
-    if name == "slice":
-        for axis, step in enumerate(params["strides"] or [1] * len(shape)):
-            view = view.sliced(axis, params["start_indices"][axis], shape[axis], step)
-    elif name == "rev":
-        for axis in params["dimensions"]:
-            view = view.flipped(axis)
-    elif name == "transpose":
-        view = view.transposed(params["permutation"])
-    elif name == "broadcast_in_dim":
-        view = view.broadcast(shape, params["broadcast_dimensions"])
-    elif name == "reshape" and params["dimensions"]:
-        view = view.transposed(params["dimensions"]).reshaped(shape)
-    elif name in ("reshape", "squeeze", "expand_dims"):
-        view = view.reshaped(shape)
-    elif name not in (*_IDENTITIES, "convert_element_type"):
-        raise NoMatch
-    return [view]
+    require(node.moves and all(out.size != 0 for out in node.outputs))
+    pairs = zip(node.moves, node.outputs, strict=True)
+    return [view.moved(move).reshaped(out.shape) for move, out in pairs]

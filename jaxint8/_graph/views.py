@@ -87,19 +87,15 @@ class View(NamedTuple):
         """The earliest array that holds these elements."""
         view = View(self.value.source, self.layout)
         node = view.value.node
+        move = node.move if node else None
+        if not (node and move) or move.reorders > transposes or move.repeats > broadcasts:
+            return view
         try:
-            if node and node.name == "transpose" and transposes:
-                own = dict(zip(node.params["permutation"], view.dimensions, strict=True))
-                kept = [own[axis] for axis in sorted(own)]
-            elif node and node.name == "broadcast_in_dim" and broadcasts:
-                whole, places = view.dimensions, node.params["broadcast_dimensions"]
-                sizes = zip(places, node.inputs[0].shape, strict=True)
-                kept = [whole[place] for place, size in sizes if size != 1]
-            else:
-                return view
+            own = dict(zip(move.axes, dimensions(view.layout, move.shape), strict=True))
         except NoMatch:
             return view
-        return View(node.inputs[0], atoms(*kept)).origin(transposes, broadcasts)
+        kept = atoms(*(own.get(axis, ()) for axis in range(len(node.inputs[0].shape))))
+        return View(node.inputs[0], kept).origin(transposes, broadcasts)
 
     def unrepeated(self) -> "View":
         """Its origin, through transposes only if a broadcast lies behind them."""
@@ -112,18 +108,18 @@ class View(NamedTuple):
             (user,) = self.value.users
             if user.passes is self.value:
                 return View(user.outputs[0], self.layout).onward()
-            if user.name == "transpose":
+            if user.move and not user.move.repeats and user.inputs[0] is self.value:
                 try:
                     own = self.dimensions
                 except NoMatch:
                     return self
-                moved = atoms(*(own[axis] for axis in user.params["permutation"]))
+                moved = atoms(*user.move.placed(own, ()))
                 return View(user.outputs[0], moved).onward()
         return self
 
 
 def is_view(node: Node) -> bool:
-    return bool(node.passes) or node.name == "broadcast_in_dim"
+    return bool(node.passes or (node.move and node.move.repeats))
 
 
 def arranged(array: Array, layout: Layout, wanted: Layout) -> Array:

@@ -8,6 +8,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from jaxint8._graph.axes import PLACEMENTS, Move
 from jaxint8._graph.graph import Node, Value
 from jaxint8._graph.strided import Strided
 from jaxint8._graph.views import require
@@ -132,39 +133,22 @@ def _projected(node: Node, inputs: Sequence[Any], units: int) -> Blocks:
     return Blocks((*rest, FEATURES) if side else (FEATURES, *rest), (units,) * len(items), items)
 
 
-def _part(x: Blocks, whole: Value, out: Value, start: int) -> Blocks:
-    axis, edges = x.features, [sum(x.widths[:at]) for at in range(len(x.widths) + 1)]
-    require(all(a == b for at, (a, b) in enumerate(zip(whole.shape, out.shape)) if at != axis))  # noqa: B905
-    require(start in edges and start + out.shape[axis] in edges)
-    kept = slice(edges.index(start), edges.index(start + out.shape[axis]))
-    return Blocks(x.axes, x.widths[kept], x.items[kept])
-
-
-def _rearranged(node: Node, x: Blocks) -> list[Blocks]:
-    name, params, whole, out = node.name, node.params, node.inputs[0], node.outputs[0]
-    if name == "split":
-        require(params["axis"] == x.features)
-        starts = (sum(params["sizes"][:at]) for at in range(len(node.outputs)))
-        return list(map(functools.partial(_part, x, whole), node.outputs, starts))
-    if name == "slice":
-        require(set(params["strides"] or ()) <= {1})
-        return [_part(x, whole, out, params["start_indices"][x.features])]
-    if name == "transpose":
-        axes = [x.axes[axis] for axis in params["permutation"]]
-    elif name == "broadcast_in_dim":
-        placed = dict(zip(params["broadcast_dimensions"], x.axes, strict=True))
-        axes = [placed.get(axis) for axis in range(len(out.shape))]
-    else:
-        kept = [(size, own) for size, own in zip(whole.shape, x.axes, strict=True) if size != 1]
-        require(node.passes is whole)
-        require([size for size, _ in kept] == [size for size in out.shape if size != 1])
-        axes = [None if size == 1 else kept.pop(0)[1] for size in out.shape]
-    return [x._replace(axes=tuple(axes))]
+def _moved(x: Blocks, move: Move, out: Value) -> Blocks:
+    require(not move.flips and move.shape == out.shape)
+    for axis, start, count, step in move.cuts:
+        edges = [sum(x.widths[:at]) for at in range(len(x.widths) + 1)]
+        require(axis == x.features and step == 1 and start in edges and start + count in edges)
+        kept = slice(edges.index(start), edges.index(start + count))
+        x = Blocks(x.axes, x.widths[kept], x.items[kept])
+    axes = tuple(move.placed(x.axes))
+    require(FEATURES in axes)  # A single feature may be squeezed away or repeated.
+    return x._replace(axes=axes)
 
 
 def evaluate(units: int, node: Node, inputs: Sequence[Any]) -> Sequence[Any]:
     """A step for `Graph.run`. `units` is the width of the state."""
-    if all(value.scalar is not None for value in node.outputs) and not node.has_effects:
+    require(not node.has_effects)  # The fused cell would not carry them out.
+    if all(value.scalar is not None for value in node.outputs):
         return [None] * len(node.outputs)
     if inputs and is_reference(inputs[0]) and node.name != "dot_general":
         return follow(node, inputs)
@@ -177,4 +161,6 @@ def evaluate(units: int, node: Node, inputs: Sequence[Any]) -> Sequence[Any]:
         require(all(x.features == node.params["dimension"] for x in inputs))
         widths, items = (sum(own, ()) for own in zip(*(x[1:] for x in inputs), strict=True))
         return [Blocks(_common_axes(inputs), widths, items)]
-    return _rearranged(node, inputs[0])
+    require(node.moves and node.name not in PLACEMENTS)
+    require(all(out.dtype == node.inputs[0].dtype for out in node.outputs))
+    return list(map(functools.partial(_moved, inputs[0]), node.moves, node.outputs))
