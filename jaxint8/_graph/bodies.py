@@ -48,7 +48,7 @@ def called_program(equation: Any) -> Any:
         placed = any(isinstance(placement, jax.sharding.Sharding) for placement in placements)
         return None if placed else params["jaxpr"]
     # Inlining what a derivative recomputes would let XLA store it after all.
-    if name == "jaxint8_fused" or (name == "remat2" and not params["differentiated"]):
+    if name == "remat2" and not params["differentiated"]:
         return params["jaxpr"]
-    calls = ("custom_jvp_call", "custom_vjp_call", "closed_call", "eval_jaxpr")
+    calls = ("custom_jvp_call", "custom_vjp_call", "closed_call", "eval_jaxpr", "jaxint8_fused")
     return params["call_jaxpr"] if name in calls else None

@@ -23,6 +23,8 @@ def _in_float(ids: Array, table: Product) -> Array:
 class LookUp:
     """Its rows are int32 ids."""
 
+    indexes_columns = True
+
     def results(self, rows: Array, shared: Products) -> list[Result]:
         return [Result(shared[0].weights.shape[:1])]
 

@@ -15,7 +15,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import PartitionSpec
 
-from jaxint8._numerics.arrays import Array
+from jaxint8._numerics.arrays import Array, is_float
 from jaxint8._ops import sharding
 from jaxint8._ops.custom_call import Result
 from jaxint8._ops.product import Product, warn_if_foreign, with_float_weights
@@ -73,10 +73,31 @@ def _run(use: Use, rows: Any, shared: Products) -> Sequence[Array]:
     def local(rows: Any, shared: Products) -> Sequence[Array]:
         operands, structure = jax.tree.flatten((rows, shared))
         own = use._replace(structure=structure)
-        return operation_p.bind(*operands, use=own, **sharding.device_request())
+        return operation_p.bind(*operands, use=own, **sharding.mesh_request(operands))
 
     with jax.named_scope(f"jaxint8.{type(use.operation).__name__.lower()}"):
-        return sharding.on_local_rows(local, rows, shared, use.axes)
+        results = sharding.on_local_rows(local, rows, shared, use.axes)
+        show_to_checkify(use.operation, rows, shared, results)
+        return results
+
+
+def show_to_checkify(operation: Operation, rows: Any, shared: Products, results: Any) -> None:
+    """Adds equations that fail checkify's automatic checks where the float operation would.
+
+    checkify has rules only for JAX's own primitives. Nothing reads these, so they otherwise
+    never run.
+    """
+    if getattr(operation, "indexes_columns", False):
+        show_indices(rows, shared[0].weights.shape[1])
+    else:
+        for result in filter(is_float, results):
+            jax.lax.add(result, result)
+
+
+def show_indices(ids: Array, entries: int, wraps: bool = True) -> None:
+    """As `show_to_checkify`, for indices. `wraps` lets negative ones count from the end."""
+    for extreme in (ids.min(initial=0), ids.max(initial=0)):
+        jax.lax.dynamic_index_in_dim(jnp.zeros(entries), extreme, allow_negative_indices=wraps)
 
 
 @operation_p.def_impl
@@ -133,13 +154,19 @@ def _straight_through(operands: Sequence[Array], tangents: Sequence[Any], **para
 def jvp_of(function: Callable[..., Any], operands: Sequence[Any], tangents: Sequence[Any]) -> Any:
     """`jax.jvp` for the rule of a primitive, whose tangents may be symbolic zeros."""
     moving = [at for at, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
+    still: list[bool] = []  # What follows a `stop_gradient` may have no derivative.
 
     def moved(*values: Array) -> Any:
         given = dict(zip(moving, values, strict=True))
-        return function(*(given.get(*pair) for pair in enumerate(operands)))
+        results = function(*(given.get(*pair) for pair in enumerate(operands)))
+        still.extend(not isinstance(own, ad.JVPTracer) for own in results)
+        return results
 
     results, changes = jax.jvp(moved, [operands[i] for i in moving], [tangents[i] for i in moving])
-    return results, [ad.Zero(jax.typeof(t)) if t.dtype == jax.float0 else t for t in changes]
+    return results, [
+        ad.Zero(jax.typeof(change)) if is_still or change.dtype == jax.float0 else change
+        for change, is_still in zip(changes, still, strict=True)
+    ]
 
 
 def _mapped(operands: Sequence[Array], axes: Sequence[int | None], *, use: Use, **_: Any) -> Any:
@@ -163,6 +190,6 @@ def _mapped(operands: Sequence[Array], axes: Sequence[int | None], *, use: Use, 
 
 
 mlir.register_lowering(operation_p, mlir.lower_fun(_in_lax))
-mlir.register_lowering(operation_p, mlir.lower_fun(_on_a_cpu), platform="cpu")
+mlir.register_lowering(operation_p, sharding.lowering(_on_a_cpu), platform="cpu")
 ad.primitive_jvps[operation_p] = _straight_through
 batching.primitive_batchers[operation_p] = _mapped

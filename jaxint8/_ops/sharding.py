@@ -1,13 +1,19 @@
 """Keeps each device on its own rows. XLA would otherwise gather the batch around a custom call."""
 
+import contextvars
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
 from jax.experimental.custom_partitioning import custom_partitioning
+from jax.interpreters import mlir
 from jax.sharding import NamedSharding, PartitionSpec
+
+Call = Callable[..., Sequence[Any]]
+# How the program that is being lowered shares a call among its devices, if it has several.
+_split: contextvars.ContextVar[Call | None] = contextvars.ContextVar("split", default=None)
 
 
 def _varying_axes(x: Any) -> frozenset[str]:
@@ -23,6 +29,24 @@ def vary_like(tree: Any, others: Any) -> Any:
         return jax.lax.pcast(x, missing, to="varying") if missing else x
 
     return jax.tree.map(mark, tree) if axes else tree
+
+
+def unsharded(x: Any, axes: Iterable[int]) -> Any:
+    """With no explicit sharding along these axes, so that they can be merged or looped over."""
+    sharding = jax.typeof(x).sharding
+    whole = {axis % x.ndim for axis in axes}
+    spec = tuple(None if axis in whole else own for axis, own in enumerate(sharding.spec))
+    if spec == tuple(sharding.spec):
+        return x
+    return jax.reshard(x, sharding.update(spec=PartitionSpec(*spec)))
+
+
+def placed_like(aval: Any, x: Any) -> Any:
+    """With the explicit sharding of this type, and varying along its manual axes."""
+    if tuple(jax.typeof(x).sharding.spec) != tuple(aval.sharding.spec):
+        x = jax.reshard(x, aval.sharding)
+    missing = tuple(aval.manual_axis_type.varying - _varying_axes(x))
+    return jax.lax.pcast(x, missing, to="varying") if missing else x
 
 
 def on_one_batch_axis(call: Callable[[Any], Any], rows: Any, axes: int) -> Any:
@@ -57,41 +81,103 @@ def on_local_rows(call: Callable[[Any, Any], Any], rows: Any, shared: Any, axes:
     )
 
 
-def has_several_cpus() -> bool:
+def _cpus(count: int) -> tuple[Any, ...]:
+    """That many CPU devices, or none if there are fewer."""
     try:
-        return jax.device_count("cpu") > 1
+        devices = jax.devices("cpu")
     except RuntimeError:  # JAX has no CPU backend.
-        return False
+        return ()
+    return tuple(devices[:count]) if len(devices) >= count else ()
+
+
+def has_several_cpus() -> bool:
+    return bool(_cpus(2))
+
+
+def _mesh_of(avals: Iterable[Any]) -> Any:
+    return next((aval.sharding.mesh for aval in avals if not aval.sharding.mesh.empty), None)
 
 
 @functools.cache
-def device_request() -> dict[str, Any]:
-    """Parameters for an equation that calls `partitioned` when it is lowered.
-
-    JAX tells the lowering which devices there are only if it finds `custom_partitioning` somewhere
-    in the program. This one is never run.
-    """
-    if not has_several_cpus():
-        return {}
+def _marker() -> Any:
     marker: Any = custom_partitioning(lambda x: x)
     marker.def_partition(partition=lambda *_: None, sharding_rule="i -> i")
-    return {"devices": jax.make_jaxpr(marker)(jax.ShapeDtypeStruct((1,), "float32"))}
+    return jax.make_jaxpr(marker)(jax.ShapeDtypeStruct((1,), "float32"))
 
 
-def partitioned(
-    call: Callable[..., Sequence[Any]], operands: Sequence[Any], by_row: Sequence[bool], axes: int
-) -> Sequence[Any]:
+def mesh_request(operands: Sequence[Any]) -> dict[str, Any]:
+    """Parameters for an equation that calls `partitioned` when it is lowered.
+
+    If the operands' types name no mesh, only JAX knows it. It tells the lowering only if it finds
+    `custom_partitioning` somewhere in the program. This one is never run.
+    """
+    is_needed = has_several_cpus() and _mesh_of(map(jax.typeof, operands)) is None
+    return {"mesh_request": _marker()} if is_needed else {}
+
+
+def _splitting(context: Any) -> tuple[Any, Call | None]:
+    """The module's context with its mesh, and the way to share a call among its devices."""
+    module = context.module_context
+    axes = module.axis_context
+    if not isinstance(axes, mlir.ShardingContext) or axes.num_devices == 1:
+        return module, None
+    mesh = axes.abstract_mesh or _mesh_of(context.avals_in)
+    # The partitioner needs the devices only to make a mesh, so any will do.
+    devices = axes.device_assignment or _cpus(axes.num_devices)
+    # It is a Python callback, which cannot be exported.
+    if module.lowering_parameters.for_export or not (mesh and mesh.size == len(devices)):
+        return module, _split_evenly
+    axes = mlir.ShardingContext(axes.num_devices, devices, mesh)
+    return module.replace(axis_context=axes), _split_as_sharded
+
+
+def lowering(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A lowering rule for a function that may call `partitioned`."""
+    rule = mlir.lower_fun(function)
+
+    def lower(context: Any, *operands: Any, **params: Any) -> Any:
+        module, split = _splitting(context)
+        inner, token = context.replace(module_context=module), _split.set(split)
+        try:
+            results = rule(inner, *operands, **params)
+        finally:
+            _split.reset(token)
+        context.set_tokens_out(inner.tokens_out)
+        return results
+
+    return lower
+
+
+def partitioned(call: Call, operands: Sequence[Any], by_row: Sequence[bool], axes: int) -> Any:
     """Handles automatic sharding, which only the compiler knows. Operand 0 holds rows."""
-    mesh = jax.typeof(operands[0]).sharding.mesh
+    mesh, split = jax.typeof(operands[0]).sharding.mesh, _split.get()
     if (
-        not has_several_cpus()
+        split is None
         or not (mesh.empty or mesh.auto_axes)
         # JAX can partition a custom call neither inside `shard_map` nor at an unknown size.
         or jax.sharding.get_abstract_mesh().manual_axes
         or any(jax.export.is_symbolic_dim(size) for size in operands[0].shape)
     ):
         return call(*operands)
+    return split(call, operands, by_row, axes)
 
+
+def _split_evenly(call: Call, operands: Sequence[Any], by_row: Sequence[bool], axes: int) -> Any:
+    """Gives every device a part of the first batch axis that they divide."""
+    mesh, batch = jax.typeof(operands[0]).sharding.mesh, operands[0].shape[:axes]
+    divided = [] if mesh.empty else [at for at, size in enumerate(batch) if size % mesh.size == 0]
+    if mesh.explicit_axes or not divided:
+        return call(*operands)
+    rows = PartitionSpec(*[None] * divided[0], mesh.axis_names)
+    specs = tuple(rows if flag else PartitionSpec() for flag in by_row)
+    return jax.shard_map(call, mesh=mesh, in_specs=specs, out_specs=rows, check_vma=False)(
+        *operands
+    )
+
+
+def _split_as_sharded(
+    call: Call, operands: Sequence[Any], by_row: Sequence[bool], axes: int
+) -> Any:
     results = jax.eval_shape(call, *operands)
     batch = [f"m{axis}" for axis in range(axes)]
 

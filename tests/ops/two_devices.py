@@ -205,3 +205,25 @@ def test_quantized_model(mesh, rng):
     y = run_on_local_rows(qmodel.apply, qvariables, split(mesh, x), rows=None)
     assert_close(y, jax.jit(qmodel.apply)(qvariables, x))
     assert y.sharding.shard_shape(y.shape)[0] == 4
+
+
+def test_shardings_that_only_the_outer_jit_names(rng):
+    x, weights = DENSE.input(rng, 8), DENSE.weights(rng)
+    rows = NamedSharding(jax.make_mesh((2,), ("data",), (AxisType.Auto,)), P("data"))
+    function = jax.jit(lambda x: DENSE(x, weights), in_shardings=rows)
+    assert "all-gather" not in function.lower(x).compile().as_text()
+    assert_equal(function(x), DENSE(x, weights))
+
+
+@pytest.mark.parametrize("abstract", [False, True], ids=["devices", "abstract mesh"])
+@pytest.mark.parametrize("wrap", [lambda f: f, jaxint8.fuse], ids=["plain", "fused"])
+def test_export_of_a_sharded_batch(mesh, rng, wrap, abstract):
+    x, weights = DENSE.input(rng, 8), DENSE.weights(rng)
+    rows = NamedSharding(mesh.abstract_mesh if abstract else mesh, P("data"))
+    function = jax.jit(wrap(lambda x: DENSE(x, weights)))
+    export = jax.export.export(function, platforms=["cpu"], disabled_checks=ops.export_checks())
+    exported = export(jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=rows))
+    call = jax.export.deserialize(exported.serialize()).call
+    with jax.set_mesh(mesh):
+        y = run_on_local_rows(call, split(mesh, x))
+    assert_equal(y, DENSE(x, weights))
