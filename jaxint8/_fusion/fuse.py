@@ -5,14 +5,10 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ParamSpec, TypeVar
 
-import jax
-import numpy as np
-
 from jaxint8._fusion.arguments import Copies, check_arguments
 from jaxint8._fusion.primitive import run_fused
-from jaxint8._fusion.trace import Trace, first_line, is_being_traced
+from jaxint8._fusion.trace import Trace, first_line, is_being_traced, is_compiling
 from jaxint8._graph.bodies import all_equations, opened
-from jaxint8._numerics.arrays import is_traced
 from jaxint8._ops.operation import operation_p
 from jaxint8._runtime.backend import active_backend
 from jaxint8._runtime.warning import warn
@@ -29,16 +25,12 @@ def is_enabled() -> bool:
     return setting == "1" and active_backend() != "xla"
 
 
-def _is_compiling() -> bool:
-    return is_traced(jax.lax.iota(np.int32, 1))
-
-
 def _has_operations(program: Any) -> bool:
     return any(equation.primitive is operation_p for equation in all_equations(opened(program)))
 
 
 def call_fused(function: Callable[..., T], args: Sequence[Any], kwargs: Mapping[str, Any]) -> T:
-    if (args and is_being_traced(args[0])) or not (is_enabled() and _is_compiling()):
+    if (args and is_being_traced(args[0])) or not (is_enabled() and is_compiling()):
         return function(*args, **kwargs)
     arguments = tuple(args), dict(kwargs)
     try:

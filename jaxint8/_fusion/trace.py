@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxint8._fusion.arguments import Copies, Untraceable, check_plain, flatten
 from jaxint8._numerics.arrays import is_traced
@@ -16,6 +17,10 @@ def is_being_traced(module: Any) -> bool:
     """Then its methods need no trace of their own."""
     copies = _copies.get()
     return copies is not None and id(module) in copies.modules
+
+
+def is_compiling() -> bool:
+    return is_traced(jax.lax.iota(np.int32, 1))
 
 
 def first_line(error: Exception) -> str:

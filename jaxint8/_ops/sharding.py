@@ -49,6 +49,21 @@ def placed_like(aval: Any, x: Any) -> Any:
     return jax.lax.pcast(x, missing, to="varying") if missing else x
 
 
+def on_current_mesh(tree: Any) -> Any:
+    """Inside `auto_axes` or `explicit_axes`, replicates the arrays that came from outside."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.empty or mesh.manual_axes:
+        return tree
+
+    def moved(x: Any) -> Any:
+        own = jax.typeof(x).sharding.mesh
+        return (
+            x if own.empty or own == mesh else jax.reshard(x, NamedSharding(mesh, PartitionSpec()))
+        )
+
+    return jax.tree.map(moved, tree)
+
+
 def on_one_batch_axis(call: Callable[[Any], Any], rows: Any, axes: int) -> Any:
     """Merges the `axes` batch axes around `call`. Merging loses their sharding, so do it last."""
     batch = jax.tree.leaves(rows)[0].shape[:axes]

@@ -8,41 +8,11 @@ import jax
 from flax import nnx
 
 from jaxint8._fusion.arguments import Copies
-from jaxint8._fusion.trace import Trace, first_line
-from jaxint8._graph.graph import Node
-from jaxint8._graph.views import NoMatch
-from jaxint8._numerics.arrays import Array
-from jaxint8._weights.interpreter import Interpreter
+from jaxint8._fusion.trace import Trace, first_line, is_compiling
+from jaxint8._numerics.arrays import Array, is_traced
+from jaxint8._weights.in_int8 import Eagerly, InInt8
 from jaxint8._weights.quantized import QuantizedWeight, map_quantized, quantized_in
 from jaxint8._weights.reference import Reference, is_reference
-from jaxint8._weights.uses import Use
-
-
-class _InInt8(Interpreter):
-    def apply(self, use: Use, node: Node) -> Sequence[Array]:
-        held = [
-            {
-                spec: state
-                for (spec, own), state in zip(weight.leaf.parts, weight.leaf.states, strict=True)
-                if own == number and spec.sources[number].blocks == blocks
-            }
-            for number, (weight, blocks) in enumerate(use.matrices)
-        ]
-        for spec in held[0]:
-            fits = (spec.arrangement, spec.kind.gates) == (use.arrangement, use.kind.gates)
-            if fits and all(spec in own for own in held):
-                state = {key: value for own in held for key, value in own[spec].items()}
-                for _, index in use.matrices[0].weight.picks:
-                    state = jax.tree.map(functools.partial(_slice_at, index), state)
-                return use.compute(spec, state)
-        raise NoMatch
-
-    def note_read(self, weight: Reference, reader: str) -> None:
-        weight.leaf.warn_of_unpacking(f"as values, by {reader}")
-
-
-def _slice_at(index: Array, stack: Array) -> Array:
-    return jax.lax.dynamic_index_in_dim(stack, index, 0, False, allow_negative_indices=False)
 
 
 def _replaced(arrays: Iterable[Array], tree: Any) -> Any:
@@ -50,9 +20,18 @@ def _replaced(arrays: Iterable[Array], tree: Any) -> Any:
     return map_quantized(lambda weight: next(given, weight), tree)
 
 
+def _stand_in(weight: QuantizedWeight) -> Any:
+    """The type of the float array. Inside `shard_map`, it varies as the packed ones do."""
+    for array in filter(is_traced, jax.tree.leaves(weight)):
+        if (own := jax.typeof(array)).manual_axis_type.varying:
+            whole = own.sharding.update(spec=jax.sharding.PartitionSpec())
+            return own.update(shape=weight.shape, dtype=weight.dtype, sharding=whole)
+    return jax.ShapeDtypeStruct(weight.shape, weight.dtype)
+
+
 def _finish(trace: Trace, weights: Sequence[QuantizedWeight]) -> Any:
-    interpreter = _InInt8()
-    outputs = interpreter.run(trace.program, [Reference.to(own, own.unpacked) for own in weights])
+    interpreter = InInt8() if is_compiling() else Eagerly()
+    outputs = interpreter.run(trace.program, list(map(Reference.to, weights)))
     # NNX's transformations write every variable back, changed or not.
     return trace.finish(
         None
@@ -81,7 +60,7 @@ def call_with_weights(
         return functools.partial(function, swap(params)), Copies((tuple(args), dict(kwargs)))
 
     try:
-        trace = Trace(prepare, [jax.ShapeDtypeStruct(own.shape, own.dtype) for own in weights])
+        trace = Trace(prepare, list(map(_stand_in, weights)))
     except Warning:
         raise
     except Exception as error:

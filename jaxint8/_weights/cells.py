@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from jaxint8._graph.bodies import all_equations, opened
 from jaxint8._graph.graph import Graph, Value
 from jaxint8._graph.views import NoMatch, require
 from jaxint8._layers.kind import LayerSpec
@@ -122,6 +123,12 @@ def _new_state(scan: Scan, body: Graph, units: int) -> list[Polynomial]:
     require(all(isinstance(own, formulas.Blocks) for own in results))
     require(all(own == formulas.given_rows(varying[0], own.items[0]) for own in results))
     return [own.items[0] for own in results]
+
+
+def steers_derivatives(scan: Scan) -> bool:
+    """Whether the step says how to differentiate it, which its formula does not show."""
+    names = {equation.primitive.name for equation in all_equations(opened(scan.program))}
+    return bool(names & {"stop_gradient", "custom_jvp_call", "custom_vjp_call", "remat2", "name"})
 
 
 def recurrence_in(scan: Scan, values: Values) -> Use:

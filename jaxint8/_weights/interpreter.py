@@ -2,39 +2,32 @@
 
 import abc
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax.extend.core import InconclusiveDimensionOperation
 
-from jaxint8._graph.bodies import called_program, opened
+from jaxint8._graph.bodies import called_program
 from jaxint8._graph.graph import Graph, Node
 from jaxint8._graph.views import NoMatch
 from jaxint8._numerics.arrays import Array
-from jaxint8._weights.cells import recurrence_in
+from jaxint8._ops.operation import operation_p, show_to_checkify
+from jaxint8._ops.sharding import placed_like
+from jaxint8._weights.cells import recurrence_in, steers_derivatives
 from jaxint8._weights.loops import Scan, run_cond, run_scan, run_while
 from jaxint8._weights.reference import Reference, follow, is_reference
 from jaxint8._weights.uses import Use, use_in
+from jaxint8._weights.wrappers import run_jit, run_remat, run_shard_map, with_derivative_of
 
-_NO_MATCH = NoMatch, InconclusiveDimensionOperation
-
-
-def _with_derivative_of(original: Callable[[], Any], replacement: Callable[[], Any]) -> Any:
-    """Keeps a custom derivative, which is then computed on the unpacked weights."""
-    programs = [jax.make_jaxpr(function)() for function in (replacement, original)]
-
-    def evaluate(at: int, constants: Sequence[Array]) -> list[Array]:
-        return jax.core.eval_jaxpr(opened(programs[at]), constants)
-
-    call = jax.custom_jvp(lambda own, _: evaluate(0, own))
-
-    @call.defjvp
-    def _(operands: Any, tangents: Any) -> Any:
-        return call(*operands), jax.jvp(lambda own: evaluate(1, own), operands[1:], tangents[1:])[1]
-
-    return call(*(list(program.consts) for program in programs))
+NO_MATCH = NoMatch, InconclusiveDimensionOperation
+_REBUILT = {
+    "jit": run_jit,
+    "remat2": run_remat,
+    "shard_map": run_shard_map,
+    "while": run_while,
+    "cond": run_cond,
+}
 
 
 class Interpreter(abc.ABC):
@@ -67,37 +60,51 @@ class Interpreter(abc.ABC):
 
     def step(self, node: Node, inputs: Sequence[Any]) -> Sequence[Any]:
         if any(map(is_reference, inputs)):
-            with contextlib.suppress(*_NO_MATCH):
+            with contextlib.suppress(*NO_MATCH):
                 return follow(node, inputs)
-            with contextlib.suppress(*_NO_MATCH):
+            with contextlib.suppress(*NO_MATCH):
                 use = use_in(node, inputs, lambda own: jnp.asarray(self.values(own)))
-                return self.apply(use, node)
-        if self.enters(inputs) and (outputs := self._inside(node, inputs)) is not None:
-            return outputs
-        return node.run(*(self.values(own, f"'{node.name}'") for own in inputs))
+                return self.in_place_of(node, use)
+        if self.enters(inputs):
+            with node.equation.ctx.manager:
+                if (outputs := self._inside(node, inputs)) is not None:
+                    return outputs
+        arrays = [self.values(own, f"'{node.name}'") for own in inputs]
+        outputs = node.run(*arrays)
+        if node.name == operation_p.name:  # The graph has dropped what nothing reads.
+            use = node.params["use"]
+            show_to_checkify(use.operation, *use.unflatten(arrays), outputs)
+        return outputs
+
+    def in_place_of(self, node: Node, use: Use) -> list[Any]:
+        """Applies the use on the node's mesh, and gives its results the node's shardings."""
+        with node.equation.ctx.manager:
+            results = zip(self.apply(use, node), node.outputs, node.wanted, strict=True)
+            return [placed_like(out.aval, y) if wanted else None for y, out, wanted in results]
 
     def _inside(self, node: Node, inputs: Sequence[Any]) -> Sequence[Any] | None:
-        name, params = node.name, node.params
+        name = node.name
         if name == "scan":
-            return self._scan(Scan(node, inputs))
-        if name == "while":
-            return run_while(self, node, inputs)
+            return self._scan(Scan(node, inputs), inputs)
         # Rebuilt, the branches for other platforms would have to be lowered too.
-        if name == "cond" and not params.get("branches_platforms"):
-            return run_cond(self, node, inputs)
-        program = params["jaxpr"] if name in ("jit", "remat2") else called_program(node.equation)
-        if program is None:
+        if name in _REBUILT and not node.params.get("branches_platforms"):
+            return _REBUILT[name](self, node, inputs)
+        if (program := called_program(node.equation)) is None:
             return None
         if not name.startswith("custom_"):
             return self.run(program, inputs, node.wanted)
-        return _with_derivative_of(
-            lambda: node.run(*(own.values() if is_reference(own) else own for own in inputs)),
-            lambda: [self.values(own, f"'{name}'") for own in self.run(program, inputs)],
+        return with_derivative_of(
+            node,
+            inputs,
+            lambda: [self.values(y, f"'{name}'") for y in self.run(program, inputs, node.wanted)],
         )
 
-    def _scan(self, scan: Scan) -> Sequence[Any]:
-        with contextlib.suppress(*_NO_MATCH):
-            return self.apply(recurrence_in(scan, self.values), scan.node)
+    def _scan(self, scan: Scan, inputs: Sequence[Any]) -> Sequence[Any]:
+        with contextlib.suppress(*NO_MATCH):
+            node, use = scan.node, recurrence_in(scan, self.values)
+            if steers_derivatives(scan):
+                return with_derivative_of(node, inputs, lambda: self.in_place_of(node, use))
+            return self.in_place_of(node, use)
         self.scans += 1
         try:
             return run_scan(self, scan)

@@ -1,6 +1,5 @@
 """Rebuilds loops and branches with their weights held outside, where they stay references."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
@@ -60,14 +59,15 @@ def _arrays(evaluator: Evaluator, operands: Sequence[Any], held: Sequence[Any]) 
     return [None if weight else evaluator.values(own, "a loop") for own, weight in pairs]
 
 
-def _merged(held: Sequence[Any], arrays: Sequence[Any]) -> list[Any]:
+def merged(held: Sequence[Any], arrays: Sequence[Any]) -> list[Any]:
     return [weight or array for weight, array in zip(held, arrays, strict=True)]
 
 
-def _slice_of(weight: Reference, index: Array) -> Reference:
-    picked = weight.picked(0, index)
-    view = picked.view.reshaped(picked.view.shape[1:])
-    return dataclasses.replace(picked, view=view, values=lambda: weight.values()[index])
+def _slice_of(evaluator: Evaluator, weight: Reference, aval: Any, index: Array) -> Any:
+    def take(stack: Array, index: Array) -> Array:
+        return jax.lax.dynamic_index_in_dim(stack, index, 0, False, allow_negative_indices=False)
+
+    return evaluator.run(jax.make_jaxpr(take)(aval, index), [weight, index])[0]
 
 
 def run_scan(evaluator: Evaluator, scan: Scan) -> list[Any]:
@@ -81,8 +81,13 @@ def run_scan(evaluator: Evaluator, scan: Scan) -> list[Any]:
     held += [dict(enumerate(stacks, first + count)).get(at) for at in returned[count:]]  # type: ignore[arg-type]
 
     def step(carry: list[Any], sliced: tuple[Array, list[Any]]) -> Any:
-        xs = _merged([weight and _slice_of(weight, sliced[0]) for weight in stacks], sliced[1])
-        inputs = [*scan.constants, *_merged(held[:count], carry), *xs]
+        xs = [
+            _slice_of(evaluator, weight, value.aval, sliced[0]) if weight else own
+            for weight, value, own in zip(
+                stacks, scan.node.inputs[first + count :], sliced[1], strict=True
+            )
+        ]
+        inputs = [*scan.constants, *merged(held[:count], carry), *xs]
         results = _arrays(evaluator, evaluator.run(scan.program, inputs, scan.wanted), held)
         return results[:count], results[count:]
 
@@ -93,7 +98,7 @@ def run_scan(evaluator: Evaluator, scan: Scan) -> list[Any]:
         (indices, _arrays(evaluator, scan.xs, stacks)),
         **{name: params[name] for name in ("length", "reverse", "unroll")},
     )
-    return _merged(held, carry + ys)
+    return merged(held, carry + ys)
 
 
 def run_while(evaluator: Evaluator, node: Node, inputs: Sequence[Any]) -> list[Any]:
@@ -102,11 +107,11 @@ def run_while(evaluator: Evaluator, node: Node, inputs: Sequence[Any]) -> list[A
     held = _unchanged(inputs[first:], first - middle, _returned_inputs(params["body_jaxpr"]))
 
     def goes_on(carry: list[Any]) -> Array:
-        (flags,) = evaluator.run(params["cond_jaxpr"], [*inputs[:middle], *_merged(held, carry)])
+        (flags,) = evaluator.run(params["cond_jaxpr"], [*inputs[:middle], *merged(held, carry)])
         return jnp.asarray(flags)
 
     def step(carry: list[Any]) -> list[Any]:
-        operands = [*inputs[middle:first], *_merged(held, carry)]
+        operands = [*inputs[middle:first], *merged(held, carry)]
         results = _arrays(evaluator, evaluator.run(params["body_jaxpr"], operands), held)
         if not opened(params["cond_jaxpr"]).outvars[0].aval.shape:
             return results
@@ -118,7 +123,7 @@ def run_while(evaluator: Evaluator, node: Node, inputs: Sequence[Any]) -> list[A
         return jax.tree.map(kept, results, carry)
 
     start = _arrays(evaluator, inputs[first:], held)
-    return _merged(held, jax.lax.while_loop(lambda carry: goes_on(carry).any(), step, start))
+    return merged(held, jax.lax.while_loop(lambda carry: goes_on(carry).any(), step, start))
 
 
 def run_cond(evaluator: Evaluator, node: Node, inputs: Sequence[Any]) -> list[Any]:

@@ -2,14 +2,43 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from jaxint8._graph.graph import Node
+from jaxint8._graph.graph import Node, Value
 from jaxint8._graph.strided import Runs, Strided, views_after
 from jaxint8._graph.views import require
 from jaxint8._numerics.arrays import Array, is_float
+
+
+class Detached(Node):
+    """A node without its graph's arrays, which equals any other that computes the same."""
+
+    def __init__(self, node: Node) -> None:
+        super().__init__(node.name, (Value(own.aval) for own in node.inputs), node.run, node.params)
+        self.outputs = [Value(own.aval) for own in node.outputs]
+        self.equation, self._wanted = node.equation, node.wanted
+
+    @property
+    def wanted(self) -> list[bool]:
+        return self._wanted
+
+    def _key(self) -> Any:
+        types = (value.aval for value in self.inputs)
+        return self.name, self.equation.ctx, *self.params.items(), *types, *self._wanted
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Detached) and self._key() == other._key()
+
+    def __hash__(self) -> int:
+        return hash(self._key())
+
+
+class Step(NamedTuple):
+    """One output of a node that rearranged a weight, with the node's other operands."""
+
+    node: Detached
+    output: int
+    operands: tuple[Array, ...]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -17,22 +46,38 @@ class Reference:
     """A view of one leaf of the parameters.
 
     Attributes:
-        values: Computes it after all, for a use that is no product.
         picks: The axes that a loop or a traced number has indexed, each with that index.
+        steps: What the program did to the leaf, should a use that is no product need the values.
     """
 
     leaf: Any
     view: Strided
-    values: Callable[[], Array]
     picks: tuple[tuple[Runs, Array], ...] = ()
+    steps: tuple[Step, ...] = ()
 
     @classmethod
-    def to(cls, leaf: Any, values: Callable[[], Array]) -> "Reference":
-        return cls(leaf, Strided.whole(leaf.shape), values)
+    def to(cls, leaf: Any) -> "Reference":
+        return cls(leaf, Strided.whole(leaf.shape))
+
+    def values(self) -> Array:
+        array = self.leaf.unpacked()
+        for node, output, operands in self.steps:
+            array = node.run(array, *operands)[output]
+        return array
+
+    def fields(self, of_leaf: Callable[[Any], Any], of_array: Callable[[Any], Any]) -> Any:
+        """As a tuple, with a function applied to the leaf and another to each array."""
+        picks = tuple((runs, of_array(index)) for runs, index in self.picks)
+        steps = (step._replace(operands=tuple(map(of_array, step.operands))) for step in self.steps)
+        return of_leaf(self.leaf), self.view, picks, tuple(steps)
 
     @property
     def is_whole(self) -> bool:
         return not self.picks and self.view == Strided.whole(self.leaf.shape)
+
+    @property
+    def stops_gradient(self) -> bool:
+        return any(step.node.name == "stop_gradient" for step in self.steps)
 
     @property
     def indices(self) -> list[int]:
@@ -63,15 +108,11 @@ def is_reference(value: Any) -> bool:
 
 
 def _dynamic_slice(node: Node, weight: Reference, starts: Sequence[Array]) -> Reference:
-    sizes = zip(weight.view.shape, node.params["slice_sizes"], strict=True)
-    for axis, (whole, size) in enumerate(sizes):
-        if size == whole:
-            continue
-        if (known := node.inputs[1 + axis].scalar) is not None and isinstance(size, int):
-            start = int(np.clip(known, 0, whole - size))
-            weight = weight.seeing(weight.view.sliced(axis, start, size))
+    for axis, start, count, _ in node.moves[0].cuts:
+        if isinstance(start, int):
+            weight = weight.seeing(weight.view.sliced(axis, start, count))
         else:
-            require(size == 1)
+            require(count == 1)
             weight = weight.picked(axis, starts[axis])
     return weight
 
@@ -82,14 +123,16 @@ def follow(node: Node, inputs: Sequence[Any]) -> list[Reference]:
         require(all(is_reference(own) and own.is_same(inputs[1]) for own in inputs[1:]))
         return [inputs[1]]
     weight, *others = inputs
-    require(is_reference(weight) and node.outputs)
-    require(all(out.size != 0 and is_float(out) for out in node.outputs))
+    require(is_reference(weight) and node.moves)
+    # A cast to fewer than 16 bits rounds more than INT8 does, so it is part of the model.
+    require(all(out.size != 0 and is_float(out) and out.dtype.itemsize > 1 for out in node.outputs))
     if node.name == "dynamic_slice":
         found = [_dynamic_slice(node, weight, others)]
     else:
         require(not others)
         found = list(map(weight.seeing, views_after(node, weight.view)))
+    done = Detached(node)
     return [
-        dataclasses.replace(one, values=lambda at=at: node.run(weight.values(), *others)[at])  # type: ignore[misc]
+        dataclasses.replace(one, steps=(*weight.steps, Step(done, at, tuple(others))))
         for at, one in enumerate(found)
     ]

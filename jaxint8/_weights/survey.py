@@ -21,13 +21,15 @@ _WHOLE_SEQUENCE = "the whole sequence is one call"
 _STEP_BY_STEP = "one call for each step of a scan that was not recognised as an LSTM or GRU"
 
 
-class _Leaf(NamedTuple):
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Leaf:
     path: Path | None  # None for an array that the function closes over.
     shape: tuple[int, ...]
     dtype: Any
 
-    def reference(self) -> Reference:
-        return Reference.to(self, lambda: jnp.zeros(self.shape, self.dtype))
+    def unpacked(self) -> Array:
+        return jnp.zeros(self.shape, self.dtype)
 
 
 class Found(NamedTuple):
@@ -59,7 +61,7 @@ class _Surveyor(Interpreter):
         if not hasattr(constant, "shape") or is_traced(constant) or not could_be_weights(constant):
             return operand
         leaf = _Leaf(None, constant.shape, jnp.result_type(constant))
-        return self._constants.setdefault(id(constant), leaf).reference()
+        return Reference.to(self._constants.setdefault(id(constant), leaf))
 
     def step(self, node: Node, inputs: Sequence[Any]) -> Sequence[Any]:
         if self._sees_constants and not any(map(_is_parameter, inputs)):
@@ -114,7 +116,7 @@ def find_layers(
         *(jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves)
     )
     surveyor = _Surveyor(sees_constants)
-    for result in surveyor.run(program, [leaf.reference() for leaf in leaves]):
+    for result in surveyor.run(program, list(map(Reference.to, leaves))):
         surveyor.values(result, "the results")
 
     # A table becomes a layer if look-ups along one axis are all that is done with it.

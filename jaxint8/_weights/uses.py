@@ -19,6 +19,8 @@ from jaxint8._numerics.arrays import Array, is_float
 from jaxint8._numerics.filters import Filters
 from jaxint8._numerics.layout import MOST_DEPTH
 from jaxint8._numerics.window import MOST_AXES, window_of
+from jaxint8._ops.operation import show_indices
+from jaxint8._ops.sharding import unsharded
 from jaxint8._weights.reference import Reference, is_reference
 
 Values = Callable[[Any], Array]  # Computes an operand that may be a weight itself.
@@ -78,7 +80,7 @@ def _product(node: Node, inputs: Sequence[Any], values: Values) -> Use:
     def compute(spec: LayerSpec, state: State) -> list[Array]:
         front, back = [batch[axis] for axis in outer], [contracted[axis] for axis in inner]
         free = [axis for axis in range(x.ndim) if axis not in front + back]
-        rows = transposed(x, front + free + back)
+        rows = transposed(unsharded(x, front[: len(stack)] + back), front + free + back)
         lead = rows.shape[: x.ndim - len(back)]
         y = _by_slice(spec, state, rows.reshape(*lead, matrix.shape[0]), len(stack))
         y = y.reshape(*lead, *(view.shape[axis] for axis in features)).astype(out.dtype)
@@ -108,6 +110,12 @@ def _convolution(node: Node, inputs: Sequence[Any], values: Values) -> Use:
     return Use(CONV, (matrix,), ConvKernel(filters), compute)
 
 
+def _table(weight: Reference, axis: int) -> Matrix:
+    """With an entry for each index of the axis."""
+    others = [own for own in range(len(weight.view.axes)) if own != axis]
+    return Matrix.of(weight, weight.view.regrouped(others, [axis]))
+
+
 def _look_up(node: Node, inputs: Sequence[Any], values: Values) -> Use:
     (weight, indices), params, out = inputs, node.params, node.outputs[0]
     numbers, sizes, view = params["dimension_numbers"], params["slice_sizes"], weight.view
@@ -115,19 +123,40 @@ def _look_up(node: Node, inputs: Sequence[Any], values: Values) -> Use:
     require(len(cut) == 1 and sizes[cut[0]] == 1 and cut[0] in numbers.start_index_map)
     fills = params["mode"].name == "FILL_OR_DROP"
     require(not numbers.operand_batching_dims and not (fills and len(numbers.start_index_map) > 1))
-    others = [axis for axis in range(len(sizes)) if axis not in cut]
-    matrix = Matrix.of(weight, view.regrouped(others, cut))
+    matrix = _table(weight, cut[0])
 
     def compute(spec: LayerSpec, state: State) -> list[Array]:
         ids = jnp.asarray(indices)[..., numbers.start_index_map.index(cut[0])]
-        flat = ids.ravel().astype(np.int32) if ids.dtype.itemsize < 4 else ids.ravel()
-        inside = jnp.clip(flat, 0, matrix.shape[1] - 1)
+        ids = ids.astype(np.int32) if ids.dtype.itemsize < 4 else ids
+        show_indices(ids, matrix.shape[1], wraps=False)
+        inside = jnp.clip(ids, 0, matrix.shape[1] - 1)
         rows = table_rows(Layer.frozen(spec, state), inside)
         if fills:
-            rows = jnp.where((inside == flat)[:, None], rows, params["fill_value"])
+            rows = jnp.where((inside == ids)[..., None], rows, params["fill_value"])
         rows = rows.reshape(*ids.shape, *(out.shape[axis] for axis in numbers.offset_dims))
         moved = jnp.moveaxis(rows, range(ids.ndim, rows.ndim), numbers.offset_dims)
         return [moved.astype(out.dtype)]
+
+    return _plain(EMBED, matrix, compute)
+
+
+def rows_in(node: Node, inputs: Sequence[Any]) -> Use:
+    """Reads a slice along one axis, such as `table[token]` or `table[:length]`, as a look-up."""
+    require(len(node.moves) == 1 and len(node.moves[0].cuts) == 1)
+    (axis, start, count, step), out = node.moves[0].cuts[0], node.outputs[0]
+    matrix = _table(inputs[0], axis)
+
+    def compute(spec: LayerSpec, state: State) -> list[Array]:
+        ids = jnp.arange(matrix.shape[1], dtype=np.int32)
+        if node.name == "slice":
+            ids = start + step * ids[:count]
+        else:  # It clamps the start as the original does, and checkify sees it.
+            ids = jax.lax.dynamic_slice(
+                ids, [inputs[1 + axis]], [count], allow_negative_indices=False
+            )
+        rows = table_rows(Layer.frozen(spec, state), ids)
+        rows = rows.reshape(count, *out.shape[:axis], *out.shape[axis + 1 :])
+        return [jnp.moveaxis(rows, 0, axis).astype(out.dtype)]
 
     return _plain(EMBED, matrix, compute)
 
@@ -139,5 +168,6 @@ def use_in(node: Node, inputs: Sequence[Any], values: Values) -> Use:
     """Raises `NoMatch` for a node that is no layer's call."""
     if node.name not in _READERS:
         raise NoMatch
-    require(is_float(node.outputs[0]))
+    # A sum that is left unfinished between devices cannot be made of a whole one.
+    require(is_float(node.outputs[0]) and not node.outputs[0].aval.sharding.spec.unreduced)
     return _READERS[node.name](node, inputs, values)

@@ -15,6 +15,7 @@ from jaxint8._ops.heads import apply_log_prob, apply_top_k
 from jaxint8._ops.look_up import apply_look_up
 from jaxint8._ops.operation import Products
 from jaxint8._ops.product import Product, unsmoothed_matrix, with_float_weights
+from jaxint8._ops.sharding import unsharded
 from jaxint8._ops.weights import is_int8
 
 
@@ -87,7 +88,7 @@ def contract(layer: Layer, x: Array, contraction: Contraction, dtype: Any) -> Ar
             f"{layer.arrangement.contracted} of its kernel, but this call contracts {sizes} of an "
             f"input of shape {x.shape} with axes {arrangement.contracted}."
         )
-    moved = jnp.moveaxis(x, x_axes, range(-len(x_axes), 0))
+    moved = jnp.moveaxis(unsharded(x, x_axes), x_axes, range(-len(x_axes), 0))
     batch = moved.shape[: -len(x_axes)]
     y = multiply(layer, moved.reshape(*batch, math.prod(sizes)))
     y = y.reshape((*batch, *(arrangement.shape[axis] for axis in arrangement.features)))

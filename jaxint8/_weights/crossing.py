@@ -1,0 +1,51 @@
+"""Takes references through a JAX transformation, which passes only arrays."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from jaxint8._weights.reference import Reference, is_reference
+
+
+class _Numbering:
+    """Tells objects apart by identity, as references do their leaves and indices."""
+
+    def __init__(self, known: Sequence[Any] = ()) -> None:
+        self.objects = list(known)
+        self._numbers = {id(own): number for number, own in enumerate(known)}
+
+    def __call__(self, own: Any) -> int:
+        number = self._numbers.setdefault(id(own), len(self.objects))
+        if number == len(self.objects):
+            self.objects.append(own)
+        return number
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Parcel:
+    """A pytree of some operands or results, less the leaves that its references are views of.
+
+    Attributes:
+        entries: For each value, its number among `arrays`, or the numbered fields of a reference.
+    """
+
+    arrays: list[Any]
+    entries: tuple[Any, ...] = dataclasses.field(metadata={"static": True})
+
+    def opened(self, leaves: Sequence[Any]) -> list[Any]:
+        return [
+            self.arrays[entry]
+            if isinstance(entry, int)
+            else Reference(*Reference(*entry).fields(leaves.__getitem__, self.arrays.__getitem__))
+            for entry in self.entries
+        ]
+
+
+def packed(values: Sequence[Any], known: Sequence[Any] = ()) -> tuple[Parcel, list[Any]]:
+    """The parcel, and the leaves to open it with. Those begin with the `known` ones."""
+    leaves, arrays = _Numbering(known), _Numbering()
+    entries = tuple(x.fields(leaves, arrays) if is_reference(x) else arrays(x) for x in values)
+    return Parcel(arrays.objects, entries), leaves.objects

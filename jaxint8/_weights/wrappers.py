@@ -1,0 +1,95 @@
+"""Rebuilds the calls that mean more than their bodies: `remat`, shardings and derivatives."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.sharding import PartitionSpec, Sharding
+
+from jaxint8._graph.bodies import opened
+from jaxint8._graph.graph import Node
+from jaxint8._numerics.arrays import Array
+from jaxint8._weights.crossing import Parcel, packed
+from jaxint8._weights.loops import Evaluator, merged
+from jaxint8._weights.reference import is_reference
+
+
+def run_remat(evaluator: Evaluator, node: Node, inputs: Sequence[Any]) -> list[Any]:
+    params, leaves = node.params, list[Any]()
+
+    def body() -> Parcel:
+        parcel, leaves[:] = packed(evaluator.run(params["jaxpr"], inputs, node.wanted))
+        return parcel
+
+    prevent_cse = any(jax.tree.leaves(params["prevent_cse"]))  # It may be given for each operand.
+    return jax.checkpoint(body, prevent_cse=prevent_cse, policy=params["policy"])().opened(leaves)
+
+
+def _placed(values: Sequence[Any], shardings: Sequence[Any], side: str) -> list[Any]:
+    """Packed weights have other axes, so a weight's sharding does not apply to them."""
+    return [
+        jax.jit(lambda x: x, **{side: sharding})(own)  # type: ignore[arg-type]
+        if isinstance(sharding, Sharding) and own is not None and not is_reference(own)
+        else own
+        for own, sharding in zip(values, shardings, strict=True)
+    ]
+
+
+def run_jit(evaluator: Evaluator, node: Node, inputs: Sequence[Any]) -> list[Any]:
+    """The body is inlined, between calls that only place its operands and its results."""
+    params = node.params
+    inputs = _placed(inputs, params["in_shardings"], "in_shardings")
+    results = evaluator.run(params["jaxpr"], inputs, node.wanted)
+    return _placed(results, params["out_shardings"], "out_shardings")
+
+
+def run_shard_map(evaluator: Evaluator, node: Node, inputs: Sequence[Any]) -> Sequence[Any]:
+    """A weight stays a reference if every device gets all of it, just as it is stored."""
+    params, reader = node.params, "'shard_map'"
+    pairs = zip(inputs, params["in_specs"], strict=True)
+    held = [x if is_reference(x) and not (x.steps or any(spec)) else None for x, spec in pairs]
+    arrays = tuple(
+        None if weight else evaluator.values(own, reader)
+        for weight, own in zip(held, inputs, strict=True)
+    )
+
+    def local(arrays: Sequence[Any], weights: tuple[Parcel, list[Any]]) -> tuple[Array, ...]:
+        operands = merged(weights[0].opened(weights[1]), arrays)
+        return tuple(evaluator.values(y, reader) for y in evaluator.run(params["jaxpr"], operands))
+
+    return jax.shard_map(
+        local,
+        in_specs=(tuple(params["in_specs"]), PartitionSpec()),
+        axis_names=params["newly_manual_axes"],
+        **{name: params[name] for name in ("mesh", "out_specs", "check_vma")},
+    )(arrays, packed(held))
+
+
+def with_derivative_of(
+    node: Node, inputs: Sequence[Any], replacement: Callable[[], Sequence[Any]]
+) -> list[Any]:
+    """The results of `replacement`, with the node's own derivative on the unpacked weights."""
+
+    def original() -> Sequence[Array]:
+        return node.run(*(own.values() if is_reference(own) else own for own in inputs))
+
+    def traced(function: Callable[[], Sequence[Any]]) -> Any:
+        return jax.make_jaxpr(
+            lambda: [y for y, wanted in zip(function(), node.wanted, strict=True) if wanted]
+        )()
+
+    programs = traced(replacement), traced(original)
+
+    def evaluate(at: int, constants: Sequence[Array]) -> list[Array]:
+        return jax.core.eval_jaxpr(opened(programs[at]), constants)
+
+    call = jax.custom_jvp(lambda own, _: evaluate(0, own))
+
+    @call.defjvp
+    def _(operands: Any, tangents: Any) -> Any:
+        results, changes = jax.jvp(lambda own: evaluate(1, own), operands[1:], tangents[1:])
+        # Running both programs would carry out their effects twice.
+        return results if node.has_effects else call(*operands), changes
+
+    results = iter(call(*(list(program.consts) for program in programs)))
+    return [next(results) if wanted else None for wanted in node.wanted]
