@@ -3,6 +3,7 @@
 from jaxint8 import linen, nnx, observers, ops
 from jaxint8._calibration.calibrate import calibrate
 from jaxint8._calibration.calibration import Calibration
+from jaxint8._files import exported as _exported
 from jaxint8._files.models import load, save
 from jaxint8._fusion.fuse import fuse
 from jaxint8._quantize.quantize import quantize
@@ -32,3 +33,4 @@ __all__ = [
 ]
 
 _extension.register_early()
+_exported.register_pytrees()

@@ -79,7 +79,8 @@ class Copies:
         self._originals = list(filter(_is_nnx, leaves))
         self._graph, state = nnx.split(self._originals)
         self._state = edit(state)
-        self._objects = nnx.merge(self._graph, self._state, copy=True)
+        # The variables are new, and share their Refs with the originals.
+        self._objects = nnx.merge(self._graph, jax.tree.map(lambda x: x, self._state), copy=False)
         self._held = [(own, jax.tree.leaves(own)) for own in _variables(self._objects)]
         self.modules = {id(node): node for _, node in nnx.iter_graph(self._objects)}
         copies = iter(self._objects)

@@ -45,5 +45,5 @@ def freeze(module: nnx.Module, spec: LayerSpec, state: State) -> None:
             delattr(module, name)
     # Params, so that a scan over layers slices them as it sliced the kernel.
     for key, value in state.items():
-        setattr(module, key, nnx.Param(value))
+        setattr(module, key, nnx.Param(value, ref=False, hijax=False))
     module.int8_spec = spec  # type: ignore[attr-defined]

@@ -7,12 +7,13 @@ its parameters, wherever a nested `apply` takes them, and an `nn.jit` never reus
 import contextlib
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import flax.linen as nn
 import jax
-from flax.core import FrozenDict, freeze
+from flax.core import FrozenDict, freeze, unfreeze
 
 from jaxint8._fusion.fuse import call_fused
 from jaxint8._fusion.precision import rounding_attention
@@ -23,9 +24,10 @@ from jaxint8._layers.recurrent.linen import call_rnn, fused_cell
 from jaxint8._layers.registry import adapter_for
 from jaxint8._models.record import attention_rounding
 from jaxint8._weights.call import call_with_weights
-from jaxint8._weights.quantized import QuantizedWeight, check_quantized, map_quantized
+from jaxint8._weights.quantized import QuantizedWeight, check_quantized, map_quantized, quantized_in
 
 MARK = "jaxint8 mark"
+_STOCK_METHODS = {name for name in dir(nn.Module) if not name.startswith("_")}
 
 
 @jax.tree_util.register_static
@@ -126,9 +128,8 @@ class QuantizedModel:
 
     def bind(self, variables: Any, **options: Any) -> Any:
         """As `nn.Module.bind`. The layers of the result run in INT8."""
-        if self._has_weights:  # A bound module is not traced, so it needs these as arrays.
-            variables = map_quantized(QuantizedWeight.unpacked, variables)
-        return _Bound(self._model.bind(with_marks(variables, self._specs), **options))
+        binding = _Binding(self._model, with_marks(variables, self._specs), options)
+        return _Bound(binding, lambda module: module)
 
     def clone(self, **updates: Any) -> "QuantizedModel":
         """As `nn.Module.clone`, for fields that leave the parameters alone, such as `decode`."""
@@ -153,22 +154,74 @@ class QuantizedModel:
         return f"Quantized({type(self._model).__name__})"
 
 
-class _Bound:
-    """A bound module, or one of its methods, whose calls are intercepted."""
+class _Binding:
+    """A model with its variables, and the state that its calls leave behind."""
 
-    def __init__(self, target: Any) -> None:
-        self._target = target
+    def __init__(self, model: nn.Module, variables: Any, options: Mapping[str, Any]) -> None:
+        self._model, self._variables, self._options = model, variables, options
+        self._has_weights = bool(quantized_in(variables))
+        # This one holds the state and the attributes. `setup` may need the weights' values.
+        arrays = (
+            map_quantized(QuantizedWeight.unpacked, variables) if self._has_weights else variables
+        )
+        self.module: Any = model.bind(arrays, **options)
+
+    def call(self, find: Callable[[Any], Any], args: Any, kwargs: Any) -> Any:
+        """Calls what `find` finds in the bound model."""
+        target = find(self.module)
+        if not self._has_weights or getattr(target, "__name__", None) in _STOCK_METHODS:
+            return target(*args, **kwargs)
+        scope, counters = self.module.scope, list[Any]()
+
+        # A scope refuses changes from inside a trace, so the trace has a binding of its own.
+        def traced(variables: Any, /, *args: Any, **kwargs: Any) -> Any:
+            own: Any = self._model.bind(variables, **self._options)
+            own.scope.rng_counters = {}
+            _merge_into(own.scope.rng_counters, scope.rng_counters)
+            counters.append(own.scope.rng_counters)
+            result, state = find(own)(*args, **kwargs), own.scope.mutable_variables()
+            return result, {name: unfreeze(state[name]) for name in state if name != "params"}
+
+        variables = {**scope.variables(), "params": self._variables["params"]}
+        result, state = call_with_weights(traced, variables, args, kwargs)
+        _merge_into(scope.rng_counters, counters[-1])
+        for collection, values in state.items():
+            for name, value in values.items():
+                scope.put_variable(collection, name, value)
+        return result
+
+
+def _merge_into(counters: dict[Any, Any], new: Mapping[Any, Any]) -> None:
+    """In place, since the scopes of submodules share the inner dictionaries."""
+    for key, value in new.items():
+        if isinstance(value, dict):
+            _merge_into(counters.setdefault(key, {}), value)
+        else:
+            counters[key] = value
+
+
+class _Bound:
+    """A bound module, or one of its submodules or methods, whose calls run in INT8."""
+
+    def __init__(self, binding: _Binding, find: Callable[[Any], Any]) -> None:
+        self._binding, self._find = binding, find
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with nn.intercept_methods(_intercept):
-            return self._target(*args, **kwargs)
+            return self._binding.call(self._find, args, kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        def wrap(value: Any) -> Any:
-            owner = getattr(value, "__self__", value)
-            return _Bound(value) if isinstance(owner, nn.Module) else value
-
         if name.startswith("_"):
             raise AttributeError(name)
+
+        def read(module: Any) -> tuple[list[Any], Any]:
+            return jax.tree.flatten(without_marks(getattr(self._find(module), name)))
+
+        def wrap(at: int, value: Any) -> Any:
+            if not isinstance(getattr(value, "__self__", value), nn.Module):
+                return value
+            return _Bound(self._binding, lambda module: read(module)[0][at])
+
         with nn.intercept_methods(_intercept):  # Reading an attribute may run `setup`.
-            return jax.tree.map(wrap, without_marks(getattr(self._target, name)))
+            leaves, structure = read(self._binding.module)
+        return structure.unflatten(itertools.starmap(wrap, enumerate(leaves)))

@@ -20,6 +20,7 @@ from jaxint8._layers.registry import adapter_for
 from jaxint8._models.arrays import key_path, unshared
 from jaxint8._models.host import States
 from jaxint8._models.nnx_classes import Fused, convert
+from jaxint8._models.nnx_refs import with_arrays, with_holders
 from jaxint8._models.saved import Saved, check_layers, check_shapes
 from jaxint8._models.settings import Settings, restore_settings, settings_of, trains
 from jaxint8._models.survey import RESHAPED, TRANSFORMED, Survey, by_name, layer_spec
@@ -90,6 +91,7 @@ class NnxHost:
         if variables is not None:
             raise TypeError("An NNX model holds its own variables. Pass the batches as data=...")
         self.model_name = type(model).__name__
+        model, self._holders = with_arrays(model)
         self.graph, self.variables = nnx.split(model)
         self._modules = _modules(model)
         # A layer may have moved since it was quantized: into a larger model, or under an adapter.
@@ -127,7 +129,7 @@ class NnxHost:
         # A file with no settings cannot say whether its model was in evaluation mode.
         if not saved.settings and (training := [n for n, own in modules.items() if trains(own)]):
             warn(f"'{training[0]}' of the loaded model is in training mode. Call eval() on it.")
-        return loaded
+        return with_holders(loaded, definition._holders)
 
     def other_variables(self) -> Any:
         frozen = {(*spec.path, key) for spec in self.frozen for key in state_keys(spec.kind)}
@@ -229,4 +231,4 @@ class NnxHost:
         graph, variables = nnx.split(self._copy(self.variables, specs, states))
         model = nnx.merge(graph, unshared(variables, self.variables))
         _finish(model, variables, record)
-        return model
+        return with_holders(model, self._holders)

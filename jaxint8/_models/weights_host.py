@@ -3,11 +3,12 @@
 import copy
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental import checkify
 
 from jaxint8._fusion.trace import first_line
 from jaxint8._layers.kind import LayerSpec, Params, Path
@@ -48,11 +49,19 @@ def _of_modules(specs: Sequence[LayerSpec]) -> list[LayerSpec]:
     return [spec for spec in specs if not spec.sources]
 
 
+def _has_checks(call: Callable[[], Any]) -> bool:
+    def run() -> None:
+        call()
+
+    return any(hasattr(effect, "error_type") for effect in jax.make_jaxpr(run)().effects)
+
+
 class WeightsHost:
-    """The `Host` around another, which it leaves the layers that are modules to."""
+    """Adds traced weights to a host. The inner host still handles module layers."""
 
     def __init__(self, base: Host) -> None:
         self._base = base
+        self._has_checks: bool | None = None  # Known after the first call.
         self._parameters = {at: _moved(at, leaf) for at, leaf in _parameters(base).items()}
         weights: list[QuantizedWeight] = list(filter(is_quantized, self._parameters.values()))
         if weights:
@@ -109,7 +118,13 @@ class WeightsHost:
         def call(variables: Any) -> Any:
             return self._base.call(variables, _of_modules(specs), states, method, args, kwargs)
 
-        return call_with_weights(call, self._with_layers(variables, specs, states), (), {})
+        def run() -> Any:
+            return call_with_weights(call, self._with_layers(variables, specs, states), (), {})
+
+        if self._has_checks is None:
+            self._has_checks = _has_checks(run)
+        # `checkify.check` cannot be compiled as it is. Measuring a model leaves its checks out.
+        return checkify.checkify(run, frozenset())()[1] if self._has_checks else run()
 
     def variables_with(self, specs: Sequence[LayerSpec], states: States) -> Any:
         return self._base_with(specs, states).variables_with(_of_modules(specs), states)

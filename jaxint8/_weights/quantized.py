@@ -1,6 +1,7 @@
 """What stands in the parameters in place of a weight that was quantized."""
 
 import functools
+import traceback
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -8,6 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
+from flax.core import Scope
+from flax.core.meta import AxisMetadata
 
 from jaxint8._graph.strided import Strided
 from jaxint8._layers.kind import LayerSpec, Path, path_name
@@ -79,7 +82,7 @@ class QuantizedWeight(LazyArray):
     ) -> "QuantizedWeight":
         parts = _parts(self.path, specs)
         own = tuple(part_of(spec, states[spec.name], number) for spec, number in parts)
-        return QuantizedWeight(own, self.rest, self.path, self.shape, self.dtype, parts)
+        return QuantizedParam(own, self.rest, self.path, self.shape, self.dtype, parts)
 
     def unpacked(self) -> jax.Array:
         flat = jnp.zeros(self.size, self.dtype)
@@ -104,6 +107,27 @@ class QuantizedWeight(LazyArray):
 
     def __repr__(self) -> str:
         return f"QuantizedWeight({self.dtype}{list(self.shape)})"
+
+
+@struct.dataclass(eq=False, repr=False)
+class QuantizedParam(QuantizedWeight, AxisMetadata[Any]):
+    """A quantized weight that a float linen model can read too, which it does by unboxing it."""
+
+    def unbox(self) -> Any:
+        # `Module.param` needs the array's shape. Other callers only want to be rid of the boxes.
+        if any(frame.f_code is Scope.param.__code__ for frame, _ in traceback.walk_stack(None)):
+            return self.__jax_array__()
+        return QuantizedWeight(
+            self.states, self.rest, self.path, self.shape, self.dtype, self.parts
+        )
+
+    def replace_boxed(self, val: Any) -> Any:
+        return val
+
+    def add_axis(self, index: int, params: dict[Any, Any]) -> "QuantizedParam":
+        return self
+
+    remove_axis = add_axis
 
 
 def is_quantized(leaf: Any) -> bool:

@@ -227,3 +227,98 @@ def test_export_of_a_sharded_batch(mesh, rng, wrap, abstract):
     with jax.set_mesh(mesh):
         y = run_on_local_rows(call, split(mesh, x))
     assert_equal(y, DENSE(x, weights))
+
+
+def mlp(params, x):
+    return jax.nn.relu(x @ params["up"]) @ params["down"]
+
+
+@pytest.fixture
+def params(rng):
+    return {name: rng.standard_normal((16, 16), np.float32) / 4 for name in ("up", "down")}
+
+
+def quantized(function, params, x):
+    return jaxint8.quantize(function, params, data=jax.ShapeDtypeStruct(x.shape, x.dtype), tolerance=None)
+
+
+def assert_alike(y, expected):
+    assert y.sharding.is_equivalent_to(expected.sharding, y.ndim)
+    assert (
+        0 < np.linalg.norm(np.asarray(y) - np.asarray(expected)) < 0.04 * np.linalg.norm(expected)
+    )
+
+
+@pytest.mark.parametrize("inside", [False, True], ids=["around the model", "inside it"])
+def test_traced_weights_under_shard_map(mesh, rng, params, inside):
+    def mapped(function):
+        return jax.shard_map(function, mesh=mesh, in_specs=(P(), P("data")), out_specs=P("data"))
+
+    def sharding_itself(params, x):
+        return mapped(mlp)(params, split(mesh, x))
+
+    x = rng.standard_normal((8, 16), np.float32)
+    q, qparams = quantized(sharding_itself if inside else mlp, params, x)
+    y = run_on_local_rows(q if inside else mapped(q), qparams, split(mesh, x))
+    assert_alike(y, jax.jit(mapped(mlp))(params, split(mesh, x)))
+
+
+def test_each_device_with_its_own_traced_weights(mesh, rng, params):
+    x = rng.standard_normal((4, 16), np.float32)
+    members = [params, jax.tree.map(np.negative, params)]
+    (q, first), (_, second) = (quantized(mlp, own, x) for own in members)
+
+    def own(params):
+        return q(jax.tree.map(lambda w: w[0], params), x)[None]
+
+    mapped = jax.shard_map(own, mesh=mesh, in_specs=P("data"), out_specs=P("data"))
+    y = run_on_local_rows(mapped, split(mesh, stack([first, second])))
+    assert_close(y, stack([q(first, x), q(second, x)]))
+
+
+def einsum(params, x, spec=None):
+    return jnp.einsum("bij,ijo->bo", x, params["up"].reshape(2, 8, 16), out_sharding=spec)
+
+
+def experts(params, x, spec=None):
+    stack = params["up"].reshape(2, 8, 16)
+    return jnp.einsum("bej,ejo->beo", x, stack, out_sharding=spec)
+
+
+def convolution(params, x, spec=None):
+    kernel = params["up"].reshape(16, 2, 8)
+    return jax.lax.conv_general_dilated(x, kernel, (1,), "SAME", out_sharding=spec)
+
+
+def look_up(params, x, spec=None):
+    return jnp.asarray(params["table"]).at[(x[..., 0] > 0).astype(int)].get(out_sharding=spec)
+
+
+@pytest.mark.parametrize("function", [einsum, experts, convolution, look_up])
+@pytest.mark.parametrize("given", [P("data"), P(None, "data")], ids=["batch", "second axis"])
+def test_out_sharding(function, given, rng, params):
+    x, mesh = rng.standard_normal((4, 2, 8), np.float32), jax.make_mesh((2,), ("data",))
+    if function is look_up:
+        params = {"table": rng.standard_normal((300, 64), np.float32)}
+    else:
+        del params["down"]
+    q, qparams = quantized(function, params, x)
+    with jax.set_mesh(mesh):
+        args, qparams = (split(mesh, x, *given), P(None, "data")), jax.device_put(qparams, P())
+        y = jax.jit(q, static_argnums=2)(qparams, *args)
+        assert_alike(y, jax.jit(function, static_argnums=2)(params, *args))
+
+
+@pytest.mark.parametrize("spec", [P(), P(None, "data")], ids=["replicated", "columns"])
+def test_the_shardings_of_a_models_own_jit(rng, params, spec):
+    mesh, x = jax.make_mesh((2,), ("data",), (AxisType.Auto,)), np.ones((8, 16), np.float32)
+
+    def constrained(params, x):
+        columns = NamedSharding(mesh, P(None, "data"))
+        return mlp(jax.lax.with_sharding_constraint(params, columns), x)
+
+    rows, result = NamedSharding(mesh, P("data")), NamedSharding(mesh, spec)
+    function = jax.jit(constrained, in_shardings=(None, rows), out_shardings=result)
+    q, qparams = quantized(function, params, x)
+    for call in (q, jax.jit(q)):
+        assert_alike(call(qparams, x), function(params, x))

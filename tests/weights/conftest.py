@@ -94,3 +94,25 @@ def weights(normal):
 def needs_the_kernels():
     if jaxint8.info().backend == "xla":
         pytest.skip("fusion needs the tuned kernels")
+
+
+@pytest.fixture
+def from_shapes():
+    """Quantizes without running anything, which is quick."""
+
+    def quantize(model, *given):
+        *params, args = given
+        shapes = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in args)
+        return jaxint8.quantize(model, *params, data=[shapes], tolerance=None)
+
+    return quantize
+
+
+@pytest.fixture
+def int8_calls():
+    """The names of our custom calls in a function's compiled program."""
+
+    def names(function, *args):
+        return re.findall(r"custom_call @jaxint8_(\w+)_v", jax.jit(function).lower(*args).as_text())
+
+    return names
