@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jaxint8._fusion.arguments import Copies, Untraceable, check_plain, flatten
+from jaxint8._fusion.closures import has_stale_derivative
 from jaxint8._numerics.arrays import is_traced
 
 _copies: contextvars.ContextVar[Copies | None] = contextvars.ContextVar("copies", default=None)
@@ -39,6 +40,8 @@ class Trace:
     ) -> None:
         self.obstacle: Untraceable | None = None
         self.program = jax.make_jaxpr(lambda *given: self._call(*prepare(*given)))(*inputs)
+        if has_stale_derivative(self.program):
+            self.obstacle = Untraceable("the rule of a custom derivative closes over an array")
 
     def _call(self, function: Callable[..., Any], copies: Copies) -> list[Any]:
         token = _copies.set(copies)

@@ -1,6 +1,7 @@
 """The host of any function of a pytree of parameters."""
 
 import functools
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NoReturn
 
@@ -59,9 +60,17 @@ def _as_array(leaf: Any) -> Any:
     """None for a leaf that is no array. Keras's variables become their values."""
     if is_quantized(leaf) or isinstance(leaf, jax.Array | jax.ShapeDtypeStruct):
         return leaf
+    if isinstance(leaf, jax.Ref):  # Each call gets a new one, so calibration changes no state.
+        return leaf[...]
     if not hasattr(leaf, "__array__") or isinstance(leaf, type | str):
         return None
     return array if (array := np.asarray(leaf)).dtype.kind not in "OUSMm" else None
+
+
+def _in_place_of(array: Any, leaf: Any) -> Any:
+    if array is None:
+        return leaf
+    return jax.new_ref(array) if isinstance(leaf, jax.Ref) else array
 
 
 def _is_plain(structure: Any) -> bool:
@@ -106,7 +115,7 @@ class FunctionHost:
 
     def _params(self, variables: Sequence[Any]) -> Any:
         pairs = zip(variables, self._leaves, strict=True)
-        return self._structure.unflatten(leaf if own is None else own for own, leaf in pairs)
+        return self._structure.unflatten(itertools.starmap(_in_place_of, pairs))
 
     def _by_name(self) -> dict[str, Any]:
         """Numbers too, such as the flag that turns Equinox's dropout off."""
@@ -117,7 +126,8 @@ class FunctionHost:
 
     def other_variables(self) -> Any:
         named = self._by_name()
-        if len(named) == len(self._leaves) and _is_plain(self._structure):
+        has_refs = any(isinstance(leaf, jax.Ref) for leaf in self._leaves)
+        if len(named) == len(self._leaves) and _is_plain(self._structure) and not has_refs:
             return {"params": self._params(self.variables)}
         return {"leaves": named}
 
@@ -134,7 +144,7 @@ class FunctionHost:
             template = cls(model, like)
             check_shapes(held, template._by_name())
             names = map(path_name, template._paths)
-            params = template._structure.unflatten(map(held.get, names, template._leaves))
+            params = template._params(list(map(held.get, names)))
         host = cls(model, params)
         if saved.call is not None:
             saved.check_all_read(saved.replay(host._survey, host.variables))

@@ -18,7 +18,13 @@ from jaxint8._weights.cells import recurrence_in, steers_derivatives
 from jaxint8._weights.loops import Scan, run_cond, run_scan, run_while
 from jaxint8._weights.reference import Reference, follow, is_reference
 from jaxint8._weights.uses import Use, use_in
-from jaxint8._weights.wrappers import run_jit, run_remat, run_shard_map, with_derivative_of
+from jaxint8._weights.wrappers import (
+    followed_through,
+    run_jit,
+    run_remat,
+    run_shard_map,
+    with_derivative_of,
+)
 
 NO_MATCH = NoMatch, InconclusiveDimensionOperation
 _REBUILT = {
@@ -93,6 +99,8 @@ class Interpreter(abc.ABC):
             return None
         if not name.startswith("custom_"):
             return self.run(program, inputs, node.wanted)
+        with contextlib.suppress(*NO_MATCH):
+            return followed_through(node, program, inputs)
         return with_derivative_of(
             node,
             inputs,

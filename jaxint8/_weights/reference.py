@@ -122,8 +122,8 @@ def follow(node: Node, inputs: Sequence[Any]) -> list[Reference]:
     if node.name == "select_n":  # A `cond` under `vmap` chooses between two copies of each operand.
         require(all(is_reference(own) and own.is_same(inputs[1]) for own in inputs[1:]))
         return [inputs[1]]
+    require(node.moves and is_reference(inputs[0]))
     weight, *others = inputs
-    require(is_reference(weight) and node.moves)
     # A cast to fewer than 16 bits rounds more than INT8 does, so it is part of the model.
     require(all(out.size != 0 and is_float(out) and out.dtype.itemsize > 1 for out in node.outputs))
     if node.name == "dynamic_slice":

@@ -42,7 +42,8 @@ class Found(NamedTuple):
 
 
 def could_be_weights(leaf: Any) -> bool:
-    return len(leaf.shape) > 1 and 0 not in leaf.shape and is_float(leaf)
+    is_matrix = len(leaf.shape) > 1 and 0 not in leaf.shape
+    return is_matrix and is_float(leaf) and not isinstance(leaf, jax.Ref)
 
 
 class _Surveyor(Interpreter):

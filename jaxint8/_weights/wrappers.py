@@ -7,11 +7,12 @@ import jax
 from jax.sharding import PartitionSpec, Sharding
 
 from jaxint8._graph.bodies import opened
-from jaxint8._graph.graph import Node
+from jaxint8._graph.graph import Graph, Node
+from jaxint8._graph.views import require
 from jaxint8._numerics.arrays import Array
 from jaxint8._weights.crossing import Parcel, packed
 from jaxint8._weights.loops import Evaluator, merged
-from jaxint8._weights.reference import is_reference
+from jaxint8._weights.reference import follow, is_reference
 
 
 def run_remat(evaluator: Evaluator, node: Node, inputs: Sequence[Any]) -> list[Any]:
@@ -63,6 +64,18 @@ def run_shard_map(evaluator: Evaluator, node: Node, inputs: Sequence[Any]) -> Se
         axis_names=params["newly_manual_axes"],
         **{name: params[name] for name in ("mesh", "out_specs", "check_vma")},
     )(arrays, packed(held))
+
+
+def followed_through(node: Node, program: Any, inputs: Sequence[Any]) -> list[Any]:
+    """The results of a call that only passes weights on, as one that clips their gradient does.
+
+    Quantized weights have no gradient, so its rule is not needed. Any other call raises `NoMatch`.
+    """
+    pairs = zip(inputs, node.inputs, strict=True)
+    require(all(is_reference(own) or value.scalar is not None for own, value in pairs))
+    results = Graph(program).run(*inputs, step=follow)
+    require(all(map(is_reference, results)))
+    return results
 
 
 def with_derivative_of(

@@ -239,7 +239,9 @@ def params(rng):
 
 
 def quantized(function, params, x):
-    return jaxint8.quantize(function, params, data=jax.ShapeDtypeStruct(x.shape, x.dtype), tolerance=None)
+    return jaxint8.quantize(
+        function, params, data=jax.ShapeDtypeStruct(x.shape, x.dtype), tolerance=None
+    )
 
 
 def assert_alike(y, expected):

@@ -147,3 +147,17 @@ def test_a_model_with_checks_can_be_calibrated(params, normal):
     q, qparams = jaxint8.quantize(asserting(checkify.check), params, data=x, tolerance=None)
     assert 0 < jaxint8.report(q).output_error < 0.05
     assert "a zero" in failure(q, checkify.user_checks, qparams, 0 * x)
+
+
+def test_a_ref_among_the_parameters(params, normal, tmp_path):
+    def function(params, x):
+        params["total"][...] += x
+        return mlp(params, x)
+
+    x, params = normal(4, 8), params | {"total": jax.new_ref(jnp.zeros((4, 8)))}
+    quantized = jaxint8.quantize(function, params, data=x, tolerance=None, remedies=False)
+    jaxint8.save(tmp_path / "model", *quantized)
+    for q, qparams in (quantized, jaxint8.load(tmp_path / "model", function, like=params)):
+        jax.jit(q)(qparams, x)
+        np.testing.assert_array_equal(qparams["total"][...], x)
+    assert not params["total"][...].any()

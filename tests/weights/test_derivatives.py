@@ -166,3 +166,28 @@ def test_a_result_without_a_derivative_or_a_mapped_axis(weights, normal, from_sh
     np.testing.assert_array_equal(jax.jit(jax.grad(loss))(x), np.sign(q(qparams, x)[0]))
     mapped = jax.jit(jax.vmap(q, (None, 0), (0, None)))
     np.testing.assert_array_equal(mapped(qparams, x)[1], [0, 2, 4])
+
+
+def test_a_weight_whose_gradient_is_changed_is_quantized(weights, normal, from_shapes):
+    def function(params, x):
+        return x @ reversed_gradient(params["w"])
+
+    params, x = weights(w=(8, 8)), normal(4, 8)
+    q, qparams = from_shapes(function, params, [x])
+    np.testing.assert_allclose(gradient(q, qparams)(x)[0], params["w"].sum(1), atol=0.05)
+
+
+@pytest.mark.filterwarnings("ignore::jaxint8.QuantizationWarning")
+@pytest.mark.parametrize("over", ["weight", "activation"])
+def test_a_rule_that_closes_over_an_array(over, weights, normal, from_shapes, relative_error):
+    def function(params, x):
+        y = x @ params["w"]
+        scale = jax.lax.stop_gradient(jnp.abs(params["w"] if over == "weight" else y).mean())
+        scaled = jax.custom_vjp(lambda y: y)
+        scaled.defvjp(lambda y: (y, None), lambda _, change: (change * scale,))
+        return scaled(y)
+
+    params, x = weights(w=(8, 8)), normal(4, 8)
+    q, qparams = from_shapes(function, params, [x])
+    expected = jax.jit(gradient(function, params))(x)
+    assert relative_error(jax.jit(gradient(q, qparams))(x), expected) < 0.03
