@@ -1,3 +1,4 @@
+import logging
 import os
 import subprocess
 import sys
@@ -33,6 +34,20 @@ def quick_compilation(request):
     jax.config.update("jax_disable_most_optimizations", before or whole_models)
     yield
     jax.config.update("jax_disable_most_optimizations", before)
+
+
+class Failing(logging.Handler):
+    def emit(self, record):
+        pytest.fail(record.getMessage())
+
+
+@pytest.fixture(autouse=True)
+def strict_fusion():
+    """Users only lose speed to a faulty fusion rule, but a test must not pass over one."""
+    logger, handler = logging.getLogger("jaxint8"), Failing(logging.WARNING)
+    logger.addHandler(handler)
+    yield handler
+    logger.removeHandler(handler)
 
 
 @pytest.fixture

@@ -185,4 +185,5 @@ def attention_node(a: Attention, value: View, value_axes: Layout, out: View, bac
 
     sizes = roles.shape(range(len(roles.runs)))
     work = sizes[0] * sizes[1] * (sizes[2] + sizes[3]) * math.prod(sizes[4:])
-    return Node("attention", inputs, run, {"multiply_adds": work}, fused={"attention": 1})
+    params = {"multiply_adds": work, "keys": sizes[1], "description": description}
+    return Node("attention", inputs, run, params, fused={"attention": 1})

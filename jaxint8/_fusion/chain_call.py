@@ -144,13 +144,17 @@ class _Program:
 def _counts(steps: Sequence[Step]) -> dict[str, int]:
     whole = [s for s in steps if all(isinstance(o, Rows) and o.width > 1 for o in s.operands)]
     activated = {step.out for step in steps if step.activation}
+    statistics: set[Operand] = set()  # Sums over a row, and the single numbers made of them.
+    for step in steps:
+        if step.out.width == 1 and (step.operation == "sum" or statistics & set(step.operands)):
+            statistics.add(step.out)
     return {
         "chain": 1,
         "product": sum(step.product is not None for step in steps),
         "activation": sum(step.activation is not None for step in steps),
         "gate": sum(s.operation == "mul" and not activated.isdisjoint(s.operands) for s in whole),
         "residual": sum(s.operation in ("add", "product") and len(s.operands) == 2 for s in whole),
-        "norm": sum(step.operation in ("sqrt", "rsqrt") for step in steps),
+        "norm": sum(s.operation in ("sqrt", "rsqrt") and s.out in statistics for s in steps),
     }
 
 
@@ -177,4 +181,4 @@ def chain_node(
         by_value = {out.value: y for out, y in zip(program.outputs, outputs, strict=True)}
         return [typed_as(value, by_value[value]) for value in results]
 
-    return Node("chain", values, run, fused=_counts(steps))
+    return Node("chain", values, run, {"program": program.numbers.tobytes()}, _counts(steps))

@@ -98,14 +98,14 @@ def _summed_logits(total: View, rows: Layout, columns: Layout) -> Value:
 def _replace_log_prob(
     graph: Graph, last: Node, x: View, columns: Layout, targets: Value, pick: Callable[..., Array]
 ) -> None:
-    """`pick(log_prob, targets, product)` has a function from targets to their log-probabilities."""
+    """`pick(log_prob, targets)` has a function from targets to their log-probabilities."""
     if x.value.source.made_by("sub"):  # A shift changes no log-softmax.
         x, axes = unshifted(x, guarded=True)
         require(axes == atoms(columns))
 
     def head(x: Array, product: Any, targets: Array) -> list[Array]:
         targets = checks.int32("targets", targets.reshape(x.shape[:-1]), x.shape[:-1])
-        return [pick(functools.partial(apply_log_prob, x, product), targets, product)]
+        return [pick(functools.partial(apply_log_prob, x, product), targets)]
 
     width = math.prod(axis.size for axis in columns)
     _replace(graph, last, x.value, width, "log_prob", head, targets)
@@ -136,7 +136,7 @@ def fuse_log_prob(graph: Graph, gather: Node, backend: str) -> None:
         total = View(last.outputs[0], rows).operands()[sign > 0]
         require(_summed_logits(total, rows, columns) is x.value)
 
-    def pick(log_prob: Callable[[Array], Array], targets: Array, _: Any) -> Array:
+    def pick(log_prob: Callable[[Array], Array], targets: Array) -> Array:
         return sign * log_prob(jnp.clip(targets, 0, shape[-1] - 1) if clips else targets)
 
     _replace_log_prob(graph, last, x, columns, gather.inputs[1], pick)
@@ -166,11 +166,9 @@ def fuse_one_hot(graph: Graph, total: Node, backend: str) -> None:
     table, labels = (a, b) if a.value.made_by("sub") else (b, a)
     require(table.axes == terms.axes)
 
-    def pick(log_prob: Callable[[Array], Array], targets: Array, product: Any) -> Array:
-        inside = jnp.clip(targets, 0, shape[-1] - 1)
-        picked = log_prob(inside) * (inside == targets).astype(np.float32)
-        if product.bias is not None:  # An infinite logit, times a zero of the labels, is NaN.
-            picked += (0 * product.bias).sum()
+    def pick(log_prob: Callable[[Array], Array], targets: Array) -> Array:
+        # XLA turns a product with booleans into a choice, so a logit of -inf gives no NaN.
+        picked = jnp.where((targets >= 0) & (targets < shape[-1]), log_prob(targets), 0)
         return picked.reshape(*shape[:-1], 1).sum(axes)
 
     x = _log_softmax_input(table, rows, columns)

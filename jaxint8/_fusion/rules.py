@@ -1,47 +1,85 @@
-"""Applies every rule to a program, and to the bodies of its loops and branches."""
+"""Applies every rule to a program, and to the bodies of its loops and branches.
+
+Fusion only saves time, so a fault in a rule must not stop a program that runs without it. A rule
+that raises is logged, and the program is rewritten again without that rule.
+"""
 
 import contextlib
+import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
-from typing import Any
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
 from jax.extend.core import InconclusiveDimensionOperation
 
 from jaxint8._fusion import activations, angles, attention, chain, heads, network
+from jaxint8._fusion.precision import left_out_of
+from jaxint8._fusion.trace import first_line
 from jaxint8._fusion.transposes import without_transposes
-from jaxint8._graph.graph import Graph, Node, bind
+from jaxint8._graph.bodies import opened
+from jaxint8._graph.graph import FUSED_CALL, Graph, Node, bind
 from jaxint8._graph.views import NoMatch
 
 # Each is tried on every node, in this order. A chain takes whatever the others have left.
 _RULES = (
-    attention.fuse,
-    heads.fuse_log_prob,
-    heads.fuse_one_hot,
-    heads.fuse_top_k,
-    angles.fuse,
-    activations.fuse,
-    network.fuse,
-    chain.fuse,
+    ("attention", attention.fuse),
+    ("heads", heads.fuse_log_prob),
+    ("heads", heads.fuse_one_hot),
+    ("heads", heads.fuse_top_k),
+    ("angles", angles.fuse),
+    ("activations", activations.fuse),
+    ("network", network.fuse),
+    ("chain", chain.fuse),
 )
+RULE_NAMES = ("transposes", *dict(_RULES))
 _BODIES = {
     "scan": ("jaxpr",),
     "while": ("cond_jaxpr", "body_jaxpr"),
     "cond": ("branches",),
     "jit": ("jaxpr",),
     "shard_map": ("jaxpr",),
+    FUSED_CALL: ("call_jaxpr",),
 }
 
+# Takes a rule's name and one of its replacements, and gives the nodes that inspect it.
+Inspector = Callable[[str, Node], Sequence[Node]]
 
-def all_nodes(graph: Graph) -> Iterator[Node]:
-    for node in graph.nodes:
-        yield node
-        for body in node.inner:
-            yield from all_nodes(body)
+
+class _Fault(Exception):
+    """Its argument is the name of the rule that raised its cause."""
+
+
+@contextlib.contextmanager
+def _blaming(rule: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise _Fault(rule) from error
+
+
+def raising(error: Exception) -> str:
+    return f"it raised {type(error).__name__} ({first_line(error)})"
+
+
+def log_fault(rule: str, reason: str) -> None:
+    logging.getLogger("jaxint8").warning("The fusion rule '%s' is left out: %s.", rule, reason)
+
+
+def _run_replacement(rule: str, node: Node, run: Callable[..., Any], *arrays: Any) -> Any:
+    with _blaming(rule):
+        results = run(*arrays)
+        found, wanted = ([(x.shape, x.dtype) for x in own] for own in (results, node.outputs))
+        if found != wanted:
+            raise TypeError(f"it gave {found} in place of {wanted}")
+    return results
 
 
 def _run_with_bodies(node: Node, graphs: dict[str, Any], *arrays: Any) -> Sequence[Any]:
     params = node.params
+    if node.name == FUSED_CALL:
+        return graphs["call_jaxpr"].run(*arrays)
     if node.name == "shard_map":
         options = {name: params[name] for name in ("mesh", "in_specs", "out_specs", "check_vma")}
         return jax.shard_map(
@@ -49,32 +87,90 @@ def _run_with_bodies(node: Node, graphs: dict[str, Any], *arrays: Any) -> Sequen
             axis_names=params["newly_manual_axes"],
             **options,
         )(*arrays)
-
-    def traced(graph: Graph) -> Any:
-        return jax.make_jaxpr(graph.run)(*(value.aval for value in graph.inputs))
-
     # A body keeps its signature, so the equation's other parameters hold whatever they mean.
-    return bind(node.equation, params | jax.tree.map(traced, graphs), *arrays)
+    return bind(node.equation, params | jax.tree.map(Graph.traced, graphs), *arrays)
 
 
-def _rewrite_bodies(node: Node, backend: str, apply_rules: bool, scope: str) -> None:
-    bodies = {name: node.params[name] for name in _BODIES[node.name]}
-    graphs = jax.tree.map(lambda body: rewrite(body, backend, apply_rules, scope), bodies)
-    node.inner = jax.tree.leaves(graphs)
-    if any(inner.fused for graph in node.inner for inner in all_nodes(graph)):
-        node.run = functools.partial(_run_with_bodies, node, graphs)
+@dataclasses.dataclass
+class _Rewriter:
+    backend: str
+    left_out: set[str]
+    inspector: Inspector | None
+    changes: int = 0
+
+    def _apply_rules(self, graph: Graph) -> Iterator[tuple[str, Node]]:
+        for name, rule in (own for own in _RULES if own[0] not in self.left_out):
+            with _blaming(name):
+                for node in list(graph.nodes):
+                    if graph.nodes[node.position : node.position + 1] == [node]:  # Not yet fused.
+                        with contextlib.suppress(NoMatch, InconclusiveDimensionOperation):
+                            rule(graph, node, self.backend)
+                graph.prune()
+            for node in graph.nodes:
+                if not (node.equation or node.rule or node.name == "return"):
+                    node.rule = name
+                    node.run = functools.partial(_run_replacement, name, node, node.run)
+                    yield name, node
+
+    def graph(self, program: Any, is_fused: bool, scope: str = "") -> Graph:
+        graph = Graph(program, scope, enters_fused=is_fused)
+        if is_fused and "transposes" not in self.left_out:
+            with _blaming("transposes"):
+                graph = without_transposes(graph)
+        *original, last = graph.nodes
+        made = list(self._apply_rules(graph)) if is_fused else []
+        self.changes += len(made)
+        for node in graph.nodes:
+            if node.name in _BODIES:
+                self._enter(node, is_fused or node.name == FUSED_CALL, f"{scope}/{node.scope}")
+        if self.inspector:
+            inspections = [node for own in made for node in self.inspector(*own)]
+            graph.nodes = [*original, *inspections, last]
+        return graph
+
+    def _enter(self, node: Node, is_fused: bool, scope: str) -> None:
+        bodies, before = {name: node.params[name] for name in _BODIES[node.name]}, self.changes
+        graphs = jax.tree.map(lambda body: self.graph(body, is_fused, scope), bodies)
+        node.inner = jax.tree.leaves(graphs)
+        self.changes += node.name == FUSED_CALL
+        if self.changes > before:
+            node.run = functools.partial(_run_with_bodies, node, graphs)
 
 
-def rewrite(program: Any, backend: str, apply_rules: bool = True, scope: str = "") -> Graph:
-    graph = Graph(program, scope)
-    graph = without_transposes(graph) if apply_rules else graph
-    for rule in _RULES if apply_rules else ():
-        for node in list(graph.nodes):
-            if graph.nodes[node.position : node.position + 1] == [node]:  # It may have been fused.
-                with contextlib.suppress(NoMatch, InconclusiveDimensionOperation):
-                    rule(graph, node, backend)
-        graph.prune()
-    for node in graph.nodes:
-        if node.name in _BODIES:
-            _rewrite_bodies(node, backend, apply_rules, f"{scope}/{node.scope}")
-    return graph
+class Rewritten(NamedTuple):
+    """`faults` says why each rule that raised was left out. `graph` is None if all had to be."""
+
+    program: Any
+    graph: Graph | None
+    faults: dict[str, str]
+
+    def run(self, *operands: Any) -> list[Any]:
+        constants = getattr(self.program, "consts", ())
+        return jax.core.eval_jaxpr(opened(self.program), constants, *operands)
+
+
+def rewrite(
+    program: Any,
+    backend: str,
+    is_fused: bool = True,
+    left_out: Sequence[str] = (),
+    inspector: Inspector | None = None,
+) -> Rewritten:
+    """Without `is_fused`, only the fused calls inside the program are rewritten, as JAX would.
+
+    With an `inspector` the program stays unfused, and the inspector's nodes run at its end.
+    """
+    excluded, faults = {*left_out, *left_out_of(program)}, dict[str, str]()
+    while remaining := [name for name in RULE_NAMES if name not in (*excluded, *faults)]:
+        try:
+            # The user's strictness about promotion is meant for their own code.
+            with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+                graph = _Rewriter(backend, {*excluded, *faults}, inspector).graph(program, is_fused)
+                return Rewritten(graph.traced(), graph, faults)
+        except Exception as error:
+            blamed, cause = (error.args, error.__cause__) if type(error) is _Fault else ((), error)
+            assert isinstance(cause, Exception)
+            for name in blamed or remaining:
+                faults[name] = raising(cause)
+                log_fault(name, faults[name])
+    return Rewritten(program, None, faults)

@@ -2,14 +2,11 @@
 
 import collections
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from jaxint8._fusion.fuse import is_enabled
 from jaxint8._fusion.precision import without_permission
-from jaxint8._fusion.rules import rewrite
 from jaxint8._graph.graph import Graph, Node, Value
 from jaxint8._graph.work import own_multiply_adds
-from jaxint8._runtime.backend import active_backend
 
 
 class FloatWork(NamedTuple):
@@ -21,9 +18,19 @@ class FloatWork(NamedTuple):
 
 
 class Summary(NamedTuple):
+    """`attention_multiply_adds` and `most_keys` are of the attention that was fused."""
+
     fused: dict[str, int]
     float_work: list[FloatWork]
-    attention_multiply_adds: int  # Of the attention that was fused.
+    attention_multiply_adds: int
+    most_keys: int
+    replacements: int
+
+    def scaled(self, scale: float) -> "Summary":
+        """With its work multiplied."""
+        work = [w._replace(multiply_adds=round(w.multiply_adds * scale)) for w in self.float_work]
+        in_attention = round(self.attention_multiply_adds * scale)
+        return self._replace(float_work=work, attention_multiply_adds=in_attention)
 
 
 def _is_stored(value: Value) -> bool:
@@ -52,13 +59,15 @@ def _repeated(graph: Graph, repeats: int = 1) -> Iterator[tuple[Node, int]]:
             yield from _repeated(body, repeats * node.params.get("length", 1))
 
 
-def summarise_fusion(program: Any) -> Summary:
+def summarise_fusion(graph: Graph | None) -> Summary:
     counts: collections.Counter[str] = collections.Counter()
-    float_work, in_attention = [], 0
-    for node, repeats in _repeated(rewrite(program, active_backend(), apply_rules=is_enabled())):
+    float_work, in_attention, keys = [], 0, []
+    nodes = list(_repeated(graph)) if graph else []
+    for node, repeats in nodes:
         counts.update({kind: repeats * count for kind, count in node.fused.items()})
         if node.name == "attention":
             in_attention += repeats * node.params["multiply_adds"]
+            keys.append(node.params["keys"])
         elif node.name == "dot_general" and not any(map(_is_stored, node.inputs)):
             is_attention = any("exp" in _nearby(node, forwards) for forwards in (True, False))
             # The last scope of an einsum is its equation.
@@ -67,4 +76,5 @@ def summarise_fusion(program: Any) -> Summary:
             )
             work = repeats * own_multiply_adds(node.equation)
             float_work.append(FloatWork(scope, is_attention, work))
-    return Summary(dict(+counts), float_work, in_attention)
+    replacements = sum(node.rule is not None for node, _ in nodes)
+    return Summary(dict(+counts), float_work, in_attention, max(keys, default=0), replacements)

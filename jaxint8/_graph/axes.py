@@ -38,7 +38,7 @@ class Cut(NamedTuple):
 
     axis: int
     start: Any
-    count: Any  # type: ignore[assignment]
+    count: Any
     step: int = 1
 
 
@@ -104,6 +104,14 @@ def _reshape(node: "Node") -> list[Move]:
     return [_transposed(shape, node.params["dimensions"] or range(len(shape)))]
 
 
+def _transpose(node: "Node") -> list[Move]:
+    return [_transposed(node.inputs[0].shape, node.params["permutation"])]
+
+
+def _reverse(node: "Node") -> list[Move]:
+    return [_cut(node)._replace(flips=tuple(node.params["dimensions"]))]
+
+
 def _broadcast(node: "Node") -> list[Move]:
     """The places need not ascend, so a broadcast may transpose too."""
     given, shape = node.inputs[0].shape, node.outputs[0].shape
@@ -146,9 +154,9 @@ def _gather(node: "Node") -> list[Move]:
 _MOVES: dict[str, Callable[["Node"], list[Move]]] = {
     **dict.fromkeys((*COPIES, *PLACEMENTS, "convert_element_type", "squeeze"), _same),
     "reshape": _reshape,
-    "transpose": lambda node: [_transposed(node.inputs[0].shape, node.params["permutation"])],
+    "transpose": _transpose,
     "broadcast_in_dim": _broadcast,
-    "rev": lambda node: [_cut(node)._replace(flips=tuple(node.params["dimensions"]))],
+    "rev": _reverse,
     "slice": _slice,
     "dynamic_slice": _dynamic_slice,
     "split": _split,

@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from jax.extend import source_info_util
 from jax.extend.core import Literal
@@ -17,6 +18,8 @@ from jax.extend.core import Literal
 from jaxint8._graph import identities
 from jaxint8._graph.axes import Move
 from jaxint8._graph.bodies import called_program, opened
+
+FUSED_CALL = "jaxint8_fused"
 
 
 class Value:
@@ -60,6 +63,7 @@ class Node:
         move: The only one, if it keeps every element, the dtype and the devices.
         passes: The input that the output merely reshapes or copies.
         fused: What a replacement stands for, by kind, for the report.
+        rule: The name of the rule that made a replacement.
         inner: The graphs of its bodies, once they have been rewritten.
     """
 
@@ -80,6 +84,7 @@ class Node:
         self.move: Move | None = None
         self.passes: Value | None = None
         self.inner: list[Graph] = []
+        self.rule: str | None = None
         self.position = 0
 
     @property
@@ -114,7 +119,7 @@ class Graph:
     """`nodes` are in an order that can run, and the last one returns the results.
 
     Their scopes are relative to `outer_scope`, that of the loops and branches around the program.
-    `wanted` says which of the results to keep.
+    `wanted` says which of the results to keep. Without `enters_fused`, fused calls stay whole.
     """
 
     def __init__(
@@ -123,8 +128,9 @@ class Graph:
         outer_scope: str = "",
         inlines: bool = True,
         wanted: Sequence[bool] | None = None,
+        enters_fused: bool = True,
     ) -> None:
-        self.outer_scope, self._inlines = outer_scope, inlines
+        self.outer_scope, self._inlines, self._enters_fused = outer_scope, inlines, enters_fused
         self.inputs = [Value(variable.aval) for variable in opened(program).invars]
         self.nodes: list[Node] = []
         results = self._add(program, self.inputs, source_info_util.new_name_stack())
@@ -148,7 +154,10 @@ class Graph:
                 list(map(read, equation.invars)),
                 scope + equation.source_info.name_stack,
             )
-            if self._inlines and (called := called_program(equation)) is not None:
+            inlines = self._inlines and (
+                self._enters_fused or equation.primitive.name != FUSED_CALL
+            )
+            if inlines and (called := called_program(equation)) is not None:
                 outputs = self._add(called, operands, own)
             else:
                 run = functools.partial(bind, equation, equation.params)
@@ -199,6 +208,10 @@ class Graph:
                 outputs = step(node, inputs) if step else node.run(*inputs)
             arrays.update(zip(node.outputs, outputs, strict=True))
         return [arrays.get(value, value.constant) for value in self.results]
+
+    def traced(self, run: Callable[..., Any] | None = None) -> Any:
+        """The program that `run`, by default its own, makes of its inputs."""
+        return jax.make_jaxpr(run or self.run)(*(value.aval for value in self.inputs))
 
 
 def feeds_only(first: Node, last: Node) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from jaxint8._fusion.precision import LONG_ATTENTION, bfloat16_is_faster
+from jaxint8._fusion.precision import LONG_ATTENTION, Permits, bfloat16_is_faster
 from jaxint8._guard.judge import Judge
 from jaxint8._layers.kind import LayerSpec
 from jaxint8._models.host import Host
@@ -22,7 +22,8 @@ def judge_rounding(
     if judge.limit is None or not bfloat16_is_faster():
         return None, model
     before = judge.error(model).value
-    trial = Candidate(Runner(host, specs, method, fused=True, rounded_from=0), model.states)
+    permits: Any = Permits(rounded_from=0)
+    trial = Candidate(Runner(host, specs, method, True, permits), model.states)
     after = judge.error(trial).value
     if not (after <= _MOST_GROWTH * before and judge.loss(trial) <= judge.limit):
         return None, model

@@ -229,6 +229,7 @@ def settle(
     method: Any,
     plans: Sequence[ProductPlan],
     judge: Judge,
+    fused: Callable[[Sequence[LayerSpec], States], Candidate],
     progress: bool | None,
 ) -> tuple[list[LayerSpec], States, Candidate]:
     """Searches, if need be, until the model that will be returned meets the limit."""
@@ -240,7 +241,7 @@ def settle(
             spec.name: to_state(spec.kind, tuple(plan.product for plan in own))
             for spec, own in layers.items()
         }
-        candidate = Candidate(Runner(host, list(layers), method, fused=True), states)
+        candidate = fused(list(layers), states)
         if judge.limit is None or judge.loss(candidate) <= judge.limit:
             break
         if margin is None or not plans:

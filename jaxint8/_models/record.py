@@ -9,6 +9,8 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from jaxint8._fusion.precision import Permits
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Row:
@@ -47,6 +49,12 @@ class Record:
     ran_function: bool = False  # Whether calibration ran a function, which `call` cannot hold.
     # A reader that ignores this keeps attention in float32, which is slower and no less accurate.
     bfloat16_attention_from: int | None = None
+    # The fusion rules that failed on this model or disagreed with it unfused, and why.
+    fusion_left_out: dict[str, str] = dataclasses.field(default_factory=dict)
+
+    @property
+    def permits(self) -> Any:
+        return Permits(self.bfloat16_attention_from, tuple(self.fusion_left_out))
 
     def dumps(self) -> str:
         return json.dumps(encode_record(self))
@@ -65,7 +73,7 @@ _ROW_KEYS = (
 _KEYS = ("int8_share", "float_bytes", "bytes", "output_error", "tolerance", "float_score", "score")
 _NOTE_KEYS = (
     *("worst_output", "held_out_rows", "caveats", "fused", "unread", "ran_function"),
-    "bfloat16_attention_from",
+    *("bfloat16_attention_from", "fusion_left_out"),
 )
 
 
@@ -90,6 +98,6 @@ def decode_record(document: Mapping[str, Any]) -> Record:
 
 
 @functools.lru_cache(maxsize=32)
-def attention_rounding(record: str | None) -> int | None:
+def attention_rounding(record: str | None) -> Permits | None:
     """Cached, since every eager call asks."""
-    return Record.loads(record).bfloat16_attention_from if record else None
+    return Record.loads(record).permits if record else None

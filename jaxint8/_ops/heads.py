@@ -50,7 +50,7 @@ class TopK:
 
     def reference(self, rows: Rows, shared: Products, differentiable: bool) -> Any:
         logits = reference_product(rows, shared[0], differentiable)
-        logits = jnp.where(jnp.isnan(logits).any(1, keepdims=True), np.nan, logits)
+        logits = jnp.where(jnp.isnan(logits), np.nan, logits)  # XLA ranks a NaN by its sign.
         return tuple(jax.lax.top_k(logits, self.k))
 
 

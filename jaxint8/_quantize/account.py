@@ -12,7 +12,7 @@ import numpy as np
 from jaxint8._calibration.findings import Findings, input_names
 from jaxint8._files import trees
 from jaxint8._fusion.fuse import is_enabled
-from jaxint8._fusion.summary import Summary, summarise_fusion
+from jaxint8._fusion.summary import Summary
 from jaxint8._guard.judge import Judge
 from jaxint8._layers.kind import LayerSpec, Path, path_name
 from jaxint8._layers.layer import part_of
@@ -89,18 +89,6 @@ def _product_row(plan: ProductPlan, survey: Survey, found: Findings, states: Sta
     )
 
 
-def fusion_of(model: Candidate, found: Findings) -> Summary:
-    """On a batch of the sample, with its work scaled to that of an average batch."""
-    batch, workload = (*found.sample, found.first_shapes)[0], found.workload
-    if found.sample:
-        summary = summarise_fusion(model.runner.program(model.states, batch)[0].jaxpr)
-    else:
-        summary = summarise_fusion(model.runner.trace(model.states, batch).jaxpr)
-    scale = workload.examples / workload.batches / batch.examples() if workload.examples else 1
-    work = [w._replace(multiply_adds=round(w.multiply_adds * scale)) for w in summary.float_work]
-    return Summary(summary.fused, work, round(summary.attention_multiply_adds * scale))
-
-
 def _float_work_rows(fusion: Summary) -> list[Row]:
     work: collections.Counter[tuple[str, bool]] = collections.Counter()
     for scope, is_attention, multiply_adds in fusion.float_work:
@@ -139,6 +127,7 @@ def build(
     specs: Sequence[LayerSpec],
     states: States,
     fusion: Summary,
+    left_out: dict[str, str],
 ) -> Record:
     """All but what the judge says."""
     workload = found.workload
@@ -161,6 +150,7 @@ def build(
     return Record(
         layers=(*earlier, *products, *others),
         fused=fusion.fused,
+        fusion_left_out=left_out,
         int8_share=in_int8 / max(total, 1),
         float_bytes=size_of(host.variables),
         bytes=size_of(host.variables_with(specs, states)),

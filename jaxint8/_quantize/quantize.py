@@ -15,12 +15,14 @@ from jaxint8._calibration.calibrate import (
 from jaxint8._calibration.calibration import Calibration, findings_of
 from jaxint8._calibration.findings import Findings
 from jaxint8._calibration.observers.protocol import Observer
+from jaxint8._fusion.precision import SHORTEST_TRIAL
 from jaxint8._guard.attention import judge_rounding
 from jaxint8._guard.judge import Judge, Metric, check_goal
 from jaxint8._guard.search import settle
 from jaxint8._numerics.arena import Arena
 from jaxint8._quantize import account, cautions
 from jaxint8._quantize.coverage import keep_calibrated_layers, surveyed_again
+from jaxint8._quantize.fusion_check import FusionCheck
 from jaxint8._rounding.planner import Options, plan_products
 from jaxint8._rounding.rules import Rule, as_rules, check_activations, check_all_match
 from jaxint8._running.probe import float_reference
@@ -112,12 +114,15 @@ def quantize(
         )
 
     judge = Judge(float_reference(host, survey, found.method), found, tolerance, metric, max_drop)
-    specs, states, candidate = settle(host, survey, found.method, plans, judge, progress)
+    check = FusionCheck(host, found)
+    specs, states, candidate = settle(
+        host, survey, found.method, plans, judge, check.candidate, progress
+    )
 
     caveats = list(cautions.about_the_measurement(found, plans, judge))
-    fusion = account.fusion_of(candidate, found)
-    record = account.build(host, survey, found, plans, specs, states, fusion)
-    if "attention" in fusion.fused:
+    fusion = check.summary
+    record = account.build(host, survey, found, plans, specs, states, fusion, check.left_out)
+    if fusion.most_keys >= SHORTEST_TRIAL and not check.left_out:
         rounded_from, candidate = judge_rounding(host, specs, found.method, candidate, judge)
         record = dataclasses.replace(record, bfloat16_attention_from=rounded_from)
     for caution in (

@@ -126,7 +126,7 @@ def compare(
     clipping = Clipping(quantized)
     runs = (
         float_reference(original, probing.survey, method),
-        Candidate(Runner(quantized, (), method, True, record.bfloat16_attention_from), {}),
+        Candidate(Runner(quantized, (), method, True, record.permits), {}),
     )
 
     kept: list[tuple[Outputs, Outputs]] = []

@@ -8,6 +8,7 @@ import re
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+from jaxint8._fusion.fuse import is_enabled
 from jaxint8._models.hosts import record_of
 from jaxint8._models.record import Row
 from jaxint8._runtime.info import kernel_name
@@ -48,6 +49,7 @@ class Report(Tabular):
     caveats: tuple[str, ...]
     fused: dict[str, int] | None = dataclasses.field(hash=False)
     bfloat16_attention_from: int | None
+    fusion_left_out: dict[str, str] = dataclasses.field(hash=False)
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data, as JSON would hold it."""
@@ -69,6 +71,8 @@ class Report(Tabular):
         if self.score is not None:
             summary.append(f"Metric: {self.float_score:.6g} in float, {self.score:.6g} quantized")
         summary.append(_fusion_summary(self.fused))
+        for rule, reason in self.fusion_left_out.items():
+            summary.append(f"The fusion rule '{rule}' is left out: {reason}.")
         if keys := self.bfloat16_attention_from:
             summary.append(f"Attention over {keys} or more keys: bfloat16, where that is faster")
         if any(row.mode == "dynamic" and row.range for row in self.layers):
@@ -152,6 +156,8 @@ def _layer(row: Row, chained: bool) -> LayerReport:
 def report(model: Any) -> Report:
     """What was quantized, what stayed in float and why, and how far the outputs moved."""
     record = record_of(model)
+    if not is_enabled():  # It may have been quantized, or saved, where fusion was on.
+        record = dataclasses.replace(record, fused={}, bfloat16_attention_from=None)
     fields = _shown(record, Report)
     fields["layers"] = tuple(_layer(row, "chain" in (record.fused or ())) for row in record.layers)
     return Report(**fields)

@@ -31,26 +31,47 @@ def calls():
     return lambda function, *args: lowered_calls(jax.jit(function).lower(*args))
 
 
+def nudged(args, rng):
+    def nudge(x):
+        is_float = isinstance(x, np.ndarray | jax.Array) and x.dtype == np.float32
+        return x * rng.uniform(0.998, 1.002, x.shape).astype(np.float32) if is_float else x
+
+    return jax.tree.map(nudge, args)
+
+
 @pytest.fixture
 def check():
     """Checks a fused function against the unfused one, and returns the calls that it makes.
 
-    Rounding can move an activation to its next level, so with `flips` a few rows may differ more.
+    Every element must agree to `tolerance`. With `flips`, rounding may move an activation to its
+    next code. That is chance and a fault is not, so an element that is off, by no more than
+    `flips`, must agree once the inputs have been nudged.
     """
 
     def check(function, *args, tolerance=2e-5, flips=False):
         lowered = jax.jit(jaxint8.fuse(function)).lower(*args)
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("JAXINT8_FUSION", "0")
-            expected = jax.jit(lambda *args: function(*args))(*args)
-        actual = lowered.compile()(*args)
-        assert jax.tree.structure(actual) == jax.tree.structure(expected)
-        for a, b in zip(*map(jax.tree.leaves, (actual, expected)), strict=True):
-            assert (a.shape, a.dtype) == (b.shape, b.dtype)
-            a, b = np.asarray(a, np.float64), np.asarray(b, np.float64)
-            size = max(np.abs(b[np.isfinite(b)]).max(initial=0), 1)
-            np.testing.assert_allclose(a, b, rtol=0, atol=(0.03 if flips else tolerance) * size)
-            assert np.isclose(a, b, rtol=0, atol=tolerance * size, equal_nan=True).mean() > 0.6
+            unfused = jax.jit(lambda *args: function(*args)).lower(*args).compile()
+        fused, bound = lowered.compile(), 0.03 if flips is True else flips or tolerance
+
+        def agreement(args):
+            actual, expected = fused(*args), unfused(*args)
+            assert jax.tree.structure(actual) == jax.tree.structure(expected)
+            agrees = []
+            for a, b in zip(*map(jax.tree.leaves, (actual, expected)), strict=True):
+                assert jax.typeof(a) == jax.typeof(b)
+                a, b = np.asarray(a, np.float64), np.asarray(b, np.float64)
+                size = max(np.abs(b[np.isfinite(b)]).max(initial=0), 1)
+                np.testing.assert_allclose(a, b, rtol=0, atol=bound * size)
+                agrees.append(np.isclose(a, b, 0, tolerance * size, equal_nan=True).ravel())
+            return np.concatenate(agrees)
+
+        agreed, rng = agreement(args), np.random.default_rng(0)
+        for _ in range(40):
+            if not agreed.all():
+                agreed |= agreement(nudged(args, rng))
+        assert agreed.all(), f"{np.sum(~agreed)} of {agreed.size} elements are always off"
         return lowered_calls(lowered)
 
     return check

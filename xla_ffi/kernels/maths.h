@@ -7,7 +7,8 @@ template <typename V>
   return Min(Splat(high), Max(Splat(low), x));
 }
 
-// 2^t = power * (1 + rest), for |t| <= 126. Keeping `rest` apart keeps tanh precise near zero.
+// 2^t = power * (1 + rest), for t from -126 to 127. Keeping `rest` apart keeps tanh precise near
+// zero.
 template <typename V>
 struct Exp2Parts {
   V power, rest;
@@ -45,7 +46,8 @@ template <typename V>
 
 template <typename V>
 [[gnu::always_inline]] inline V Sigmoid(V x) {
-  const Exp2Parts<V> e = SplitExp2(Clamp(x * -kLog2E, -126.0f, 126.0f));
+  // XLA's threads flush 2^-127 to zero, so a huge negative x times its sigmoid is zero too.
+  const Exp2Parts<V> e = SplitExp2(Clamp(x * -kLog2E, -126.0f, 127.0f));
   return 1.0f / MulAdd(e.power, e.rest, e.power + 1.0f);
 }
 

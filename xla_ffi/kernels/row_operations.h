@@ -36,17 +36,26 @@ void PairRows(const RowJob& job) {
     MapRows<false, false>(job, [](Floats a, Floats b) { return Pair(a, b); });
 }
 
+inline float SumOf(const float* a, int64_t count) {
+  Floats sums[4] = {};
+  int64_t n = 0;
+  for (; n + 4 * kLanes <= count; n += 4 * kLanes) {
+    for (int v = 0; v < 4; ++v) sums[v] += Load(a + n + v * kLanes);
+  }
+  ForEachVector(count - n, [&](int64_t k, const auto& load) { sums[0] += load(a + n + k); });
+  return Sum((sums[0] + sums[1]) + (sums[2] + sums[3]));
+}
+
+// A long row is summed in runs, so that the error does not grow with its length.
 void SumRows(const RowJob job) {
+  constexpr int64_t kRun = 2048;
   for (int64_t row = 0; row < job.rows; ++row) {
     const float* const a = job.a.data + row * job.a.stride;
-    Floats sums[4] = {};
-    int64_t n = 0;
-    for (; n + 4 * kLanes <= job.columns; n += 4 * kLanes) {
-      for (int v = 0; v < 4; ++v) sums[v] += Load(a + n + v * kLanes);
+    double total = 0;
+    for (int64_t n = 0; n < job.columns; n += kRun) {
+      total += SumOf(a + n, Least(job.columns - n, kRun));
     }
-    ForEachVector(job.columns - n,
-                  [&](int64_t k, const auto& load) { sums[0] += load(a + n + k); });
-    job.out[row * job.out_stride] = Sum((sums[0] + sums[1]) + (sums[2] + sums[3]));
+    job.out[row * job.out_stride] = static_cast<float>(total);
   }
 }
 

@@ -28,12 +28,14 @@ struct Candidate {
   int32_t index;
 };
 
+// As in JAX, a NaN beats any number, and of two equals the first wins.
 bool Beats(Candidate a, Candidate b) {
-  return a.value > b.value || (a.value == b.value && a.index < b.index);
+  if (a.value < b.value) return false;
+  if (a.value > b.value) return true;
+  return std::isnan(a.value) == std::isnan(b.value) ? a.index < b.index : std::isnan(a.value);
 }
 
 constexpr Candidate kNobody{-kInfinity, std::numeric_limits<int32_t>::max()};
-constexpr Candidate kSawNaN{kInfinity, -1};  // Beats everything, so it survives to the merge.
 
 // `heap` holds the best k so far, with the worst of them on top.
 void Offer(Candidate candidate, Candidate* heap, int64_t k) {
@@ -95,9 +97,7 @@ void DenseTopK(const Rows& rows, const Product& product, int64_t k, float* value
       const float* logits = tiles.Finish(tile);
       for (int64_t i = 0; i < tile.rows; ++i, logits += tile.stride) {
         Candidate* const heap = &heaps[(tile.first_row + i) * per_row + tile.member * k];
-        const float most = kernels.maximum(logits, tile.columns);
-        if (std::isnan(most)) Offer(kSawNaN, heap, k);
-        if (!(most >= heap[0].value)) continue;
+        if (kernels.maximum(logits, tile.columns) < heap[0].value) continue;
         for (int64_t n = 0; n < tile.columns; ++n) {
           Offer({logits[n], static_cast<int32_t>(tile.first_column + n)}, heap, k);
         }
@@ -106,10 +106,9 @@ void DenseTopK(const Rows& rows, const Product& product, int64_t k, float* value
     team.Run(pass.count, [&](int64_t row, int) {
       Candidate* const best = &heaps[row * per_row];
       std::partial_sort(best, best + k, best + per_row, Beats);
-      const bool saw_nan = best[0].index == kSawNaN.index;
       for (int64_t i = 0; i < k; ++i) {
-        values[(first + row) * k + i] = saw_nan ? kNaN : best[i].value;
-        indices[(first + row) * k + i] = saw_nan ? static_cast<int32_t>(i) : best[i].index;
+        values[(first + row) * k + i] = best[i].value;
+        indices[(first + row) * k + i] = best[i].index;
       }
     });
   }

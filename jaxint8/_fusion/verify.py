@@ -1,0 +1,109 @@
+"""Compares each replacement that the rules make with the equations that it stands for.
+
+Both get the same inputs, those of the unfused program, so rounding does not add up over a deep
+model, and a token or an expert that it changes misleads no later comparison. Inside one call,
+rounding may still move activations to their next code. So a replacement may differ from the
+original by as much as it differs from itself on inputs that were moved by about one code.
+"""
+
+import contextlib
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxint8._fusion.rules import RULE_NAMES, log_fault, raising, rewrite
+from jaxint8._graph.graph import Node
+from jaxint8._numerics.arrays import Array, is_float
+
+_FLOOR, _MARGIN = 0.005, 2.0
+
+
+def _nudged(x: Array) -> Array:
+    share = max(2**-7, 8 * float(jnp.finfo(x.dtype).eps))
+    steps = (jnp.arange(x.size, dtype=np.uint32) * np.uint32(2654435761)).astype(np.float32)
+    return x * (1 + share * (steps.reshape(x.shape) * 2**-31 - 1)).astype(x.dtype)
+
+
+def _distance(actual: Array, expected: Array) -> Array:
+    """The relative error of floats where the original is finite, or the share of other integers."""
+    if not is_float(expected):
+        return jnp.mean(actual != expected, dtype=np.float32)
+    a, b = (jnp.where(jnp.isfinite(expected), x, 0).astype(np.float32) for x in (actual, expected))
+    return jnp.abs(a - b).sum() / jnp.maximum(jnp.abs(b).sum(), 1e-6 * b.size)
+
+
+class _Comparison:
+    """An inspector for `rewrite`. Of replacements that look alike, it compares the first."""
+
+    def __init__(self, rules: Sequence[str]) -> None:
+        self.differences: dict[str, float] = {}
+        self._rules, self._seen = rules, set[Any]()
+
+    def __call__(self, rule: str, node: Node) -> list[Node]:
+        values = [*node.inputs, *node.outputs]
+        looks = node.name, str(node.params), *node.fused.items(), *(own.aval for own in values)
+        if rule not in self._rules or looks in self._seen or not node.outputs[0].size:
+            return []
+        self._seen.add(looks)
+        return [Node("comparison", values, functools.partial(self._compare, rule, node))]
+
+    def _compare(self, rule: str, node: Node, *arrays: Array) -> Sequence[Array]:
+        inputs, expected = arrays[: len(node.inputs)], arrays[len(node.inputs) :]
+        nudged = [
+            _nudged(jnp.asarray(x)) if is_float(own) and own.size >= node.inputs[0].size else x
+            for x, own in zip(inputs, node.inputs, strict=True)
+        ]
+        actual = node.run(*inputs)
+        noise = list(map(_distance, node.run(*nudged), actual))
+        errors = list(map(_distance, actual, expected))
+        jax.debug.callback(functools.partial(self._note, rule), jnp.array([errors, noise]))
+        return ()
+
+    def _note(self, rule: str, distances: Any) -> None:
+        for error, noise in np.nan_to_num(distances, nan=np.inf, posinf=np.inf).T:
+            if error > _FLOOR + _MARGIN * noise:
+                self.differences[rule] = float(error)
+
+
+def _fault_among(
+    program: Any, arrays: Sequence[Array], backend: str, left_out: Sequence[str], rules: Any
+) -> tuple[str, str] | None:
+    """A later rule may only have taken in an earlier one's fault, so the first is blamed."""
+    comparison = _Comparison(rules)
+    inspected = rewrite(program, backend, False, left_out, comparison)
+    # Its results are dropped, so XLA computes only what the comparisons read.
+    jax.jit(lambda *arrays: (inspected.run(*arrays), 0)[1])(*arrays).block_until_ready()
+    jax.effects_barrier()
+    found = comparison.differences
+    return next(((n, f"it changed a result by {found[n]:.1%}") for n in rules if n in found), None)
+
+
+def _first_fault(
+    program: Any, arrays: Sequence[Array], backend: str, left_out: Sequence[str]
+) -> tuple[str, str] | None:
+    among = functools.partial(_fault_among, program, arrays, backend, left_out)
+    with contextlib.suppress(Exception):
+        return among(RULE_NAMES)
+    # The compiler or a kernel refused something. If it does so with no rule, none is to blame.
+    for rules in [[], *([name] for name in RULE_NAMES if name not in left_out)]:
+        try:
+            if fault := among(rules):
+                return fault
+        except Exception as error:
+            return (rules[0], raising(error)) if rules else None
+    return None
+
+
+def faulty_rules(
+    program: Any, arrays: Sequence[Array], backend: str, left_out: Sequence[str]
+) -> dict[str, str]:
+    """Runs the program on `arrays`, and says why each rule that fails or disagrees must go."""
+    faults: dict[str, str] = {}
+    while fault := _first_fault(program, arrays, backend, [*left_out, *faults]):
+        faults[fault[0]] = fault[1]
+        log_fault(*fault)
+    return faults
