@@ -18,7 +18,8 @@ _QUIETER = 1 / 16
 
 def _floats(tree: object) -> list[np.ndarray]:
     leaves = [leaf for leaf in jax.tree.leaves(tree) if hasattr(leaf, "dtype")]
-    return [np.asarray(leaf) for leaf in leaves if jnp.issubdtype(leaf.dtype, jnp.floating)]
+    # Indexing reads a Ref too.
+    return [np.asarray(leaf[...]) for leaf in leaves if jnp.issubdtype(leaf.dtype, jnp.floating)]
 
 
 def _energies(inputs: dict[str, Fed]) -> dict[str, float]:

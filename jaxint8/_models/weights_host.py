@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from jax.experimental import checkify
 
+from jaxint8._fusion.arguments import flatten
 from jaxint8._fusion.trace import first_line
 from jaxint8._layers.kind import LayerSpec, Params, Path
 from jaxint8._layers.layer import State
@@ -47,6 +48,14 @@ def _moved(path: Path, weight: Any) -> Any:
 
 def _of_modules(specs: Sequence[LayerSpec]) -> list[LayerSpec]:
     return [spec for spec in specs if not spec.sources]
+
+
+def _with_new_refs(arguments: Any) -> Any:
+    """So that every run of a batch starts from the same state, and the user's is left alone."""
+    leaves, rebuild = flatten(arguments)
+    if not any(isinstance(leaf, jax.Ref) for leaf in leaves):
+        return arguments
+    return rebuild(jax.new_ref(x[...]) if isinstance(x, jax.Ref) else x for x in leaves)
 
 
 def _has_checks(call: Callable[[], Any]) -> bool:
@@ -116,7 +125,8 @@ class WeightsHost:
         kwargs: Mapping[str, Any],
     ) -> Any:
         def call(variables: Any) -> Any:
-            return self._base.call(variables, _of_modules(specs), states, method, args, kwargs)
+            arguments = _with_new_refs((args, kwargs))
+            return self._base.call(variables, _of_modules(specs), states, method, *arguments)
 
         def run() -> Any:
             return call_with_weights(call, self._with_layers(variables, specs, states), (), {})

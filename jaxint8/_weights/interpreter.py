@@ -78,8 +78,8 @@ class Interpreter(abc.ABC):
         arrays = [self.values(own, f"'{node.name}'") for own in inputs]
         outputs = node.run(*arrays)
         if node.name == operation_p.name:  # The graph has dropped what nothing reads.
-            use = node.params["use"]
-            show_to_checkify(use.operation, *use.unflatten(arrays), outputs)
+            rows, shared = node.params["use"].unflatten(arrays)
+            show_to_checkify(node.params["use"].operation, rows, shared, outputs)
         return outputs
 
     def in_place_of(self, node: Node, use: Use) -> list[Any]:

@@ -29,7 +29,7 @@ def run_remat(evaluator: Evaluator, node: Node, inputs: Sequence[Any]) -> list[A
 def _placed(values: Sequence[Any], shardings: Sequence[Any], side: str) -> list[Any]:
     """Packed weights have other axes, so a weight's sharding does not apply to them."""
     return [
-        jax.jit(lambda x: x, **{side: sharding})(own)  # type: ignore[arg-type]
+        jax.jit(lambda x: x, **{side: sharding})(own)  # type: ignore[call-overload]
         if isinstance(sharding, Sharding) and own is not None and not is_reference(own)
         else own
         for own, sharding in zip(values, shardings, strict=True)

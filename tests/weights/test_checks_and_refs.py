@@ -161,3 +161,14 @@ def test_a_ref_among_the_parameters(params, normal, tmp_path):
         jax.jit(q)(qparams, x)
         np.testing.assert_array_equal(qparams["total"][...], x)
     assert not params["total"][...].any()
+
+
+def test_a_ref_in_a_calibration_batch(params, normal):
+    def function(params, x, total):
+        total[...] += x
+        return mlp(params, total[...])
+
+    x, total = normal(32, 8), jax.new_ref(jnp.zeros((32, 8)))
+    q, _ = jaxint8.quantize(function, params, data=[(x, total)], tolerance=None)
+    assert 0 < jaxint8.report(q).output_error < 0.05
+    assert not total[...].any()
