@@ -76,17 +76,19 @@ def _run_replacement(rule: str, node: Node, run: Callable[..., Any], *arrays: An
     return results
 
 
+def _on_shards(node: Node, body: Callable[..., Any], out_specs: Any, *arrays: Any) -> Any:
+    options = {name: node.params[name] for name in ("mesh", "in_specs", "check_vma")}
+    options |= {"out_specs": out_specs, "axis_names": node.params["newly_manual_axes"]}
+    with node.equation.ctx.manager:
+        return jax.shard_map(lambda *local: tuple(body(*local)), **options)(*arrays)
+
+
 def _run_with_bodies(node: Node, graphs: dict[str, Any], *arrays: Any) -> Sequence[Any]:
     params = node.params
     if node.name == FUSED_CALL:
         return graphs["call_jaxpr"].run(*arrays)
     if node.name == "shard_map":
-        options = {name: params[name] for name in ("mesh", "in_specs", "out_specs", "check_vma")}
-        return jax.shard_map(
-            lambda *local: tuple(graphs["jaxpr"].run(*local)),
-            axis_names=params["newly_manual_axes"],
-            **options,
-        )(*arrays)
+        return _on_shards(node, graphs["jaxpr"].run, params["out_specs"], *arrays)
     # A body keeps its signature, so the equation's other parameters hold whatever they mean.
     return bind(node.equation, params | jax.tree.map(Graph.traced, graphs), *arrays)
 
@@ -130,7 +132,17 @@ class _Rewriter:
 
     def _enter(self, node: Node, is_fused: bool, scope: str) -> None:
         bodies, before = {name: node.params[name] for name in _BODIES[node.name]}, self.changes
-        graphs = jax.tree.map(lambda body: self.graph(body, is_fused, scope), bodies)
+        graphs: dict[str, Any] = {}
+
+        def rewrite_bodies(*_: Any) -> tuple[()]:
+            graphs.update(jax.tree.map(lambda body: self.graph(body, is_fused, scope), bodies))
+            return ()
+
+        if node.name == "shard_map":  # Rewriting traces the body, which needs the mesh's axes.
+            mapped = functools.partial(_on_shards, node, rewrite_bodies, ())
+            jax.make_jaxpr(mapped)(*(value.aval for value in node.inputs))
+        else:
+            rewrite_bodies()
         node.inner = jax.tree.leaves(graphs)
         self.changes += node.name == FUSED_CALL
         if self.changes > before:

@@ -15,7 +15,9 @@ from jaxint8 import ops
 from jaxint8._fusion import chain, transposes
 from jaxint8._fusion.chain_call import chain_node
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(so small|stay in float|too little data|not be faster)")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:.*(so small|stay in float|too little data|not be faster)"
+)
 
 
 @pytest.fixture

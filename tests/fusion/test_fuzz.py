@@ -84,7 +84,7 @@ class Program:
 
     def with_scalar(self, x):
         return self.paired(
-            x, self.pick(0.0, 0.5, -2, self.number, x.mean(), jnp.full(x.shape, 3.0))
+            x, self.pick(0.0, 0.5, -2.0, self.number, x.mean(), jnp.full(x.shape, 3.0))
         )
 
     def reduced(self, x, keepdims=False):
