@@ -5,12 +5,16 @@ import copy
 import hashlib
 import itertools
 import pickle
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jaxint8._numerics.arrays import is_traced
 
 _PLAIN = (bool, int, float, complex, str, bytes)
 
@@ -72,6 +76,32 @@ def _static_key(leaf: Any) -> Any:
     return repr(leaf) if type(leaf) in _PLAIN else _contents(leaf) or _Identity(leaf)
 
 
+def _placement(array: Any) -> Any:
+    """The sharding that a compiled program would insist on, or None."""
+    is_placed = isinstance(array, jax.Array) and not is_traced(array) and array.committed
+    return array.sharding if is_placed else None
+
+
+def _shape_of(array: Any) -> jax.ShapeDtypeStruct:
+    """Along explicit axes a sharding is part of the type, which the model may depend on."""
+    sharding = getattr(array, "sharding", None)
+    is_typed = isinstance(sharding, NamedSharding) and sharding.mesh.explicit_axes
+    return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding if is_typed else None)
+
+
+def _taken(array: Any, indices: np.ndarray, axis: int) -> Any:
+    """Sharded as the array is, if its devices can share so many examples evenly."""
+    if not isinstance(sharding := _placement(array), NamedSharding):
+        return array.take(indices, axis)
+    is_key = jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
+    part: Any = np.asarray(jax.random.key_data(array) if is_key else array).take(indices, axis)
+    if len(indices) % (array.shape[axis] // sharding.shard_shape(array.shape)[axis]):
+        sharding = NamedSharding(sharding.mesh, PartitionSpec())
+    if is_key:
+        part = jax.random.wrap_key_data(part, impl=jax.random.key_impl(array))
+    return jax.device_put(part, sharding)
+
+
 class Batch(NamedTuple):
     """Arrays are traced, and everything else, such as `train=False`, is static."""
 
@@ -90,7 +120,7 @@ class Batch(NamedTuple):
         return jax.tree.map(lambda leaf: next(given) if is_array(leaf) else leaf, self)
 
     def abstract(self) -> "Batch":
-        return self.with_arrays(jax.ShapeDtypeStruct(a.shape, a.dtype) for a in self.arrays())
+        return self.with_arrays(map(_shape_of, self.arrays()))
 
     @property
     def has_values(self) -> bool:
@@ -104,7 +134,7 @@ class Batch(NamedTuple):
     def signature(self) -> Any:
         """Equal for batches that can share a compiled program."""
         return self.shapes(), *(
-            getattr(x, "weak_type", False) if is_array(x) else _static_key(x)
+            (getattr(x, "weak_type", False), _placement(x)) if is_array(x) else _static_key(x)
             for x in jax.tree.leaves(self)
         )
 
@@ -119,7 +149,7 @@ class Batch(NamedTuple):
         def share(array: Any, first: int) -> Any:
             if array.shape[axis : axis + 1] != (size,):
                 return array
-            return array.take(np.arange(first, size, pieces), axis)
+            return _taken(array, np.arange(first, size, pieces), axis)
 
         return [self.with_arrays(share(a, i) for a in self.arrays()) for i in range(pieces)]
 
@@ -181,7 +211,7 @@ def read_batches(
         ) from None
     empty = True
     whole: dict[type, bool] = {}  # A named tuple is one argument, if the model takes it so.
-    for batch in itertools.islice(batches, max_batches):
+    for batch in itertools.islice(batches, max_batches and min(max_batches, sys.maxsize)):
         empty = False
         if isinstance(batch, Mapping):
             yield Batch.of((), batch)
