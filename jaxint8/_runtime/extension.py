@@ -22,7 +22,7 @@ _TARGET = "jaxint8_{}_v1"
 _OPERATIONS = ("matmul", "dense", "log_prob", "top_k", "look_up", "lstm", "gru")
 _FUSED = ("chain", "attention", "network", "hold")
 TARGETS = tuple(map(_TARGET.format, _OPERATIONS + _FUSED))
-_NEWEST_TRIED_FFI = (0, 5)
+_NEWEST_TRIED_FFI = (0, 6)
 
 
 def target(operation: str) -> str:
@@ -85,22 +85,23 @@ def _register(native: ModuleType) -> None:
 
 
 def register_early() -> None:
-    """Registers at import where that is known to be safe, so that exported programs can run.
+    """Registers at import, so that exported programs can run. It starts none of JAX's backends.
 
-    Registration is queued until the backend starts, and a handler refused then would break all of
-    JAX. With any other jaxlib it waits for `load`.
+    Registration is queued until a CPU client exists, and a handler refused then would break all of
+    JAX. So an untried jaxlib first gets a client that is thrown away, and then refuses at once.
     """
-    native = _import()
-    if not isinstance(native, str) and (
-        native.FFI_VERSION <= _jaxlib_ffi_version() <= _NEWEST_TRIED_FFI
-    ):
+    native, version = _import(), _jaxlib_ffi_version()
+    if isinstance(native, str) or () < version < native.FFI_VERSION:
+        return
+    with contextlib.suppress(Exception):  # It is raised again on first use.
+        if not () < version <= _NEWEST_TRIED_FFI:
+            importlib.import_module("jaxlib.xla_client").make_cpu_client(num_devices=1)
         _register(native)
-        with contextlib.suppress(ValueError):  # It is raised again on first use.
-            limit_threads(native)
+        limit_threads(native)
 
 
 def limit_threads(native: ModuleType) -> None:
-    native.limit_threads(known.threads if (known := threads.limit()) else 0)
+    native.limit_threads(known.threads if (known := threads.pool_limit()) else 0)
 
 
 @functools.cache
@@ -110,7 +111,7 @@ def load() -> ModuleType | str:
     if isinstance(native, str):
         return native
     unsupported = (
-        f"jaxint8 cannot use jaxlib {jaxlib.__version__}: {{}}. Install jax 0.10 or newer and the "
+        f"jaxint8 cannot use jaxlib {jaxlib.__version__}: {{}}. Upgrade jax and install the "
         "latest jaxint8, or set JAXINT8_BACKEND=xla."
     )
     if () < _jaxlib_ffi_version() < native.FFI_VERSION:

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import importlib.metadata
-import os
 import platform
 from pathlib import Path
 
@@ -71,8 +70,8 @@ def _pool_threads() -> int:
 
 
 def _threads(pool: int) -> threads.Limit:
-    known = threads.limit()
-    return known if known and known.threads <= pool else threads.Limit(pool, _POOL)
+    limits = threads.limit(), threads.Limit(pool, _POOL), threads.pool_limit()
+    return min(filter(None, limits), key=lambda limit: limit.threads)
 
 
 def kernel_name(rows: int, depth: int, columns: int, cold: bool = False) -> str:
@@ -101,8 +100,7 @@ def info() -> Info:
         note = backend.shortfall()
     except RuntimeError as unsupported_jaxlib:  # Reached only with JAXINT8_BACKEND=xla.
         native, available, note = None, ("xla",), str(unsupported_jaxlib)
-    cores = os.cpu_count() or 1
-    limit = _threads(_pool_threads()) if native else threads.Limit(cores, _POOL)
+    limit = _threads(_pool_threads()) if native else threads.Limit(threads.cores(), _POOL)
     return Info(
         version=_version(),
         jax_version=jax.__version__,

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import math
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
@@ -14,28 +15,47 @@ class Limit(NamedTuple):
     cause: str
 
 
+def _mounts(root: Path, is_version_1: bool) -> Iterator[tuple[str, str]]:
+    """Where the CPU's control groups are: the group at each mount's top, and its folder."""
+    with contextlib.suppress(OSError, ValueError):
+        for line in (root / "proc/self/mountinfo").read_text(errors="replace").splitlines():
+            before, _, after = line.partition(" - ")
+            system, options = after.split(" ")[0], after.split(" ")[-1].split(",")
+            if (system == "cgroup" and "cpu" in options) if is_version_1 else system == "cgroup2":
+                top, folder = map(_unescaped, before.split(" ")[3:5])
+                yield top, folder
+    yield "/", "/sys/fs/cgroup" + "/cpu" * is_version_1
+
+
+def _unescaped(path: str) -> str:
+    return re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), path)
+
+
 def _quotas(root: Path) -> Iterator[float]:
     """In cores, of the process's control group and of those around it."""
-    for line in (root / "proc/self/cgroup").read_text().splitlines():
+    for line in (root / "proc/self/cgroup").read_text(errors="replace").splitlines():
         _, controllers, own = line.split(":", 2)
         if controllers and "cpu" not in controllers.split(","):
             continue
         files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
-        mount, group = root / "sys/fs/cgroup" / ("cpu" * bool(controllers)), PurePosixPath(own[1:])
-        # A container may see its own group as the root, and the others not at all.
-        for folder in (group, *group.parents):
-            with contextlib.suppress(OSError, ValueError):  # No quota is "max" or -1.
-                text = " ".join((mount / folder / name).read_text() for name in files)
-                quota, period = map(int, text.split())
-                if quota > 0:
-                    yield quota / period
+        path = PurePosixPath(own)
+        for top, mount in _mounts(root, bool(controllers)):
+            if not path.is_relative_to(top):
+                continue
+            # A container may see its own group as the root, and the others not at all.
+            for folder in (group := path.relative_to(top), *group.parents):
+                with contextlib.suppress(OSError, ValueError):  # No quota is "max" or -1.
+                    text = " ".join((root / mount[1:] / folder / n).read_text() for n in files)
+                    quota, period = map(int, text.split())
+                    if quota > 0 and period > 0:
+                        yield quota / period
 
 
 @functools.cache
 def quota_limit(root: Path = Path("/")) -> Limit | None:
     with contextlib.suppress(OSError):
-        if cores := min(_quotas(root), default=None):
-            return Limit(math.ceil(cores), f"the control group's quota of {cores:g} CPUs")
+        if quota := min(_quotas(root), default=None):
+            return Limit(math.ceil(quota), f"the control group's quota of {quota:g} CPUs")
     return None
 
 
@@ -43,13 +63,28 @@ def limit() -> Limit | None:
     """The lower of the quota and `JAXINT8_THREADS`."""
     limits = [quota_limit()]
     if setting := os.environ.get("JAXINT8_THREADS"):
-        if not (setting.strip().isdecimal() and int(setting) > 0):
+        if not (setting.strip().isdecimal() and float(setting) > 0):
             raise ValueError(f"JAXINT8_THREADS={setting!r} must be a whole number of at least 1.")
-        limits.append(Limit(min(int(setting), 1 << 16), "JAXINT8_THREADS"))
+        limits.append(Limit(int(min(float(setting), 1 << 16)), "JAXINT8_THREADS"))
     return min(filter(None, limits), default=None)
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+_CORES_AT_IMPORT = cores()
+
+
+def pool_limit() -> Limit | None:
+    """For XLA's pool, which has more threads than cores if there are more CPU devices."""
+    limits = [limit()]
+    if not any(map(os.environ.get, ("PJRT_NPROC", "NPROC"))):  # These ask XLA for a number.
+        # A caller that has since pinned itself to one core has not pinned the pool.
+        limits.append(Limit(max(cores(), _CORES_AT_IMPORT), "the cores that the process may use"))
+    return min(filter(None, limits), key=lambda own: own.threads, default=None)
 
 
 def own_threads() -> int:
     """For work outside XLA's programs."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, known.threads) if (known := limit()) else cores or 1
+    return min(cores(), known.threads) if (known := limit()) else cores()

@@ -66,6 +66,18 @@ def test_a_newer_jaxlib_that_accepts_the_handlers_is_used(run_python, tmp_path):
     assert run_python(code, JAXINT8_BACKEND="native").strip() == "native"
 
 
+def test_a_newer_jaxlib_has_the_handlers_at_import_and_can_still_be_configured(
+    run_python, tmp_path
+):
+    code = f"""{_jaxlib_with_ffi(tmp_path, 99)}
+import numpy as np, jaxint8
+jax.config.update("jax_num_cpu_devices", 3)
+call = jax.ffi.ffi_call({extension.target("threads")!r}, jax.ShapeDtypeStruct((), np.int32))
+print(int(call(backend=np.int32(0))) > 0, jax.device_count())
+"""
+    assert run_python(code).split() == ["True", "3"]
+
+
 @pytest.fixture
 def run_in_checkout(run_python, tmp_path):
     """Runs in an unbuilt copy of the sources, with `tmp_path / "site"` as the only install."""

@@ -100,6 +100,37 @@ def test_a_quota_is_read(tmp_path, groups, files, expected):
     assert (limit and limit.threads) == expected
 
 
+@pytest.mark.parametrize(
+    ("group", "mount", "folder"),
+    [
+        ("3:cpu,cpuacct:/box/job", "/box /c\\040g rw - cgroup x rw,cpu,cpuacct", "c g/job"),
+        ("3:cpu:/box/job/task", "/box /cg/cpu rw shared:9 - cgroup x rw,cpu", "cg/cpu/job"),
+        ("0::/box/job", "/box /unified rw - cgroup2 x rw", "unified/job"),
+    ],
+)
+def test_a_quota_is_found_under_its_mount(tmp_path, group, mount, folder):
+    quota = {"cpu.cfs_quota_us": "30", "cpu.cfs_period_us": "10", "cpu.max": "30 10"}
+    mounts = f"1 0 0:1 / /set rw - cgroup x rw,cpuset\n2 0 0:2 {mount}"
+    files = {"proc/self/cgroup": group, "proc/self/mountinfo": mounts}
+    for name, text in (files | {f"{folder}/{name}": own for name, own in quota.items()}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert threads.quota_limit(tmp_path).threads == 3
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="needs Linux")
+def test_more_devices_than_cores_add_no_threads(native, run_python):
+    code = """
+        import os
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        import numpy as np, jaxint8
+        weights = jaxint8.ops.quantize_weights(np.eye(1024))
+        jaxint8.ops.dense(np.ones((512, 1024)), weights).block_until_ready()
+        print(jaxint8.info().threads, jaxint8._runtime.backend.tuned_extension().helped_loops())
+    """
+    assert run_python(code, JAX_NUM_CPU_DEVICES="4").split() == ["1", "0"]
+
+
 def test_an_idle_process_uses_no_cpu(native):
     weights, x = ops.quantize_weights(np.eye(1024)), np.ones((64, 1024), np.float32)
     for _ in range(3):
