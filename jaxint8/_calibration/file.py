@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 
 from jaxint8._calibration.findings import Findings, Workload
+from jaxint8._calibration.schema import VERSION_1, check_contents
 from jaxint8._calibration.statistics import InputStatistics
 from jaxint8._files import container, trees
 from jaxint8._files.container import FilePath
+from jaxint8._files.schema import ANYTHING, check
 from jaxint8._running.batches import Batch
 
 _WORKLOAD_KEYS = ("batches", "examples", "other_multiply_adds", "rows", "call_shapes", "refused")
@@ -53,7 +55,7 @@ def _from_version_1(contents: Mapping[str, Any]) -> dict[str, Any]:
     # Nor did it say which ranges were edited. An observer changes most, and an edit a few.
     inputs = contents["statistics"]
     extents = {name: (own["lows"].min(), own["highs"].max()) for name, own in inputs.items()}
-    changed = [name for name, bounds in contents["ranges"].items() if bounds != extents[name]]
+    changed = [name for name, bounds in contents["ranges"].items() if bounds != extents.get(name)]
     return {
         **contents,
         "statistics": list(map(statistics, inputs.values())),
@@ -84,13 +86,17 @@ def write(path: FilePath, found: Findings) -> None:
 
 
 def read(path: FilePath) -> Findings:
-    with container.reading(path, "calibration") as (document, tensors):
-        contents = trees.decode(document, tensors)
-        if "inputs" not in contents:
+    with container.reading(path, "calibration") as (document, tensors, _):
+        contents = trees.decode(document, tensors, "calibration", stand_ins=True)
+        tensors.check_all_read("calibration")
+        check(contents, {"statistics": ANYTHING}, "calibration")
+        if isinstance(contents["statistics"], dict):
+            check(contents, VERSION_1, "calibration")
             contents = _from_version_1(contents)
+        check_contents(contents)
         distinct = list(map(_decode_statistics, contents["statistics"]))
         return Findings(
-            contents["ranges"],
+            {name: (float(low), float(high)) for name, (low, high) in contents["ranges"].items()},
             {name: distinct[at] for name, at in contents["inputs"].items()},
             Batch(*contents["first_shapes"]),
             [Batch(*batch) for batch in contents["sample"]],

@@ -5,7 +5,6 @@ import hashlib
 import io
 import json
 import math
-import operator
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -16,6 +15,8 @@ import numpy as np
 import safetensors.numpy
 
 from jaxint8._files.atomic import replace_file
+from jaxint8._files.classes import UnknownClass
+from jaxint8._files.schema import COUNT, SHAPE, TEXT, ByName, Is, Malformed, check, one_of, require
 
 NEWEST_VERSION = 2
 FilePath = str | os.PathLike[str]
@@ -29,6 +30,15 @@ _DTYPES = {
     "F8_E5M2": jnp.float8_e5m2,
     **{f"F{bits}": np.dtype(f"f{bits // 8}") for bits in (16, 32, 64)},
     **{f"{s}{bits}": np.dtype(f"{s.lower()}{bits // 8}") for s in "IU" for bits in (8, 16, 32, 64)},
+}
+_METADATA = {
+    "format_version": one_of([str(version + 1) for version in range(NEWEST_VERSION)]),
+    "document": TEXT,
+}
+_TENSOR = {
+    "dtype": one_of(_DTYPES),
+    "shape": Is("of at most 64 axes", lambda shape: len(shape) <= 64, SHAPE),
+    "data_offsets": (COUNT, COUNT),
 }
 
 
@@ -91,22 +101,35 @@ def _read_metadata(path: Path) -> dict[str, Any]:
     return metadata
 
 
-class _Tensors(Mapping[str, np.ndarray]):
+class Tensors(Mapping[str, np.ndarray]):
     """Each is read when it is asked for, so that the file is never held whole."""
 
     def __init__(self, file: io.BufferedReader, header: bytes) -> None:
         self._file, self._start, self._fields = file, 8 + len(header), json.loads(header)
         del self._fields["__metadata__"]
-        position = 0
+        check(self._fields, ByName(_TENSOR), "tensors")
+        self._unread, self.nbytes = set(self._fields), 0
         for name, own in sorted(self._fields.items(), key=lambda item: item[1]["data_offsets"]):
-            itemsize = np.dtype(_DTYPES[own["dtype"]]).itemsize
-            end = position + math.prod(map(operator.index, own["shape"])) * itemsize
-            if own["data_offsets"] != [position, end]:
-                raise ValueError(f"the offsets of '{name}' do not fit its shape or its neighbours")
-            position = end
+            end = self.nbytes + math.prod(own["shape"]) * np.dtype(_DTYPES[own["dtype"]]).itemsize
+            require(
+                own["data_offsets"] == [self.nbytes, end],
+                f"the offsets of '{name}' do not fit its shape or its neighbours",
+            )
+            self.nbytes = end
+        require(self._start + self.nbytes == _revision(file)[0], "bytes follow its last tensor")
+
+    def check_all_read(self, *folders: str) -> None:
+        """Tensors in other folders may belong to keys that this reader does not know."""
+        for name in sorted(self._unread):
+            require(name.partition("/")[0] not in folders, f"nothing uses the tensor '{name}'")
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._fields
 
     def __getitem__(self, name: str) -> np.ndarray:
         own = self._fields[name]
+        require(name in self._unread, f"the tensor '{name}' is used twice")
+        self._unread.remove(name)
         tensor = np.empty(own["shape"], _DTYPES[own["dtype"]])
         self._file.seek(self._start + own["data_offsets"][0])
         self._file.readinto(tensor.reshape(-1).view(np.uint8).data)
@@ -124,9 +147,17 @@ def _revision(file: io.BufferedReader) -> tuple[int, int]:
     return status.st_size, status.st_mtime_ns
 
 
+def _document(metadata: Mapping[str, Any]) -> Any:
+    check(metadata, _METADATA, "metadata")
+    try:
+        return json.loads(metadata["document"])
+    except (ValueError, RecursionError) as error:
+        raise Malformed(f"its document is not JSON that can be read: {error}") from error
+
+
 @contextlib.contextmanager
-def reading(path: FilePath, content: str) -> Iterator[tuple[Any, Mapping[str, np.ndarray]]]:
-    """The document and the tensors. A failure to make sense of them is put down to the file."""
+def reading(path: FilePath, content: str) -> Iterator[tuple[Any, Tensors, int]]:
+    """The document, the tensors and the version. Inside, `Malformed` is put down to the file."""
     path = Path(path).expanduser()
     metadata = _read_metadata(path)
     found, version = metadata.get("format"), str(metadata.get("format_version"))
@@ -147,9 +178,13 @@ def reading(path: FilePath, content: str) -> Iterator[tuple[Any, Mapping[str, np
                 f"{path} was altered: its checksum does not match. Copy or save it again."
             )
         try:
-            yield json.loads(metadata["document"]), _Tensors(file, header)
-        except (ValueError, TypeError, LookupError) as error:
-            problem = f"{type(error).__name__}: {error}"
-            raise FileError(f"{path} is malformed ({problem}). Save it again.") from error
+            yield _document(metadata), Tensors(file, header), int(version)
+        except Malformed as error:
+            raise FileError(f"{path} is malformed: {error}. Save it again.") from error
+        except UnknownClass as error:
+            raise FileError(
+                f"{path} holds a {error}, but no class of that name with the same fields is "
+                "defined. Import or define it before loading."
+            ) from error
         if _revision(file) != revision:
             raise FileError(f"{path} was written to while it was read. Load it again.")

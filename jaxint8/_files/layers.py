@@ -1,28 +1,64 @@
-"""A quantized layer in a file: plain int8 and scales, whatever the CPU packs them as."""
+"""What is static about a quantized layer, in a file's document."""
 
 import base64
+import math
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
-import jax
 import numpy as np
 
-from jaxint8._graph.strided import Runs, Strided
-from jaxint8._layers import stacks
-from jaxint8._layers.kind import Arrangement, ConvKernel, Description, LayerSpec, Source, kind_named
-from jaxint8._layers.layer import State, checked_products, product_in, to_state
-from jaxint8._numerics.filters import Filters
-from jaxint8._ops.product import COMPANIONS, Product, companions_of, unbundled, with_companions
-from jaxint8._ops.weights import (
-    bundled_names,
-    float_weights,
-    is_int8,
-    pack_matrix,
-    quantized_inputs,
-    to_matrix,
-    unpack_matrix,
+from jaxint8._files.schema import (
+    ANYTHING,
+    COUNT,
+    FINITE,
+    FLAG,
+    SIZE,
+    TEXT,
+    Is,
+    Malformed,
+    Nullable,
+    check,
+    require,
+    whole,
 )
+from jaxint8._files.trees import FLOAT_DTYPE
+from jaxint8._graph.strided import Strided
+from jaxint8._layers.conv.kind import CONV
+from jaxint8._layers.kind import (
+    KINDS,
+    Arrangement,
+    ConvKernel,
+    Description,
+    Kind,
+    LayerSpec,
+    Source,
+    kind_named,
+    path_name,
+)
+from jaxint8._numerics.filters import Filters
+from jaxint8._numerics.layout import MOST_DEPTH
+from jaxint8._numerics.window import MOST_AXES
+
+_AXES = Is("a list of at most 32", lambda sizes: len(sizes) <= 32, [SIZE])
+_RUN = (whole(2, 62), whole(-(2**62), 62))
+LAYER = {
+    "path": [TEXT],
+    "kind": Is("a kind of layer", lambda name: name in KINDS, TEXT),
+    "shapes": [(SIZE, SIZE)],
+    "stack": _AXES,
+    "dtype": FLOAT_DTYPE,
+    "arrangement": ANYTHING,  # One of the next two, or null, by the kind.
+    "sources?": [([TEXT], [(COUNT, [[_RUN]])])],
+    "only_looked_up?": FLAG,
+}
+_ARRANGEMENT = (_AXES, [COUNT], [COUNT])
+_CONV_KERNEL = {
+    "shape": Is("a kernel's shape", lambda shape: 1 <= len(shape) - 2 <= MOST_AXES, [SIZE]),
+    "groups": SIZE,
+    "flipped": FLAG,
+    "mask": Nullable(TEXT),
+}
 
 
 def _encode_description(at: Description) -> Any:
@@ -37,14 +73,38 @@ def _encode_description(at: Description) -> Any:
     }
 
 
-def _decode_description(fields: Any) -> Description:
-    if not isinstance(fields, Mapping):
-        return fields and Arrangement(*map(tuple, fields))
-    *taps, channels, features = map(int, fields["shape"])
-    mask = fields["mask"] and zlib.decompress(base64.b64decode(fields["mask"]))
-    return ConvKernel(
-        Filters(tuple(taps), channels, features, fields["groups"]), fields["flipped"], mask
-    )
+def _decode_mask(text: str, size: int, where: str) -> bytes:
+    inflater = zlib.decompressobj()
+    try:
+        mask = inflater.decompress(base64.b64decode(text, validate=True), 4 * size + 1)
+    except (ValueError, zlib.error) as error:
+        raise Malformed(f"the mask of '{where}' cannot be read: {error}") from error
+    require(inflater.eof and len(mask) == 4 * size, f"the mask of '{where}' has the wrong size")
+    check(np.frombuffer(mask, np.float32), FINITE, f"{where}/mask")
+    return mask
+
+
+def _decode_description(fields: Any, kind: Kind, shapes: Any, where: str) -> Description:
+    (depth, columns), unfit = shapes[0], f"the arrangement of '{where}' does not fit {shapes}"
+    if kind.gates > 1:
+        units = shapes[1][0]
+        require(fields is None and columns == shapes[1][1] == kind.gates * units, unfit)
+        return None
+    if kind is CONV:
+        check(fields, _CONV_KERNEL, f"{where}/arrangement")
+        *taps, channels, features = fields["shape"]
+        filters = Filters(tuple(taps), channels, features, fields["groups"])
+        is_matrix = (math.prod(taps) * channels, features) == (depth, columns)
+        require(is_matrix and features % filters.groups == 0, unfit)
+        mask = (
+            None if (text := fields["mask"]) is None else _decode_mask(text, depth * columns, where)
+        )
+        return ConvKernel(filters, fields["flipped"], mask)
+    check(fields, _ARRANGEMENT, f"{where}/arrangement")
+    shape, *sides = fields
+    require(sorted(sides[0] + sides[1]) == list(range(len(shape))), unfit)
+    require([math.prod(shape[axis] for axis in side) for side in sides] == [depth, columns], unfit)
+    return Arrangement(*map(tuple, fields))
 
 
 def encode_spec(spec: LayerSpec) -> dict[str, Any]:
@@ -59,80 +119,40 @@ def encode_spec(spec: LayerSpec) -> dict[str, Any]:
 
 
 def _decode_source(path: Any, blocks: Any) -> Source:
-    def runs(axis: Any) -> Runs:
-        return tuple((int(size), int(stride)) for size, stride in axis)
-
-    views = (Strided(int(offset), tuple(map(runs, axes))) for offset, axes in blocks)
+    views = (Strided(at, tuple(tuple(map(tuple, runs)) for runs in axes)) for at, axes in blocks)
     return Source(tuple(path), tuple(views))
 
 
-def decode_spec(fields: Mapping[str, Any]) -> LayerSpec:
+def decode_spec(fields: Mapping[str, Any], most_weights: float = math.inf) -> LayerSpec:
+    """`fields` fit `LAYER`. This checks them against each other."""
+    kind, name, stack = kind_named(fields["kind"]), path_name(fields["path"]), fields["stack"]
+    shapes = tuple(map(tuple, fields["shapes"]))
+    sources = tuple(_decode_source(*source) for source in fields.get("sources", ()))
+    require(
+        len(shapes) == len(kind.inputs) and len(sources) in (0, len(shapes)),
+        f"'{name}' must have the {len(kind.inputs)} products of a layer of the kind {kind}",
+    )
+    for depth, columns in shapes:
+        is_held = math.prod(stack) * depth * columns <= most_weights
+        require(
+            is_held and depth <= MOST_DEPTH, f"'{name}' is too large, at {[*stack, depth, columns]}"
+        )
+    arrangement = _decode_description(fields["arrangement"], kind, shapes, name)
+    for (_, blocks), (depth, columns) in zip(sources, shapes, strict=False):
+        require(
+            [block.shape for block in blocks]
+            == [(*stack, depth, columns // kind.gates)] * kind.gates,
+            f"the blocks of '{name}' do not make its matrix of {[*stack, depth, columns]}",
+        )
+    looked_up = fields.get("only_looked_up", False)
+    require(kind.looks_up_weights or not looked_up, f"'{name}' is only looked up, but is no table")
     return LayerSpec(
         tuple(fields["path"]),
-        kind_named(fields["kind"]),
-        tuple((int(depth), int(columns)) for depth, columns in fields["shapes"]),
-        tuple(fields["stack"]),
-        jax.numpy.dtype(fields["dtype"]).name,
-        _decode_description(fields["arrangement"]),
-        tuple(_decode_source(*source) for source in fields.get("sources", ())),
-        bool(fields.get("only_looked_up")),
+        kind,
+        shapes,
+        tuple(stack),
+        fields["dtype"],
+        arrangement,
+        sources,
+        looked_up,
     )
-
-
-def portable(spec: LayerSpec, state: State) -> dict[str, dict[str, Any]]:
-    """The arrays of each product, by the name of its input."""
-
-    def arrays(product: Product) -> dict[str, Any]:
-        found: dict[str, Any]
-        if is_int8(product.weights):
-            found = dict(zip(("values", "scales"), unpack_matrix(product.weights), strict=True))
-        else:
-            found = {"kernel": to_matrix(product.weights)}
-        return found | companions_of(unbundled(product))
-
-    by_slice = [
-        dict(zip(spec.kind.inputs, map(arrays, products), strict=True))
-        for products in stacks.slices(checked_products(spec, state), spec.stack)
-    ]
-    return stacks.stacked(by_slice, spec.stack)
-
-
-def bundled_in(spec: LayerSpec, state: State) -> tuple[str, ...]:
-    return bundled_names(product_in(spec, state, 0).weights)
-
-
-def packed(
-    spec: LayerSpec, stored: Mapping[str, Mapping[str, np.ndarray]], bundled: Sequence[str]
-) -> State:
-    """The inverse of `portable`, for the CPU at hand."""
-
-    def product(arrays: Mapping[str, np.ndarray], shape: tuple[int, int]) -> Product:
-        expected = {"values": shape, "kernel": shape, "scales": shape[1:]}
-        sides = quantized_inputs(shape, spec.filters), shape[1]
-        expected |= {name: companion.shape(*sides) for name, companion in COMPANIONS.items()}
-        for name, array in arrays.items():
-            if array.shape != expected[name] or (name == "values" and array.dtype != np.int8):
-                raise ValueError(
-                    f"'{name}' of '{spec.name}' has shape {array.shape} and dtype {array.dtype}"
-                )
-        if "kernel" in arrays:
-            weights = float_weights(arrays["kernel"], spec.kind.gates, spec.filters)
-        else:
-            weights = pack_matrix(
-                arrays["values"],
-                arrays["scales"],
-                spec.kind.gates,
-                spec.filters,
-                spec.only_looked_up,
-            )
-        return with_companions(weights, arrays)
-
-    products = tuple(
-        stacks.stacked_product(
-            [product(one, shape) for one in stacks.slices(stored[name], spec.stack)],
-            spec.stack,
-            bundled,
-        )
-        for name, shape in zip(spec.kind.inputs, spec.shapes, strict=True)
-    )
-    return to_state(spec.kind, products)

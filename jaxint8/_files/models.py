@@ -1,17 +1,18 @@
 """`save` and `load`. docs/file-format.md describes the file."""
 
-import math
 from typing import Any
 
-from jaxint8._files import container, layers, trees
+from jaxint8._files import container, products, trees
 from jaxint8._files.container import FileError, FilePath
+from jaxint8._files.document import decode_model
+from jaxint8._files.layers import encode_spec
+from jaxint8._files.sources import check_views
 from jaxint8._models.hosts import host_class, host_of, record_of
-from jaxint8._models.record import decode_record, encode_record
-from jaxint8._models.saved import Mismatch, Saved
+from jaxint8._models.record import encode_record
+from jaxint8._models.saved import Mismatch
 from jaxint8._models.settings import holds_evaluation_mode
-from jaxint8._numerics.arena import Arena
 from jaxint8._runtime.modes import in_default_modes
-from jaxint8._weights.quantized import check_quantized, map_quantized
+from jaxint8._weights.quantized import check_quantized, quantized_in
 
 
 @in_default_modes
@@ -27,7 +28,7 @@ def save(path: FilePath, model: Any, variables: Any = None) -> None:
         check_quantized(host.variables)
     tensors: dict[str, Any] = {}
     try:
-        weights = {s.name: layers.portable(s, host.frozen_state(s)) for s in host.frozen}
+        weights = {s.name: products.portable(s, host.frozen_state(s)) for s in host.frozen}
     except KeyError as absent:
         raise ValueError(
             f"These variables have no quantized weights under {absent}. Pass the ones that came "
@@ -36,9 +37,9 @@ def save(path: FilePath, model: Any, variables: Any = None) -> None:
     document = {
         "api": host.api,
         "model": host.model_name,
-        "layers": [layers.encode_spec(spec) for spec in host.frozen],
+        "layers": [encode_spec(spec) for spec in host.frozen],
         "weights": trees.encode(weights, "layers", tensors),
-        "bundled": [layers.bundled_in(spec, host.frozen_state(spec)) for spec in host.frozen],
+        "bundled": [products.bundled_in(spec, host.frozen_state(spec)) for spec in host.frozen],
         "variables": trees.encode(host.other_variables(), "variables", tensors),
         "settings": host.settings(),
         **encode_record(record),
@@ -48,26 +49,6 @@ def save(path: FilePath, model: Any, variables: Any = None) -> None:
     new_layers = any(spec.filters or spec.sources or spec.only_looked_up for spec in host.frozen)
     version = 2 if float_slices or new_layers or holds_evaluation_mode(document["settings"]) else 1
     container.write(path, "model", version, document, tensors)
-
-
-def _decode(document: Any, tensors: Any) -> Saved:
-    specs = [layers.decode_spec(fields) for fields in document["layers"]]
-    weights, record = dict(document["weights"]["dict"]), decode_record(document)
-    variables, states, arena = trees.decode(document["variables"], tensors), {}, Arena()
-    bundles = zip(specs, document.get("bundled", [()] * len(specs)), strict=True)
-    # The largest first, as packing it takes several times its size for a moment.
-    for spec, bundled in sorted(bundles, key=lambda pair: -math.prod(pair[0].shapes[0])):
-        stored = trees.decode(weights[spec.name], tensors)
-        states[spec.name] = arena.holding(layers.packed(spec, stored, bundled))
-    return Saved(
-        document["model"],
-        [spec for spec in specs if not spec.sources],
-        states,
-        map_quantized(lambda weight: weight.with_layers(specs, states), variables),
-        document.get("settings", {}),
-        record,
-        trees.decode(record.call, {}),
-    )
 
 
 @in_default_modes
@@ -84,21 +65,24 @@ def load(path: FilePath, model: Any, *, like: Any = None) -> Any:
         `(qmodel, qvariables)` for linen or a function, and `qmodel` for NNX.
 
     Raises:
-        ValueError: If the file is empty, cut, altered, newer or for another model.
+        ValueError: If the file is empty, cut, altered, malformed, newer or for another model.
     """
     host = host_class(model)
     if host.record_of(model):
         raise TypeError("load needs the float model's definition, but this one is quantized.")
     if like is not None and host.api != "function":
         raise TypeError("like is for a function's parameters. A Flax model needs none.")
-    with container.reading(path, "model") as (document, tensors):
-        api, saved = document["api"], _decode(document, tensors)
+    with container.reading(path, "model") as (document, tensors, version):
+        saved, api = decode_model(model, document, tensors, version), document["api"]
     try:
         if api != host.api:
             raise Mismatch(
                 "it holds a function" if api == "function" else f"it holds a model written in {api}"
             )
-        return host.restore(model, saved, like)
+        loaded = host.restore(model, saved, like)
+        if saved.call is not None and quantized_in(saved.variables):
+            check_views(host(*((loaded, None) if host.holds_variables else loaded)), saved.call)
+        return loaded
     except Mismatch as mismatch:
         remedy = f"It was saved from a {saved.model_name}. Pass the definition that was quantized."
         if api == "function":

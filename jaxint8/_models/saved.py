@@ -1,15 +1,19 @@
 """What a model file holds, and the checks that a definition matches it."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxint8._layers.kind import LayerSpec
 from jaxint8._layers.layer import State
 from jaxint8._models.arrays import abstract
+from jaxint8._models.mismatch import Mismatch
 from jaxint8._models.record import Record
 from jaxint8._models.settings import Settings
 from jaxint8._models.survey import Survey
@@ -22,29 +26,36 @@ T = TypeVar("T")
 class Saved(NamedTuple):
     """What a file holds, packed for this CPU."""
 
+    model: Any  # The definition that it is loaded into.
     model_name: str
     specs: Sequence[LayerSpec]  # Of modules. The other layers are in the variables.
     states: Mapping[str, State]
     variables: Any  # From `Host.other_variables`.
-    settings: Settings
+    settings: Settings | None  # None if the file is older than those.
     record: Record
     call: Any  # The record's, decoded.
 
     def replay(self, function: Callable[..., T], variables: Any) -> T:
-        """Traces `function(variables, method, args, kwargs)` on the calibration's shapes."""
-        (method, arguments, _), results = self.call, []
-
-        def replay(variables: Any, arrays: list[Any]) -> None:
-            filled = iter(arrays)
-            args, kwargs = jax.tree.map(lambda x: next(filled) if _is_shape(x) else x, arguments)
-            results.append(function(variables, method, args, kwargs))
-
+        """As `on_shapes`. The file is blamed for a failure only if the model alone fails too."""
         try:
-            arrays = list(filter(_is_shape, jax.tree.leaves(arguments)))
-            jax.eval_shape(replay, map_quantized(abstract, variables), arrays)
+            return on_shapes(function, variables, self.call)
+        except Warning:
+            raise
         except Exception as error:
+            if self._runs_alone(variables):
+                raise
             raise Mismatch(f"the model does not run on the file's variables: {error}") from error
-        return results[0]
+
+    def _runs_alone(self, variables: Any) -> bool:
+        """Only a linen model is replayed with code of ours inside it."""
+
+        def apply(variables: Any, method: Any, args: Any, kwargs: Any) -> bool:
+            self.model.apply(variables, *args, method=method, **kwargs)
+            return True
+
+        with contextlib.suppress(Exception):
+            return isinstance(self.model, nn.Module) and on_shapes(apply, variables, self.call)
+        return False
 
     def check_all_read(self, survey: Survey) -> None:
         ignored = sorted(set(survey.unread or ()) - set(self.record.unread or ()))
@@ -61,8 +72,32 @@ def _is_shape(leaf: Any) -> bool:
     return isinstance(leaf, jax.ShapeDtypeStruct)
 
 
-class Mismatch(Exception):
-    """How a model differs from a file's."""
+def on_shapes(function: Callable[..., T], variables: Any, call: Any) -> T:
+    """Traces `function(variables, method, args, kwargs)` on the shapes of a recorded call."""
+    (method, arguments, _), results = call, []
+
+    def traced(variables: Any, arrays: list[Any]) -> None:
+        filled = iter(arrays)
+        args, kwargs = jax.tree.map(lambda x: next(filled) if _is_shape(x) else x, arguments)
+        results.append(function(variables, method, args, kwargs))
+
+    arrays = list(filter(_is_shape, jax.tree.leaves(arguments)))
+    jax.eval_shape(traced, map_quantized(abstract, variables), arrays)
+    return results[0]
+
+
+def _type_of(leaf: Any) -> str:
+    """A definition may have other floats than the file, but not integers or keys in their place."""
+    if not hasattr(leaf, "dtype"):
+        return "a string" if isinstance(leaf, str) else "a number"
+    kinds = {
+        "floats": jnp.floating,
+        "complex numbers": jnp.complexfloating,
+        "keys": jax.dtypes.prng_key,
+    }
+    return next(
+        (name for name, own in kinds.items() if jnp.issubdtype(leaf.dtype, own)), "integers"
+    )
 
 
 def check_shapes(held: Mapping[str, Any], defined: Mapping[str, Any]) -> None:
@@ -70,6 +105,10 @@ def check_shapes(held: Mapping[str, Any], defined: Mapping[str, Any]) -> None:
         theirs, ours = (np.shape(t[name]) if name in t else "absent" for t in (held, defined))
         if theirs != ours:
             raise Mismatch(f"'{name}' is {theirs} in the file and {ours} in the model")
+        theirs, ours = _type_of(held[name]), _type_of(defined[name])
+        # A Python number in a definition may have become an array, as under `jax.eval_shape`.
+        if theirs != ours and not (np.ndim(held[name]) == 0 and "a number" in (theirs, ours)):
+            raise Mismatch(f"'{name}' holds {theirs} in the file and {ours} in the model")
 
 
 def check_layers(specs: Sequence[LayerSpec], survey: Survey) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 
 from flax import nnx
 
+from jaxint8._models.mismatch import Mismatch
 from jaxint8._runtime.warning import warn
 
 # By module, then by attribute.
@@ -29,8 +30,17 @@ def holds_evaluation_mode(settings: Settings) -> bool:
     return any(own.get(mode) is True for own in settings.values() for mode in _MODES)
 
 
-def restore_settings(modules: Mapping[str, nnx.Module], saved: Settings) -> None:
+def restore_settings(modules: Mapping[str, nnx.Module], saved: Settings | None) -> None:
     """Evaluation mode comes back. Any other difference may be deliberate, so it is only named."""
+    if saved is None:
+        return
+    for name in (name for name, module in modules.items() if trains(module)):
+        modes = [mode for mode in _MODES if vars(modules[name]).get(mode) is False]
+        if any(type(saved.get(name, {}).get(mode)) is not bool for mode in modes):
+            raise Mismatch(
+                f"'{name}' is in training mode, and the file does not give its mode. If it is the "
+                "right model, call eval() on it first"
+            )
     differences = []
     for name, own in saved.items():
         for key, value in own.items():

@@ -5,6 +5,7 @@ call pays for one argument. For the same reason a smoothing and a bias may be bu
 Float weights are `[panels, K, 64]`.
 """
 
+import concurrent.futures
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ import numpy as np
 
 from jaxint8._numerics.arrays import Array, namespace, pad_axis, round_up
 from jaxint8._numerics.headroom import GROUP
+from jaxint8._runtime.threads import own_threads
 
 PANEL_WIDTHS = (1, 8, 16, 64)
 DEPTHWISE = 4  # In place of a panel's width: one `[K, N]` panel, with N padded to 16.
@@ -24,6 +26,7 @@ _STAMP_AT = 28
 _COLUMN_PADDING = 64
 _GATE_UNITS = 16
 _COLUMNS_AT_ONCE = 1024
+_WORTH_THREADS, _MOST_THREADS = 1 << 20, 4
 
 
 class Layout(NamedTuple):
@@ -119,15 +122,22 @@ def pack_int8(values: Array, scales: Array, layout: Layout) -> Array:
     stored, is_depthwise = _to_stored_columns(values, layout), layout.panel_width == DEPTHWISE
     # In NumPy, the temporaries of a few columns at a time stay in cache.
     width = _COLUMNS_AT_ONCE if xp is np and not is_depthwise else layout.stored_columns
-    panels, sums, bounds = [], [], []
-    for first in range(0, layout.stored_columns, width):
+
+    def pack(first: int) -> tuple[Array, Array, Array]:
         block = stored[:, first : first + width]
         by_group = _sums_by_sign(block)
         by_column = [own.sum(0, dtype=np.int32) for own in by_group]
-        panels.append(block if is_depthwise else _to_panels(block, layout))
-        sums.append(by_column[0] - by_column[1])
         largest = (xp.maximum(a.max(), b.max()).astype(np.int32) for a, b in (by_group, by_column))
-        bounds.append(xp.stack(list(largest)))
+        panels = block if is_depthwise else _to_panels(block, layout).ravel()
+        return panels, by_column[0] - by_column[1], xp.stack(list(largest))
+
+    firsts = range(0, layout.stored_columns, width)
+    if len(firsts) > 1 and stored.size >= _WORTH_THREADS:
+        with concurrent.futures.ThreadPoolExecutor(min(own_threads(), _MOST_THREADS)) as pool:
+            blocks = list(pool.map(pack, firsts))
+    else:
+        blocks = list(map(pack, firsts))
+    panels, sums, bounds = zip(*blocks, strict=True)
     header = xp.concatenate([xp.asarray([_MAGIC, *layout], np.int32), xp.stack(bounds).max(0)])
     header, scales = pad_axis(header, 0, _HEADER_BYTES // 4), _to_stored_columns(scales, layout)
     sections = header, *panels, scales, *sums

@@ -1,0 +1,117 @@
+"""Checks that a file's traced layers and the weights that they were cut from agree."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxint8._files.schema import require, shown
+from jaxint8._graph.strided import Strided
+from jaxint8._layers.kind import LayerSpec, Path, path_name
+from jaxint8._models.arrays import key_path
+from jaxint8._models.host import Host
+from jaxint8._models.saved import Mismatch, on_shapes
+from jaxint8._weights.quantized import QuantizedWeight, is_quantized
+from jaxint8._weights.survey import find_layers
+
+
+def _check_block(block: Strided, weight: QuantizedWeight) -> None:
+    name, reach = path_name(weight.path), 0
+    for size, stride in sorted(block.runs, key=lambda run: abs(run[1])):
+        require(abs(stride) > reach, f"a block of '{name}' overlaps itself")
+        reach += (size - 1) * abs(stride)
+    first = block.offset + sum((size - 1) * min(stride, 0) for size, stride in block.runs)
+    require(
+        0 <= first < weight.size - reach, f"a block of '{name}' leaves its {weight.shape} array"
+    )
+
+
+def _check_cover(weight: QuantizedWeight, blocks: Sequence[Strided]) -> None:
+    """Each element is in a block, or else in `rest`."""
+    name, rest = path_name(weight.path), weight.rest
+    is_vector = isinstance(rest, np.ndarray) and rest.ndim == 1
+    require(
+        rest is None or (is_vector and jnp.issubdtype(rest.dtype, jnp.floating)),
+        f"the rest of '{name}' must be a vector of floats, but is {shown(rest)}",
+    )
+    wanted = weight.size - (0 if rest is None else rest.size)
+    held = max(block.distinct for block in blocks)
+    # The sum is bounded by the file's size, and so then is this allocation.
+    if held < weight.size and wanted <= sum(block.distinct for block in blocks):
+        covered = np.zeros(weight.size, bool)
+        for block in blocks:
+            sizes, strides = zip((1, 0), *block.runs, strict=True)
+            np.lib.stride_tricks.as_strided(covered[block.offset :], sizes, strides)[...] = True
+        held = int(np.count_nonzero(covered))
+    require(held == wanted, f"the blocks and the rest of '{name}' do not add up to {weight.shape}")
+
+
+def check_sources(specs: Sequence[LayerSpec], variables: Any, depth: int) -> None:
+    """The weights' paths begin `depth` levels into `variables`."""
+    leaves = jax.tree.leaves_with_path(variables, is_quantized)
+    places = {path_name(key_path(keys)[depth:]): x for keys, x in leaves if is_quantized(x)}
+    weights = {weight.path: weight for weight in places.values()}
+    require(len(weights) == len(places), "two quantized weights have one path")
+    blocks: dict[Path, list[Strided]] = {path: [] for path in weights}
+    for spec in specs:
+        for path, own in spec.sources:
+            require(path in weights, f"the source {list(path)} of '{spec.name}' names no weight")
+            blocks[path] += own
+        check_dtype(spec, [weights[source.path] for source in spec.sources])
+    for path, weight in weights.items():
+        name = path_name(path)
+        require(places.get(name, weight) is weight, f"the weight '{name}' is in another's place")
+        require(blocks[path], f"no layer holds the quantized weight '{name}'")
+        for block in blocks[path]:
+            _check_block(block, weight)
+        _check_cover(weight, blocks[path])
+
+
+def check_dtype(spec: LayerSpec, parameters: Sequence[Any]) -> None:
+    """Unless the parameters differ among themselves. JAX may have narrowed float64."""
+    own, *names = (
+        str(dtype).replace("float64", "float32")
+        for dtype in (spec.dtype, *(parameter.dtype for parameter in parameters))
+    )
+    require(
+        len(set(names)) != 1 or own in names,
+        f"'{spec.name}' has the dtype {spec.dtype}, but its parameters have {names[:1]}",
+    )
+
+
+def check_views(host: Host, call: Any) -> None:
+    """Compares how a loaded model's traced layers cut their weights with how its call does.
+
+    Nothing else in a file tells a square matrix from its transpose, or one gate from another.
+    """
+    weights: dict[Path, Any] = {}
+    host.map_parameters(weights.setdefault, host.variables)
+    weights = {path: weight for path, weight in weights.items() if is_quantized(weight)}
+
+    def layers(_: Any, *call: Any) -> list[LayerSpec]:
+        def function(given: Mapping[Path, Any]) -> Any:
+            return host.call(host.map_parameters(given.get, host.variables), (), {}, *call)
+
+        return find_layers(function, weights, sees_constants=False).layers
+
+    def outline(spec: LayerSpec) -> Any:
+        sizes = [math.prod((*spec.stack, *shape)) for shape in spec.shapes]
+        return spec.kind.gates, sizes, {source.path for source in spec.sources}
+
+    def without(specs: Sequence[LayerSpec], others: Sequence[LayerSpec]) -> list[LayerSpec]:
+        known = {(spec.sources, spec.arrangement) for spec in others}
+        return [spec for spec in specs if (spec.sources, spec.arrangement) not in known]
+
+    try:
+        found = on_shapes(layers, None, call)
+    except Exception:  # The definition need not run as it is: it may be in another mode, say.
+        return
+    held = list(dict.fromkeys(spec for weight in weights.values() for spec, _ in weight.parts))
+    # A use that is not recognised any more, or was left in float, contradicts nothing.
+    rivals = list(map(outline, without(found, held)))
+    for spec in without(held, found):
+        if outline(spec) in rivals:
+            raise Mismatch(f"the model multiplies by another view of '{spec.name}' than the file")
