@@ -135,39 +135,44 @@ def _check_tensor(value: Any, schema: Tensor, where: str, sizes: dict[str, int])
         )
 
 
+def _check_list(value: Any, schema: Schema, where: str, sizes: dict[str, int]) -> None:
+    is_fixed = type(schema) is tuple
+    if type(value) not in (list, tuple) or (is_fixed and len(value) != len(schema)):
+        raise _refusal(value, "a list" + f" of {len(schema)}" * is_fixed, where)
+    for at, own in enumerate(value):
+        check(own, schema[at * is_fixed], f"{where}/{at}", sizes if is_fixed else None)
+
+
+def _check_object(value: Any, schema: Schema, where: str, sizes: dict[str, int]) -> None:
+    if not isinstance(value, Mapping):
+        raise _refusal(value, "an object", where)
+    if type(schema) is ByName:
+        for key, own in value.items():
+            check(key, TEXT, f"{where}/{key}")
+            check(own, schema.schema, f"{where}/{key}")
+        return
+    for marked, inner in schema.items():
+        if (key := marked.removesuffix("?")) in value:
+            check(value[key], inner, f"{where}/{key}", sizes)
+        else:
+            require(key != marked, f"'{where}' lacks '{key}'")
+
+
 def check(value: Any, schema: Schema, where: str, sizes: dict[str, int] | None = None) -> None:
     """Raises `Malformed`, naming the first place that does not fit."""
     sizes = {} if sizes is None else sizes
-    match schema:
-        case Is(wanted, test, given):
-            if given is not None:
-                check(value, given, where, sizes)
-            if not test(value):
-                raise _refusal(value, wanted, where)
-        case Nullable(inner):
-            if value is not None:
-                check(value, inner, where, sizes)
-        case Tensor():
-            _check_tensor(value, schema, where, sizes)
-        case ByName() | dict() if not isinstance(value, Mapping):
-            raise _refusal(value, "an object", where)
-        case ByName(inner):
-            for key, own in value.items():
-                check(key, TEXT, f"{where}/{key}")
-                check(own, inner, f"{where}/{key}")
-        case dict():
-            for marked, inner in schema.items():
-                if (key := marked.removesuffix("?")) in value:
-                    check(value[key], inner, f"{where}/{key}", sizes)
-                else:
-                    require(key != marked, f"'{where}' lacks '{key}'")
-        case list() | tuple() if type(value) not in (list, tuple):
-            raise _refusal(value, "a list", where)
-        case list():
-            for at, own in enumerate(value):
-                check(own, schema[0], f"{where}/{at}")
-        case tuple():
-            if len(value) != len(schema):
-                raise _refusal(value, f"a list of {len(schema)}", where)
-            for at, (own, inner) in enumerate(zip(value, schema, strict=True)):
-                check(own, inner, f"{where}/{at}", sizes)
+    form = type(schema)  # A `match` on classes would take several times as long.
+    if form is Is:
+        if schema.given is not None:
+            check(value, schema.given, where, sizes)
+        if not schema.test(value):
+            raise _refusal(value, schema.wanted, where)
+    elif form is Nullable:
+        if value is not None:
+            check(value, schema.schema, where, sizes)
+    elif form is Tensor:
+        _check_tensor(value, schema, where, sizes)
+    elif form in (list, tuple):
+        _check_list(value, schema, where, sizes)
+    else:
+        _check_object(value, schema, where, sizes)

@@ -127,10 +127,11 @@ def _as_float32(array: Array) -> Array:
     return array.astype(np.float32) if is_traced(array) else np.asarray(array, np.float32)
 
 
-def _on_device(array: Array) -> jax.Array:
+def _on_device(array: Array, is_ours: bool = False) -> jax.Array:
+    """An array that no caller holds need not be copied."""
     # Concrete weights stay concrete inside a trace, so they are packed once and can be kept.
     with jax.ensure_compile_time_eval():
-        return jnp.asarray(array)
+        return jax.device_put(array) if is_ours else jnp.asarray(array)
 
 
 def _as_matrix(name: str, kernel: Array, gates: int, groups: int) -> tuple[Array, Filters | None]:
@@ -165,7 +166,7 @@ def pack_matrix(
     if is_traced(values, scales):
         packed = layouts.pack_int8(jnp.asarray(values), jnp.asarray(scales), layout)
     else:
-        packed = _on_device(layouts.pack_int8(np.asarray(values), scales, layout))
+        packed = _on_device(layouts.pack_int8(np.asarray(values), scales, layout), is_ours=True)
     return of_layer(packed, values.shape, gates, filters)
 
 
