@@ -43,6 +43,8 @@ class Calibration(Tabular, Mapping[str, tuple[float, float]]):
     def histogram(self, name: str, bins: int = 100) -> tuple[np.ndarray, np.ndarray]:
         """The counts and edges of one input's values, as `np.histogram` gives them."""
         self[name]
+        if isinstance(bins, int | np.integer) and bins > 1 << 24:
+            raise ValueError(f"bins must be at most 2^24, but is {bins}.")
         return self._found.statistics[name].histogram.rebinned(bins)
 
     def plot(self, names: str | Sequence[str] | None = None) -> Any:

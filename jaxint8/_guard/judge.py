@@ -15,6 +15,8 @@ _FEWEST_EXAMPLES, _FEWEST_ROWS = 4, 16
 
 
 def _check_limit(name: str, limit: Any) -> None:
+    if isinstance(limit, int) and limit.bit_length() >= 1024:
+        raise ValueError(f"{name} is too large for a float. For no limit, pass math.inf.")
     if isinstance(limit, bool) or not isinstance(limit, numbers.Real) or not float(limit) >= 0:
         raise ValueError(f"{name} must be a number of at least 0, but is {limit!r}.")
 
@@ -94,7 +96,7 @@ class Judge:
         score = self._metric(lambda *args, **kwargs: model(Batch.of(args, kwargs)))
         try:
             return float(score)
-        except (TypeError, ValueError) as error:
+        except (TypeError, ValueError, OverflowError) as error:
             raise TypeError(f"metric must return one number, but gave {score!r}.") from error
 
     def loss(self, model: Candidate) -> float:

@@ -19,6 +19,7 @@ POOL_PARAMETERS = (
     "base_dilation",
     "padding",
 )
+_LARGEST = 2**31 - 1  # The handlers take int32.
 _MODES = ("SAME", "SAME_LOWER", "VALID", "CIRCULAR", "REFLECT", "CAUSAL")
 
 
@@ -58,11 +59,13 @@ class Window(NamedTuple):
         for at, (size, taps, stride, dilation, spread, pads) in zip(
             places, self._axes(), strict=True
         ):
-            line = np.full(_dilated(size, spread), -1)
-            line[::spread] = np.arange(size)
-            fill: Any = {"constant_values": -1} if self.edge == "constant" else {}
-            line = np.pad(line, np.maximum(pads, 0), self.edge, **fill)[max(-pads[0], 0) :]  # type: ignore[call-overload]
-            own = line[at[:, None] * stride + np.arange(taps) * dilation][:, None]
+            length = _dilated(size, spread)
+            own = (at[:, None] * stride + np.arange(taps) * dilation - pads[0])[:, None]
+            if self.edge == "wrap":
+                own %= length
+            elif self.edge == "reflect":
+                own = length - 1 - abs(own % max(2 * length - 2, 1) - (length - 1))
+            own = np.where((own >= 0) & (own < length) & (own % spread == 0), own // spread, -1)
             outer = found[:, :, None]
             found = np.where((outer < 0) | (own < 0), -1, outer * size + own).reshape(len(at), -1)
         return found
@@ -79,8 +82,11 @@ def pointwise(pixels: int) -> Window:
 def per_axis(name: str, value: Any, axes: int) -> Sizes:
     """An int or None stands for every axis, as in Flax."""
     values = np.asarray(1 if value is None else value)
-    if values.dtype.kind not in "iu" or values.shape not in ((), (axes,)) or (values < 1).any():
-        raise ValueError(f"{name} must be a positive int, or {axes} of them, but is {value!r}.")
+    is_shaped = values.dtype.kind in "iu" and values.shape in ((), (axes,))
+    if not (is_shaped and (values >= 1).all() and int(values.max()) <= _LARGEST):
+        raise ValueError(
+            f"{name} must be a positive int below 2^31, or {axes} of them, but is {value!r}."
+        )
     return tuple(map(int, np.broadcast_to(values, axes)))
 
 
@@ -93,8 +99,8 @@ def _explicit(padding: Any, axes: int) -> tuple[tuple[int, int], ...]:
     except (TypeError, ValueError):
         pass
     raise ValueError(
-        f"padding must be one of {_MODES}, an int, or an int or a pair for each of {axes} axes, "
-        f"but is {padding!r}."
+        f"padding must be one of {_MODES}, an int below 2^31, or one or a pair for each of {axes} "
+        f"axes, but is {padding!r}."
     )
 
 
@@ -124,4 +130,12 @@ def window_of(
         padding = jax.lax.padtype_to_pads(sizes, spans, strides, mode)
     edge = {"CIRCULAR": "wrap", "REFLECT": "reflect"}.get(mode or "", "constant")
     pads = _explicit(padding, len(taps))
-    return Window(tuple(sizes), taps, strides, dilation, input_dilation, pads, edge)
+    window = Window(tuple(sizes), taps, strides, dilation, input_dilation, pads, edge)
+    pixels = max(math.prod(sizes), math.prod(window.outputs))
+    if max(map(abs, window.encoded())) > _LARGEST or pixels >= _LARGEST:
+        raise ValueError(
+            f"This convolution is too large: with a padding of {pads} it turns {tuple(sizes)} "
+            f"pixels into {window.outputs}. The padding, and an image's pixels in all, must be "
+            "below 2^31. Check its padding and dilations."
+        )
+    return window

@@ -14,6 +14,8 @@ def as_array(name: str, value: Any) -> Array:
         return value
     try:
         return jnp.asarray(value)
+    except OverflowError as error:
+        raise ValueError(f"{name} holds a number that is too large for an array.") from error
     except (TypeError, ValueError) as error:
         raise TypeError(f"{name} must be an array, but is {type(value).__name__}.") from error
 
@@ -51,6 +53,8 @@ def value_range(name: str, value: Any) -> Array | None:
     traced = is_traced(*jax.tree.leaves(value))
     try:
         bounds = (jnp if traced else np).asarray(value, np.float32)
+    except OverflowError as error:
+        raise ValueError(f"{name} must be finite, but is too large for float32.") from error
     except (TypeError, ValueError) as error:
         raise TypeError(f"{name} must be a (low, high) pair, but is {value!r}.") from error
     if bounds.shape != (2,):

@@ -17,6 +17,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxint8._numerics.arrays import is_traced
 
 _PLAIN = (bool, int, float, complex, str, bytes)
+_MOST_ELEMENTS = 2**50
 
 
 def is_array(leaf: Any) -> bool:
@@ -38,6 +39,11 @@ def _as_leaf(leaf: Any) -> Any:
         if str(leaf.dtype) == "torch.bfloat16":
             return leaf.float().numpy().astype(jnp.bfloat16)
         leaf = leaf.numpy()
+    if isinstance(leaf, jax.ShapeDtypeStruct) and leaf.size >= _MOST_ELEMENTS:
+        raise ValueError(
+            f"A batch has the shape {leaf.shape}, which is too large for any machine. Pass the "
+            "shapes that the model will run on."
+        )
     if isinstance(leaf, jax.Array):
         return jnp.array(leaf)
     if hasattr(leaf, "__array__"):

@@ -15,4 +15,5 @@ def track(
         return items
     from tqdm import tqdm
 
+    total = total and min(total, sys.maxsize)
     return tqdm(items, label, total, leave=False, delay=0 if progress else 1)

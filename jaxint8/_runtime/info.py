@@ -84,7 +84,9 @@ def kernel_name(rows: int, depth: int, columns: int, cold: bool = False) -> str:
     if native is None:
         return "xla"
     count = _threads(_pool_threads()).threads
-    if native.uses_onednn(backend.BACKEND_CODES[name], rows, depth, columns, count, cold):
+    # The choice is the same for any larger product, whose multiply-adds could overflow.
+    shape = min(rows, 1 << 20), min(depth, 1 << 20), min(columns, 1 << 20)
+    if native.uses_onednn(backend.BACKEND_CODES[name], *shape, count, cold):
         return f"onednn {native.onednn_kernel()}"
     return f"native {native.native_isa()}"
 

@@ -149,3 +149,22 @@ def test_batches_may_take_different_branches(rng):
         "always",
         "sometimes",
     ]
+
+
+@pytest.mark.slow
+def test_sharded_batches_and_parameters(run_python, tmp_path):
+    code = f"""
+        import jax, numpy as np, jaxint8
+        from jax.sharding import NamedSharding, PartitionSpec as P
+
+        mesh, path = jax.make_mesh((2,), ("d",)), {str(tmp_path / "model")!r}
+        w, x = np.random.default_rng(0).standard_normal((2, 36, 36), np.float32)
+        sharded = jax.device_put(x, NamedSharding(mesh, P("d")))
+        function, params = lambda w, x: x @ w, jax.device_put(w, NamedSharding(mesh, P()))
+        quantized = jaxint8.quantize(function, params, data=[sharded, x[::-1]], tolerance=None)
+        jaxint8.save(path, *quantized)
+        qfunction, qparams = jaxint8.load(path, function)
+        error = np.linalg.norm(qfunction(qparams, sharded) - x @ w) / np.linalg.norm(x @ w)
+        print(error < 0.03, jaxint8.report(qfunction).held_out_rows > 0)
+    """
+    assert run_python(code, JAX_NUM_CPU_DEVICES="2").split() == ["True", "True"]

@@ -119,3 +119,33 @@ def test_names_that_collide_are_refused(mlp):
 
     with pytest.raises(ValueError, match="both written 'a/b'"):
         jaxint8.quantize(Net(), Net().init(KEY, mlp[2][0]), data=mlp[2])
+
+
+@pytest.mark.parametrize(
+    "ours", ["_models.linen_survey.read_variables", "_running.runner.multiply_adds"]
+)
+def test_a_fault_of_ours_is_not_blamed_on_the_batch(mlp, monkeypatch, ours):
+    monkeypatch.setattr(f"jaxint8.{ours}", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError) as caught:
+        jaxint8.calibrate(*mlp[:2], data=mlp[2])
+    assert "your data did not cause this" in "".join(caught.value.__notes__)
+
+
+def test_a_fault_of_ours_is_not_blamed_on_the_file(mlp, monkeypatch, tmp_path):
+    shapes = jax.ShapeDtypeStruct(mlp[2][0].shape, np.float32)
+    jaxint8.save(tmp_path / "model", *jaxint8.quantize(*mlp[:2], data=shapes, tolerance=None))
+    monkeypatch.setattr("jaxint8._models.linen_survey.read_variables", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        jaxint8.load(tmp_path / "model", mlp[0])
+
+
+def test_huge_options(mlp):
+    model, variables, batches = mlp
+    shapes = jax.ShapeDtypeStruct((2**40, 2**40, batches[0].shape[1]), np.float32)
+    with pytest.raises(ValueError, match="too large for any machine"):
+        jaxint8.quantize(model, variables, data=shapes)
+    with pytest.raises(ValueError, match="tolerance is too large"):
+        jaxint8.quantize(model, variables, data=batches, tolerance=10**400)
+    calibration = jaxint8.calibrate(model, variables, data=iter(batches), max_batches=10**400)
+    with pytest.raises(ValueError, match="bins must be at most"):
+        calibration.histogram("dense0:input", 2**40)

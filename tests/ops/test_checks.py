@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from jaxint8 import ops
+from jaxint8._numerics.window import Window
 
 X, SEQUENCE, CODES = np.ones((2, 8)), np.ones((2, 3, 8)), np.ones((2, 8), np.uint8)
 VALUES = np.ones((8, 4), np.int8)
@@ -20,6 +21,10 @@ def lstm(x=SEQUENCE, **options):
 
 def gru(**options):
     return ops.gru(SEQUENCE, weights(8, 12, 3), weights(4, 12, 3), **options)
+
+
+def conv(**options):
+    return ops.conv(np.ones((4, 4, 2)), ops.quantize_weights(np.ones((3, 3, 2, 4))), **options)
 
 
 def cast(packed):
@@ -75,6 +80,13 @@ VALUE_ERRORS = {
     "dtype must be": lambda: ops.quantize(X, dtype="int4"),
     "K > 0": lambda: ops.quantize(np.ones((2, 0))),
     "one for each row": lambda: ops.dequantize(ops.Quantized(CODES, np.ones(8), 0)),
+    r"strides must be a positive int below 2\^31": lambda: conv(strides=2**31),
+    r"kernel_dilation must be .* below 2\^31": lambda: conv(kernel_dilation=2**63),
+    r"too large: with a padding of \(\(1073741823,": lambda: conv(padding=2**30 - 1),
+    r"too large.*into \(2, 2\)": lambda: conv(padding=[(2**40, -(2**40)), (0, 0)]),
+    r"too large.*Check its padding and dilations": lambda: conv(input_dilation=2**20, padding=0),
+    "seq_lengths holds a number that is too large": lambda: lstm(seq_lengths=[1, 2**40]),
+    "too large for float32": lambda: ops.dense(X, weights(), input_range=(0, 10**400)),
 }
 
 
@@ -88,3 +100,16 @@ def test_wrong_type(message):
 def test_wrong_value(message):
     with pytest.raises(ValueError, match=message):
         VALUE_ERRORS[message]()
+
+
+@pytest.mark.parametrize(
+    ("edge", "spread"), [("constant", 1), ("constant", 3), ("wrap", 1), ("reflect", 1)]
+)
+@pytest.mark.parametrize("size", [1, 2, 5])
+def test_the_pixels_under_a_window_are_those_of_a_padded_line(edge, spread, size):
+    line = np.full((size - 1) * spread + 1, -1)
+    line[::spread] = np.arange(size)
+    line = np.pad(line, (9, 7), edge, **({"constant_values": -1} if edge == "constant" else {}))
+    window = Window((size,), (3,), (2,), (4,), (spread,), ((9, 7),), edge)
+    expected = np.lib.stride_tricks.sliding_window_view(line, 9)[::2, ::4]
+    np.testing.assert_array_equal(window.pixels_under(np.arange(len(expected))), expected)
