@@ -37,7 +37,7 @@ def _distance(actual: Array, expected: Array) -> Array:
 
 
 class _Comparison:
-    """An inspector for `rewrite`. Of replacements that look alike, it compares the first."""
+    """An inspector for `rewrite`. Of replacements that differ only in size, it compares the first."""
 
     def __init__(self, rules: Sequence[str]) -> None:
         self.differences: dict[str, float] = {}
@@ -45,7 +45,8 @@ class _Comparison:
 
     def __call__(self, rule: str, node: Node) -> list[Node]:
         values = [*node.inputs, *node.outputs]
-        looks = node.name, str(node.params), *node.fused.items(), *(own.aval for own in values)
+        types = [(len(own.shape), own.dtype) for own in values]
+        looks = node.name, str(node.params), *node.fused.items(), *types
         if rule not in self._rules or looks in self._seen or not node.outputs[0].size:
             return []
         self._seen.add(looks)
