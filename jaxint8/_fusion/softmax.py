@@ -14,7 +14,9 @@ def reduced_axes(result: View, name: str, whole: View) -> list[Axis]:
     """The axes along which `result` reduces `whole`, and is then repeated."""
     result = result.origin()
     node = node_of(result, name)
-    require(node.inputs[0].source is whole.value.source)
+    # `vmap` may transpose an array for one of its uses and not for another.
+    whole = whole.origin(broadcasts=False, until=node.inputs[0].source)
+    require(node.inputs[0].source is whole.value)
     own = list(enumerate(dimensions(whole.layout, node.inputs[0].shape)))
     require(atoms(*(axes for at, axes in own if at not in node.params["axes"])) == result.axes)
     return atoms(*(axes for at, axes in own if at in node.params["axes"]))

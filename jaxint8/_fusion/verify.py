@@ -37,7 +37,7 @@ def _distance(actual: Array, expected: Array) -> Array:
 
 
 class _Comparison:
-    """An inspector for `rewrite`. Of replacements that differ only in size, it compares the first."""
+    """An inspector for `rewrite`. It compares one of the replacements that differ only in size."""
 
     def __init__(self, rules: Sequence[str]) -> None:
         self.differences: dict[str, float] = {}

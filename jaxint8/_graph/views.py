@@ -83,11 +83,13 @@ class View(NamedTuple):
             for v in self.value.node.inputs
         ]
 
-    def origin(self, transposes: bool = True, broadcasts: bool = True) -> "View":
-        """The earliest array that holds these elements."""
+    def origin(
+        self, transposes: bool = True, broadcasts: bool = True, until: Value | None = None
+    ) -> "View":
+        """The earliest array that holds these elements, or `until` if that lies on the way."""
         view = View(self.value.source, self.layout)
         node = view.value.node
-        move = node.move if node else None
+        move = node.move if node and view.value is not until else None
         if not (node and move) or move.reorders > transposes or move.repeats > broadcasts:
             return view
         try:
@@ -95,7 +97,7 @@ class View(NamedTuple):
         except NoMatch:
             return view
         kept = atoms(*(own.get(axis, ()) for axis in range(len(node.inputs[0].shape))))
-        return View(node.inputs[0], kept).origin(transposes, broadcasts)
+        return View(node.inputs[0], kept).origin(transposes, broadcasts, until)
 
     def unrepeated(self) -> "View":
         """Its origin, through transposes only if a broadcast lies behind them."""

@@ -26,7 +26,9 @@ from jaxint8._running.runner import Candidate
 
 _UNKNOWN = "not a supported layer, or calibration did not run it"
 _UNFUSED = {
-    "attention": "not fused: its weights are read elsewhere, or it has an unsupported step",
+    "attention": (
+        "not fused: its weights are read elsewhere, a step is unsupported, or the call runs unfused"
+    ),
     "matmul": "a product of two activations, which XLA computes",
 }
 _CLOSED_OVER = "the function closes over it, so it cannot be replaced"

@@ -27,6 +27,7 @@ ACTIVATIONS = [
     lambda x: 1 / jnp.sqrt(2 + jnp.abs(x)),
     lambda x: jnp.clip(x, -0.5, 1),
     lambda x: jnp.where(True, x, 0) - 0,
+    lambda x: x.astype(np.float16).astype(x.dtype),
 ]
 PAIRS = [
     *(jnp.add, jnp.add, jnp.subtract, jnp.maximum, jnp.minimum),
@@ -290,13 +291,12 @@ def random_case(family, seed):
     return function, params, args
 
 
-def transformed(function, args, seed, family):
+def transformed(function, args, seed):
     """Under `vmap`, `scan` or `shard_map`, or as it is."""
     x, *others = args
     way = np.random.default_rng([seed, 2]).integers(8)
     if way < 2:
-        # Mapped over its last axis, a softmax has transposes inside, and is left to XLA.
-        axis = x.ndim if way and family != "attention" else 0
+        axis = int(way * x.ndim)
         return jax.vmap(function, (None, axis, None, None)), (np.stack([x, -x], axis), *others)
     if way == 2:
         mapped = lambda p, xs, *rest: lax.map(lambda x: function(p, x, *rest), xs)  # noqa: E731
@@ -321,6 +321,6 @@ def test_a_random_function_keeps_its_values(check, family, seed):
         quantized, params = jaxint8.quantize(
             function, params, data=data, tolerance=None, remedies=False
         )
-        quantized, args = transformed(quantized, args, seed, family)
+        quantized, args = transformed(quantized, args, seed)
         made = check(quantized, params, *args, flips=2.0 if family == "heads" else 0.2)
     assert {"images": "network", "attention": "attention"}.get(family, "chain") in made
