@@ -8,6 +8,16 @@ option(JAXINT8_FOR_AUDITWHEEL "Leave oneDNN for auditwheel to add, under a name 
 option(JAXINT8_WERROR "Treat compiler warnings as errors" OFF)
 set(JAXINT8_SANITIZE "" CACHE STRING "A value for -fsanitize, such as address,undefined")
 
+# Apple numbers its Clang apart: its 12 is LLVM's 10.
+set(oldest_GNU 9)
+set(oldest_Clang 10)
+set(oldest_AppleClang 12)
+if(MSVC OR CMAKE_CXX_COMPILER_VERSION VERSION_LESS "${oldest_${CMAKE_CXX_COMPILER_ID}}")
+  message(FATAL_ERROR "jaxint8 needs GCC ${oldest_GNU} or Clang ${oldest_Clang} or newer, but "
+    "${CMAKE_CXX_COMPILER} is ${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}. Install one "
+    "and name it, as in: CXX=g++-12 pip install .")
+endif()
+
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
@@ -35,6 +45,10 @@ target_link_libraries(core PUBLIC Threads::Threads)
 # Fusing only where the source says so keeps results the same from one compiler to the next.
 target_compile_options(core PUBLIC -Wall -Wextra -ffp-contract=off -fno-math-errno
                        $<$<BOOL:${JAXINT8_WERROR}>:-Werror>)
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 10)
+  # It overlooks uses under `if constexpr`.
+  target_compile_options(core PUBLIC -Wno-unused-but-set-variable)
+endif()
 if(JAXINT8_SANITIZE)
   target_compile_options(core PUBLIC -g1 -fsanitize=${JAXINT8_SANITIZE} -fno-sanitize-recover=all)
   target_link_options(core PUBLIC -fsanitize=${JAXINT8_SANITIZE})

@@ -8,7 +8,9 @@
 #include "base/require.h"
 #include "gemm/onednn.h"
 
-#if defined(JAXINT8_ARM) && defined(__APPLE__)
+#if defined(JAXINT8_X86)
+#include <cpuid.h>
+#elif defined(JAXINT8_ARM) && defined(__APPLE__)
 #include <sys/sysctl.h>
 #elif defined(JAXINT8_ARM)
 #include <sys/auxv.h>
@@ -21,6 +23,15 @@ extern const Kernels kAvx2Kernels, kAvx512BwKernels, kAvx512VnniKernels, kNeonKe
 namespace {
 
 #if defined(JAXINT8_X86)
+// Older compilers have no builtin for these two.
+unsigned CpuidEax(unsigned leaf, unsigned subleaf) {
+  unsigned eax = 0, unused;
+  __get_cpuid_count(leaf, subleaf, &eax, &unused, &unused, &unused);
+  return eax;
+}
+bool HasAvx512Bf16() { return __builtin_cpu_supports("avx512f") && (CpuidEax(7, 1) >> 5 & 1); }
+unsigned Family() { return (CpuidEax(1, 0) >> 8 & 0xf) + (CpuidEax(1, 0) >> 20 & 0xff); }
+
 std::vector<Isa> Built() {
   const onednn::IsaLimit limit = onednn::AllowedIsa();
   const bool avx2 = limit != onednn::IsaLimit::kBelowAvx2 && __builtin_cpu_supports("avx2") &&
@@ -31,9 +42,9 @@ std::vector<Isa> Built() {
   const bool vnni =
       avx512 && limit == onednn::IsaLimit::kNone && __builtin_cpu_supports("avx512vnni");
   // Only AMD's rate has been measured.
-  const bool fast_bfloat16 = __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd");
+  const bool fast_bfloat16 = __builtin_cpu_is("amd") && HasAvx512Bf16();
   // Zen 4, as benchmarks.sweep shows. On Zen 5 the two are level.
-  const bool wins_ties = __builtin_cpu_is("amdfam19h");
+  const bool wins_ties = __builtin_cpu_is("amd") && Family() == 0x19;
   return {{&kAvx512VnniKernels, vnni, fast_bfloat16, wins_ties},
           {&kAvx512BwKernels, avx512},
           {&kAvx2Kernels, avx2}};

@@ -5,7 +5,8 @@ inline void TransposeEight(const float* from, int64_t from_stride, float* to, in
   for (int half = 0; half < 8; half += 4) {
     __m256 r[4];
     for (int i = 0; i < 4; ++i) {
-      r[i] = _mm256_loadu2_m128(from + (i + 4) * from_stride + half, from + i * from_stride + half);
+      const float* row = from + i * from_stride + half;
+      r[i] = _mm256_set_m128(_mm_loadu_ps(row + 4 * from_stride), _mm_loadu_ps(row));
     }
     const __m256 low = _mm256_unpacklo_ps(r[0], r[1]), next_low = _mm256_unpacklo_ps(r[2], r[3]);
     const __m256 high = _mm256_unpackhi_ps(r[0], r[1]), next_high = _mm256_unpackhi_ps(r[2], r[3]);
