@@ -7,6 +7,7 @@ import json
 import math
 import os
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from jaxint8._files.schema import COUNT, SHAPE, TEXT, ByName, Is, Malformed, che
 NEWEST_VERSION = 2
 FilePath = str | os.PathLike[str]
 _MOST_HEADER_BYTES = 100_000_000  # The safetensors format's own limit.
+_WORTH_OVERLAPPING = 1 << 20
 _BLANK_CHECKSUM = b"0" * 64
 _DTYPES = {
     "BOOL": np.bool_,
@@ -147,6 +149,15 @@ def _revision(file: io.BufferedReader) -> tuple[int, int]:
     return status.st_size, status.st_mtime_ns
 
 
+def _verify(path: Path, file: io.BufferedReader, head: bytes, recorded: bytes) -> None:
+    digest = hashlib.sha256(head.replace(recorded, _BLANK_CHECKSUM, 1))
+    file.seek(len(head))
+    while block := file.read(1 << 22):  # Each block must wait for the interpreter's lock.
+        digest.update(block)
+    if digest.hexdigest().encode() != recorded:
+        raise FileError(f"{path} was altered: its checksum does not match. Copy or save it again.")
+
+
 def _document(metadata: Mapping[str, Any]) -> Any:
     check(metadata, _METADATA, "metadata")
     try:
@@ -169,16 +180,18 @@ def reading(path: FilePath, content: str) -> Iterator[tuple[Any, Tensors, int]]:
             f"({NEWEST_VERSION}). Upgrade jaxint8."
         )
     recorded = str(metadata.get("sha256")).encode(errors="replace")
-    with open(path, "rb") as file:
+    with open(path, "rb") as file, open(path, "rb") as again, ThreadPoolExecutor(1) as pool:
         revision, start = _revision(file), file.read(8)
         header = file.read(int.from_bytes(start, "little"))
-        digest = hashlib.sha256(start + header.replace(recorded, _BLANK_CHECKSUM, 1))
-        if hashlib.file_digest(file, lambda: digest).hexdigest().encode() != recorded:
-            raise FileError(
-                f"{path} was altered: its checksum does not match. Copy or save it again."
-            )
+        # A large file is hashed while it is decoded, which is safe on any contents.
+        verdict = pool.submit(_verify, path, again, start + header, recorded)
         try:
-            yield _document(metadata), Tensors(file, header), int(version)
+            try:
+                if revision[0] < _WORTH_OVERLAPPING:
+                    verdict.result()
+                yield _document(metadata), Tensors(file, header), int(version)
+            finally:
+                verdict.result()
         except Malformed as error:
             raise FileError(f"{path} is malformed: {error}. Save it again.") from error
         except UnknownClass as error:
@@ -186,5 +199,6 @@ def reading(path: FilePath, content: str) -> Iterator[tuple[Any, Tensors, int]]:
                 f"{path} holds a {error}, but no class of that name with the same fields is "
                 "defined. Import or define it before loading."
             ) from error
-        if _revision(file) != revision:
+        # The name may have passed to a new file between the two opens.
+        if _revision(file) != revision or not os.path.sameopenfile(file.fileno(), again.fileno()):
             raise FileError(f"{path} was written to while it was read. Load it again.")

@@ -63,6 +63,17 @@ def test_no_mutation_is_accepted(load, rng):
                 load(bytes(content))
 
 
+@pytest.mark.parametrize("at", [40, 3000, -1])
+def test_a_large_file_is_hashed_while_it_is_read(quantized, load, tmp_path, at):
+    qmodel, qvariables = quantized["linen"]
+    jaxint8.save(tmp_path / "large", qmodel, qvariables | {"extra": {"x": np.ones(1 << 20, "f")}})
+    content = bytearray((tmp_path / "large").read_bytes())
+    assert load(content)[1]["extra"]["x"].sum() == 1 << 20
+    content[at] ^= 1
+    with pytest.raises(ValueError, match=r"altered|not a"):
+        load(content)
+
+
 def test_a_full_disk_leaves_the_old_file(quantized, tmp_path):
     resource = pytest.importorskip("resource")
     path = tmp_path / "model"
