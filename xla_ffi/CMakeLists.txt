@@ -39,7 +39,8 @@ add_library(core STATIC
   operators/attention_parts.cc operators/chain.cc operators/chain_check.cc
   operators/dense.cc operators/error_feedback.cc operators/heads.cc operators/look_up.cc
   operators/network.cc operators/network_plan.cc
-  operators/network_step.cc operators/product.cc operators/recurrent.cc operators/window.cc)
+  operators/network_step.cc operators/product.cc operators/recurrent.cc operators/window.cc
+  operators/usual_range.cc operators/window_codes.cc)
 target_include_directories(core PUBLIC "${CMAKE_CURRENT_SOURCE_DIR}")
 target_link_libraries(core PUBLIC Threads::Threads)
 # Fusing only where the source says so keeps results the same from one compiler to the next.

@@ -9,10 +9,13 @@ import numpy as np
 
 from jaxint8._calibration.statistics import InputStatistics
 from jaxint8._numerics.filters import Filters
+from jaxint8._numerics.usual_range import is_image
 from jaxint8._numerics.window import Window
 
 # Neighbouring windows say much the same, and all of them would take many times the image's memory.
 _WINDOWS_OF_AN_IMAGE, _WINDOWS_OF_A_CALL = 256, 2048
+_MOST_VALUES, _FEWEST_WINDOWS = 10 << 20, 32  # Of one batch, for very large windows.
+_FEWEST_PIXELS = 32  # Smaller images are faster without a usual range, since many then go at once.
 
 
 class Fed:
@@ -31,10 +34,12 @@ class Fed:
         windows = self._filters and (self._filters, *(window for _, window in self._calls))
         return checksum, self.values.shape, windows
 
-    def _windows(self, pixels: np.ndarray, window: Window, filters: Filters) -> np.ndarray:
+    def _windows(
+        self, pixels: np.ndarray, window: Window, filters: Filters, most: int
+    ) -> np.ndarray:
         inputs, outputs = math.prod(window.sizes), math.prod(window.outputs)
         images = len(pixels) // inputs
-        count = min(images * min(outputs, _WINDOWS_OF_AN_IMAGE), _WINDOWS_OF_A_CALL)
+        count = min(images * min(outputs, _WINDOWS_OF_AN_IMAGE), most)
         rng = np.random.default_rng(self.contents[0])  # type: ignore[arg-type]
         image, output = np.divmod(np.sort(rng.choice(images * outputs, count, False)), outputs)
         under = window.pixels_under(output)
@@ -47,8 +52,10 @@ class Fed:
     def rows(self) -> np.ndarray:
         if not self._filters:
             return self.values
+        values = math.prod(self._filters.taps) * self._filters.channels * len(self._calls)
+        most = min(max(_MOST_VALUES // values, _FEWEST_WINDOWS), _WINDOWS_OF_A_CALL)
         return np.concatenate(
-            [self._windows(x, own, self._filters) for x, own in self._calls if own]
+            [self._windows(x, own, self._filters, most) for x, own in self._calls if own]
         )
 
     def new_statistics(self) -> InputStatistics:
@@ -59,6 +66,9 @@ class Fed:
 
     def see(self, seen: InputStatistics) -> None:
         seen.see(self.values)
+        for pixels, window in self._calls:
+            if window and is_image(window.sizes) and math.prod(window.sizes) >= _FEWEST_PIXELS:
+                seen.see_images(pixels.reshape(-1, math.prod(window.sizes), pixels.shape[1]))
 
     def fit(self, seen: InputStatistics, rows: np.ndarray | None = None) -> None:
         seen.fit(self.rows if rows is None else rows)

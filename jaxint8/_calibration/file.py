@@ -1,5 +1,6 @@
 """Calibration files. docs/file-format.md describes them."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,7 +14,8 @@ from jaxint8._files.container import FilePath
 from jaxint8._files.schema import ANYTHING, check
 from jaxint8._running.batches import Batch
 
-_WORKLOAD_KEYS = ("batches", "examples", "other_multiply_adds", "rows", "call_shapes", "refused")
+_WORKLOAD = [field.name for field in dataclasses.fields(Workload)]
+_OF_IMAGES = ("details", "pixels")
 _EXTREMES = ("count", "lows", "highs")
 _MOMENTS = (*_EXTREMES, "active", "sums", "scatter")
 
@@ -26,7 +28,7 @@ def _encode_statistics(seen: InputStatistics) -> dict[str, Any]:
         "fitted": {key: getattr(seen.fitted, key) for key in _MOMENTS},
         "fitted_sample": seen.fitted_sample.rows,
         "held_out": seen.held_out.rows,
-        "follows_loudness": seen.follows_loudness,
+        **{key: getattr(seen, key).rows for key in _OF_IMAGES},
     }
 
 
@@ -38,7 +40,8 @@ def _decode_statistics(fields: Mapping[str, Any]) -> InputStatistics:
     vars(seen.extremes).update({key: fields["extremes"][key] for key in _EXTREMES})
     vars(seen.fitted).update({key: fields["fitted"][key] for key in _MOMENTS})
     seen.fitted_sample.rows, seen.held_out.rows = fields["fitted_sample"], fields["held_out"]
-    seen.follows_loudness = fields["follows_loudness"]
+    for key in fields.keys() & _OF_IMAGES:
+        getattr(seen, key).rows = fields[key]
     return seen
 
 
@@ -50,7 +53,7 @@ def _from_version_1(contents: Mapping[str, Any]) -> dict[str, Any]:
         active = np.count_nonzero(sample, 0) * count // max(len(sample), 1)
         moments = {**old, "count": count, "active": active}
         samples = {"fitted_sample": sample, "held_out": sample}
-        return {**old, **samples, "extremes": moments, "fitted": moments, "follows_loudness": True}
+        return {**old, **samples, "extremes": moments, "fitted": moments}
 
     # Nor did it say which ranges were edited. An observer changes most, and an edit a few.
     inputs = contents["statistics"]
@@ -76,13 +79,13 @@ def write(path: FilePath, found: Findings) -> None:
         "first_shapes": tuple(found.first_shapes),
         "sample": [tuple(batch) for batch in found.sample],
         "held_out": found.held_out,
-        "workload": {key: getattr(found.workload, key) for key in _WORKLOAD_KEYS},
+        "workload": vars(found.workload),
         # A function cannot be saved. `quantize` asks for it again.
         "method": found.method if isinstance(found.method, str | None) else False,
     }
     tensors: dict[str, np.ndarray] = {}
     document = trees.encode(contents, "calibration", tensors)
-    container.write(path, "calibration", 2, document, tensors)
+    container.write(path, "calibration", container.NEWEST_VERSION, document, tensors)
 
 
 def read(path: FilePath) -> Findings:
@@ -101,7 +104,7 @@ def read(path: FilePath) -> Findings:
             Batch(*contents["first_shapes"]),
             [Batch(*batch) for batch in contents["sample"]],
             contents["held_out"],
-            Workload(**{key: contents["workload"][key] for key in _WORKLOAD_KEYS}),
+            Workload(**{key: own for key, own in contents["workload"].items() if key in _WORKLOAD}),
             contents["method"],
             set(contents["edited"]),
         )

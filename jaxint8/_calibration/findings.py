@@ -25,6 +25,7 @@ class Workload:
         rows: For each layer that ran, the rows that went through each of its products in all.
         call_shapes: For each of those, the (rows, steps) of its last call.
         refused: The layers that could not be probed, and why.
+        partly_run: The layers that are also called in a branch or a loop that never ran.
     """
 
     batches: int = 0
@@ -33,6 +34,7 @@ class Workload:
     rows: dict[str, int] = dataclasses.field(default_factory=dict)
     call_shapes: dict[str, tuple[int, int]] = dataclasses.field(default_factory=dict)
     refused: dict[str, str] = dataclasses.field(default_factory=dict)
+    partly_run: list[str] = dataclasses.field(default_factory=list)
 
 
 @dataclasses.dataclass

@@ -1,12 +1,15 @@
 """Takes the batches through the probe, and fills in the findings."""
 
+import collections
 import copy
 from collections.abc import Iterable
+from typing import Any
 
 from jaxint8._calibration.calibration import checked_range
 from jaxint8._calibration.collector import Collector
 from jaxint8._calibration.fed import Fed
 from jaxint8._calibration.findings import Findings, Workload
+from jaxint8._calibration.hard_batches import HardBatches
 from jaxint8._calibration.observers.protocol import Observer
 from jaxint8._calibration.reader import Reader
 from jaxint8._calibration.sample import BatchSample, Split, load_of
@@ -21,7 +24,7 @@ def _count_work(workload: Workload, batch: Batch, probed: Probed) -> int:
     workload.examples += batch.examples()
     workload.other_multiply_adds += probed.other_multiply_adds
     total = probed.other_multiply_adds
-    for spec, _, rows, steps, inputs, _ in probed.calls:
+    for spec, _, rows, steps, inputs, *_ in probed.calls:
         if not inputs:  # A look-up.
             workload.rows.setdefault(spec.name, 0)
             workload.call_shapes.setdefault(spec.name, (0, 1))
@@ -32,15 +35,14 @@ def _count_work(workload: Workload, batch: Batch, probed: Probed) -> int:
     return total
 
 
-def _feed_the_sample(collector: Collector, reader: Reader, split: Split) -> None:
+def _feed_the_sample(collector: Collector, reader: Reader, split: Split, hard: HardBatches) -> None:
     # Where no example can be held out, remedies are still chosen on rows of their own.
     fit = Fed.fit if split.held_out else Fed.hold_out_the_last_rows
-    for batch in (*split.fitted, *split.unmeasured):
-        collector.feed(fit, reader.read(batch))
-    for batch in split.held_out:
-        collector.feed(Fed.hold_out, reader.read(batch))
-    for name in reader.following_loudness([*split.held_out, *split.fitted][0]):
-        collector.statistics[name].follows_loudness = True
+    parts = (split.fitted, fit), (split.unmeasured, fit), (split.held_out, Fed.hold_out)
+    for entries, update in parts:
+        for entry in entries:
+            collector.feed(update, inputs := reader.read(entry.batch))
+            hard.offer(entry, inputs, is_measured=entries is not split.unmeasured)
 
 
 def outline(probing: Probing, batches: Iterable[Batch], workload: Workload) -> None:
@@ -57,11 +59,14 @@ def measure(
     host: Host, probing: Probing, batches: Iterable[Batch], observer: Observer, found: Findings
 ) -> None:
     reader, collector, sample = Reader(host, probing), Collector(), BatchSample()
+    hard, ran = HardBatches(host, probing.survey), collections.defaultdict[Any, bool](bool)
     observers: dict[str, Observer] = {}
     for index, batch in enumerate(batches):
         probed = probing.run(index, batch)
         reader.check_finite(index, batch, probed)
         multiply_adds, inputs = _count_work(found.workload, batch, probed), reader.inputs(probed)
+        for site, has_run in probed.ran.items():
+            ran[site] |= has_run
         collector.feed(Fed.see, inputs)
         for name, fed in inputs.items():
             if name not in observers:
@@ -69,16 +74,21 @@ def measure(
             observers[name].update(fed.values)
         if any(call.rows * call.steps for call in probed.calls):
             for left in sample.offer(batch, load_of(batch, probed, multiply_adds)):
-                collector.feed(Fed.fit, inputs if left is batch else reader.read(left))
+                own_inputs = inputs if left.batch is batch else reader.read(left.batch)
+                collector.feed(Fed.fit, own_inputs)
+                hard.offer(left, own_inputs, is_measured=False)
+                del own_inputs
         del probed, inputs  # Or two batches' inputs would be held at once.
     if not sample:
         return
 
-    split = sample.split(reader.cut)
-    _feed_the_sample(collector, reader, split)
+    split = sample.split(reader.cut, len(found.workload.rows))
+    _feed_the_sample(collector, reader, split, hard)
     found.ranges = {
         name: checked_range(f"The observer's range for {name!r}", own.range())
         for name, own in observers.items()
     }
     found.statistics = {name: collector.statistics[name] for name in found.ranges}
-    found.sample, found.held_out = split.held_out + split.fitted, len(split.held_out)
+    found.sample = [own.batch for own in (*split.held_out, *split.fitted, *hard.unmeasured())]
+    found.held_out = len(split.held_out)
+    found.workload.partly_run = sorted({name for (name, _), has_run in ran.items() if not has_run})

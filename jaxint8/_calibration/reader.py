@@ -13,8 +13,6 @@ from jaxint8._models.host import Host
 from jaxint8._running.batches import Batch
 from jaxint8._running.probe import Probed, Probing
 
-_QUIETER = 1 / 16
-
 
 def _floats(tree: object) -> list[np.ndarray]:
     leaves = [leaf for leaf in jax.tree.leaves(tree) if hasattr(leaf, "dtype")]
@@ -81,15 +79,6 @@ class Reader:
             ):
                 return pieces
         return [batch]
-
-    def following_loudness(self, batch: Batch) -> list[str]:
-        """The inputs that shrink when the batch's floats do, as none does behind a norm."""
-        arrays = batch.arrays()
-        quiet = [(a * _QUIETER).astype(a.dtype) if a.ndim and _floats(a) else a for a in arrays]
-        if all(a is b for a, b in zip(arrays, quiet, strict=True)):
-            return []
-        usual, found = (_energies(self.read(b)) for b in (batch, batch.with_arrays(quiet)))
-        return [name for name in usual if not found.get(name, 0) > usual[name] / 4]
 
 
 def bad_weights(name: str) -> ValueError:

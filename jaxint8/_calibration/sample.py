@@ -14,21 +14,23 @@ _MOST_EXAMPLES = 4096
 _MOST_BYTES = 32 << 20  # Of the batches.
 _MOST_OUTPUT_VALUES = 1 << 24
 _MOST_MULTIPLY_ADDS = 4e10
-# Each shape costs a compilation, so more are taken only while examples are scarce.
-_FEW_SHAPES, _MOST_SHAPES, _ENOUGH_EXAMPLES = 3, 16, 64
+# Each shape costs a compilation of every layer. More are taken while examples are scarce.
+_FEW_SHAPES, _MOST_SHAPES, _LAYERS_COMPILED, _ENOUGH_EXAMPLES = 3, 16, 64, 64
 _ONE_HELD_OUT_IN = 4
 
 
-class _Entry(NamedTuple):
+class Entry(NamedTuple):
+    """A batch, as the sample knows it."""
+
     fingerprint: bytes
     load: float  # Its share of the budget.
     batch: Batch
 
 
 class Split(NamedTuple):
-    held_out: list[Batch]
-    fitted: list[Batch]  # Measured on too, since a rare fault may not be in the part held out.
-    unmeasured: list[Batch]
+    held_out: list[Entry]
+    fitted: list[Entry]  # Measured on too, since a rare fault may not be in the part held out.
+    unmeasured: list[Entry]
 
 
 def rows_to_keep(width: int) -> int:
@@ -51,16 +53,16 @@ class BatchSample:
     """Chosen by content, so it does not depend on the order of the batches."""
 
     def __init__(self) -> None:
-        self._kept: list[_Entry] = []
+        self._kept: list[Entry] = []
         self._kept_load = self._whole_load = 0.0
         self._distinct = 0
 
     def __bool__(self) -> bool:
         return bool(self._kept)
 
-    def offer(self, batch: Batch, load: float) -> list[Batch]:
+    def offer(self, batch: Batch, load: float) -> list[Entry]:
         """Returns the batches that leave the sample, which may include this one."""
-        entry = _Entry(batch.fingerprint(), load, batch)
+        entry = Entry(batch.fingerprint(), load, batch)
         at = bisect.bisect_left(self._kept, entry.fingerprint, key=lambda kept: kept.fingerprint)
         if at < len(self._kept) and self._kept[at].fingerprint == entry.fingerprint:
             return []  # A repeat of a batch that is held out must not be fitted to.
@@ -71,10 +73,10 @@ class BatchSample:
         left = []
         while len(self._kept) > 1 and self._kept_load - self._kept[-1].load >= 1:
             self._kept_load -= self._kept[-1].load
-            left.append(self._kept.pop().batch)
+            left.append(self._kept.pop())
         return left
 
-    def split(self, cut: Callable[[Batch, int], Sequence[Batch]]) -> Split:
+    def split(self, cut: Callable[[Batch, int], Sequence[Batch]], layers: int) -> Split:
         """`cut(batch, pieces)` gives at most so many pieces, and just the batch if it cannot."""
         entries = []
         for entry in self._kept:
@@ -82,23 +84,25 @@ class BatchSample:
             if self._distinct < _ONE_HELD_OUT_IN:
                 wanted = max(wanted, _ONE_HELD_OUT_IN)
             pieces = cut(entry.batch, wanted) if wanted > 1 else [entry.batch]
-            entries += [_Entry(b.fingerprint(), entry.load / len(pieces), b) for b in pieces]
+            entries += [Entry(b.fingerprint(), entry.load / len(pieces), b) for b in pieces]
 
         split = Split([], [], [])
         load = held_load = 0.0
         examples, shapes = 0, set[object]()
-        for _, own, batch in sorted(entries, key=lambda entry: entry.fingerprint):
-            most_shapes = _FEW_SHAPES if examples >= _ENOUGH_EXAMPLES else _MOST_SHAPES
+        affordable = min(max(_LAYERS_COMPILED // layers, _FEW_SHAPES), _MOST_SHAPES)
+        for entry in sorted(entries, key=lambda entry: entry.fingerprint):
+            _, own, batch = entry
+            most_shapes = affordable if examples >= _ENOUGH_EXAMPLES else _MOST_SHAPES
             if shapes and (load + own > 1.001 or len(shapes | {batch.shapes()}) > most_shapes):
-                split.unmeasured.append(batch)
+                split.unmeasured.append(entry)
                 continue
             # At least one is held out, but never all of the data.
             share = (held_load + own) / self._whole_load
             if share < (1.001 / _ONE_HELD_OUT_IN if split.held_out else 0.7):
-                split.held_out.append(batch)
+                split.held_out.append(entry)
                 held_load += own
             else:
-                split.fitted.append(batch)
+                split.fitted.append(entry)
             load, examples = load + own, examples + batch.examples()
             shapes.add(batch.shapes())
         return split

@@ -10,7 +10,6 @@ from jaxint8._files.schema import (
     ANYTHING,
     COUNT,
     FINITE,
-    FLAG,
     NOT_NAN,
     POSITIVE,
     RANGE,
@@ -78,7 +77,8 @@ _STATISTICS = {
     "fitted": Is("the moments of rows within their extremes", _are_moments, _MOMENTS),
     "fitted_sample": Tensor(np.float32, ("fitted rows", "depth"), FINITE),
     "held_out": Tensor(np.float32, ("held-out rows", "depth"), FINITE),
-    "follows_loudness": FLAG,
+    "details?": Tensor(np.float32, ("images", "channels"), NOT_NAN),
+    "pixels?": Tensor(np.float32, ("pixels", "channels"), FINITE),
 }
 _BATCH = ([ANYTHING], ByName(ANYTHING))
 _CONTENTS = {
@@ -96,6 +96,7 @@ _CONTENTS = {
         "rows": ByName(COUNT),
         "call_shapes": ByName((COUNT, COUNT)),
         "refused": ByName(TEXT),
+        "partly_run?": [TEXT],
     },
     "method": Is(
         "a name, null or false", lambda own: own is None or own is False or type(own) is str
@@ -125,6 +126,9 @@ def check_contents(contents: Any) -> None:
         set(inputs.values()) == set(range(len(contents["statistics"]))),
         "'inputs' must index all of 'statistics' and nothing else",
     )
+    for own in contents["statistics"]:
+        has_images = {bool(len(own.get(key, ()))) for key in ("details", "pixels")}
+        require(len(has_images) == 1, "'details' and 'pixels' must both have rows, or neither")
     layers = workload["rows"].keys()
     require(layers == workload["call_shapes"].keys(), "'rows' and 'call_shapes' name other layers")
     for name in ranges:

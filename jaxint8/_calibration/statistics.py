@@ -6,8 +6,10 @@ import zlib
 import numpy as np
 
 from jaxint8._calibration.histogram import Histogram
+from jaxint8._numerics.usual_range import sampled_pixels
 
 _HELD_OUT_ROWS, _FITTED_ROWS = 512, 64
+_IMAGES, _MOST_PIXELS, _PIXEL_VALUES = 128, 4096, 1 << 17
 _BLOCK = 512  # Channels whose covariance is kept together.
 
 
@@ -97,7 +99,8 @@ class InputStatistics:
         histogram, extremes: Of every row.
         fitted, fitted_sample: Of the rows that remedies are fitted to.
         held_out: Other rows, on which remedies are chosen and errors measured.
-        follows_loudness: Whether the input shrinks when the model's own inputs do.
+        details, pixels: Of a convolution's images, for its usual range. A row of `details` holds
+            one image's mean differences between neighbouring pixels.
     """
 
     histogram: Histogram
@@ -105,22 +108,33 @@ class InputStatistics:
     fitted: Moments
     fitted_sample: RowSample
     held_out: RowSample
-    follows_loudness: bool = False
+    details: RowSample
+    pixels: RowSample
 
     @classmethod
     def empty(cls, channels: int, depth: int = 0, grouped: bool = False) -> "InputStatistics":
         """A convolution's rows have a `depth` of their own. With groups, one holds many windows."""
         depth, held_out = depth or channels, _FITTED_ROWS if grouped else _HELD_OUT_ROWS
         samples = RowSample(depth, _FITTED_ROWS), RowSample(depth, held_out)
-        return cls(Histogram(), Extremes(channels), Moments(depth, not grouped), *samples)
+        pixels = min(max(_PIXEL_VALUES // channels, _IMAGES), _MOST_PIXELS)
+        of_images = RowSample(channels, _IMAGES), RowSample(channels, pixels)
+        moments = Moments(depth, not grouped)
+        return cls(Histogram(), Extremes(channels), moments, *samples, *of_images)
 
-    def release(self) -> None:
-        """Frees all that is large, after which no remedy can be fitted."""
-        self.fitted.scatter = self.fitted_sample.rows = self.held_out.rows = np.zeros((0, 0), "f")
+    @property
+    def trial_rows(self) -> np.ndarray:
+        """The rows that errors are measured on. There are none if the input was never fed."""
+        return self.held_out.rows if len(self.held_out.rows) else self.fitted_sample.rows
 
     def see(self, rows: np.ndarray) -> None:
         self.histogram.update(rows)
         self.extremes.update(rows)
+
+    def see_images(self, images: np.ndarray) -> None:
+        """Takes `[images, pixels, channels]`."""
+        at = sampled_pixels(*images.shape[1:])
+        self.details.update(np.abs(images[:, at] - images[:, at + 1]).mean(1))
+        self.pixels.update(images[:, at].reshape(-1, images.shape[2]))
 
     def fit(self, rows: np.ndarray) -> None:
         if len(rows := _without_padding(rows)):

@@ -19,7 +19,7 @@ from jaxint8._files.atomic import replace_file
 from jaxint8._files.classes import UnknownClass
 from jaxint8._files.schema import COUNT, SHAPE, TEXT, ByName, Is, Malformed, check, one_of, require
 
-NEWEST_VERSION = 2
+NEWEST_VERSION = 3
 FilePath = str | os.PathLike[str]
 _MOST_HEADER_BYTES = 100_000_000  # The safetensors format's own limit.
 _WORTH_OVERLAPPING = 1 << 20

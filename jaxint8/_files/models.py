@@ -10,7 +10,6 @@ from jaxint8._files.sources import check_views
 from jaxint8._models.hosts import host_class, host_of, record_of
 from jaxint8._models.record import encode_record
 from jaxint8._models.saved import Mismatch
-from jaxint8._models.settings import holds_evaluation_mode
 from jaxint8._runtime.modes import in_default_modes
 from jaxint8._weights.quantized import check_quantized, quantized_in
 
@@ -44,11 +43,7 @@ def save(path: FilePath, model: Any, variables: Any = None) -> None:
         "settings": host.settings(),
         **encode_record(record),
     }
-    # A reader of version 1 would drop these, and give other results.
-    float_slices = any("in_float" in arrays for own in weights.values() for arrays in own.values())
-    new_layers = any(spec.filters or spec.sources or spec.only_looked_up for spec in host.frozen)
-    version = 2 if float_slices or new_layers or holds_evaluation_mode(document["settings"]) else 1
-    container.write(path, "model", version, document, tensors)
+    container.write(path, "model", container.NEWEST_VERSION, document, tensors)
 
 
 @in_default_modes

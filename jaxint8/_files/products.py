@@ -46,7 +46,7 @@ _VALUES = {
     "scales": _finite_and("and not negative", lambda scales: scales >= 0),
     "bias": NOT_NAN,  # An infinite bias masks an output.
     "range": _RANGES,
-    "usual_range": _RANGES,
+    "usual_range": Is("of 2 or 4 numbers", lambda own: own.shape[-1] in (2, 4), _RANGES),
     "smoothing": _finite_and("with positive factors", lambda rows: rows[..., 1, :] > 0),
 }
 
@@ -74,7 +74,7 @@ def bundled_in(spec: LayerSpec, state: State) -> tuple[str, ...]:
 
 
 def _product_schema(spec: LayerSpec, shape: tuple[int, int], in_float: bool) -> Schema:
-    def floats(name: str, shape: tuple[int, ...]) -> Tensor:
+    def floats(name: str, shape: tuple[int | str, ...]) -> Tensor:
         return Tensor(np.float32, (*spec.stack, *shape), _VALUES.get(name, FINITE))
 
     sides = quantized_inputs(shape, spec.filters), shape[1]
@@ -83,8 +83,9 @@ def _product_schema(spec: LayerSpec, shape: tuple[int, int], in_float: bool) -> 
     bias = {"bias" if spec.sources and spec.kind.gates > 1 else "bias?": companions.pop("bias")}
     if in_float:
         return bias | {"kernel": floats("kernel", shape)}
-    if not spec.filters:
-        del companions["usual_range"]
+    del companions["usual_range"]
+    if spec.filters:
+        companions["usual_range"] = floats("usual_range", ("numbers",))
     values = Tensor(np.int8, (*spec.stack, *shape))
     weights = {"values": values, "scales": floats("scales", shape[1:])}
     return bias | weights | {f"{name}?": own for name, own in companions.items()}

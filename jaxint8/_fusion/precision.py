@@ -34,7 +34,7 @@ def bfloat16_is_faster() -> bool:
 
 
 @contextlib.contextmanager
-def rounding_attention(permits: Any) -> Iterator[None]:
+def permitting(permits: Permits | None) -> Iterator[None]:
     """Marks what is traced inside it with these `Permits`, if any."""
     keys, left_out = permits or Permits()
     with contextlib.ExitStack() as scopes:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from jaxint8._graph.bodies import bodies
+from jaxint8._graph.bodies import all_equations, bodies
 
 
 def own_multiply_adds(equation: Any) -> int:
@@ -35,3 +35,11 @@ def repeated_equations(jaxpr: Any, repeats: int = 1) -> Iterator[tuple[Any, int]
         yield equation, repeats
         for body, _ in bodies(equation):
             yield from repeated_equations(body, repeats * equation.params.get("length", 1))
+
+
+def optional_equations(jaxpr: Any) -> Iterator[Any]:
+    """Those in a branch or a `while_loop`, which a run may never reach."""
+    for equation in jaxpr.eqns:
+        is_optional = equation.primitive.name in ("cond", "while")
+        for body, _ in bodies(equation):
+            yield from all_equations(body) if is_optional else optional_equations(body)

@@ -22,7 +22,7 @@ def judge_rounding(
     if judge.limit is None or not bfloat16_is_faster():
         return None, model
     before = judge.error(model).value
-    permits: Any = Permits(rounded_from=0)
+    permits = Permits(rounded_from=0)
     trial = Candidate(Runner(host, specs, method, True, permits), model.states)
     after = judge.error(trial).value
     if not (after <= _MOST_GROWTH * before and judge.loss(trial) <= judge.limit):

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from jaxint8._calibration.findings import Findings
-from jaxint8._guard.output_error import Error, row_counts, summarise, worst_error
+from jaxint8._guard.last_layers import Watcher
+from jaxint8._guard.output_error import Error, row_counts
 from jaxint8._running.batches import Batch
 from jaxint8._running.runner import Candidate
 
@@ -40,15 +41,18 @@ class Judge:
     def __init__(
         self,
         reference: Candidate,
+        watcher: Watcher,
         found: Findings,
         tolerance: float | None,
         metric: Metric | None,
         max_drop: float | None,
     ) -> None:
-        self._found, self._metric = found, metric
-        self._expected = [summarise(reference(batch)) for batch in found.sample]
+        self._found, self._metric, self._watcher = found, metric, watcher
+        self._expected = [watcher.observe(reference, batch) for batch in found.sample]
+        self._outputs = [own.outputs for own in self._expected]
         self._latest: tuple[Candidate, Error] | None = None
         self.limit = max_drop if metric else tolerance
+        self.tolerance = None if metric else tolerance
         self.goal = f"{'max_drop' if metric else 'tolerance'}={self.limit}"
         self.float_score = self.score(reference)
         if self.float_score is not None and not math.isfinite(self.float_score):
@@ -59,9 +63,9 @@ class Judge:
         if not self._found.sample:
             return Error(math.nan, None)
         if not (self._latest and self._latest[0] is model):
-            actual = [summarise(model(batch)) for batch in self._found.sample]
+            actual = [self._watcher.observe(model, batch) for batch in self._found.sample]
             ends = {self._found.held_out or len(actual), len(actual)}
-            errors = [worst_error(self._expected[:end], actual[:end]) for end in ends]
+            errors = [self._watcher.error(self._expected[:end], actual[:end]) for end in ends]
             self._latest = model, max(errors, key=lambda error: error.value)
         return self._latest[1]
 
@@ -75,11 +79,11 @@ class Judge:
 
     @property
     def held_out_rows(self) -> int:
-        return row_counts(self._expected[: self._found.held_out])[0]
+        return row_counts(self._outputs[: self._found.held_out])[0]
 
     def lack_of_data(self) -> str | None:
         """Why the sample is too small to judge by, if it is."""
-        (rows, integers), examples = row_counts(self._expected), self._found.workload.examples
+        (rows, integers), examples = row_counts(self._outputs), self._found.workload.examples
         if 0 < examples < _FEWEST_EXAMPLES:
             lack = f"{examples} example{'s' * (examples > 1)}"
         elif max(rows, examples) < _FEWEST_ROWS:

@@ -18,6 +18,8 @@ _FEWEST_FOR_A_MEAN = 8
 _NOISE = 1e-5  # A spread below this share of the values is float32's own rounding.
 # A few columns or rows may have this many times the error that is allowed of the whole.
 _MINORITY_ALLOWANCE = 3
+# A batch with fewer rows is such a minority. With fewer integers, their share is mostly chance.
+_FEWEST_ROWS_OF_A_BATCH, _FEWEST_INTEGERS = 16, 100
 
 
 class Output(NamedTuple):
@@ -28,6 +30,7 @@ class Output(NamedTuple):
 
 
 Outputs = list[Output]
+Pairs = Sequence[tuple[np.ndarray, np.ndarray]]  # The expected and the actual rows of each batch.
 
 
 class Error(NamedTuple):
@@ -76,7 +79,20 @@ def _ratios(
     return ratios, ratios[(size**2 >= enough * peaks)[usable]]
 
 
-def _views(values: np.ndarray, errors: np.ndarray) -> Iterator[float]:
+def _worst_batch(
+    errors: np.ndarray, values: np.ndarray, raw: np.ndarray, counts: np.ndarray
+) -> float:
+    """`counts` has the number of rows in each batch."""
+    batches = np.repeat(np.arange(len(counts)), counts)
+    error, size, whole = (
+        np.bincount(batches, np.square(own).sum(1), len(counts)) for own in (errors, values, raw)
+    )
+    usable = (size > _NOISE**2 * whole) & (counts * values.shape[1] >= _FEWEST_FOR_A_MEAN)
+    allowances = np.where(counts < _FEWEST_ROWS_OF_A_BATCH, _MINORITY_ALLOWANCE, 1)
+    return float((np.sqrt(error[usable] / size[usable]) / allowances[usable]).max(initial=0))
+
+
+def _views(values: np.ndarray, errors: np.ndarray, counts: np.ndarray) -> Iterator[float]:
     def centred(array: np.ndarray, *axes: int) -> np.ndarray:
         for axis in axes:
             array = array - array.mean(axis, keepdims=True)
@@ -95,13 +111,30 @@ def _views(values: np.ndarray, errors: np.ndarray) -> Iterator[float]:
     axes = [axis for axis, enough in enumerate((rows >= _FEWEST_FOR_A_MEAN, columns > 1)) if enough]
     yield view((), None) if values.any() else float(errors.any())
     yield view(axes, None)  # Without the offsets of rows and of columns.
+    for own in ((), axes) if len(counts) > 1 else ():
+        yield _worst_batch(centred(errors, *own), centred(values, *own), values, counts)
     if 0 in axes:
         yield view([0], 0)  # Each column against its own spread.
     if min(rows, columns) > _FEWEST_FOR_A_MEAN:
         yield view([1], 1, tail=0.99)  # Each row against its own spread.
 
 
-def _float_error(expected: np.ndarray, actual: np.ndarray) -> float:
+def _joined(pairs: Pairs) -> tuple[np.ndarray, np.ndarray]:
+    return np.concatenate([a for a, _ in pairs]), np.concatenate([b for _, b in pairs])
+
+
+def _integer_error(pairs: Pairs) -> float:
+    """The share that differ: of all, of those that are not the usual value, or of one batch."""
+    expected, actual = _joined(pairs)
+    values, counts = np.unique(expected, return_counts=True)
+    rare = (expected != actual)[expected != values[counts.argmax()]]
+    parts = (rare, *(a != b for a, b in pairs))
+    large = [part for part in parts if part.size >= _FEWEST_INTEGERS]
+    return float(max(part.mean() for part in (expected != actual, *large)))
+
+
+def float_error(pairs: Pairs) -> float:
+    expected, actual = _joined(pairs)
     if not expected.size:
         return 0.0
     finite = np.isfinite(expected)
@@ -118,13 +151,11 @@ def _float_error(expected: np.ndarray, actual: np.ndarray) -> float:
             values = np.where(
                 masked, np.where(masked, 0, values).sum(1, keepdims=True) / kept, values
             )
-    return max(_views(values, errors))
+    return max(_views(values, errors, np.array([len(own) for own, _ in pairs])))
 
 
-def _paired(
-    expected: Sequence[Outputs], actual: Sequence[Outputs]
-) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
-    """The rows of each output, over all batches."""
+def _paired(expected: Sequence[Outputs], actual: Sequence[Outputs]) -> Iterator[tuple[str, Pairs]]:
+    """The rows of each output."""
     groups: dict[Any, list[tuple[np.ndarray, np.ndarray]]] = {}
     for wanted, found in zip(expected, actual, strict=True):
         pairs = list(zip(wanted, found, strict=True))
@@ -142,21 +173,21 @@ def _paired(
                 key, pair = (a.name, a.rows.shape[1]), (a.rows[kept], b.rows[kept])
             groups.setdefault(key, []).append(pair)
     for (name, _), group in groups.items():
-        yield name, np.concatenate([a for a, _ in group]), np.concatenate([b for _, b in group])
+        yield name, group
 
 
 def worst_error(expected: Sequence[Outputs], actual: Sequence[Outputs]) -> Error:
     errors = (
-        Error(float((a != b).mean()) if a.dtype == np.int64 else _float_error(a, b), name)
-        for name, a, b in _paired(expected, actual)
-        if a.size
+        Error((_integer_error if pairs[0][0].dtype == np.int64 else float_error)(pairs), name)
+        for name, pairs in _paired(expected, actual)
+        if any(rows.size for rows, _ in pairs)
     )
     return max(errors, key=lambda error: error.value, default=Error(0.0, None))
 
 
 def row_counts(outputs: Sequence[Outputs]) -> tuple[int, int]:
     """The rows of the longest output, and the elements of the largest one of integers."""
-    pairs = [rows for _, rows, _ in _paired(outputs, outputs)]
+    pairs = [_joined(own)[0] for _, own in _paired(outputs, outputs)]
     integers = (len(rows) for rows in pairs if rows.dtype == np.int64)
     return max(map(len, pairs), default=0), max(integers, default=0)
 
@@ -164,7 +195,7 @@ def row_counts(outputs: Sequence[Outputs]) -> tuple[int, int]:
 def mean_cosine(expected: Sequence[Outputs], actual: Sequence[Outputs]) -> float | None:
     """Between corresponding rows, of the worst float output."""
     cosines = []
-    for _, *pair in _paired(expected, actual):
+    for pair in (_joined(own) for _, own in _paired(expected, actual)):
         if pair[0].dtype != np.int64 and pair[0].size:
             a, b = (np.where(np.isfinite(pair[0]), rows, 0).astype(np.float64) for rows in pair)
             a, b = (a.T, b.T) if a.shape[1] == 1 else (a, b)

@@ -1,45 +1,25 @@
 """The search for the cheapest set of safer forms that brings a model within its limit."""
 
 import bisect
-import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
 from jaxint8._guard.harm import Harm, apportion
 from jaxint8._guard.judge import Judge
+from jaxint8._guard.trials import Trials
 from jaxint8._layers import stacks
-from jaxint8._layers.kind import LayerSpec
-from jaxint8._layers.layer import HOOK, to_state
-from jaxint8._models.host import Host, States
-from jaxint8._models.survey import Survey
-from jaxint8._ops.operation import Products
+from jaxint8._models.host import Host
 from jaxint8._ops.product import Product
 from jaxint8._rounding.plan import ProductPlan
 from jaxint8._running.progress import track
-from jaxint8._running.runner import Candidate, Runner
-from jaxint8._runtime.warning import warn
 
 # Each trial runs the whole model, so a trial for each product would take hours on a large one.
 _MULTIPLY_ADDS_FOR_TRIALS, _FEWEST_TRIALS = 6e12, 32
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class _Switch:
-    """Holds every form of a layer, so that trying another changes an index and not the program."""
-
-    forms: tuple[Products, ...]
-    index: Any
-
-    def run(self, compute: Callable[[Products], Any], seen: Any) -> Any:
-        combinations = itertools.product(*self.forms)
-        return jax.lax.switch(self.index, [functools.partial(compute, c) for c in combinations])
 
 
 def _in_slices(plan: ProductPlan, slices: Collection[int], level: int, otherwise: int) -> Any:
@@ -48,29 +28,7 @@ def _in_slices(plan: ProductPlan, slices: Collection[int], level: int, otherwise
     return levels
 
 
-def _by_layer(plans: Sequence[ProductPlan]) -> dict[LayerSpec, list[ProductPlan]]:
-    return {spec: list(own) for spec, own in itertools.groupby(plans, lambda plan: plan.spec)}
-
-
-class _Trials:
-    """Versions of a model that share one compiled program."""
-
-    def __init__(self, host: Host, method: Any, forms: Mapping[ProductPlan, Sequence[Product]]):
-        self._forms, self._layers = forms, _by_layer(list(forms))
-        self._runner = Runner(host, list(self._layers), method)
-
-    def model(self, levels: Mapping[ProductPlan, Any]) -> Candidate:
-        """A level indexes a product's forms. It may differ between the slices of a stack."""
-        states = {}
-        for spec, plans in self._layers.items():
-            forms = tuple(tuple(self._forms[plan]) for plan in plans)
-            chosen = [np.broadcast_to(levels[plan], spec.stack) for plan in plans]
-            index = np.ravel_multi_index(chosen, list(map(len, forms)))
-            states[spec.name] = {HOOK: _Switch(forms, np.asarray(index, np.int32))}
-        return Candidate(self._runner, states)
-
-
-class _Search:
+class Search:
     """Moves `chosen` in the plans."""
 
     def __init__(
@@ -82,12 +40,12 @@ class _Search:
         progress: bool | None,
     ) -> None:
         self._plans, self._judge, self._progress = plans, judge, progress
-        self._trials = _Trials(host, method, {plan: self._products(host, plan) for plan in plans})
+        for plan in track(plans, "Fitting closer", progress):
+            plan.add_fitted_form()
+        self._trials = Trials(host, method, {plan: self._products(host, plan) for plan in plans})
         work = judge.multiply_adds(sum(plan.multiply_adds for plan in plans))
         self._most_trials = max(int(_MULTIPLY_ADDS_FOR_TRIALS / max(work, 1)), _FEWEST_TRIALS)
-        self._harm = {(plan, len(plan.forms) - 1): Harm(0.0) for plan in plans}
-        for level in range(max(len(plan.forms) for plan in plans) - 1):
-            self._measure_harm(level)
+        self._harm: dict[tuple[ProductPlan, int], Harm] = {}
 
     @staticmethod
     def _products(host: Host, plan: ProductPlan) -> list[Product]:
@@ -107,15 +65,20 @@ class _Search:
         in_float = {plan: len(plan.forms) - 1 for plan in self._plans}
         return min(self._judge.error(self._trials.model({**in_float, **levels})).value, 1e6)
 
-    def _measure_harm(self, level: int) -> None:
-        plans = [plan for plan in self._plans if level < len(plan.forms) - 1]
-        harms = apportion(
-            lambda group: self._error_alone({plans[at]: level for at in group}),
-            [plan.forms[level].error() for plan in plans],
-            self._most_trials,
-            self._progress,
-        )
-        self._harm |= {(plan, level): harm for plan, harm in zip(plans, harms, strict=True)}
+    def _measure_harm(self) -> None:
+        self._harm = {(plan, len(plan.forms) - 1): Harm(0.0) for plan in self._plans}
+        for level in range(max(len(plan.forms) for plan in self._plans) - 1):
+            plans = [plan for plan in self._plans if level < len(plan.forms) - 1]
+            harms = apportion(
+                functools.partial(self._error_of_group, plans, level),
+                [plan.forms[level].error() for plan in plans],
+                self._most_trials,
+                self._progress,
+            )
+            self._harm |= {(plan, level): harm for plan, harm in zip(plans, harms, strict=True)}
+
+    def _error_of_group(self, plans: Sequence[ProductPlan], level: int, group: range) -> float:
+        return self._error_alone({plans[at]: level for at in group})
 
     def _loss(self) -> float:
         levels = {p: _in_slices(p, p.float_slices, len(p.forms), p.chosen) for p in self._plans}
@@ -144,9 +107,31 @@ class _Search:
             path.append(path[-1] | {plan: new})
         return path
 
-    def _move_until(self, limit: float) -> None:
+    def _fitting_path(self) -> list[dict[ProductPlan, int]]:
+        """As `_path`, with only the moves to fitted forms, by the products' own errors."""
+
+        def gain(plan: ProductPlan) -> float:
+            return plan.form.error() ** 2 - plan.forms[plan.chosen + 1].error() ** 2
+
+        path = [{plan: plan.chosen for plan in self._plans}]
+        fitting = [p for p in self._plans if any(f.is_fitted for f in p.forms[p.chosen + 1 :][:1])]
+        for plan in sorted(fitting, key=gain, reverse=True):
+            path.append(path[-1] | {plan: plan.chosen + 1})
+        return path
+
+    def _fits_closer(self, limit: float) -> bool:
+        """Tries what costs no speed first, which needs no trial for each product."""
+        path = self._fitting_path()
+        if len(path) == 1 or not self._judge.loss(self._trials.model(path[-1])) <= limit:
+            return False
+        self._move_until(path, limit)
+        for plan in self._plans:
+            if plan.chosen != path[0][plan]:
+                plan.reason = f"to meet {self._judge.goal}, {plan.form.difference}"
+        return True
+
+    def _move_until(self, path: Sequence[Mapping[ProductPlan, int]], limit: float) -> None:
         """Doubles the number of moves until they are enough, then bisects."""
-        path = self._path()
 
         def move(count: int) -> None:
             for plan, level in path[count].items():
@@ -185,9 +170,13 @@ class _Search:
         )
 
     def tighten(self, limit: float) -> None:
+        if not self._harm:
+            if self._fits_closer(limit):
+                return
+            self._measure_harm()
         for plan in self._plans:
             plan.chosen, plan.float_slices = plan.chosen + bool(plan.float_slices), ()
-        self._move_until(limit)
+        self._move_until(self._path(), limit)
 
         # An early move to float may have become needless. The costliest get their chance first.
         floated = [plan for plan in self._plans if plan.chosen and plan.form.mode == "float"]
@@ -208,45 +197,3 @@ class _Search:
                 )
                 if plan.form.mode == plan.forms[left].mode and not plan.float_slices:
                     plan.reason += f", so {plan.form.difference}"
-
-
-def _replaced_layers(
-    survey: Survey, plans: Sequence[ProductPlan]
-) -> dict[LayerSpec, list[ProductPlan]]:
-    """Layers that are made of one array are replaced together, since the array is then gone."""
-    replaced = {p.spec for p in plans if p.replaces_its_layer or p.spec.path in survey.on_the_fly}
-    while True:
-        gone = {source.path for spec in replaced for source in spec.sources}
-        sharing = {p.spec for p in plans if any(own.path in gone for own in p.spec.sources)}
-        if sharing <= replaced:
-            return {spec: own for spec, own in _by_layer(plans).items() if spec in replaced}
-        replaced |= sharing
-
-
-def settle(
-    host: Host,
-    survey: Survey,
-    method: Any,
-    plans: Sequence[ProductPlan],
-    judge: Judge,
-    fused: Callable[[Sequence[LayerSpec], States], Candidate],
-    progress: bool | None,
-) -> tuple[list[LayerSpec], States, Candidate]:
-    """Searches, if need be, until the model that will be returned meets the limit."""
-    search = None
-    # The search's model is not fused, and differs by float rounding, so it may need a margin.
-    for margin in (1.0, 0.9, 0.5, 0.0, None):
-        layers = _replaced_layers(survey, plans)
-        states = {
-            spec.name: to_state(spec.kind, tuple(plan.product for plan in own))
-            for spec, own in layers.items()
-        }
-        candidate = fused(list(layers), states)
-        if judge.limit is None or judge.loss(candidate) <= judge.limit:
-            break
-        if margin is None or not plans:
-            warn(f"No choice of layers meets {judge.goal}. Check that the model is deterministic.")
-            break
-        search = search or _Search(host, method, plans, judge, progress)
-        search.tighten(margin * judge.limit)
-    return list(layers), states, candidate

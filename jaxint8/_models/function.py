@@ -9,13 +9,13 @@ import jax
 import numpy as np
 
 from jaxint8._fusion.fuse import call_fused
-from jaxint8._fusion.precision import rounding_attention
+from jaxint8._fusion.precision import permitting
 from jaxint8._graph.bodies import opened
 from jaxint8._graph.flow import read_variables
 from jaxint8._layers.kind import LayerSpec, Path, path_name
 from jaxint8._models.arrays import abstract, key_path, unshared
 from jaxint8._models.host import States
-from jaxint8._models.record import attention_rounding
+from jaxint8._models.record import permits_in
 from jaxint8._models.saved import Saved, check_shapes
 from jaxint8._models.settings import Settings
 from jaxint8._models.survey import Survey, by_name
@@ -40,7 +40,7 @@ class QuantizedFunction:
 
         @functools.wraps(self, updated=())
         def call(*args: Any, **kwargs: Any) -> Any:
-            with rounding_attention(attention_rounding(self._record)):
+            with permitting(permits_in(self._record)):
                 return call_with_weights(self._function, params, args, kwargs)
 
         return call_fused(call, args, kwargs)

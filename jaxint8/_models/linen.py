@@ -16,13 +16,13 @@ import jax
 from flax.core import FrozenDict, freeze, unfreeze
 
 from jaxint8._fusion.fuse import call_fused
-from jaxint8._fusion.precision import rounding_attention
+from jaxint8._fusion.precision import permitting
 from jaxint8._layers.adapter import Unsupported
 from jaxint8._layers.kind import LayerSpec, Params, Path
 from jaxint8._layers.layer import Layer, no_weights
 from jaxint8._layers.recurrent.linen import call_rnn, fused_cell
 from jaxint8._layers.registry import adapter_for
-from jaxint8._models.record import attention_rounding
+from jaxint8._models.record import permits_in
 from jaxint8._weights.call import call_with_weights
 from jaxint8._weights.quantized import QuantizedWeight, check_quantized, map_quantized, quantized_in
 
@@ -119,7 +119,7 @@ class QuantizedModel:
         in_layers = functools.partial(apply_quantized, self._model, self._specs)
 
         def apply(*args: Any, **kwargs: Any) -> Any:
-            with rounding_attention(attention_rounding(self._record)):
+            with permitting(permits_in(self._record)):
                 if self._has_weights:
                     return call_with_weights(in_layers, variables, args, kwargs)
                 return in_layers(variables, *args, **kwargs)

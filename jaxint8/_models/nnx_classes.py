@@ -13,8 +13,8 @@ from typing import Any
 from flax import nnx
 
 from jaxint8._fusion.fuse import fuse
-from jaxint8._fusion.precision import rounding_attention
-from jaxint8._models.record import attention_rounding
+from jaxint8._fusion.precision import permitting
+from jaxint8._models.record import permits_in
 from jaxint8._weights.call import call_with_weights
 
 
@@ -25,7 +25,7 @@ class Fused:
 def _fused(method: Any) -> Any:
     @functools.wraps(method, updated=())
     def call(model: Any, *args: Any, **kwargs: Any) -> Any:
-        with rounding_attention(attention_rounding(getattr(model, "int8_report", None))):
+        with permitting(permits_in(getattr(model, "int8_report", None))):
             if getattr(model, "int8_weights", False):
                 return call_with_weights(method, model, args, kwargs)
             return method(model, *args, **kwargs)

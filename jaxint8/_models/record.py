@@ -98,6 +98,6 @@ def decode_record(document: Mapping[str, Any]) -> Record:
 
 
 @functools.lru_cache(maxsize=32)
-def attention_rounding(record: str | None) -> Permits | None:
+def permits_in(record: str | None) -> Permits | None:
     """Cached, since every eager call asks."""
     return Record.loads(record).permits if record else None

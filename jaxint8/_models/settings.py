@@ -26,10 +26,6 @@ def settings_of(modules: Mapping[str, nnx.Module]) -> Settings:
     return {name: own for name, own in found.items() if own}
 
 
-def holds_evaluation_mode(settings: Settings) -> bool:
-    return any(own.get(mode) is True for own in settings.values() for mode in _MODES)
-
-
 def restore_settings(modules: Mapping[str, nnx.Module], saved: Settings | None) -> None:
     """Evaluation mode comes back. Any other difference may be deliberate, so it is only named."""
     if saved is None:

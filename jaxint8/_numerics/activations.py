@@ -7,7 +7,6 @@ import numpy as np
 from jaxint8._numerics.arrays import Array, namespace
 
 _SMALLEST_SCALE = np.float32(1e-36)  # Keeps the reciprocal finite.
-_LEAST_USE = 0.25  # Of a usual range. As in xla_ffi/operators/network.cc.
 
 
 class Codes(NamedTuple):
@@ -30,17 +29,10 @@ def _row_ranges(x: Array, input_range: Array | None) -> tuple[Array, Array, Arra
     return xp.minimum(low, 0), xp.maximum(high, 0), usable
 
 
-def to_uint8(x: Array, input_range: Array | None, usual_range: Array | None = None) -> Codes:
-    """Asymmetric codes. A row with a NaN or an infinity gets a NaN scale.
-
-    Without `input_range`, a row takes `usual_range` if it lies within it and uses enough of it.
-    """
+def to_uint8(x: Array, input_range: Array | None) -> Codes:
+    """Asymmetric codes. A row with a NaN or an infinity gets a NaN scale."""
     xp = namespace(x)
     low, high, usable = _row_ranges(x, input_range)
-    if input_range is None and usual_range is not None:
-        least, most = xp.minimum(usual_range[0], 0), xp.maximum(usual_range[1], 0)
-        suits = (low >= least) & (high <= most) & (high - low >= _LEAST_USE * (most - least))
-        low, high = xp.where(suits, least, low), xp.where(suits, most, high)
     # Halving first cannot overflow.
     scale = xp.maximum((0.5 * high - 0.5 * low) * np.float32(2 / 255), _SMALLEST_SCALE)
     inverse = 1 / scale

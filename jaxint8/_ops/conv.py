@@ -9,54 +9,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxint8._numerics import activations
 from jaxint8._numerics.arrays import Array
 from jaxint8._numerics.filters import Filters
+from jaxint8._numerics.usual_range import is_image
 from jaxint8._numerics.window import Window, window_of
 from jaxint8._ops import checks
+from jaxint8._ops.conv_reference import exact_sums, filters_of_product, float_conv, int8_conv
 from jaxint8._ops.custom_call import Result
 from jaxint8._ops.dense import ACTIVATIONS, check_activation
 from jaxint8._ops.network import Step, run_network
 from jaxint8._ops.operation import Products, run
-from jaxint8._ops.product import Product, checked_product, checked_scales, differentiable_matrix
-from jaxint8._ops.quantized import straight_through
-from jaxint8._ops.weights import Weights, filters_of, is_int8, to_matrix, unpack_matrix
-
-
-def _filters(product: Product) -> Filters:
-    filters = filters_of(product.weights)
-    assert filters
-    return filters
-
-
-def float_conv(x: Array, matrix: Array, window: Window, filters: Filters) -> Array:
-    """On `[batch, *sizes, filters.channels]`."""
-    axes, padding = "DHW"[-len(window.taps) :], window.padding
-    if window.edge != "constant":
-        x, padding = jnp.pad(x, [(0, 0), *padding, (0, 0)], window.edge), ((0, 0),) * len(axes)
-    return jax.lax.conv_general_dilated(
-        x,
-        matrix.reshape(filters.shape),
-        window.strides,
-        padding,
-        window.input_dilation,
-        window.dilation,
-        (f"N{axes}C", f"{axes}IO", f"N{axes}C"),
-        filters.channel_groups,
-        precision="highest",
-    )
-
-
-def _integer_conv(centred: Array, weights: Weights, window: Window, filters: Filters) -> Array:
-    """XLA's integer convolution is slow, so this takes digits whose sums float32 holds exactly."""
-    matrix = unpack_matrix(weights)[0].astype(np.float32)
-    bits = min(int(math.log2(2**24 / 128 / weights.shape[0])), 8)
-    signs, sizes = jnp.sign(centred), jnp.abs(centred)
-    sums: Array = 0
-    for shift in range(0, 8, bits):
-        digits = (signs * (sizes >> shift & 2**bits - 1)).astype(np.float32)
-        sums += jnp.round(float_conv(digits, matrix, window, filters)).astype(np.int32) << shift
-    return sums
+from jaxint8._ops.product import Product, checked_product
+from jaxint8._ops.weights import Weights, is_int8, to_matrix
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,30 +47,14 @@ class Conv:
         )
         return [run_network(inputs, [step], backend)[0].reshape(*batch, *result.row_shape)]
 
-    def _in_int8(self, x: Array, product: Product, differentiable: bool) -> Array:
-        filters, fixed = _filters(product), jax.lax.stop_gradient
-        if product.smoothing is not None:
-            x = x * jnp.broadcast_to(fixed(product.smoothing[1]), x.shape)
-        rows = x.reshape(x.shape[0], math.prod(x.shape[1:]))
-        codes = activations.to_uint8(*fixed((rows, product.input_range, product.usual_range)))
-        centred = (codes.values.astype(np.int32) - codes.zero_point).reshape(x.shape)
-        sums = _integer_conv(centred, product.weights, self.window, filters)
-        if self.dtype == np.int32:
-            return sums
-        scales = checked_scales(product)[None] * codes.scale
-        y = sums.astype(np.float32) * jnp.expand_dims(scales, range(1, sums.ndim - 1))
-        if differentiable:
-            x = straight_through(activations.to_float(codes), rows, codes.scale).reshape(x.shape)
-            surrogate = float_conv(x, differentiable_matrix(product), self.window, filters)
-            y = fixed(y) + (surrogate - fixed(surrogate))
-        return y
-
     def reference(self, rows: Any, shared: Products, differentiable: bool) -> list[Array]:
         (x, residual), (product,) = rows, shared
+        if self.dtype == np.int32:
+            return [exact_sums(x, product, self.window, product.input_range)[0]]
         if is_int8(product.weights):
-            y = self._in_int8(x, product, differentiable)
+            y = int8_conv(x, product, self.window, differentiable)
         else:
-            y = float_conv(x, to_matrix(product.weights), self.window, _filters(product))
+            y = float_conv(x, to_matrix(product.weights), self.window, filters_of_product(product))
         if product.bias is not None:
             y += jnp.broadcast_to(product.bias, y.shape)
         y = ACTIVATIONS[self.activation](y)
@@ -142,6 +90,8 @@ def apply_conv(x: Array, product: Product, operation: Conv, residual: Any = None
         x = jnp.zeros((*batch, *window.outputs, x.shape[-1]), np.float32)
         window = window_of(window.outputs, window.taps, 1, "SAME", 1, 1)
         operation = dataclasses.replace(operation, window=window)
+    if not is_image(window.sizes):
+        product = product._replace(usual_range=None)
     return run(operation, (x, residual), (product,), len(batch))[0]
 
 
@@ -166,7 +116,7 @@ def conv(
         weights: From `quantize_weights` or `pack`, of a `[*window, C / groups, N]` kernel.
         bias: `[N]`.
         strides, padding, input_dilation, kernel_dilation: As in `flax.linen.Conv`.
-        input_range: `(low, high)`, beyond which `x` is clipped. None gives each image its own.
+        input_range: `(low, high)`, beyond which `x` is clipped. None gives each window its own.
         activation, residual: As in `dense`.
 
     Returns:
@@ -177,7 +127,7 @@ def conv(
     """
     check_activation(activation)
     product, x = checked_product(weights, bias, input_range, slides=True), checks.as_array("x", x)
-    filters, dtype = _filters(product), checks.result_dtype(x)
+    filters, dtype = filters_of_product(product), checks.result_dtype(x)
     sizes = spatial_sizes(x, filters, "This convolution")
     window = window_of(sizes, filters.taps, strides, padding, input_dilation, kernel_dilation)
     if x.dtype not in (np.uint8, np.int8):

@@ -54,7 +54,7 @@ COMPANIONS = {
     "range": Companion("input_range", lambda depth, columns: (2,)),
     "smoothing": Companion("smoothing", lambda depth, columns: (2, depth)),
     "in_float": Companion("in_float", lambda depth, columns: ()),
-    "usual_range": Companion("usual_range", lambda depth, columns: (2,)),
+    "usual_range": Companion("usual_range", lambda depth, columns: (4,)),
 }
 _READ_BY_HANDLERS = ("bias", "range", "smoothing")
 # A stamp's bits after those of `_READ_BY_HANDLERS`. The handlers accept no float slice.

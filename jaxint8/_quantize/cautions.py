@@ -9,8 +9,8 @@ from jaxint8._models.host import Host
 from jaxint8._models.record import Record
 from jaxint8._models.survey import Survey
 from jaxint8._quantize.account import leftovers
+from jaxint8._rounding.kept_in_float import LEAST_WORK
 from jaxint8._rounding.plan import ProductPlan
-from jaxint8._rounding.planner import LEAST_WORK
 from jaxint8._rounding.rules import Rule, matches, matches_product, rule_for
 
 _MUCH_OF_THE_WORK = 1 / 3

@@ -71,5 +71,5 @@ class FusionCheck:
             fused = rewrite(program, backend, False, list(self.left_out)) if wrong else fused
         scale = workload.examples / workload.batches / batch.examples() if workload.examples else 1
         self.summary = summarise_fusion(fused.graph).scaled(scale)
-        permits: Any = Permits(left_out=tuple(self.left_out))
+        permits = Permits(left_out=tuple(self.left_out))
         return Candidate(Runner(self._host, specs, found.method, True, permits), states)

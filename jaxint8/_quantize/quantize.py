@@ -18,7 +18,8 @@ from jaxint8._calibration.observers.protocol import Observer
 from jaxint8._fusion.precision import SHORTEST_TRIAL
 from jaxint8._guard.attention import judge_rounding
 from jaxint8._guard.judge import Judge, Metric, check_goal
-from jaxint8._guard.search import settle
+from jaxint8._guard.last_layers import Watcher
+from jaxint8._guard.settle import settle
 from jaxint8._numerics.arena import Arena
 from jaxint8._quantize import account, cautions
 from jaxint8._quantize.coverage import keep_calibrated_layers, surveyed_again
@@ -26,6 +27,7 @@ from jaxint8._quantize.fusion_check import FusionCheck
 from jaxint8._rounding.planner import Options, plan_products
 from jaxint8._rounding.rules import Rule, as_rules, check_activations, check_all_match
 from jaxint8._running.probe import float_reference
+from jaxint8._running.structure import structure_of
 from jaxint8._runtime.backend import active_backend
 from jaxint8._runtime.modes import in_default_modes
 from jaxint8._runtime.warning import warn
@@ -61,15 +63,15 @@ def quantize(
         calibration: The result of `calibrate`, in place of `data`.
         max_batches: Read no more batches than this.
         method: The method to run, as in linen's `apply`.
-        activations: "dynamic" gives each row its own range. "static" uses calibrated ranges, and
-            clips what lies beyond them. "auto" is dynamic, but for ranges that you edited. A
-            convolution then uses its calibrated range for the images that it suits.
+        activations: "dynamic" gives each row, or window of a convolution, its own range. "static"
+            uses calibrated ranges, and clips what lies beyond them. "auto" is dynamic, but for
+            ranges that you edited, and for images that suit a convolution's calibrated range.
         observer: Chooses the static ranges. `observers.MinMax()` by default.
         rules: Exceptions for some layers. See `Rule`.
         remedies: Apply smoothing, error feedback and bias correction where they help on rows
             that they were not fitted to.
         tolerance: The largest relative error of the model's outputs. Products move to safer forms
-            until it is met. None quantizes every supported layer whatever the error.
+            until it is met. None quantizes whatever the error.
         metric: `metric(predict) -> score`, where higher is better and `predict` takes the
             arguments of the model's call. It replaces `tolerance`.
         max_drop: How far the score may fall below the float model's.
@@ -106,14 +108,18 @@ def quantize(
         for path in spec.paths(number)
     ]
     check_all_match(rules, products + [(path, None) for path in others])
-    options = Options(activations, remedies, guarded, rules, owns_statistics=calibration is None)
-    plans = plan_products(host, survey, found, options, progress)
+    options = Options(activations, remedies, guarded, rules)
+    layers = list(survey.layers.values())
+    structure = structure_of(host, layers, found.method, [*found.sample, found.first_shapes])
+    plans = plan_products(host, survey, found, structure, options, progress)
     if all(plan.skipped for plan in plans) and not host.frozen:
         raise nothing_to_quantize(
             host, survey, {plan.spec.name: str(plan.reason) for plan in plans}
         )
 
-    judge = Judge(float_reference(host, survey, found.method), found, tolerance, metric, max_drop)
+    reference = float_reference(host, survey, found.method)
+    watcher = Watcher(host, layers, structure.hidden)
+    judge = Judge(reference, watcher, found, tolerance, metric, max_drop)
     check = FusionCheck(host, found)
     specs, states, candidate = settle(
         host, survey, found.method, plans, judge, check.candidate, progress

@@ -10,7 +10,7 @@ from jaxint8._layers.layer import from_state
 from jaxint8._models.host import Host
 from jaxint8._numerics.activations import smooth
 from jaxint8._ops.product import unbundled
-from jaxint8._running.probe import Call
+from jaxint8._running.listening import Call
 
 
 class Clipping:

@@ -11,7 +11,8 @@ from flax import nnx
 
 from jaxint8._calibration.calibrate import float_host, method_name, warn_if_training
 from jaxint8._files import trees
-from jaxint8._guard.output_error import Outputs, mean_cosine, summarise, worst_error
+from jaxint8._guard.last_layers import Observed, Watcher
+from jaxint8._guard.output_error import mean_cosine
 from jaxint8._models.arrays import size_of
 from jaxint8._models.hosts import host_of, record_of
 from jaxint8._reports.clipping import Clipping
@@ -19,10 +20,11 @@ from jaxint8._reports.profile import LayerProfile, profile_layers
 from jaxint8._reports.report import error_summary, size_summary
 from jaxint8._reports.timing import time_calls
 from jaxint8._running.batches import Batch, read_batches, with_values
-from jaxint8._running.misfit import misfit
+from jaxint8._running.misfit import explaining_failure
 from jaxint8._running.probe import Probing, fitting, float_reference, survey_model
 from jaxint8._running.progress import track
 from jaxint8._running.runner import Candidate, Runner
+from jaxint8._running.structure import structure_of
 from jaxint8._runtime.modes import in_default_modes
 from jaxint8._runtime.warning import warn
 from jaxint8._table import Table, Tabular, grouped_table
@@ -129,16 +131,19 @@ def compare(
         Candidate(Runner(quantized, (), method, True, record.permits), {}),
     )
 
-    kept: list[tuple[Outputs, Outputs]] = []
+    layers = list(probing.survey.layers.values())
+    hidden = structure_of(original, layers, method, [first]).hidden
+    watchers = [Watcher(host, layers, hidden) for host in (original, quantized)]
+    kept: list[list[Observed]] = []
     stride = 1  # Doubles whenever the outputs outgrow their budget.
     for index, batch in enumerate(track(itertools.chain([first], batches), "Comparing", progress)):
         if clipping.has_ranges:
             clipping.count(probing.run(index, batch).calls)
         if index % stride == 0:
-            try:
-                kept.append((summarise(runs[0](batch)), summarise(runs[1](batch))))
-            except Exception as error:
-                raise misfit(index, batch, error) from error
+            with explaining_failure(original, method, index, batch):
+                kept.append(
+                    [own.observe(run, batch) for own, run in zip(watchers, runs, strict=True)]
+                )
             if size_of(kept) > _MOST_KEPT_BYTES and len(kept) > 1:
                 kept, stride = kept[::2], 2 * stride
     expected, actual = zip(*kept, strict=True)
@@ -146,10 +151,10 @@ def compare(
     on_device: Batch = first.with_arrays(jax.device_put(first.arrays()))
     prepared = [run.prepared(on_device) for run in runs]
     totals = time_calls(prepared, _SECONDS_FOR_THE_MODELS)
-    worst = worst_error(expected, actual)
+    worst = watchers[0].error(expected, actual)
     return Comparison(
         worst.value,
-        mean_cosine(expected, actual),
+        mean_cosine(*([own.outputs for own in side] for side in (expected, actual))),
         size_of(original.variables),
         size_of(quantized.variables),
         totals[0],

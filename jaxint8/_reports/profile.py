@@ -25,7 +25,7 @@ from jaxint8._numerics.layout import profile_key
 from jaxint8._ops.conv import float_conv
 from jaxint8._ops.weights import is_int8, layout_of
 from jaxint8._reports.timing import time_calls
-from jaxint8._running.probe import Call
+from jaxint8._running.listening import Call
 from jaxint8._runtime.backend import tuned_extension
 
 _SECONDS_FOR_A_LAYER, _SECONDS_FOR_THE_PROGRAM = 0.04, 0.2
@@ -108,7 +108,7 @@ def profile_layers(
     time_alone = functools.cache(_time_stock_layer)
     in_float: dict[str, float] = collections.defaultdict(float)
     calls = [call for call in calls if call.inputs]  # Look-ups count as everything else.
-    for spec, _, rows, steps, _, window in calls:
+    for spec, _, rows, steps, _, window, _ in calls:
         layer = spec.kind, spec.shapes[0], spec.dtype, window and (window, spec.filters)
         in_float[spec.name] += time_alone(*layer, rows, steps)
 

@@ -3,7 +3,6 @@
 A channel has one factor for all its taps, and no centre, since padding must stay zero.
 """
 
-import contextlib
 import math
 
 import numpy as np
@@ -13,25 +12,20 @@ from jaxint8._layers.kind import ConvKernel, Matrix
 from jaxint8._numerics import activations
 from jaxint8._numerics.filters import Filters
 from jaxint8._numerics.headroom import quantize_columns
+from jaxint8._numerics.usual_range import UsualRange
 from jaxint8._ops.product import Product
 from jaxint8._ops.weights import pack_matrix
+from jaxint8._rounding.choice import Bounds, Choice, Setting
 from jaxint8._rounding.error_feedback import round_with_feedback, sweeps_for
-from jaxint8._rounding.remedies import (
-    WORTH_CORRECTING,
-    WORTH_FEEDBACK,
-    WORTH_SMOOTHING,
-    Bounds,
-    Choice,
-    Setting,
-    is_well_seen,
-    smoothed_range,
-    suits_feedback,
-)
+from jaxint8._rounding.remedies import smoothed_range
 from jaxint8._rounding.rounded import balance, relative, well_seen_inputs
+from jaxint8._rounding.worst_case import WorstCase
 
 _MOST_COLUMNS = 128
-# An image beyond the usual range only costs time, so this is small.
-_MARGIN = 1.1
+# An image that does not suit the usual range only costs time, so these margins are small.
+_WIDER, _LESS_DETAIL = 1.1, 0.85
+_PLAINEST_IMAGES, _FAINTEST_PIXELS = 0.05, 0.005  # Shares of the calibration data.
+_FAINT = 0.25  # Of the median pixel's peak.
 
 
 def _product(rows: np.ndarray, matrix: np.ndarray, filters: Filters) -> np.ndarray:
@@ -48,11 +42,20 @@ def _by_channel(by_window: np.ndarray, filters: Filters) -> np.ndarray:
     return by_tap.reshape(len(by_tap), -1)
 
 
-def usual_range(seen: InputStatistics, smoothing: np.ndarray | None) -> np.ndarray:
-    if not seen.extremes.count:
-        return np.zeros(2, np.float32)
+def _usual_ends(seen: InputStatistics, smoothing: np.ndarray | None) -> np.ndarray:
     ends = activations.smooth(np.stack([seen.extremes.lows, seen.extremes.highs]), smoothing)
-    return np.clip(np.array([ends.min(), ends.max()], float) * _MARGIN, -3e38, 3e38).astype("f4")
+    return np.clip(np.array([ends.min(), ends.max()], float) * _WIDER, -3e38, 3e38).astype("f4")
+
+
+def usual_range(seen: InputStatistics, smoothing: np.ndarray | None) -> np.ndarray:
+    if not len(seen.details.rows):
+        return np.array(UsualRange(0, 0, 1, 0), np.float32)  # It suits no image.
+    details = activations.smooth(seen.details.rows, smoothing).mean(1, dtype=np.float64)
+    peaks = np.abs(activations.smooth(seen.pixels.rows, smoothing)).max(1)
+    low, high = _usual_ends(seen, smoothing)
+    least_detail = _LESS_DETAIL * np.quantile(details, _PLAINEST_IMAGES)
+    faint_peak = min(_FAINT * np.median(peaks), np.quantile(peaks, _FAINTEST_PIXELS))
+    return np.array(UsualRange(low, high, least_detail, faint_peak), np.float32)
 
 
 class _Rounded:
@@ -75,18 +78,25 @@ class _Rounded:
             self.correction = _product(means[None], folded - self.matrix, filters)[0]
 
 
-class _Trial:
-    """A BatchNorm usually follows, so each feature is judged against its own spread."""
+class ConvTrials:
+    """The `Trials` of one kernel.
+
+    A BatchNorm usually follows, so each feature is judged against its own spread.
+    """
 
     def __init__(
-        self, kernel: np.ndarray, filters: Filters, seen: InputStatistics, setting: Setting
-    ):
+        self, described: ConvKernel, whole: np.ndarray, seen: InputStatistics, setting: Setting
+    ) -> None:
+        filters, kernel = described.filters, whole
+        has_unread = not whole.any(1).all()
+        # Feedback would give a masked weight a value.
+        self.takes_feedback = filters.groups == 1 and not described.mask and not has_unread
+        self.worst_case = WorstCase([whole], filters)
         if filters.groups == 1:
-            kernel = np.ascontiguousarray(kernel[:, :: -(-kernel.shape[1] // _MOST_COLUMNS)])
+            kernel = np.ascontiguousarray(whole[:, :: -(-whole.shape[1] // _MOST_COLUMNS)])
         self._kernel, self._seen, self._setting = kernel, seen, setting
         self._filters = filters._replace(features=kernel.shape[1])
-        self._rows = seen.held_out.rows if len(seen.held_out.rows) else seen.fitted_sample.rows
-        self._exact = _product(self._rows, kernel, self._filters)
+        self._exact = _product(seen.trial_rows, kernel, self._filters)
         spreads = self._exact.std(0, dtype=np.float64)
         self._importance = 1 / (spreads + 0.1 * np.median(spreads) + 1e-3 * spreads.max() + 1e-30)
 
@@ -100,47 +110,26 @@ class _Trial:
         factors = (balance(weight_sizes, input_sizes, well_seen, share) for share in (0.5, 0.75, 1))
         return [np.stack([np.zeros_like(own), own]).astype(np.float32) for own in factors]
 
-    def _scored(self, choice: Choice, errors: np.ndarray) -> Choice:
+    def _scored(self, errors: np.ndarray) -> tuple[float, float]:
         squares = np.square(errors, dtype=np.float64)
         overall = squares.sum() / (np.square(self._exact, dtype=np.float64).sum() + 1e-300)
-        score = np.sqrt(np.mean(squares * self._importance**2))
-        return choice._replace(score=float(score), error=float(np.sqrt(overall)))
+        return float(np.sqrt(np.mean(squares * self._importance**2))), float(np.sqrt(overall))
 
-    def measure(self, smoothing: np.ndarray | None, feeds_back: bool = False) -> Choice:
-        seen, setting, choice = self._seen, self._setting, Choice(0, 0, smoothing, feeds_back)
-        rounded = _Rounded(self._kernel, self._filters, seen, choice)
-        bounds = smoothed_range(setting.bounds, seen, seen.extremes, smoothing)
-        bounds = usual_range(seen, smoothing) if bounds is None else bounds
-        rows = activations.to_float(activations.to_uint8(self._rows * rounded.factors, bounds))
-        errors = _product(rows, rounded.matrix, self._filters) - self._exact
-        plain = self._scored(choice, errors)
-        if setting.remedies and setting.offsets:
-            rival = self._scored(choice._replace(corrects_bias=True), errors + rounded.correction)
-            return rival if rival.score < WORTH_CORRECTING * plain.score else plain
-        return plain
-
-
-@np.errstate(all="ignore")  # A candidate that overflows scores NaN, and loses.
-def best_choice(
-    described: ConvKernel, kernel: np.ndarray, seen: InputStatistics, setting: Setting
-) -> Choice:
-    if not seen.fitted.count and not len(seen.held_out.rows):
-        return Choice(0.0, 0.0)
-    setting = setting._replace(remedies=setting.remedies and is_well_seen(seen))
-    trial = _Trial(kernel, described.filters, seen, setting)
-    best = trial.measure(None)
-    if not setting.remedies:
-        return best
-    bar = WORTH_SMOOTHING * best.score
-    for rival in map(trial.measure, trial.smoothings()):
-        if rival.score < bar:
-            best, bar = rival, rival.score
-    # Feedback would give a masked weight a value.
-    if described.filters.groups == 1 and not described.mask and suits_feedback(seen):
-        with contextlib.suppress(np.linalg.LinAlgError):
-            rival = trial.measure(best.smoothing, feeds_back=True)
-            return rival if rival.score < WORTH_FEEDBACK * best.score else best
-    return best
+    def measure(self, smoothing: np.ndarray | None, feeds_back: bool = False) -> list[Choice]:
+        seen, filters = self._seen, self._filters
+        rounded = _Rounded(self._kernel, filters, seen, Choice(0, 0, smoothing, feeds_back))
+        rows = seen.trial_rows * rounded.factors
+        bounds = smoothed_range(self._setting.bounds, seen, seen.extremes, smoothing)
+        if bounds is None and len(seen.details.rows):
+            bounds = _usual_ends(seen, smoothing)
+        if bounds is not None or not filters.is_depthwise:
+            by_group = rows.reshape(len(rows), filters.channel_groups, -1)
+            rows = activations.to_float(activations.to_uint8(by_group, bounds))
+        errors = _product(rows, rounded.matrix, filters) - self._exact
+        plain = Choice(*self._scored(errors), smoothing, feeds_back)
+        if self._setting.fitted:
+            return [plain.or_corrected(*self._scored(errors + rounded.correction))]
+        return [plain]
 
 
 def build_product(

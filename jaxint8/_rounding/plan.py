@@ -25,6 +25,7 @@ class Form:
     remedies: tuple[str, ...] = ()
     has_range: bool = False
     difference: str = ""  # From the form before it, where the modes do not say.
+    is_fitted: bool = False
 
     def error(self, but: Collection[int] = ()) -> float:
         return float(np.sqrt(np.mean(np.square(np.delete(self.errors, list(but))))))
@@ -50,6 +51,7 @@ class ProductPlan:
     """`forms` ends in float. `chosen` indexes it, and `reason` explains any exception.
 
     `float_slices` are the slices of a stack that multiply in float, though the others do not.
+    `fit` makes the form whose remedies assume inputs like the calibration data, if that is better.
     """
 
     site: Site
@@ -60,6 +62,13 @@ class ProductPlan:
     skipped: bool = False
     keeps_weights: bool = False
     float_slices: Collection[int] = ()
+    fit: Callable[[], Form | None] = lambda: None
+
+    def add_fitted_form(self) -> None:
+        """It follows the first dynamic one. Few models need it, so it is made only on demand."""
+        form, self.fit = self.fit(), lambda: None
+        if form:
+            self.forms.insert([own.mode for own in self.forms].index("dynamic") + 1, form)
 
     @property
     def spec(self) -> LayerSpec:

@@ -1,6 +1,5 @@
 """Decides which forms each product may take, from the options, the rules and the statistics."""
 
-import collections
 import dataclasses
 import functools
 from collections.abc import Sequence
@@ -11,28 +10,26 @@ import numpy as np
 from jaxint8._calibration.findings import Findings, input_names
 from jaxint8._calibration.statistics import InputStatistics
 from jaxint8._layers import stacks
-from jaxint8._layers.kind import ConvKernel
-from jaxint8._models.arrays import size_of
+from jaxint8._layers.kind import ConvKernel, LayerSpec
 from jaxint8._models.host import Host
 from jaxint8._models.survey import Survey
 from jaxint8._ops.product import Product
-from jaxint8._rounding import convolution, tables
+from jaxint8._rounding import convolution, kept_in_float, remedies, tables
+from jaxint8._rounding.choice import Choice, Setting, Trials, choose, is_well_seen, overall_score
 from jaxint8._rounding.plan import Form, ProductPlan, Site
-from jaxint8._rounding.remedies import Choice, Setting, best_choices, build_product, is_well_seen
 from jaxint8._rounding.rounded import sweeps_of
 from jaxint8._rounding.rules import Rule, rule_for
+from jaxint8._rounding.worst_case import for_unknown_inputs
 from jaxint8._running.progress import track
+from jaxint8._running.structure import Structure
 
-# With fewer inputs or outputs, quantizing or padding costs more than the product saves.
-_SMALLEST_SIDE = 8
-# Below this many multiply-adds in a batch, a call's time is JAX's dispatch.
-LEAST_WORK = 20_000
-# Products with less than these shares of the work and of the size are not worth any loss.
-_LITTLE_WORK, _LITTLE_SIZE = 0.05, 0.25
-# Offsets are kept for the guard to fall back on, if they bring the error down to this share.
-_WORTH_OFFSETS = 0.7
-_COSTS = {"static": 0.0, "dynamic": 0.03, "offsets": 0.06}
-_DIFFERENCES = {"offsets": "its remedies now assume inputs about as loud as the data"}
+# The time that a form adds to its product, against that of moving it to float.
+_COSTS = {"static": 0.0, "safe": 0.03, "fitted": 0.06, "by window": 0.3}
+_WORTH_FITTING = 0.97  # The share that a fitted form must bring the error down to.
+_DIFFERENCES = {
+    "fitted": "its remedies now assume inputs like the calibration data",
+    "by window": "each window now gets its own range",
+}
 
 
 class Options(NamedTuple):
@@ -40,7 +37,6 @@ class Options(NamedTuple):
     remedies: bool
     guarded: bool
     rules: Sequence[Rule]
-    owns_statistics: bool  # Then they are freed as the layers are done.
 
 
 class _Request(NamedTuple):
@@ -52,14 +48,12 @@ class _Request(NamedTuple):
     remedies: bool
 
     def settings(self, level: str) -> list[Setting]:
-        return [
-            Setting(
-                bounds if level == "static" else None,
-                self.remedies,
-                offsets=level != "dynamic" or not seen.follows_loudness,
-            )
-            for seen, bounds in zip(self.seen, self.ranges, strict=True)
-        ]
+        settings = []
+        for seen, bounds in zip(self.seen, self.ranges, strict=True):
+            fits = self.remedies and is_well_seen(seen)
+            own_bounds = bounds if level == "static" else None
+            settings.append(Setting(own_bounds, fits, fitted=fits and level != "safe"))
+        return settings
 
 
 class _Chooser:
@@ -80,25 +74,41 @@ class _Chooser:
         return seen, request.remedies, id(kernel) if alone else None
 
     def choices(self, request: _Request, level: str) -> list[Choice]:
-        chosen = []
+        """For each slice of the stack."""
+        chosen, spec = [], request.site.spec
+        others_seen = any(map(is_well_seen, request.seen))
         slices = zip(request.seen, request.site.matrices, request.settings(level), strict=True)
         for seen, (kernel, _), setting in slices:
             group = self._group(request, seen, kernel)
+            if others_seen and request.remedies and not (setting.remedies or setting.bounds):
+                chosen.append(Choice(0.0, 0.0, for_unknown_inputs(kernel, spec.filters)))
+                continue
             if (group, setting) not in self._choices:
                 kernels = self._kernels[group]
-                if isinstance(described := request.site.spec.arrangement, ConvKernel):
-                    best = [convolution.best_choice(described, kernel, seen, setting)]
-                else:
-                    best = best_choices(request.site.spec.kind, [*kernels.values()], seen, setting)
+                best = _best(spec, [*kernels.values()], seen, setting)
                 self._choices[group, setting] = dict(zip(kernels, best, strict=True))
             chosen.append(self._choices[group, setting][id(kernel)])
         return chosen
 
 
+@np.errstate(all="ignore")  # A candidate that overflows scores NaN, and loses.
+def _best(
+    spec: LayerSpec, kernels: Sequence[np.ndarray], seen: InputStatistics, setting: Setting
+) -> list[Choice]:
+    if not len(seen.trial_rows):
+        return [Choice(0.0, 0.0)] * len(kernels)
+    trials: Trials
+    if isinstance(spec.arrangement, ConvKernel):
+        trials = convolution.ConvTrials(spec.arrangement, kernels[0], seen, setting)
+    else:
+        trials = remedies.MatrixTrials(spec.kind, kernels, seen, setting)
+    return choose(trials, seen, setting)
+
+
 def _build(request: _Request, level: str, choices: Sequence[Choice]) -> Product:
     spec, _, matrices = request.site
     bounds = [setting.bounds for setting in request.settings(level)]
-    build_one = functools.partial(build_product, spec.kind)
+    build_one = functools.partial(remedies.build_product, spec.kind)
     if spec.filters:
         build_one = functools.partial(convolution.build_product, spec.filters)
     by_slice = list(map(build_one, matrices, request.seen, bounds, choices))
@@ -107,8 +117,7 @@ def _build(request: _Request, level: str, choices: Sequence[Choice]) -> Product:
     return stacks.stacked_product(by_slice, spec.stack, ours if spec.is_plain else ())
 
 
-def _form(chooser: _Chooser, request: _Request, level: str) -> Form:
-    choices = chooser.choices(request, level)
+def _form(request: _Request, level: str, choices: Sequence[Choice]) -> Form:
     used = {
         "smoothing": any(choice.smoothing is not None for choice in choices),
         "error feedback": any(choice.feeds_back for choice in choices),
@@ -122,19 +131,40 @@ def _form(chooser: _Chooser, request: _Request, level: str) -> Form:
         tuple(name for name in used if used[name]),
         level == "static",
         _DIFFERENCES.get(level, ""),
+        level == "fitted",
     )
 
 
-def _with_usual_range(own_ranges: Form, request: _Request, choices: Sequence[Choice]) -> list[Form]:
+def _with_usual_range(form: Form, request: _Request, choices: Sequence[Choice]) -> Form:
     """Trying the usual range first keeps a convolution's input in uint8, and clips nothing."""
-    smoothings = [choice.smoothing for choice in choices]
-    ranges = list(map(convolution.usual_range, request.seen, smoothings))
+    ranges = list(map(convolution.usual_range, request.seen, (own.smoothing for own in choices)))
     stacked = stacks.stacked(ranges, request.site.spec.stack)
-    usual = dataclasses.replace(
-        own_ranges, build=lambda: own_ranges.product._replace(usual_range=stacked), has_range=True
+    return dataclasses.replace(
+        form, build=lambda: form.product._replace(usual_range=stacked), has_range=True
     )
-    own_ranges.cost, own_ranges.difference = 0.1, "each image now gets its own range"
-    return [usual, own_ranges]
+
+
+def _add_dynamic_forms(
+    plan: ProductPlan, chooser: _Chooser, request: _Request, shares_ranges: bool
+) -> None:
+    has_images = shares_ranges and any(len(seen.details.rows) for seen in request.seen)
+    safe = chooser.choices(request, "safe")
+    first = _form(request, "safe", safe)
+
+    def fit() -> Form | None:
+        choices = chooser.choices(request, "fitted")
+        if not overall_score(choices) < _WORTH_FITTING * overall_score(safe):
+            return None
+        form = _form(request, "fitted", choices)
+        form = _with_usual_range(form, request, choices) if has_images else form
+        form.product  # noqa: B018  Built now, while its input's sweeps are at hand.
+        return form
+
+    plan.fit = fit
+    plan.forms.insert(0, first)
+    if has_images:
+        plan.forms.insert(0, _with_usual_range(first, request, safe))
+        first.cost, first.difference = _COSTS["by window"], _DIFFERENCES["by window"]
 
 
 def _add_int8_forms(
@@ -144,60 +174,46 @@ def _add_int8_forms(
     unseen = any(bounds is None for bounds in request.ranges)
     if static and (unseen or (guarded and not all(map(is_well_seen, request.seen)))):
         static, plan.reason = False, "it saw too few rows to set a static range"
-    forms = [_form(chooser, request, "static")] if static else []
     if guarded or not static:
-        forms.append(_form(chooser, request, "dynamic"))
-    if plan.spec.filters:
-        if activations == "auto":
-            forms = _with_usual_range(forms[0], request, chooser.choices(request, "dynamic"))
-    elif guarded and request.remedies and any(seen.follows_loudness for seen in request.seen):
-        with_offsets = _form(chooser, request, "offsets")
-        if with_offsets.error() < _WORTH_OFFSETS * forms[-1].error():
-            forms.append(with_offsets)
-    plan.forms[:0] = forms
+        _add_dynamic_forms(plan, chooser, request, activations == "auto")
+    if static:
+        plan.forms.insert(0, _form(request, "static", chooser.choices(request, "static")))
 
 
 def _no_statistics(depth: int) -> InputStatistics:
-    seen = InputStatistics.empty(depth)
-    seen.release()
-    return seen
-
-
-def _gains_nothing(host: Host, found: Findings, plans: Sequence[ProductPlan]) -> bool:
-    workload, work = found.workload, sum(plan.multiply_adds for plan in plans)
-    size = size_of([host.float_params(spec) for spec in {plan.spec for plan in plans}])
-    little = max(
-        _LITTLE_WORK * (work + workload.other_multiply_adds), LEAST_WORK * workload.batches
-    )
-    return work < little and size < _LITTLE_SIZE * size_of(host.variables)
+    return InputStatistics.empty(depth, grouped=True)  # Which has no room for covariances.
 
 
 def plan_products(
-    host: Host, survey: Survey, found: Findings, options: Options, progress: bool | None
+    host: Host,
+    survey: Survey,
+    found: Findings,
+    structure: Structure,
+    options: Options,
+    progress: bool | None,
 ) -> list[ProductPlan]:
     plans, rules = [], {}
+    is_causal = structure.is_causal or any(map(kept_in_float.masks_a_tap, survey.layers.values()))
     for spec in survey.layers.values():
         for number, matrices in enumerate(stacks.float_matrices(spec, host.float_params(spec))):
             site, (depth, columns) = Site(spec, number, matrices), spec.shapes[number]
             work = found.workload.rows[spec.name] * depth * columns
             plans.append(plan := ProductPlan(site, work, [site.float_form()]))
             rule = rules[plan] = rule_for(options.rules, spec, number)
-            depthwise = spec.filters and spec.filters.is_depthwise
             if rule and rule.skip:
                 plan.reason, plan.skipped = f"skipped by the rule {rule.pattern!r}", True
-            elif spec.only_looked_up:
-                if options.guarded and not tables.shrinks(spec):
-                    plan.reason = f"a table of {columns} x {depth} is too small to shrink"
-            elif options.guarded and spec.path in survey.readers:
+            elif reason := kept_in_float.for_its_meaning(spec, structure, is_causal):
+                plan.reason = reason
+            elif options.guarded and spec.path in survey.readers and not spec.only_looked_up:
                 plan.keeps_weights = True
                 plan.reason = (
                     f"it is also read as values, by {survey.readers[spec.path]}, and would have "
                     "to be unpacked on every call"
                 )
-            elif options.guarded and min(depth, columns) < _SMALLEST_SIDE and not depthwise:
-                plan.reason = f"{depth} x {columns} is too small to gain speed"
+            elif options.guarded:
+                plan.reason = kept_in_float.for_the_guard(plan, found)
     multiplied = [plan for plan in plans if not plan.spec.only_looked_up]
-    if options.guarded and _gains_nothing(host, found, multiplied):
+    if options.guarded and kept_in_float.gain_nothing(host, found, multiplied):
         for plan in multiplied:
             # A rule or a drop-in is the user's own choice.
             if not (plan.reason or rules[plan] or plan.spec.path in survey.on_the_fly):
@@ -217,19 +233,15 @@ def plan_products(
                 options.remedies if rule is None or rule.remedies is None else rule.remedies,
             )
     chooser = _Chooser(list(requests.values()))
-    users = collections.Counter(seen for request in requests.values() for seen in request.seen)
     for plan, request in track(requests.items(), "Rounding", progress):
         rule = rules[plan]
         activations = (rule and rule.activations) or options.activations
         activations = activations if found.sample else "dynamic"
         edited = not found.edited.isdisjoint(input_names(plan.spec, plan.site.number))
         activations = "static" if activations == "auto" and edited else activations
+        # On a range that a whole image shares, later inputs would move earlier outputs.
+        activations = "dynamic" if activations == "auto" and is_causal else activations
         _add_int8_forms(plan, chooser, request, activations, options.guarded)
         plan.form.product  # noqa: B018  Built now, while its input's sweeps are at hand.
-        if options.owns_statistics and len(plan.forms) == 2:  # No other form needs them later.
-            users.subtract(request.seen)
-            for seen in request.seen:
-                if not users[seen]:
-                    seen.release()
     sweeps_of.cache_clear()
     return plans

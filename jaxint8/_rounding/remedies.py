@@ -1,8 +1,7 @@
-"""Chooses the remedies for the matrices of one input, on rows that they were not fitted to."""
+"""Measures remedies on the matrices of a dense or recurrent layer, and applies the chosen ones."""
 
-import contextlib
-from collections.abc import Sequence
-from typing import NamedTuple
+import functools
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -11,47 +10,11 @@ from jaxint8._layers.kind import Kind, Matrix
 from jaxint8._numerics import activations
 from jaxint8._ops.product import Product
 from jaxint8._ops.weights import pack
-from jaxint8._rounding.error_feedback import can_feed_back
+from jaxint8._rounding.choice import Bounds, Choice, Setting
 from jaxint8._rounding.rounded import Rounding, smoothings, weight_sizes_of
+from jaxint8._rounding.worst_case import WorstCase
 
 _MOST_COLUMNS = 256  # Columns are quantized independently, so a sample of them is enough.
-# A remedy must bring the error down to this share.
-WORTH_SMOOTHING, WORTH_FEEDBACK, WORTH_CORRECTING = 0.95, 0.98, 0.98
-_FEWEST_FITTED, _FEWEST_HELD_OUT = 24, 8
-
-Bounds = tuple[float, float]
-
-
-class Choice(NamedTuple):
-    score: float  # Lower is better.
-    error: float  # Of the product's outputs, relative.
-    smoothing: np.ndarray | None = None
-    feeds_back: bool = False
-    corrects_bias: bool = False
-    rounding: Rounding | None = None  # With that smoothing and feedback, if it was tried.
-
-
-class Setting(NamedTuple):
-    """What a choice may use.
-
-    Attributes:
-        bounds: The static range, or None for each row's own.
-        offsets: Whether to try centring and bias correction. They add errors of a fixed size, which
-            ruin an input that comes much quieter than it was.
-    """
-
-    bounds: Bounds | None
-    remedies: bool
-    offsets: bool
-
-
-def is_well_seen(seen: InputStatistics) -> bool:
-    distinct = len({row.tobytes() for row in seen.held_out.rows})
-    return seen.fitted.count >= _FEWEST_FITTED and distinct >= _FEWEST_HELD_OUT
-
-
-def suits_feedback(seen: InputStatistics) -> bool:
-    return can_feed_back() and bool(np.isfinite(seen.fitted.scatter).all())
 
 
 def smoothed_range(
@@ -77,8 +40,8 @@ def _without_offsets(matrix: np.ndarray) -> np.ndarray:
 class _Trial:
     """Measures roundings of some columns of one matrix."""
 
-    def __init__(self, kind: Kind, kernel: np.ndarray, rows: np.ndarray, setting: Setting):
-        self._kind, self._setting, step = kind, setting, -(-kernel.shape[1] // _MOST_COLUMNS)
+    def __init__(self, kind: Kind, kernel: np.ndarray, rows: np.ndarray):
+        self._kind, step = kind, -(-kernel.shape[1] // _MOST_COLUMNS)
         self._columns = np.ascontiguousarray(kernel[:, ::step], np.float32)
         self._exact = rows @ self._columns
         self._energies = np.square(self._exact, dtype=np.float64).sum(1)
@@ -100,61 +63,53 @@ class _Trial:
             score += np.square(moved).sum() / (np.square(self._columns).sum() + 1e-30)
         return float(np.sqrt(score)), float(np.sqrt(overall))
 
-    def measure(self, rounding: Rounding, quantized_rows: np.ndarray) -> Choice:
+    def measure(self, rounding: Rounding, quantized_rows: np.ndarray, corrects: bool) -> Choice:
         rounded = rounding.of(self._columns)
         matrix = rounded.values * rounded.scales
         outputs, unsmoothed = quantized_rows @ matrix, matrix * rounding.factors[:, None]
-        how = rounding.smoothing, rounding.feeds_back
-        plain = self._errors(outputs + rounded.offset(False), unsmoothed)
-        if self._setting.remedies and self._setting.offsets:
-            corrected = self._errors(outputs + rounded.offset(True), unsmoothed)
-            if corrected[0] < WORTH_CORRECTING * plain[0]:
-                return Choice(*corrected, *how, True, rounding)
-        return Choice(*plain, *how, False, rounding)
+        errors = self._errors(outputs + rounded.offset(False), unsmoothed)
+        plain = Choice(*errors, rounding.smoothing, rounding.feeds_back, False, rounding)
+        if corrects:
+            return plain.or_corrected(*self._errors(outputs + rounded.offset(True), unsmoothed))
+        return plain
 
 
-def overall_score(choices: Sequence[Choice]) -> float:
-    return float(np.sqrt(np.mean([choice.score**2 for choice in choices])))
+class MatrixTrials:
+    """The `Trials` of the matrices that multiply one input."""
 
+    takes_feedback = True
 
-@np.errstate(all="ignore")  # A candidate that overflows scores NaN, and loses.
-def best_choices(
-    kind: Kind, kernels: Sequence[np.ndarray], seen: InputStatistics, setting: Setting
-) -> list[Choice]:
-    """They share their smoothing, so that the input is quantized once for all of them."""
-    if not seen.fitted.count and not len(seen.held_out.rows):
-        return [Choice(0.0, 0.0)] * len(kernels)
-    setting = setting._replace(remedies=setting.remedies and is_well_seen(seen))
-    rows = seen.held_out.rows if len(seen.held_out.rows) else seen.fitted_sample.rows
-    trials = [_Trial(kind, kernel, rows, setting) for kernel in kernels]
+    def __init__(
+        self,
+        kind: Kind,
+        kernels: Sequence[np.ndarray],
+        seen: InputStatistics,
+        setting: Setting,
+    ) -> None:
+        self._kernels, self._seen, self._setting = kernels, seen, setting
+        self._trials = [_Trial(kind, kernel, seen.trial_rows) for kernel in kernels]
 
-    def measured(smoothing: np.ndarray | None, feeds_back: bool = False) -> list[Choice]:
-        bounds = smoothed_range(setting.bounds, seen, seen.fitted, smoothing)
-        quantized = activations.to_float(
-            activations.to_uint8(activations.smooth(rows, smoothing), bounds)
-        )
-        rounding = Rounding(seen.fitted, smoothing, feeds_back)
-        return [trial.measure(rounding, quantized) for trial in trials]
+    def smoothings(self) -> Iterable[np.ndarray]:
+        weight_sizes = weight_sizes_of(self._kernels)
+        for centred in (False, True) if self._setting.fitted else (False,):
+            yield from smoothings(weight_sizes, self._seen.fitted, centred)
 
-    best = measured(None)
-    if not setting.remedies:
-        return best
-    bar, weight_sizes = WORTH_SMOOTHING * overall_score(best), weight_sizes_of(kernels)
-    for centred in (False, True) if setting.offsets else (False,):
-        for rivals in map(measured, smoothings(weight_sizes, seen.fitted, centred)):
-            if overall_score(rivals) < bar:
-                best, bar = rivals, overall_score(rivals)
-    with contextlib.suppress(np.linalg.LinAlgError):
-        if suits_feedback(seen):
-            pairs = zip(measured(best[0].smoothing, True), best, strict=True)
-            return [new if new.score < WORTH_FEEDBACK * old.score else old for new, old in pairs]
-    return best
+    def measure(self, smoothing: np.ndarray | None, feeds_back: bool = False) -> list[Choice]:
+        seen = self._seen
+        bounds = smoothed_range(self._setting.bounds, seen, seen.fitted, smoothing)
+        codes = activations.to_uint8(activations.smooth(seen.trial_rows, smoothing), bounds)
+        rounding, rows = Rounding(seen.fitted, smoothing, feeds_back), activations.to_float(codes)
+        return [trial.measure(rounding, rows, self._setting.fitted) for trial in self._trials]
+
+    @functools.cached_property
+    def worst_case(self) -> WorstCase:
+        return WorstCase(self._kernels)
 
 
 def build_product(
     kind: Kind, matrix: Matrix, seen: InputStatistics, bounds: Bounds | None, choice: Choice
 ) -> Product:
-    rounded = (choice.rounding or Rounding(seen.fitted, None)).of(matrix.kernel)
+    rounded = (choice.rounding or Rounding(seen.fitted, choice.smoothing)).of(matrix.kernel)
     bias, offset = matrix.bias, rounded.offset(choice.corrects_bias)
     if offset.any():
         bias = offset + (0 if bias is None else bias)

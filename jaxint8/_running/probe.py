@@ -1,122 +1,42 @@
 """Runs the float model and collects what each product is fed, inside scans and remat too."""
 
-import dataclasses
+import collections
 import functools
-import re
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 
 from jaxint8._graph.bodies import opened
-from jaxint8._graph.work import multiply_adds, repeated_equations
+from jaxint8._graph.work import multiply_adds, optional_equations, repeated_equations
 from jaxint8._layers import stacks
 from jaxint8._layers.kind import LayerSpec
-from jaxint8._layers.layer import HOOK, Seen, checked_products, to_state
+from jaxint8._layers.layer import HOOK, checked_products, to_state
 from jaxint8._models.host import Host, States
 from jaxint8._models.survey import Survey, by_name
 from jaxint8._models.weights_host import find_weights
-from jaxint8._numerics.window import Window
 from jaxint8._ops.operation import Products
 from jaxint8._running.batches import Batch
+from jaxint8._running.listening import Call, Log, Probe
 from jaxint8._running.misfit import explaining_failure
 from jaxint8._running.runner import Candidate, Runner
 
 T = TypeVar("T")
-_SENDER = "jaxint8_sender_"
-
-
-class Call(NamedTuple):
-    spec: LayerSpec
-    position: int  # In the stack, flattened.
-    rows: int
-    steps: int
-    inputs: tuple[np.ndarray, ...]  # For each product, the rows that count. A look-up has none.
-    window: Window | None
 
 
 class Probed(NamedTuple):
     calls: list[Call]  # In the model's order.
     other_multiply_adds: int  # Outside those layers.
     outputs: Any
+    ran: dict[tuple[str, int], bool]  # For the nth call of each layer in a branch or a loop.
 
 
-class _Log:
-    def __init__(self, pure: bool = False) -> None:
-        self.pure = pure
-        self.calls: list[Call] = []
-        self.order: dict[LayerSpec, int] = {}  # Callbacks may arrive in any order.
-        self.senders: list[Call] = []  # As they were traced, without values.
-
-    def _kept(self, x: np.ndarray) -> np.ndarray:
-        """A copy, as XLA reuses its buffers. Layers with one input share it."""
-        recent = (own for call in self.calls[-4:] for own in call.inputs if own.shape == x.shape)
-        same = (own for own in recent if np.array_equal(own[:1], x[:1]) and np.array_equal(own, x))
-        found = next(same, None)
-        return np.array(x) if found is None else found
-
-    def receive(self, call: Call, position: Any, inputs: Any) -> Any:
-        kept = [
-            self._kept(np.asarray(x)) if m is None else np.asarray(x)[np.asarray(m)]
-            for x, m in inputs
-        ]
-        self.calls.append(call._replace(position=int(np.asarray(position)), inputs=tuple(kept)))
-        return np.True_
-
-
-@functools.partial(
-    jax.tree_util.register_dataclass,
-    data_fields=["products", "position"],
-    meta_fields=["spec", "log"],
-)
-@dataclasses.dataclass(frozen=True)
-class _Probe:
-    products: Products
-    position: Any
-    spec: LayerSpec
-    log: _Log
-
-    def run(self, compute: Callable[[Products], Any], seen: Callable[[Any], Seen] | None) -> Any:
-        result = compute(self.products)
-        if seen:
-            inputs, rows, steps, window = seen(result)
-            self.log.order.setdefault(self.spec, len(self.log.order))
-            operands = jax.lax.stop_gradient((self.position, inputs))
-            empty = tuple(np.zeros((0, x.shape[1]), np.float32) for x, _ in inputs)
-            done = self._sender(Call(self.spec, 0, rows, steps, empty, window))(*operands)
-            if self.log.pure:  # It runs only if something depends on it.
-                return jax.tree.map(lambda y: jnp.where(done, y, 0), result)
-        return result
-
-    def _sender(self, call: Call) -> Callable[[Any, Any], Any]:
-        """Under `vmap`, the mapped rows go as one call, as they do through the operation."""
-        receive = functools.partial(self.log.receive, call)
-        scope = f"{_SENDER}{len(self.log.senders)}"
-        self.log.senders.append(call)
-
-        @jax.custom_batching.custom_vmap
-        def send(position: Any, inputs: Any) -> Any:
-            with jax.named_scope(scope):
-                if self.log.pure:
-                    return jax.pure_callback(receive, np.True_, position, inputs)
-                jax.debug.callback(receive, position, inputs)
-            return jnp.array(True)
-
-        @send.def_vmap
-        def _(size: int, mapped: Any, position: Any, inputs: Any) -> tuple[Any, bool]:
-            inputs = jax.tree.map(
-                lambda x, is_mapped: x if is_mapped else jnp.broadcast_to(x, (size, *x.shape)),
-                inputs,
-                mapped[1],
-            )
-            if mapped[0]:
-                return jax.lax.map(lambda own: send(*own), (position, inputs)).all(), False
-            folded = jax.tree.map(lambda x: x.reshape(size * x.shape[1], *x.shape[2:]), inputs)
-            return self._sender(call._replace(rows=size * call.rows))(position, folded), False
-
-        return send
+def own_products(host: Host, spec: LayerSpec) -> Products:
+    """Those that the layer has in this model, for a hook to compute with."""
+    if spec in host.frozen:
+        return checked_products(spec, host.frozen_state(spec))
+    return stacks.borrowed_products(spec, host.float_params(spec))
 
 
 def fitting(host: Host, method: Any) -> Callable[[Batch], bool]:
@@ -151,7 +71,7 @@ class Probing:
     """A float model with a probe in each supported layer."""
 
     def __init__(self, host: Host, method: Any, survey: Survey, first: Batch) -> None:
-        self._host, self._method, self._log = host, method, _Log()
+        self._host, self._method, self._log = host, method, Log()
         self.survey = survey
         modules = list(survey.layers.values())
         survey_weights(host, method, first, survey)
@@ -160,23 +80,19 @@ class Probing:
             (self._runner.program if first.has_values else self._runner.trace)(self._states, first)
         except Exception:
             # Newer versions of Flax refuse a side effect inside nn.scan.
-            self._log = _Log(pure=True)
+            self._log = Log(pure=True)
             self._attach(modules)
             self._refuse_layers_that_fail(modules, first)
             survey_weights(host, method, first, survey)
             self._attach(list(survey.layers.values()))
 
     def _attach(self, specs: Sequence[LayerSpec]) -> None:
-        def probe(spec: LayerSpec) -> _Probe:
-            positions = np.arange(np.prod(spec.stack, dtype=int), dtype=np.int32)
-            if spec in self._host.frozen:
-                products = checked_products(spec, self._host.frozen_state(spec))
-            else:
-                products = stacks.borrowed_products(spec, self._host.float_params(spec))
-            return _Probe(products, positions.reshape(spec.stack), spec, self._log)
-
         specs = [*specs, *self._host.frozen]
-        self._states: States = {spec.name: {HOOK: probe(spec)} for spec in specs}
+        self._states: States = {
+            spec.name: {HOOK: Probe.of(spec, own_products(self._host, spec), self._log)}
+            for spec in specs
+        }
+        self._sites = weakref.WeakKeyDictionary[Any, list[Call]]()
         self._runner = Runner(self._host, specs, self._method)
 
     def _refuse_layers_that_fail(self, specs: Sequence[LayerSpec], batch: Batch) -> None:
@@ -203,21 +119,23 @@ class Probing:
         """From a trace alone. Every branch counts, and a `while_loop` counts once."""
         with explaining_failure(self._host, self._method, index, batch):
             jaxpr = opened(self._runner.trace(self._states, batch).jaxpr)
-        calls = []
-        for equation, repeats in repeated_equations(jaxpr):
-            found = re.search(rf"{_SENDER}(\d+)", str(equation.source_info.name_stack))
-            if found and equation.primitive.name.endswith("callback"):
-                calls += [self._log.senders[int(found[1])]] * repeats
-        return Probed(calls, multiply_adds(jaxpr), None)
+        sites = ((self._log.site_of(own), repeats) for own, repeats in repeated_equations(jaxpr))
+        calls = [call for call, repeats in sites if call for _ in range(repeats)]
+        return Probed(calls, multiply_adds(jaxpr), None, {})
 
     def run(self, index: int, batch: Batch) -> Probed:
         with explaining_failure(self._host, self._method, index, batch):
             program, call = self._runner.program(self._states, batch)
-        outputs = jax.block_until_ready(call())
-        jax.effects_barrier()
-        calls, self._log.calls = self._log.calls, []
-        calls.sort(key=lambda call: self._log.order[call.spec])
-        return Probed(calls, program.other_multiply_adds, outputs)
+        outputs = call()
+        calls = self._log.take(outputs)
+        if program.call not in self._sites:
+            traced = map(self._log.site_of, optional_equations(opened(program.jaxpr)))
+            self._sites[program.call] = [own for own in traced if own and own.inputs]
+        heard, counts, ran = {own.site for own in calls}, collections.Counter[str](), {}
+        for own in self._sites[program.call]:
+            ran[own.spec.name, counts[own.spec.name]] = own.site in heard
+            counts[own.spec.name] += 1
+        return Probed(calls, program.other_multiply_adds, outputs, ran)
 
 
 def float_reference(host: Host, survey: Survey, method: Any) -> Candidate:

@@ -1,6 +1,7 @@
 """Runs a model with some layers replaced, compiling once for each shape of batch."""
 
 import collections
+import copy
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -9,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxint8._fusion.fuse import fuse
-from jaxint8._fusion.precision import rounding_attention
+from jaxint8._fusion.precision import Permits, permitting
 from jaxint8._graph.bodies import opened
 from jaxint8._graph.work import multiply_adds
 from jaxint8._layers.kind import LayerSpec
@@ -36,9 +37,9 @@ class Runner:
         specs: Sequence[LayerSpec],
         method: Any,
         fused: bool = False,
-        rounded_from: int | None = None,
+        permits: Permits | None = None,
     ) -> None:
-        self._rounded_from = rounded_from
+        self._permits = permits
         self._host, self._specs, self._method, self._fused = host, tuple(specs), method, fused
         self._variables = jax.tree.map(jnp.asarray, host.variables)
         self._traced: tuple[Any, Any] = None, None
@@ -46,6 +47,13 @@ class Runner:
         self._compilations: collections.Counter[Any] = collections.Counter()
         # For each shape of batch: its first Python numbers, and whether the nth can be traced.
         self._numbers: dict[Any, tuple[dict[int, Any], dict[int, bool]]] = {}
+
+    def also_replacing(self, specs: Sequence[LayerSpec]) -> "Runner":
+        runner = copy.copy(self)
+        runner._specs = tuple(dict.fromkeys((*self._specs, *specs)))
+        runner._traced, runner._programs, runner._numbers = (None, None), {}, {}
+        runner._compilations = collections.Counter()
+        return runner
 
     def trace(self, states: States, batch: Batch) -> Any:
         """The latest is kept, as a batch is often tried before it is compiled."""
@@ -59,7 +67,7 @@ class Runner:
             args, kwargs = batch.with_arrays(arrays)
 
             def model() -> Any:
-                with rounding_attention(self._rounded_from):
+                with permitting(self._permits):
                     return self._host.call(
                         variables, self._specs, states, self._method, args, kwargs
                     )

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import jaxint8
-from jaxint8._running import probe
+from jaxint8._running import listening
 from jaxint8._running.runner import Runner
 
 KEY = jax.random.key(0)
@@ -130,7 +130,7 @@ def test_an_interrupt_in_a_callback_stays_an_interrupt(mlp, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(probe._Log, "receive", interrupt)
+    monkeypatch.setattr(listening.Log, "receive", interrupt)
     with pytest.raises(KeyboardInterrupt):
         jaxint8.calibrate(*mlp[:2], data=mlp[2])
     monkeypatch.undo()

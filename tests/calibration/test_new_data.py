@@ -63,9 +63,31 @@ def test_a_quiet_channel_wakes_up(normal, errors):
     assert "error feedback" in report.layers[0].remedies and found < 0.04
 
 
+@pytest.mark.parametrize("loudness", [10, 1000])
+@pytest.mark.parametrize(
+    "layer", [nn.Dense(24), nn.Conv(24, 3), nn.Conv(48, (3, 3), feature_group_count=48)]
+)
+def test_loud_channels_go_quiet(normal, errors, layer, loudness):
+    data, test = normal(32, 6, 6, 48), normal(8, 6, 6, 48)
+    data[..., :4] *= loudness
+    (_, plain), (_, found) = (errors(layer, data, test, remedies=own) for own in (False, True))
+    assert found < max(2.5 * plain, 0.02)
+
+
+@pytest.mark.parametrize("scaled", [lambda x: x / 255, lambda x: jnp.log1p(x / 8) / 3])
+def test_dark_pixels_that_come_as_integers(rng, errors, scaled):
+    data, dark = (rng.integers(0, most, (512, 48), np.uint8) for most in (256, 4))
+    report, found = errors(nn.Sequential([scaled, nn.Dense(24)]), data, dark)
+    assert report.int8_share == 1 and found < 0.02
+
+
 def test_the_guard_centres_a_large_offset_before_it_gives_up(normal, errors):
     report, found = errors(nn.Dense(24), 300 + normal(1024, 48), 300 + normal(99, 48))
-    assert report.int8_share == 1 and found < 1e-3 and "as loud" in report.layers[0].reason
+    assert (
+        report.int8_share == 1
+        and found < 1e-3
+        and "like the calibration data" in report.layers[0].reason
+    )
 
 
 @pytest.mark.parametrize("form", ["one batch", "rows", "repeats"])
@@ -124,6 +146,17 @@ def test_an_expert_that_was_hardly_used(normal, errors, activations, routed):
     data[:, 0], test[:, 0] = -abs(data[:, 0]), abs(test[:, 0])
     data[:routed, 0] *= -1
     report, found = errors(Experts(), data, test, activations=activations)
+    assert report.int8_share == 1 and found < 0.03
+
+
+def test_an_expert_that_never_ran_takes_inputs_in_any_units(normal, errors):
+    data, test = normal(1024, 48), normal(200, 48)
+    data[:, 0], test[:, 0], test[:, 1:3] = -abs(data[:, 0]), abs(test[:, 0]), 1e4 * test[:, 1:3]
+    variables = Experts().init(jax.random.key(0), test)
+    units = np.ones((48, 1), np.float32)
+    units[1:3, 0] = 0, 1e-4
+    variables = jax.tree.map(lambda kernel: kernel.at[1].multiply(units), variables)
+    report, found = errors(Experts(), data, test, variables=variables)
     assert report.int8_share == 1 and found < 0.03
 
 

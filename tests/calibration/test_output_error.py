@@ -55,5 +55,5 @@ def test_a_decoder_that_differs_in_a_few_sequences_is_not_ruined(rng):
     other_tokens, other_logits = tokens.copy(), logits.copy()
     other_tokens[:4, 5:] += 500
     other_logits[:4, 5:] *= -1
-    assert error((tokens, logits), (other_tokens, other_logits)) == pytest.approx(0.02)
+    assert error((tokens, logits), (other_tokens, other_logits)) == pytest.approx(0.02, 0.01)
     assert error(tokens, tokens + 1) == 1

@@ -49,7 +49,7 @@ def test_only_that_slice_leaves_int8(x, variables, backend, relative_error, tmp_
 
     jaxint8.save(tmp_path / "model", qmodel, qvariables)
     with safetensors.safe_open(tmp_path / "model", "numpy") as file:
-        assert file.metadata()["format_version"] == "2"
+        assert file.metadata()["format_version"] == "3"
     loaded, loaded_variables = jaxint8.load(tmp_path / "model", Stack())
     np.testing.assert_array_equal(jax.jit(loaded.apply)(loaded_variables, x[1]), y)
 

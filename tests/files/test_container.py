@@ -31,7 +31,7 @@ def load(nets, tmp_path):
         pytest.param(GOOD.replace(b"LinenNet", b"LinenNot"), "altered", id="header"),
         pytest.param(GOOD + b"more", "altered", id="longer"),
         pytest.param(
-            GOOD.replace(b'"format_version":"1"', b'"format_version":"3"'), "newer", id="newer"
+            GOOD.replace(b'"format_version":"1"', b'"format_version":"4"'), "newer", id="newer"
         ),
         pytest.param(b"\xff" * 8 + GOOD[8:], "not a safetensors file", id="huge header"),
         pytest.param(b"plain text, and nothing else", "not a safetensors file", id="text"),

@@ -96,7 +96,8 @@ void AStepMatchesScalarArithmetic(Backend backend, Pool& pool) {
     const int64_t images = Between(1, 4), size = step.window.Inputs() * step.channels;
     const auto x = Random<float>(images * size, -100, 155, 1 / 64.0f);
     Buffer<float> y(images * step.Size());
-    step.product.range = range;
+    const bool by_window = Between(0, 1);
+    if (!by_window) step.product.range = range;
     step.result = y.data();
     Network network{images, {{x.data(), size}}, {}};
     AddStep(network, step);
@@ -104,13 +105,19 @@ void AStepMatchesScalarArithmetic(Backend backend, Pool& pool) {
     for (size_t at = 0; at < y.size(); at += Between(1, 1 + y.size() / 100)) {
       const double expected = Expected(step, steps.layer, &x[at / step.Size() * size],
                                        at % step.Size() / step.features, at % step.features);
-      CHECK(std::abs(y[at] - expected) < 1e-4 * (1 + std::abs(expected)));
+      // These inputs lie on the static range's grid. On a window's own, each moves by half a step.
+      double rounding = 0;
+      for (int64_t k = 0; by_window && k < step.product.weights.depth; ++k) {
+        rounding += std::abs(steps.layer->Weight(k, at % step.features)) / 128;
+      }
+      CHECK(std::abs(y[at] - expected) < 1e-4 * (1 + std::abs(expected)) + rounding);
     }
   }
 }
 
 void ANetworkMatchesItsStepsAlone(Backend backend, Pool& pool) {
-  const float usual_ranges[] = {-0.1f, 0.1f, -2, 2, -5, 5, -99, 99};
+  const UsualRange usual_ranges[] = {
+      {-0.1f, 0.1f, 0, 0}, {-2, 2, 0, 0}, {-5, 5, 0.01f, 0.1f}, {-99, 99, 9, 0}};
   int inexact = 0;
   for (int round = 0; round < 40; ++round) {
     std::snprintf(current_case, sizeof current_case, "network %d", round);
@@ -129,7 +136,7 @@ void ANetworkMatchesItsStepsAlone(Backend backend, Pool& pool) {
       step.activation =
           Activation(Between(0, 1) || step.source == Source::kMaximum ? 0 : Between(1, 7));
       if (Between(0, 1)) step.affine = step.product.smoothing = factors.data();
-      if (Between(0, 3)) step.usual_range = usual_ranges + 2 * Between(0, 3);
+      if (Between(0, 3)) step.usual_range = usual_ranges[Between(0, 3)];
       AddStep(whole, step);
 
       Network alone{images, {}, {}};

@@ -1,10 +1,14 @@
+import math
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxint8 import ops
+from jaxint8 import fuse, ops
+
+from .. import oracle
 
 
 def random_case(seed):
@@ -67,19 +71,24 @@ def test_sums_beyond_float32_are_exact(backend):
     assert (np.asarray(found) == (9 * 512 * 255 - 1) * 127).all()
 
 
-@pytest.mark.parametrize("seed", range(100, 112))
-def test_floats_are_rounded_on_each_images_own_range(route, seed):
+@pytest.mark.parametrize("seed", range(100, 116))
+def test_floats_are_rounded_on_each_windows_own_range(route, seed):
     shape, kernel, groups, options = random_case(seed)
-    rng, image = np.random.default_rng(seed), tuple(range(1 - len(kernel), 0))
-    # Values on a grid, with its ends in each image, are quantized without loss.
-    codes = rng.integers(-100, 156, shape)
-    codes.reshape(*shape[: image[0]], -1)[..., :2] = -100, 155
-    steps = np.expand_dims(10.0 ** rng.integers(-3, 4, shape[: image[0]]), image)
+    rng, depth = np.random.default_rng(seed), math.prod(kernel[:-1])
+    x = np.float32(rng.normal(size=shape) * 10.0 ** rng.integers(-3, 4, (*shape[:-1], 1)))
     weights = ops.quantize_weights(rng.normal(size=kernel), groups=groups)
     values, scales = map(np.asarray, ops.unpack(weights))
-    expected = by_flax(np.int32(codes), np.int32(values), groups, options) * scales
-    found = ops.conv(np.float32(codes * steps), weights, **options)
-    np.testing.assert_allclose(found / steps, expected, rtol=1e-5, atol=1e-4)
+    values = values.reshape(depth, groups, -1)
+    # A kernel of identity matrices gives the windows themselves.
+    copier = np.tile(np.eye(depth, dtype=np.float32), groups).reshape(*kernel[:-1], -1)
+    windows = by_flax(x, copier, groups, options)
+    windows = windows.reshape(*windows.shape[:-1], groups, depth) * values.any((1, 2))
+    rows = windows if groups > 1 and kernel[-2] == 1 else oracle.rounded(windows)
+    expected = np.einsum("...gk,kgn->...gn", rows, values * scales.reshape(groups, -1))
+    found = np.asarray(ops.conv(x, weights, **options)).reshape(expected.shape)
+    errors = np.abs(found - expected).max(-1) / (np.abs(windows).max(-1) + 1e-30)
+    # A value that lies between two codes may fall the other way in float32.
+    assert (errors > 1e-4).sum() <= 1 + errors.size * depth / 5000 and (errors < 0.05).all()
 
 
 @pytest.mark.parametrize("name", ["relu", "hard_swish", "exact_gelu"])
@@ -111,9 +120,34 @@ def test_an_image_is_independent_of_its_batch(backend, rng, groups, bad):
     x[3, 7, 7, 2] = bad
     weights = ops.quantize_weights(rng.normal(size=(3, 3, 16 // groups, 16)), groups=groups)
     together = np.asarray(ops.conv(x, weights))
-    assert np.isnan(together[3]).all() and np.isfinite(np.delete(together, 3, 0)).all()
+    reads_it = np.zeros(x.shape, bool)
+    reads_it[3, 6:9, 6:9, 2 if groups > 1 else slice(None)] = True
+    np.testing.assert_array_equal(~np.isfinite(together), reads_it)
     for image, expected in zip(x, together, strict=True):
         np.testing.assert_array_equal(ops.conv(image, weights), expected)
+
+
+def test_many_short_sequences_are_each_computed_as_alone(backend, rng):
+    x, weights = rng.normal(size=(301, 3, 12)), ops.quantize_weights(rng.normal(size=(2, 12, 20)))
+    together = ops.conv(x, weights)
+    for at in (0, 127, 128, 300):
+        np.testing.assert_array_equal(ops.conv(x[at], weights), together[at])
+
+
+def test_a_static_range_keeps_nan_in_its_windows(backend, rng):
+    x, weights = rng.normal(size=(20, 16)), ops.quantize_weights(rng.normal(size=(3, 16, 16)))
+    expected = np.array(ops.conv(x, weights, input_range=(-1, 1)))
+    x[9, 3], expected[8:11] = np.nan, np.nan
+    np.testing.assert_allclose(ops.conv(x, weights, input_range=(-1, 1)), expected, atol=1e-5)
+
+
+def test_a_fused_mean_over_a_million_pixels_keeps_its_low_bits(rng):
+    x = 1 + 0.05 * rng.standard_normal((1, 1024, 1024, 8), np.float32)
+    weights = ops.quantize_weights(rng.normal(size=(1, 1, 8, 8)) / 3)
+    pixels = np.asarray(jax.nn.sigmoid(ops.conv(x, weights)), np.float64)
+    pooled = jax.jit(fuse(lambda x: jax.nn.sigmoid(ops.conv(x, weights)).mean((1, 2))))
+    assert "reduce" not in pooled.lower(x).as_text()
+    np.testing.assert_allclose(pooled(x), pixels.mean((1, 2)), rtol=2e-6)
 
 
 def test_empty_images_and_windows_larger_than_the_image(route):

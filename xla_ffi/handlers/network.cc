@@ -4,6 +4,7 @@
 #include "operators/network.h"
 
 #include <cmath>
+#include <cstring>
 
 #include "handlers/call.h"
 #include "handlers/handlers.h"
@@ -38,7 +39,12 @@ void ReadProduct(Call& call, NetworkStep& step) {
     Require(depth < INT32_MAX, "a window has too many values");
     step.product = call.ProductOperands({depth, step.features, 1}, step.channels,
                                         depthwise ? Panels::kDepthwise : Panels::kForThisCpu);
-    step.usual_range = call.Floats("the usual range", {2}, true);
+    const ffi::AnyBuffer usual = call.Next("the usual range");
+    Require(usual.element_type() == ffi::DataType::F32 && usual.size_bytes() <= sizeof(UsualRange),
+            "the usual range must be at most 4 float32 numbers");
+    if (usual.size_bytes()) {
+      std::memcpy(&step.usual_range.emplace(), usual.untyped_data(), usual.size_bytes());
+    }
   }
 }
 
@@ -88,7 +94,8 @@ void HandleNetwork(Call& call, ffi::Span<const int32_t> numbers) {
     const int32_t gives = program.Int();
     step.gives_sums = gives == kSums;
     if (step.gives_sums) {
-      Require(step.TakesCodes() && program.empty(), "only a last step in INT8 gives sums");
+      Require(step.IsInt8() && step.product.range && program.empty(),
+              "only a last step in INT8, with a range, gives sums");
       step.result =
           reinterpret_cast<float*>(call.IntResult(results++, {network.images, step.Size()}));
     } else if (gives == kFloats) {

@@ -75,6 +75,17 @@ struct Windows {
   const char* zeros = nullptr;  // The padding, if its codes are 0, so that it can be skipped.
 };
 
+// A QuantizeJob whose rows are windows of floats. With several taps, channels are a multiple of 8.
+struct WindowCodesJob {
+  Windows windows;
+  int64_t count;
+  const float* range;
+  const float* factors;  // One for each value of a window, or null.
+  uint8_t* codes;
+  int64_t stride;
+  RowScale* scales;
+};
+
 enum class Reduction { kCodesTimesWeights, kFloatsTimesWeights, kMaximum, kSum };
 
 // out[row][channel] = each channel of a window, reduced alone. Codes give int32.
@@ -95,11 +106,11 @@ struct Extent {
 
 // The codes that the next convolution reads, which are y * factors on `scale`.
 struct CodeOutput {
-  uint8_t* codes;        // Null to measure only.
+  uint8_t* codes;        // Null for no output.
   const float* factors;  // Or null.
   RowScale scale;
   bool in_depth_order;  // That of QuantizeJob. Otherwise the channels keep theirs.
-  Extent* extent;       // Widened by y * factors. Null for no output.
+  Extent* extent;       // Widened by y * factors.
 };
 
 // y = clamp(activation(((dequantized sums + bias) * factors + shifts) * gates + residual)).
@@ -260,7 +271,9 @@ struct Kernels {
   Costs costs;
 
   RowScale (*scale_of_range)(float low, float high);
+  RowScale (*scale_of_fixed_range)(const float* range);  // NaN unless it is finite and in order.
   void (*quantize)(const QuantizeJob&);
+  void (*quantize_windows)(const WindowCodesJob&);
   void (*multiply_int8)(const Int8Tile&);
   // Reads `windows` in place of the tile's codes. Their channels are a multiple of 8.
   void (*multiply_windows)(const Int8Tile&, const Windows& windows);

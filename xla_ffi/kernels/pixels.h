@@ -93,11 +93,9 @@ template <Activation kActivation, bool kWide, bool kMonotonic>
         count == kLanes ? Store(to, y[i]) : StoreFirst(to, y[i], count);
       }
     }
-    if (!job.next.extent) continue;
+    if (!job.next.codes) continue;
     measure(y = y * smoothing);
-    if (job.next.codes) {
-      store_codes(CodesOf(y * inverse, job.next.scale.zero_point, reorders));
-    }
+    store_codes(CodesOf(y * inverse, job.next.scale.zero_point, reorders));
   }
   if constexpr (kMonotonic) {
     measure(Clamp(MulAdd(centred(least), scales, shifts), job.low, job.high) * smoothing);

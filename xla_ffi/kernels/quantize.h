@@ -30,64 +30,104 @@ constexpr float kMostSteps = 512;  // A number too large for int32 would become 
   return BoundedCodesOf(Min(steps, kMostSteps), zero_point, in_depth_order);
 }
 
+// One row, of `pieces` runs of `width` values. read(piece, k, load) gives the values from k on.
+template <typename Read>
+[[gnu::always_inline]] inline RowScale OwnScale(int64_t pieces, int64_t width, const Read& read) {
+  Several lows(0.0f), highs(0.0f);
+  for (int64_t piece = 0; piece < pieces; ++piece) {
+    int64_t first = 0;
+    for (; first + kSeveralLanes <= width; first += kSeveralLanes) {
+      const Several x = read(piece, first, [](const float* at) { return LoadSeveral(at); });
+      lows = Min(lows, x);
+      highs = Max(highs, x);
+    }
+    ForEachVector(width - first, [&](int64_t k, const auto& load) {
+      const Floats x = read(piece, first + k, load);
+      lows.parts[0] = Min(lows[0], x);
+      highs.parts[0] = Max(highs[0], x);
+    });
+  }
+  const Floats low = Min(Min(lows[0], lows[1]), Min(lows[2], lows[3]));
+  const Floats high = Max(Max(highs[0], highs[1]), Max(highs[2], highs[3]));
+  return ScaleOfRange(-Largest(-low), Largest(high));
+}
+
+// Returns the scale, which becomes NaN if a value is not finite.
+template <typename Read>
+[[gnu::always_inline]] inline RowScale WriteCodes(int64_t pieces, int64_t width, const Read& read,
+                                                  RowScale scale, uint8_t* codes) {
+  const Floats inverse = Splat(1.0f / scale.scale);
+  const Floats lowest = Splat(static_cast<float>(-scale.zero_point)), highest = lowest + 255.0f;
+  const Ints zero_point = Splat(scale.zero_point);
+  Ints non_finite{};
+  for (int64_t piece = 0; piece < pieces; ++piece, codes += width) {
+    int64_t done = 0;
+    for (; done + kSeveralLanes <= width; done += kSeveralLanes) {
+      const Several x = read(piece, done, [](const float* at) { return LoadSeveral(at); });
+      non_finite |= Faults(x);
+      Store(reinterpret_cast<float*>(codes + done), CodesOf(x * inverse, scale.zero_point, true));
+    }
+    ForEachVector(width - done, [&](int64_t rest, const auto& load) {
+      const int64_t k = done + rest;
+      const Floats x = read(piece, k, load);
+      non_finite |= (Ints)(x - x);
+      StoreCodes(codes, k, Round(Min(Max(x * inverse, lowest), highest)) + zero_point, width - k);
+    });
+  }
+  if (Any(non_finite)) scale.scale = __builtin_nanf("");
+  return scale;
+}
+
+// A traced range cannot be checked beforehand, so a bad one shows as NaN.
+inline RowScale ScaleOfFixedRange(const float* range) {
+  RowScale scale = ScaleOfRange(range[0], range[1]);
+  if (!(range[1] * 0 >= range[0] * 0 && range[1] >= range[0])) scale.scale = __builtin_nanf("");
+  return scale;
+}
+
 template <bool kSmooth>
 [[gnu::flatten]] void QuantizeRows(const QuantizeJob& job) {
   const int64_t depth = job.depth;
   const float* const smoothing = job.smoothing;
-  const auto read = [=](const float* row, int64_t k, const auto& load) {
-    if constexpr (kSmooth) {
-      return (load(row + k) - load(smoothing + k)) * load(smoothing + depth + k);
-    } else {
-      return load(row + k);
-    }
-  };
-  const RowScale fixed = job.range ? ScaleOfRange(job.range[0], job.range[1]) : RowScale{};
-  // A traced range cannot be checked beforehand, so a bad one shows as NaN.
-  const bool bad_range = job.range && !(job.range[1] * 0 >= job.range[0] * 0 &&  //
-                                        job.range[1] >= job.range[0]);
-
+  const RowScale fixed = job.range ? ScaleOfFixedRange(job.range) : RowScale{};
   for (int64_t i = 0; i < job.count; ++i) {
     const float* const row = job.rows[i];
-    RowScale scale = fixed;
-    if (!job.range) {
-      Several lows(0.0f), highs(0.0f);
-      int64_t first = 0;
-      for (; first + kSeveralLanes <= depth; first += kSeveralLanes) {
-        const Several x = read(row, first, [](const float* at) { return LoadSeveral(at); });
-        lows = Min(lows, x);
-        highs = Max(highs, x);
+    const auto read = [=](int64_t, int64_t k, const auto& load) {
+      if constexpr (kSmooth) {
+        return (load(row + k) - load(smoothing + k)) * load(smoothing + depth + k);
+      } else {
+        return load(row + k);
       }
-      Floats low = Min(Min(lows[0], lows[1]), Min(lows[2], lows[3]));
-      Floats high = Max(Max(highs[0], highs[1]), Max(highs[2], highs[3]));
-      ForEachVector(depth - first, [&](int64_t k, const auto& load) {
-        const Floats x = read(row, first + k, load);
-        low = Min(low, x);
-        high = Max(high, x);
-      });
-      scale = ScaleOfRange(-Largest(-low), Largest(high));
-    }
-    const Floats inverse = Splat(1.0f / scale.scale);
-    const Floats lowest = Splat(static_cast<float>(-scale.zero_point)), highest = lowest + 255.0f;
-    const Ints zero_point = Splat(scale.zero_point);
-    uint8_t* const codes = job.codes + i * job.stride;
-    Ints non_finite{};
-    int64_t done = 0;
-    for (; done + kSeveralLanes <= depth; done += kSeveralLanes) {
-      const Several x = read(row, done, [](const float* at) { return LoadSeveral(at); });
-      non_finite |= Faults(x);
-      Store(reinterpret_cast<float*>(codes + done), CodesOf(x * inverse, scale.zero_point, true));
-    }
-    ForEachVector(depth - done, [&](int64_t rest, const auto& load) {
-      const int64_t k = done + rest;
-      const Floats x = read(row, k, load);
-      non_finite |= (Ints)(x - x);
-      StoreCodes(codes, k, Round(Min(Max(x * inverse, lowest), highest)) + zero_point, depth - k);
-    });
-    if (bad_range || Any(non_finite)) scale.scale = __builtin_nanf("");
-    job.scales[i] = scale;
+    };
+    const RowScale scale = job.range ? fixed : OwnScale(1, depth, read);
+    job.scales[i] = WriteCodes(1, depth, read, scale, job.codes + i * job.stride);
   }
 }
 
 void Quantize(const QuantizeJob& job) {
   job.smoothing ? QuantizeRows<true>(job) : QuantizeRows<false>(job);
+}
+
+template <bool kScaled>
+[[gnu::flatten]] void QuantizeWindowRows(const WindowCodesJob job) {
+  const Windows& windows = job.windows;
+  const RowScale fixed = job.range ? ScaleOfFixedRange(job.range) : RowScale{};
+  for (int64_t i = 0; i < job.count; ++i) {
+    const auto read = [&](int64_t tap, int64_t k, const auto& load) {
+      const char* const pixel = windows.pixels[tap * windows.stride + i] + windows.offset;
+      const auto x = load(reinterpret_cast<const float*>(pixel) + k);
+      if constexpr (kScaled) {
+        return x * load(job.factors + tap * windows.channels + k);
+      } else {
+        return x;
+      }
+    };
+    const RowScale scale = job.range ? fixed : OwnScale(windows.taps, windows.channels, read);
+    job.scales[i] =
+        WriteCodes(windows.taps, windows.channels, read, scale, job.codes + i * job.stride);
+  }
+}
+
+void QuantizeWindows(const WindowCodesJob& job) {
+  job.factors ? QuantizeWindowRows<true>(job) : QuantizeWindowRows<false>(job);
 }

@@ -3,14 +3,16 @@
 // Each step's epilogue writes the codes that the next convolution reads, so activations stay in
 // uint8. Floats are stored only where something else reads them, as a residual does.
 //
-// A range belongs to an image, and so is known only once its step has ended. The epilogue therefore
-// quantizes on the range that is usual for that input, and measures as it goes. An image that does
-// not suit that range is quantized again on its own, so nothing is clipped.
+// That needs a range before the step has run, so the epilogue quantizes on the one that is usual
+// for that input, and measures as it goes. Where an image does not suit it, or there is none, the
+// convolution reads floats and gives each window its own range: see window_codes.h.
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "operators/product.h"
+#include "operators/usual_range.h"
 #include "operators/window.h"
 
 namespace jaxint8 {
@@ -27,7 +29,7 @@ struct NetworkStep {
   int64_t channels = 0, features = 0, groups = 1;
   Window window;
   Product product;  // Its smoothing has no centres, since padding must stay zero.
-  const float* usual_range = nullptr;
+  std::optional<UsualRange> usual_range;
 
   const float* affine = nullptr;                // Factors, then shifts.
   int32_t gates = kAbsent, residual = kAbsent;  // Gates are an array of one pixel.
@@ -37,7 +39,12 @@ struct NetworkStep {
   float* result = nullptr;
   bool gives_sums = false;  // The result is the exact int32 sums, with no epilogue.
 
-  bool TakesCodes() const { return product.weights.panels; }
+  bool IsInt8() const { return product.weights.panels; }
+  // Whether it first tries one range for the whole image.
+  bool TakesCodes() const { return IsInt8() && (product.range || usual_range); }
+  const float* Smoothing() const {
+    return product.smoothing ? product.smoothing + channels : nullptr;
+  }
   int64_t Size() const { return window.Outputs() * features; }
 };
 

@@ -85,17 +85,12 @@ NetworkPlan PlanNetwork(const Network& network) {
     const NetworkStep& step = steps[at];
     PlannedStep& own = planned[at];
     if (own.quantizes) own.codes = arena.Take(step.window.Inputs() * step.channels);
-    bool stores = last_read[at] > at;
-    for (const int32_t reader : own.readers) {
-      planned[reader].codes = arena.Take(step.Size());
-      // Without a range to try, the codes can only be made afterwards.
-      stores |= !steps[reader].product.range && !steps[reader].usual_range;
-    }
+    for (const int32_t reader : own.readers) planned[reader].codes = arena.Take(step.Size());
     const auto read = FloatsRead(network, step, own.quantizes);
     const auto ends_here = [&](int64_t maker) {
       return maker >= 0 && last_read[maker] == at && planned[maker].floats != kNowhere;
     };
-    if (stores && !step.result) {
+    if (last_read[at] > at && !step.result) {
       const bool in_place = ends_here(read[1]) && read[1] != read[0] && read[1] != read[2];
       own.floats = in_place ? planned[read[1]].floats : arena.Take(step.Size() * sizeof(float));
     }

@@ -4,6 +4,7 @@
 
 #include "gemm/machine.h"
 #include "gemm/multiply.h"
+#include "operators/window_codes.h"
 
 namespace jaxint8 {
 namespace {
@@ -12,6 +13,9 @@ using Source = NetworkStep::Source;
 
 // How a tile gets at its windows.
 enum class Access { kDirect, kTable, kGathered };
+
+// A float32 total of more values would lose the low bits of each.
+constexpr int64_t kMostTapsInOneSum = 256;
 
 // The block and the group whose table or rows a member holds.
 struct alignas(64) Loaded {
@@ -29,7 +33,7 @@ class StepRun {
         team_(team),
         pixels_(step.window.Outputs()),
         taps_(step.window.Taps()),
-        element_bytes_(step.TakesCodes() ? 1 : sizeof(float)),
+        element_bytes_(arrays.codes ? 1 : sizeof(float)),
         row_bytes_(weights_.floats ? weights_.depth * sizeof(float) : RoundUp(weights_.depth, 8)),
         tiling_(ChooseWindowTiling(
             backend, {pixels_, step.source == Source::kConvolution ? row_bytes_ : 0, step.features},
@@ -44,8 +48,11 @@ class StepRun {
         member_bytes_(sizeof(Loaded) + source_bytes_ + 2 * sums_bytes_ +
                       RoundUp(outputs.size() * sizeof(Extent), 64)),
         memory_(team.size() * member_bytes_ + step.channels * element_bytes_ + kRowSlack),
-        image_{static_cast<const char*>(arrays.input), &memory_[team.size() * member_bytes_],
-               step.channels * element_bytes_} {}
+        image_{arrays.codes ? reinterpret_cast<const char*>(arrays.codes)
+                            : reinterpret_cast<const char*>(arrays.floats),
+               &memory_[team.size() * member_bytes_], step.channels * element_bytes_} {
+    if (RangesEachWindow()) window_codes_.emplace(step, image_, tiling_.rows, team.size());
+  }
 
   void Run() {
     if (access_ != Access::kDirect) FillPadding();
@@ -74,6 +81,7 @@ class StepRun {
 
  private:
   struct Workspace {
+    int member;
     Loaded* loaded;
     char* source;
     int32_t *sums, *spare_sums;
@@ -86,12 +94,18 @@ class StepRun {
   Workspace Of(int member) const {
     char* const loaded = &memory_[member * member_bytes_];
     char* const sums = loaded + sizeof(Loaded) + source_bytes_;
-    return {reinterpret_cast<Loaded*>(loaded), loaded + sizeof(Loaded),
-            reinterpret_cast<int32_t*>(sums), reinterpret_cast<int32_t*>(sums + sums_bytes_),
+    return {member,
+            reinterpret_cast<Loaded*>(loaded),
+            loaded + sizeof(Loaded),
+            reinterpret_cast<int32_t*>(sums),
+            reinterpret_cast<int32_t*>(sums + sums_bytes_),
             reinterpret_cast<Extent*>(sums + 2 * sums_bytes_)};
   }
 
+  bool RangesEachWindow() const { return step_.IsInt8() && !arrays_.codes; }
+
   Access ChooseAccess() const {
+    if (RangesEachWindow()) return Access::kGathered;
     if (step_.source != Source::kConvolution) {
       return step_.source == Source::kPixels ? Access::kDirect : Access::kTable;
     }
@@ -109,7 +123,7 @@ class StepRun {
     if (step_.source == Source::kMaximum) {
       std::fill_n(reinterpret_cast<float*>(padding), step_.channels, -__builtin_inff());
     } else {
-      std::memset(padding, step_.TakesCodes() ? arrays_.scale.zero_point : 0, image_.bytes);
+      std::memset(padding, arrays_.codes ? arrays_.scale.zero_point : 0, image_.bytes);
     }
   }
 
@@ -124,14 +138,18 @@ class StepRun {
 
   const char* RowsOf(const Area& area, int64_t group, const Workspace& own) const {
     if (access_ == Access::kDirect) return image_.data + area.row * image_.bytes;
-    if (own.loaded->block != area.block || own.loaded->group != group) {
-      const int64_t bytes = image_.bytes / step_.groups;
-      GatherWindows(step_.window, image_, area.row, area.rows,
-                    {group * bytes, bytes, own.source, row_bytes_, step_.TakesCodes()});
-      if (step_.TakesCodes() && !ReadsInDepthOrder(step_)) {
-        kernels_.order_depth(reinterpret_cast<uint8_t*>(own.source), area.rows * row_bytes_);
-      }
-      *own.loaded = {area.block, group};
+    if (own.loaded->block == area.block && own.loaded->group == group) return own.source;
+    *own.loaded = {area.block, group};
+    uint8_t* const codes = reinterpret_cast<uint8_t*>(own.source);
+    if (window_codes_) {
+      window_codes_->Write(area.row, area.rows, group, own.member, codes);
+      return own.source;
+    }
+    const int64_t bytes = image_.bytes / step_.groups;
+    GatherWindows(step_.window, image_, area.row, area.rows,
+                  {group * bytes, bytes, own.source, row_bytes_, step_.IsInt8()});
+    if (step_.IsInt8() && !ReadsInDepthOrder(step_)) {
+      kernels_.order_depth(codes, area.rows * row_bytes_);
     }
     return own.source;
   }
@@ -157,6 +175,12 @@ class StepRun {
     } else {
       MultiplyTile(tiling_.engine, reinterpret_cast<const uint8_t*>(RowsOf(area, group, own)),
                    area.rows, weights_, first, count, sums, destination);
+    }
+    // The epilogue knows one scale for all rows, so these sums become floats first.
+    if (window_codes_) {
+      kernels_.finish({sums, count, area.rows, count, window_codes_->Scales(own.member),
+                       weights_.scales + first, weights_.sums + first, nullptr, Activation::kNone,
+                       nullptr, reinterpret_cast<float*>(sums), count});
     }
   }
 
@@ -189,12 +213,35 @@ class StepRun {
       job.reduction = Reduction::kFloatsTimesWeights;
       job.weights = weights_.floats + area.column * taps_;
       job.weight_stride = kFloatPanel;
-    } else if (step_.TakesCodes()) {
+    } else if (step_.IsInt8()) {
       job.reduction = Reduction::kCodesTimesWeights;
       job.weights = weights_.panels + area.column;
       job.weight_stride = weights_.panel_width;
     }
-    kernels_.reduce_windows(job);
+    const bool is_long_sum = job.reduction == Reduction::kSum && taps_ > kMostTapsInOneSum;
+    is_long_sum ? SumInParts(job) : kernels_.reduce_windows(job);
+  }
+
+  void SumInParts(WindowJob job) const {
+    float* const out = static_cast<float*>(job.out);
+    const int64_t channels = job.windows.channels;
+    const Scratch<double> totals(job.rows * channels);
+    std::fill_n(totals.data(), job.rows * channels, 0);
+    const auto each = [&](const auto& body) {
+      for (int64_t row = 0; row < job.rows; ++row) {
+        for (int64_t n = 0; n < channels; ++n) {
+          body(totals[row * channels + n], out[row * job.out_stride + n]);
+        }
+      }
+    };
+    const char* const* const table = job.windows.pixels;
+    for (int64_t tap = 0; tap < taps_; tap += kMostTapsInOneSum) {
+      job.windows.pixels = table + tap * job.windows.stride;
+      job.windows.taps = std::min(kMostTapsInOneSum, taps_ - tap);
+      kernels_.reduce_windows(job);
+      each([](double& total, float part) { total += part; });
+    }
+    each([](double total, float& sum) { sum = total; });
   }
 
   void StoreSums(const Area& area, const Workspace& own) const {
@@ -217,9 +264,9 @@ class StepRun {
         reads_pixels ? step_.features : area.stride,
         area.rows,
         area.columns,
-        step_.TakesCodes() ? arrays_.scale : RowScale{1, 0},
-        from(weights_.scales, area.column),
-        from(weights_.sums, area.column),
+        arrays_.codes ? arrays_.scale : RowScale{1, 0},
+        from(arrays_.codes ? weights_.scales : nullptr, area.column),
+        from(arrays_.codes ? weights_.sums : nullptr, area.column),
         from(step_.product.bias, area.column),
         from(step_.affine, area.column),
         from(step_.affine, step_.features + area.column),
@@ -269,17 +316,22 @@ class StepRun {
   const int64_t source_bytes_, sums_bytes_, member_bytes_;
   const Scratch<char> memory_;
   const Pixels image_;
+  std::optional<WindowCodes> window_codes_;
 };
 
 }  // namespace
 
 bool ReadsInDepthOrder(const NetworkStep& step) {
-  return step.source == Source::kConvolution && step.TakesCodes() &&
+  return step.source == Source::kConvolution && step.IsInt8() &&
          step.channels / step.groups % 8 == 0;
 }
 
 void RunStep(const NetworkStep& step, const StepArrays& arrays,
              const std::vector<CodeOutput>& outputs, Backend backend, Team& team) {
+  if (step.source == Source::kDepthwise && step.IsInt8() && !arrays.codes) {
+    const InFloat in_float(step);
+    return StepRun(in_float.step(), arrays, outputs, backend, team).Run();
+  }
   StepRun(step, arrays, outputs, backend, team).Run();
 }
 
@@ -289,7 +341,8 @@ void QuantizePixels(const float* floats, int64_t pixels, int64_t channels, CodeO
     NetworkStep step;
     step.channels = step.features = width;
     step.window.axes[2].size = step.window.axes[2].outputs = count;
-    if (count) RunStep(step, {from, {}, nullptr, nullptr, nullptr}, {to}, Backend::kNative, team);
+    if (count)
+      RunStep(step, {nullptr, {}, from, nullptr, nullptr, nullptr}, {to}, Backend::kNative, team);
   };
   // Pixels of a few channels are taken many at a time, to fill the vectors.
   constexpr int64_t kJoined = 64;
@@ -302,7 +355,7 @@ void QuantizePixels(const float* floats, int64_t pixels, int64_t channels, CodeO
     run(floats, pixels / kJoined, channels * kJoined, joined);
     const int64_t done = pixels / kJoined * kJoined * channels;
     floats += done;
-    if (output.codes) output.codes += done;
+    output.codes += done;
     pixels %= kJoined;
   }
   run(floats, pixels, channels, output);

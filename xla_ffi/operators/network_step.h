@@ -8,8 +8,9 @@
 namespace jaxint8 {
 
 struct StepArrays {
-  const void* input;  // Codes or floats.
-  RowScale scale;     // Of codes.
+  const uint8_t* codes;  // Of the input, or null.
+  RowScale scale;        // Of those.
+  const float* floats;   // The input, if it has no codes.
   const float *residual, *gates;
   float* out;  // Or null.
 };

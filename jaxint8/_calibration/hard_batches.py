@@ -1,0 +1,84 @@
+"""Finds the batches that some product rounds far worse than any batch of the guard's sample."""
+
+import collections
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from jaxint8._calibration.fed import Fed
+from jaxint8._calibration.findings import input_names
+from jaxint8._calibration.sample import Entry
+from jaxint8._layers import stacks
+from jaxint8._models.host import Host
+from jaxint8._models.survey import Survey
+
+_COLUMNS, _ROWS = 32, 128
+_LARGEST_WEIGHT = 100  # In steps.
+_HARMLESS, _MUCH_HARDER = 0.02, 1.5
+_MOST_KEPT, _MOST_ADDED = 64, 16
+
+
+class _Columns:
+    """A few columns of a product's matrix. Of a grouped convolution, those of its first group."""
+
+    def __init__(self, kernel: np.ndarray, groups: int) -> None:
+        width = kernel.shape[1] // groups
+        self._matrix = np.array(kernel[:, : width : math.ceil(width / _COLUMNS)], np.float32)
+        squares = np.square(self._matrix, dtype=np.float64)
+        self._energy, self._steps = squares.sum(), squares.max(0).sum() / _LARGEST_WEIGHT**2
+
+    @np.errstate(all="ignore")
+    def expected_error(self, rows: np.ndarray) -> float:
+        """The relative error of plain rounding, with each row counting equally."""
+        rows = rows[:: max(len(rows) // _ROWS, 1) | 1, : len(self._matrix)]
+        steps = (rows.max(1, initial=0).astype(float) - rows.min(1, initial=0)) / 255
+        sizes, signals = (np.square(own, dtype=float).sum(1) for own in (rows, rows @ self._matrix))
+        noises = (steps**2 * self._energy + sizes * self._steps) / 12
+        ratios = np.fmin(noises / signals, 1)[sizes > 0]
+        return math.sqrt(ratios.mean()) if len(ratios) else 0.0
+
+
+class HardBatches:
+    """Every batch is offered once. Each product keeps the hardest one that is not measured."""
+
+    def __init__(self, host: Host, survey: Survey) -> None:
+        self._host, self._columns = host, dict[str, _Columns]()
+        self._specs = {
+            name: spec
+            for spec in survey.layers.values()
+            for number in range(len(spec.shapes))
+            for name in input_names(spec, number)
+        }
+        self._measured = collections.defaultdict[str, float](lambda: _HARMLESS)
+        self._hardest: dict[str, tuple[float, Entry]] = {}
+
+    def _columns_of(self, name: str) -> _Columns:
+        if name not in self._columns:
+            spec = self._specs[name]
+            groups = spec.filters.channel_groups if spec.filters else 1
+            by_product = stacks.float_matrices(spec, self._host.float_params(spec))
+            for number, by_slice in enumerate(by_product):
+                columns = (_Columns(kernel, groups) for kernel, _ in by_slice)
+                self._columns |= zip(input_names(spec, number), columns, strict=True)
+        return self._columns[name]
+
+    def offer(self, entry: Entry, inputs: Mapping[str, Fed], is_measured: bool) -> None:
+        for name, fed in inputs.items():
+            error = self._columns_of(name).expected_error(fed.rows)
+            if is_measured:
+                self._measured[name] = max(self._measured[name], error)
+            elif error > self._hardest.get(name, (_HARMLESS,))[0]:
+                self._hardest[name] = error, entry
+        while len({kept.fingerprint for _, kept in self._hardest.values()}) > _MOST_KEPT:
+            del self._hardest[min(self._hardest, key=lambda name: self._hardest[name][0])]
+
+    def unmeasured(self) -> list[Entry]:
+        """Those to add to the sample, hardest first. They at most about double its work."""
+        harder = [(own / self._measured[name], kept) for name, (own, kept) in self._hardest.items()]
+        added: dict[bytes, Entry] = {}
+        for ratio, entry in sorted(harder, key=lambda pair: -pair[0]):
+            has_room = len(added) < _MOST_ADDED and sum(own.load for own in added.values()) < 1
+            if ratio > _MUCH_HARDER and has_room:
+                added[entry.fingerprint] = entry
+        return list(added.values())

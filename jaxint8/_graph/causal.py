@@ -1,0 +1,41 @@
+"""Finds convolutions that are padded in front only, so that they cannot read later inputs."""
+
+from typing import Any
+
+from jaxint8._graph.bodies import bodies
+from jaxint8._graph.graph import Graph, Value
+
+
+def _lead(value: Value, axis: int) -> int:
+    """How much more was put before the value's elements along the axis than after them."""
+    node = value.node
+    if node and node.name == "concatenate":
+        main = max(node.inputs, key=lambda own: own.size)
+        sizes, at = [own.shape[axis] for own in node.inputs], node.inputs.index(main)
+        own = sum(sizes[:at]) - sum(sizes[at + 1 :])
+        return _lead(main, axis) + own * (node.params["dimension"] == axis)
+    if node and node.name == "pad":
+        before, after, _ = node.params["padding_config"][axis]
+        return _lead(node.inputs[0], axis) + before - after
+    if node and node.name == "transpose":
+        return _lead(node.inputs[0], node.params["permutation"][axis])
+    if node and node.name in ("convert_element_type", "copy"):
+        return _lead(node.inputs[0], axis)
+    return 0
+
+
+def has_causal_convolution(program: Any) -> bool:
+    """In a float program, over two or three axes."""
+    for node in Graph(program).nodes:
+        if node.name == "conv_general_dilated" and len(node.params["padding"]) > 1:
+            params, image = node.params, node.inputs[0]
+            axes = params["dimension_numbers"].lhs_spec[2:]
+            for axis, (before, after), spread in zip(
+                axes, params["padding"], params["lhs_dilation"], strict=True
+            ):
+                if spread == 1 and _lead(image, axis) + before - after > 0:
+                    return True
+        inner = bodies(node.equation) if node.equation else ()
+        if any(has_causal_convolution(body) for body, _ in inner):
+            return True
+    return False

@@ -1,0 +1,53 @@
+"""Versions of a model that differ in the forms of their products, in one compiled program."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxint8._layers.kind import LayerSpec
+from jaxint8._layers.layer import HOOK
+from jaxint8._models.host import Host
+from jaxint8._ops.operation import Products
+from jaxint8._ops.product import Product
+from jaxint8._rounding.plan import ProductPlan
+from jaxint8._running.runner import Candidate, Runner
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Switch:
+    """Holds every form of a layer, so that trying another changes an index and not the program."""
+
+    forms: tuple[Products, ...]
+    index: Any
+
+    def run(self, compute: Callable[[Products], Any], seen: Any) -> Any:
+        combinations = itertools.product(*self.forms)
+        return jax.lax.switch(self.index, [functools.partial(compute, c) for c in combinations])
+
+
+def by_layer(plans: Sequence[ProductPlan]) -> dict[LayerSpec, list[ProductPlan]]:
+    return {spec: list(own) for spec, own in itertools.groupby(plans, lambda plan: plan.spec)}
+
+
+class Trials:
+    """Versions of a model that share one compiled program."""
+
+    def __init__(self, host: Host, method: Any, forms: Mapping[ProductPlan, Sequence[Product]]):
+        self._forms, self._layers = forms, by_layer(list(forms))
+        self._runner = Runner(host, list(self._layers), method)
+
+    def model(self, levels: Mapping[ProductPlan, Any]) -> Candidate:
+        """A level indexes a product's forms. It may differ between the slices of a stack."""
+        states = {}
+        for spec, plans in self._layers.items():
+            forms = tuple(tuple(self._forms[plan]) for plan in plans)
+            chosen = [np.broadcast_to(levels[plan], spec.stack) for plan in plans]
+            index = np.ravel_multi_index(chosen, list(map(len, forms)))
+            states[spec.name] = {HOOK: _Switch(forms, np.asarray(index, np.int32))}
+        return Candidate(self._runner, states)

@@ -1,0 +1,76 @@
+"""Smoothings that do little harm on inputs unlike the calibration data.
+
+Smoothing moves a loud channel's size into its weights, which coarsens the weights beside them. That
+pays only while the channel is loud. So each output's expected error is worked out for the input
+that smoothing cannot help, whose channels are all equally loud, and it may not grow much.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from jaxint8._numerics.filters import Filters
+from jaxint8._rounding.rounded import column_blocks
+
+# How far a factor may lie from the median one. Each is tried in turn.
+_SPREADS = (np.inf, 16, 8, 4, 2.8, 2, 1.4)
+_USUAL_ERROR = 0.012  # Relative. An output that starts with less may grow as if it had this much.
+_LARGEST_WEIGHT = 100  # In steps. Headroom leaves about this much of 127.
+
+
+def _squared_errors(matrix: np.ndarray, factors: np.ndarray, step: float) -> np.ndarray:
+    """Of each column, from rounding its weights and from rounding the input."""
+    folded = np.square(matrix / factors)
+    from_weights = folded.max(0) / _LARGEST_WEIGHT**2 * np.square(factors).sum(0)
+    return (from_weights + step**2 * folded.sum(0)) / 12
+
+
+class WorstCase:
+    """For the matrices that multiply one input."""
+
+    def __init__(self, kernels: Sequence[np.ndarray], filters: Filters | None = None) -> None:
+        self._kernels, self._filters = kernels, filters
+        channels = filters.channels if filters else len(kernels[0])
+        self._even_rows = np.random.default_rng(0).standard_normal((16, channels), np.float32)
+        blocks = (block for kernel in kernels for block in column_blocks(kernel))
+        signals = np.concatenate([np.square(block).sum(0) for block in blocks])
+        plain = self._errors(np.ones(channels, np.float32))
+        self._plain = np.maximum(plain, _USUAL_ERROR**2 * signals + 1e-45)
+        self._growths: dict[bytes, float] = {}
+
+    def _errors(self, factors: np.ndarray) -> np.ndarray:
+        step = 2 * np.abs(self._even_rows * factors).max(1).mean() / 255
+        if self._filters:
+            return _squared_errors(self._kernels[0], self._filters.by_weight(factors), step)
+        blocks = (block for kernel in self._kernels for block in column_blocks(kernel))
+        return np.concatenate([_squared_errors(own, factors[:, None], step) for own in blocks])
+
+    def _growth(self, factors: np.ndarray) -> float:
+        if (key := factors.tobytes()) not in self._growths:
+            ratios = self._errors(factors) / self._plain
+            self._growths[key] = float(np.sqrt(ratios.max()))
+        return self._growths[key]
+
+    def limited(self, smoothing: np.ndarray, growth: float) -> np.ndarray | None:
+        """The smoothing itself if no error grows more, the nearest one that does so, or None."""
+        centres, factors = smoothing
+        middle = np.median(factors)
+        for spread in _SPREADS:
+            own = np.clip(factors, middle / spread, middle * spread)
+            if self._growth(own) <= growth:
+                return smoothing if np.array_equal(own, factors) else np.stack([centres, own])
+        return None
+
+
+def for_unknown_inputs(kernel: np.ndarray, filters: Filters | None) -> np.ndarray:
+    """A smoothing that scales each input by the size of its weights.
+
+    The range then follows each input's effect on the outputs, whatever its units.
+    """
+    kernel = np.abs(np.asarray(kernel, np.float32))
+    shares = kernel / np.maximum(kernel.max(0), 1e-30)
+    if filters:
+        by_tap = shares.reshape(-1, filters.group_channels, filters.features).max(0)
+        shares = by_tap.reshape(len(by_tap), filters.channel_groups, -1).swapaxes(0, 1)
+    factors = np.maximum(shares.max(-1).ravel(), 1e-12)
+    return np.stack([np.zeros_like(factors), factors])

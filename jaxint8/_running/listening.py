@@ -1,0 +1,149 @@
+"""Gets arrays out of the layers of a running model, from inside scans and remat too."""
+
+import dataclasses
+import functools
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxint8._layers.kind import LayerSpec
+from jaxint8._layers.layer import Hook, Seen
+from jaxint8._numerics.arrays import Array, is_float
+from jaxint8._numerics.window import Window
+from jaxint8._ops.dense import as_matrix
+from jaxint8._ops.operation import Products
+
+_SENDER = "jaxint8_sender_"
+_MOST_RESULT_VALUES, _FEWEST_RESULT_ROWS = 1 << 17, 64
+
+
+class Call(NamedTuple):
+    """One call of a layer."""
+
+    spec: LayerSpec
+    position: int  # In the stack, flattened.
+    rows: int
+    steps: int
+    inputs: tuple[np.ndarray, ...]  # For each product, the rows that count. A look-up has none.
+    window: Window | None
+    site: int  # Numbers the places in the traced programs that call a layer.
+
+
+def result_stride(rows: int, width: int) -> int:
+    """Thins a layer's results. It is odd, so that it lines up with few sequences and images."""
+    return max(rows // max(_MOST_RESULT_VALUES // width, _FEWEST_RESULT_ROWS), 1) | 1
+
+
+def _result_rows(result: Any) -> Array:
+    y = max(filter(is_float, jax.tree.leaves(result)), key=jnp.size)
+    rows = as_matrix(jnp.atleast_1d(y))
+    return rows[:: result_stride(len(rows), max(rows.shape[1], 1))]
+
+
+class Log:
+    """Receives what the probes send.
+
+    Attributes:
+        pure: Whether they send without a side effect, which newer Flax refuses inside `nn.scan`.
+        of_results: Whether they send some rows of their results, in place of their inputs.
+    """
+
+    def __init__(self, pure: bool = False, of_results: bool = False) -> None:
+        self.pure, self.of_results = pure, of_results
+        self.sites: list[Call] = []  # As they were traced, without values.
+        self._calls: list[Call] = []
+
+    def _kept(self, x: np.ndarray) -> np.ndarray:
+        """A copy, as XLA reuses its buffers. Layers with one input share it."""
+        recent = (own for call in self._calls[-4:] for own in call.inputs if own.shape == x.shape)
+        same = (own for own in recent if np.array_equal(own[:1], x[:1]) and np.array_equal(own, x))
+        found = next(same, None)
+        return np.array(x) if found is None else found
+
+    def receive(self, call: Call, position: Any, inputs: Any) -> Any:
+        kept = [
+            self._kept(np.asarray(x)) if m is None else np.asarray(x)[np.asarray(m)]
+            for x, m in inputs
+        ]
+        self._calls.append(call._replace(position=int(np.asarray(position)), inputs=tuple(kept)))
+        return np.True_
+
+    def take(self, outputs: Any) -> list[Call]:
+        """The calls of the run that gave these outputs, in the order of the program."""
+        jax.block_until_ready(outputs)
+        jax.effects_barrier()
+        calls, self._calls = self._calls, []
+        return sorted(calls, key=lambda call: call.site)
+
+    def site_of(self, equation: Any) -> Call | None:
+        """The call that the equation sends, without its values."""
+        if not equation.primitive.name.endswith("callback"):
+            return None
+        found = re.search(rf"{_SENDER}(\d+)", str(equation.source_info.name_stack))
+        return self.sites[int(found[1])] if found else None
+
+
+@functools.partial(
+    jax.tree_util.register_dataclass,
+    data_fields=["products", "position"],
+    meta_fields=["spec", "log"],
+)
+@dataclasses.dataclass(frozen=True)
+class Probe:
+    """A `Hook` that computes with `products`, and tells the log of each call."""
+
+    products: Products | Hook
+    position: Any
+    spec: LayerSpec
+    log: Log
+
+    @classmethod
+    def of(cls, spec: LayerSpec, products: Products | Hook, log: Log) -> "Probe":
+        positions = np.arange(np.prod(spec.stack, dtype=int), dtype=np.int32)
+        return cls(products, positions.reshape(spec.stack), spec, log)
+
+    def run(self, compute: Callable[[Products], Any], seen: Callable[[Any], Seen] | None) -> Any:
+        own = self.products
+        result = compute(own) if isinstance(own, tuple) else own.run(compute, seen)
+        if not seen:
+            return result
+        inputs, rows, steps, window = seen(result)
+        if inputs and self.log.of_results:
+            inputs = ((_result_rows(result), None),)
+        operands = jax.lax.stop_gradient((self.position, inputs))
+        empty = tuple(np.zeros((0, x.shape[1]), np.float32) for x, _ in inputs)
+        done = self._sender(Call(self.spec, 0, rows, steps, empty, window, 0))(*operands)
+        # A pure callback runs only if something depends on it.
+        return jax.tree.map(lambda y: jnp.where(done, y, 0), result) if self.log.pure else result
+
+    def _sender(self, call: Call) -> Callable[[Any, Any], Any]:
+        """Under `vmap`, the mapped rows go as one call, as they do through the operation."""
+        call = call._replace(site=len(self.log.sites))
+        receive, scope = functools.partial(self.log.receive, call), f"{_SENDER}{call.site}"
+        self.log.sites.append(call)
+
+        @jax.custom_batching.custom_vmap
+        def send(position: Any, inputs: Any) -> Any:
+            with jax.named_scope(scope):
+                if self.log.pure:
+                    return jax.pure_callback(receive, np.True_, position, inputs)
+                jax.debug.callback(receive, position, inputs)
+            return jnp.array(True)
+
+        @send.def_vmap
+        def _(size: int, mapped: Any, position: Any, inputs: Any) -> tuple[Any, bool]:
+            inputs = jax.tree.map(
+                lambda x, is_mapped: x if is_mapped else jnp.broadcast_to(x, (size, *x.shape)),
+                inputs,
+                mapped[1],
+            )
+            if mapped[0]:
+                return jax.lax.map(lambda own: send(*own), (position, inputs)).all(), False
+            folded = jax.tree.map(lambda x: x.reshape(size * x.shape[1], *x.shape[2:]), inputs)
+            return self._sender(call._replace(rows=size * call.rows))(position, folded), False
+
+        return send

@@ -1,0 +1,71 @@
+"""Reads from a model's traced program what its layers' errors can reach."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+
+from jaxint8._graph.causal import has_causal_convolution
+from jaxint8._graph.dependence import Dependence, Last
+from jaxint8._graph.marks import marked
+from jaxint8._layers.kind import LayerSpec
+from jaxint8._layers.layer import HOOK
+from jaxint8._models.host import Host
+from jaxint8._ops.operation import Products
+from jaxint8._running.batches import Batch, is_array, is_number
+from jaxint8._running.probe import own_products
+from jaxint8._running.runner import Runner
+
+
+class Structure(NamedTuple):
+    """Layers are given by name.
+
+    Attributes:
+        in_tolerance_loops, in_endless_loops: As in `Dependence`.
+        hidden: The last layers before each output, where that output is not simply theirs.
+        is_causal: Whether a convolution over several axes is padded in front only.
+    """
+
+    in_tolerance_loops: set[str]
+    in_endless_loops: set[str]
+    hidden: list[Last]
+    is_causal: bool
+
+
+@functools.partial(jax.tree_util.register_dataclass, data_fields=["products"], meta_fields=["name"])
+@dataclasses.dataclass(frozen=True)
+class _Marker:
+    products: Products
+    name: str
+
+    def run(self, compute: Callable[[Products], Any], seen: Any) -> Any:
+        result = compute(self.products)
+        # A look-up adds no noise of its own to a loop, and has no inputs to be ruined by.
+        return marked(result, self.name) if seen and seen(result).inputs else result
+
+
+def _options(batch: Batch) -> Any:
+    """Equal for batches that differ only in their arrays and numbers."""
+    leaves, structure = jax.tree.flatten(batch)
+    plain = [leaf for leaf in leaves if isinstance(leaf, bool | str)]
+    return structure, *plain, sum(is_array(leaf) or is_number(leaf) for leaf in leaves)
+
+
+def structure_of(
+    host: Host, specs: Sequence[LayerSpec], method: Any, batches: Sequence[Batch]
+) -> Structure:
+    specs = [*specs, *host.frozen]
+    states = {spec.name: {HOOK: _Marker(own_products(host, spec), spec.name)} for spec in specs}
+    calls = {_options(batch): batch for batch in reversed(batches)}.values()
+    found = [Dependence(Runner(host, specs, method).trace(states, own).jaxpr) for own in calls]
+    hidden = {last.label: last for own in found for last in own.last if not last.is_returned}
+    has_images = any(spec.filters and len(spec.filters.taps) > 1 for spec in specs)
+    in_float = (Runner(host, (), method).trace({}, own).jaxpr for own in calls)
+    return Structure(
+        {name for own in found for name in own.in_tolerance_loops},
+        {name for own in found for name in own.in_endless_loops},
+        list(hidden.values()),
+        has_images and any(map(has_causal_convolution, in_float)),
+    )
