@@ -130,6 +130,8 @@ def attention(
         None if v is None else checks.int32(name, v, batch) for name, v in named.items()
     )
     scale = query.shape[-1] ** -0.5 if scale is None else scale
+    if isinstance(scale, int) and abs(scale) >= 2**127:
+        raise ValueError("scale is too large for float32. Pass a smaller number.")
     known = isinstance(scale, int | float | np.generic) and 0 < float(scale) < np.inf
     scales = (float(scale), None) if known else (None, checks.float32("scale", 1.0 * scale, ()))
     out = _run(active_backend(), bool(is_causal), *scales, (query, key, value, bias, mask), lengths)

@@ -12,7 +12,9 @@ from jaxint8._models.host import Host
 from jaxint8._models.survey import Survey
 from jaxint8._numerics.filters import Filters
 from jaxint8._ops.weights import quantized_inputs
+from jaxint8._running.misfit import explaining_failure
 from jaxint8._running.probe import survey_model, survey_weights
+from jaxint8._running.runner import Runner
 
 
 def _fits(seen: InputStatistics, shape: tuple[int, int], filters: Filters | None) -> bool:
@@ -49,6 +51,10 @@ def _refuse_idle_layers(survey: Survey, found: Findings) -> set[str]:
 
 def surveyed_again(host: Host, found: Findings) -> Survey:
     """For a calibration that was made earlier, and perhaps of another model."""
+    runner = Runner(host, (), found.method)
+    for index, batch in enumerate(found.sample):
+        with explaining_failure(host, found.method, index, batch):
+            runner.trace({}, batch)
     survey = survey_model(host, found.method, found.first_shapes)
     _refuse_idle_layers(survey, found)
     survey_weights(host, found.method, found.first_shapes, survey)

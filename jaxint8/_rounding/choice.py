@@ -14,7 +14,7 @@ from jaxint8._rounding.worst_case import WorstCase
 # A remedy must bring the error down to this share.
 _WORTH_SMOOTHING, _WORTH_FEEDBACK, _WORTH_CORRECTING = 0.95, 0.98, 0.98
 # How many times a smoothing may multiply an output's error, on inputs that it does not suit.
-_SAFE_GROWTH, _FITTED_GROWTH = 2, 4
+_SAFE_GROWTH, _FITTED_GROWTH = 2, 8
 _FEWEST_FITTED, _FEWEST_HELD_OUT = 24, 8
 
 Bounds = tuple[float, float]
