@@ -20,6 +20,7 @@ from jaxint8._running.progress import track
 
 # Each trial runs the whole model, so a trial for each product would take hours on a large one.
 _MULTIPLY_ADDS_FOR_TRIALS, _FEWEST_TRIALS = 6e12, 32
+_FREE_MARGIN = 0.9  # Fitted forms cost no speed, so they aim below the limit and save a second try.
 
 
 def _in_slices(plan: ProductPlan, slices: Collection[int], level: int, otherwise: int) -> Any:
@@ -119,12 +120,12 @@ class Search:
             path.append(path[-1] | {plan: plan.chosen + 1})
         return path
 
-    def _fits_closer(self, limit: float) -> bool:
+    def _fits_closer(self, limit: float, margin: float) -> bool:
         """Tries what costs no speed first, which needs no trial for each product."""
         path = self._fitting_path()
         if len(path) == 1 or not self._judge.loss(self._trials.model(path[-1])) <= limit:
             return False
-        self._move_until(path, limit)
+        self._move_until(path, _FREE_MARGIN * margin * limit)
         for plan in self._plans:
             if plan.chosen != path[0][plan]:
                 plan.reason = f"to meet {self._judge.goal}, {plan.form.difference}"
@@ -169,11 +170,13 @@ class Search:
             f"weights, so all {len(slices)} are in float"
         )
 
-    def tighten(self, limit: float) -> None:
+    def tighten(self, limit: float, margin: float) -> None:
+        """Aims at `margin` times the limit."""
         if not self._harm:
-            if self._fits_closer(limit):
+            if self._fits_closer(limit, margin):
                 return
             self._measure_harm()
+        limit *= margin
         for plan in self._plans:
             plan.chosen, plan.float_slices = plan.chosen + bool(plan.float_slices), ()
         self._move_until(self._path(), limit)

@@ -66,5 +66,5 @@ def settle(
             warn(f"No choice of layers meets {judge.goal}. Check that the model is deterministic.")
             break
         search = search or Search(host, method, plans, judge, progress)
-        search.tighten(margin * judge.limit)
+        search.tighten(judge.limit, margin)
     return list(layers), states, candidate

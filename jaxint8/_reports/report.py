@@ -77,7 +77,7 @@ class Report(Tabular):
             summary.append(f"Attention over {keys} or more keys: bfloat16, where that is faster")
         if any(row.mode == "dynamic" and row.range for row in self.layers):
             summary.append(
-                "An image that does not suit a convolution's range gets its own, unclipped."
+                "An image that does not suit a convolution's range gets one for each window."
             )
         summary += self.caveats
         header = ["layer", "kind", "mode", "range", "error", "size", "kernel", "notes"]

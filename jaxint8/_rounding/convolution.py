@@ -23,9 +23,9 @@ from jaxint8._rounding.worst_case import WorstCase
 
 _MOST_COLUMNS = 128
 # An image that does not suit the usual range only costs time, so these margins are small.
-_WIDER, _LESS_DETAIL = 1.1, 0.85
+_WIDER, _LESS_DETAIL = 1.1, 0.75
 _PLAINEST_IMAGES, _FAINTEST_PIXELS = 0.05, 0.005  # Shares of the calibration data.
-_FAINT = 0.25  # Of the median pixel's peak.
+_FAINT = 0.15  # Of the median pixel's peak.
 
 
 def _product(rows: np.ndarray, matrix: np.ndarray, filters: Filters) -> np.ndarray:

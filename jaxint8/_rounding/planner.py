@@ -25,7 +25,6 @@ from jaxint8._running.structure import Structure
 
 # The time that a form adds to its product, against that of moving it to float.
 _COSTS = {"static": 0.0, "safe": 0.03, "fitted": 0.06, "by window": 0.3}
-_WORTH_FITTING = 0.97  # The share that a fitted form must bring the error down to.
 _DIFFERENCES = {
     "fitted": "its remedies now assume inputs like the calibration data",
     "by window": "each window now gets its own range",
@@ -153,7 +152,7 @@ def _add_dynamic_forms(
 
     def fit() -> Form | None:
         choices = chooser.choices(request, "fitted")
-        if not overall_score(choices) < _WORTH_FITTING * overall_score(safe):
+        if not overall_score(choices) < overall_score(safe):
             return None
         form = _form(request, "fitted", choices)
         form = _with_usual_range(form, request, choices) if has_images else form

@@ -1,11 +1,12 @@
 #include "operators/look_up.h"
 
 #include <cmath>
+#include <cstring>
 
 namespace jaxint8 {
 namespace {
 
-constexpr int64_t kIdsAtOnce = 32;
+constexpr int64_t kIdsAtOnce = 32, kCodesAtOnce = 512;
 
 const int8_t* ColumnAt(const Weights& w, int64_t id) {
   return w.panels + id / w.panel_width * w.panel_bytes + id % w.panel_width * 4;
@@ -18,15 +19,16 @@ void ReadColumn(const Product& table, int64_t id, float* __restrict out) {
   if (id < 0 || id >= weights.columns) return static_cast<void>(std::fill_n(out, depth, NAN));
   const int8_t* first = ColumnAt(weights, id);
   const float scale = weights.scales[id];
-  for (int64_t k = 0; k < depth; k += 8, first += 2 * apart) {
-    const int8_t* const second = first + apart;
-    const int8_t eight[] = {first[0], first[1], second[0], second[1],
-                            first[2], first[3], second[2], second[3]};
-    if (k + 8 <= depth) {
-      for (int i = 0; i < 8; ++i) out[k + i] = eight[i] * scale;
-    } else {
-      for (int i = 0; k + i < depth; ++i) out[k + i] = eight[i] * scale;
+  // Putting a run of codes in order first leaves a plain loop, which the compiler vectorizes.
+  int8_t codes[kCodesAtOnce];
+  for (int64_t done = 0; done < depth; done += kCodesAtOnce) {
+    const int64_t count = std::min(kCodesAtOnce, depth - done);
+    for (int64_t k = 0; k < count; k += 8, first += 2 * apart) {
+      for (int pair = 0; pair < 4; ++pair) {
+        std::memcpy(codes + k + 2 * pair, first + pair % 2 * apart + pair / 2 * 2, 2);
+      }
     }
+    for (int64_t k = 0; k < count; ++k) out[done + k] = codes[k] * scale;
   }
   for (int64_t k = 0; table.smoothing && k < depth; ++k) out[k] *= table.smoothing[depth + k];
 }
