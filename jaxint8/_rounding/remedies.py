@@ -12,7 +12,7 @@ from jaxint8._ops.product import Product
 from jaxint8._ops.weights import pack
 from jaxint8._rounding.choice import Bounds, Choice, Setting
 from jaxint8._rounding.rounded import Rounding, smoothings, weight_sizes_of
-from jaxint8._rounding.worst_case import WorstCase
+from jaxint8._rounding.worst_case import WorstCase, caps_for_unseen_inputs
 
 _MOST_COLUMNS = 256  # Columns are quantized independently, so a sample of them is enough.
 
@@ -88,6 +88,7 @@ class MatrixTrials:
     ) -> None:
         self._kernels, self._seen, self._setting = kernels, seen, setting
         self._trials = [_Trial(kind, kernel, seen.trial_rows) for kernel in kernels]
+        self._caps = caps_for_unseen_inputs(kernels, seen.extremes) if setting.remedies else None
 
     def smoothings(self) -> Iterable[np.ndarray]:
         weight_sizes = weight_sizes_of(self._kernels)
@@ -96,6 +97,9 @@ class MatrixTrials:
 
     def measure(self, smoothing: np.ndarray | None, feeds_back: bool = False) -> list[Choice]:
         seen = self._seen
+        if self._caps is not None:
+            centres, factors = (0 * seen.fitted.means, 1) if smoothing is None else smoothing
+            smoothing = np.stack([centres, np.minimum(factors, self._caps)])
         bounds = smoothed_range(self._setting.bounds, seen, seen.fitted, smoothing)
         codes = activations.to_uint8(activations.smooth(seen.trial_rows, smoothing), bounds)
         rounding, rows = Rounding(seen.fitted, smoothing, feeds_back), activations.to_float(codes)

@@ -9,12 +9,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from jaxint8._calibration.statistics import Extremes
 from jaxint8._numerics.filters import Filters
 from jaxint8._rounding.rounded import column_blocks
 
 # How far a factor may lie from the median one. Each is tried in turn.
 _SPREADS = (np.inf, 16, 8, 4, 2.8, 2, 1.4)
 _USUAL_ERROR = 0.012  # Relative. An output that starts with less may grow as if it had this much.
+_VERY_SMALL = 1 / 16  # Of the largest weight of each column.
 _LARGEST_WEIGHT = 100  # In steps. Headroom leaves about this much of 127.
 
 
@@ -74,3 +76,17 @@ def for_unknown_inputs(kernel: np.ndarray, filters: Filters | None) -> np.ndarra
         shares = by_tap.reshape(len(by_tap), filters.channel_groups, -1).swapaxes(0, 1)
     factors = np.maximum(shares.max(-1).ravel(), 1e-12)
     return np.stack([np.zeros_like(factors), factors])
+
+
+def caps_for_unseen_inputs(kernels: Sequence[np.ndarray], seen: Extremes) -> np.ndarray | None:
+    """The same for the inputs that were always zero, where their weights are very small.
+
+    That covers an expert whose weights are some rows of a larger matrix.
+    """
+    unseen = (seen.lows == 0) & (seen.highs == 0)
+    if not unseen.any():
+        return None
+    blocks = (block for kernel in kernels for block in column_blocks(kernel))
+    sizes = np.max([for_unknown_inputs(block, None)[1] for block in blocks], 0)
+    capped = unseen & (sizes < _VERY_SMALL)
+    return np.where(capped, sizes, np.float32(np.inf)) if capped.any() else None

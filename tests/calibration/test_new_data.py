@@ -160,6 +160,18 @@ def test_an_expert_that_never_ran_takes_inputs_in_any_units(normal, errors):
     assert report.int8_share == 1 and found < 0.03
 
 
+def test_experts_in_one_contraction_do_too(normal, relative_error):
+    def mixture(weights, x, ids):
+        return jnp.einsum("ebd,edf->bf", jax.nn.one_hot(ids, 3).T[..., None] * x, weights)
+
+    units = np.where(np.arange(48) < 2, 1e3, 1).astype(np.float32)
+    weights, x, ids = normal(3, 48, 24), normal(512, 48), np.arange(512) % 2
+    weights[2] /= units[:, None]
+    qmixture, qweights = jaxint8.quantize(mixture, weights, data=[(x, ids)])
+    test = x * units, np.full(512, 2)
+    assert relative_error(qmixture(qweights, *test), mixture(weights, *test)) < 0.04
+
+
 def test_examples_that_depend_on_each_other_are_not_cut_apart(normal):
     class Graph(nn.Module):
         @nn.compact

@@ -72,6 +72,18 @@ def test_a_faint_or_blurred_picture_is_as_accurate_as_under_dynamic(relative_err
     assert relative_error(auto(data), dynamic(data)) > 1e-3  # Ordinary ones take the usual range.
 
 
+def test_the_xla_backend_finds_the_same_images_unusual(monkeypatch):
+    model, data = nn.Conv(16, (3, 3)), normal(32, 16, 16, 8)
+    qmodel, qvariables = jaxint8.quantize(model, model.init(jax.random.key(0), data), data=data)
+    x = data[:24] * np.geomspace(0.5, 1.5, 24, dtype=np.float32)[:, None, None, None]
+    for at in range(8):
+        x[12 + at, :1, : 2 * at] *= 0.01
+    expected = qmodel.apply(qvariables, x)
+    monkeypatch.setenv("JAXINT8_BACKEND", "xla")
+    differences = np.abs(qmodel.apply(qvariables, x) - expected)
+    assert np.median(differences, (1, 2, 3)).max() < 1e-5
+
+
 def padded_in_front(x):
     return jnp.pad(x, [(0, 0), (2, 0), (1, 1), (0, 0)], "edge")
 

@@ -69,6 +69,13 @@ class ConvNet(nn.Module):
         return nn.ConvTranspose(8, (2, 2), (2, 1), transpose_kernel=True)(x)
 
 
+class ImageNet(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        x = nn.relu(nn.Conv(8, (3, 3))(jnp.reshape(x, (-1, 8, 8, 1))))
+        return nn.Conv(8, (3, 3), feature_group_count=8)(x)
+
+
 def with_dropout():
     rngs = nnx.Rngs(0)
     return nnx.Sequential(nnx.Linear(16, 16, rngs=rngs), nnx.Dropout(0.5, rngs=rngs))
@@ -92,11 +99,12 @@ def looks_up(params, x):
 
 
 @pytest.fixture(scope="session")
-def version_2_nets():
+def later_nets():
     return {
         "linen": SpikedStack,
         "nnx": with_dropout,
         "conv": ConvNet,
+        "images": ImageNet,
         "function": lambda: function,
         "table": lambda: looks_up,
     }

@@ -25,7 +25,7 @@ import jaxint8
 
 FOLDER = Path(__file__).parent
 X = np.linspace(-2, 2, 128, dtype="f").reshape(8, 16)
-MODELS = ["1/linen", "1/nnx", "2/linen", "2/nnx", "2/conv", "2/function", "2/table"]
+MODELS = ["1/linen", "1/nnx", "2/linen", "2/nnx", "2/conv", "2/function", "2/table", "3/images"]
 STRANGERS = [None, True, -1, 0, 2**40, 10**400, 1.5, float("nan"), "", "x", [], {}, [[]], {"x": 1}]
 
 
@@ -106,13 +106,13 @@ def tensor_variants(name, tensor):
 
 
 @pytest.fixture
-def opened(nets, version_2_nets, tmp_path):
+def opened(nets, later_nets, tmp_path):
     """A released file, and a function that loads a path into its model."""
 
     @functools.cache
     def definition(name):
         version, api = name.split("/")
-        return (nets if version == "1" else version_2_nets)[api]()
+        return (nets if version == "1" else later_nets)[api]()
 
     return lambda name: (
         File(name, tmp_path / "edited"),
@@ -178,8 +178,8 @@ def test_an_edited_model_is_refused_or_right(name, count, opened, batch):
     assert count / 2 < refusals < count
 
 
-@pytest.mark.parametrize("version", ["1", "2"])
-def test_an_edited_calibration_is_refused_or_usable(version, nets, version_2_nets, tmp_path):
+@pytest.mark.parametrize("version", ["1", "2", "3"])
+def test_an_edited_calibration_is_refused_or_usable(version, nets, later_nets, tmp_path):
     file, accepted = File(f"{version}/calibration", tmp_path / "edited"), []
     for edit, write in chosen(file, 300):
         if (calibration := refused(jaxint8.Calibration.load, write())) is not None:

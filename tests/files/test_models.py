@@ -119,9 +119,9 @@ def test_a_version_1_calibration_still_quantizes(nets, outputs):
 
 
 @pytest.mark.parametrize("api", ["linen", "nnx", "conv", "function", "table"])
-def test_version_2_opens(api, backend, version_2_nets):
+def test_version_2_opens(api, backend, later_nets):
     folder, x = VERSION_1.with_name("version2"), np.linspace(-2, 2, 128, dtype="f").reshape(8, 16)
-    loaded = jaxint8.load(folder / f"{api}.safetensors", version_2_nets[api]())
+    loaded = jaxint8.load(folder / f"{api}.safetensors", later_nets[api]())
     y = loaded(x) if api == "nnx" else getattr(loaded[0], "apply", loaded[0])(loaded[1], x)
     differences = np.abs(y - np.load(folder / f"{api}_outputs.npy"))
     # Some of the images do not suit their usual range, and get a range for each window.
@@ -129,11 +129,28 @@ def test_version_2_opens(api, backend, version_2_nets):
     assert differences.max() < 0.03
 
 
-def test_a_version_2_calibration_opens(version_2_nets):
+def test_version_3_opens(backend, later_nets):
+    folder, x = VERSION_1.with_name("version3"), np.load(VERSION_1.with_name("version3") / "x.npy")
+    qmodel, qvariables = jaxint8.load(folder / "images.safetensors", later_nets["images"]())
+    differences = np.abs(qmodel.apply(qvariables, x) - np.load(folder / "images_outputs.npy"))
+    assert np.median(differences, (1, 2, 3)).max() < 1e-5 and differences.max() < 0.03
+
+
+def test_a_version_3_calibration_gives_usual_ranges(later_nets):
+    calibration = jaxint8.Calibration.load(
+        VERSION_1.with_name("version3") / "calibration.safetensors"
+    )
+    model = later_nets["images"]()
+    variables = model.init(jax.random.key(0), np.ones(64, np.float32))
+    qmodel, _ = jaxint8.quantize(model, variables, calibration=calibration, tolerance=None)
+    assert [row.range for row in jaxint8.report(qmodel).layers] == list(calibration.values())
+
+
+def test_a_version_2_calibration_opens(later_nets):
     calibration = jaxint8.Calibration.load(
         VERSION_1.with_name("version2") / "calibration.safetensors"
     )
-    model = version_2_nets["nnx"]()
+    model = later_nets["nnx"]()
     model.eval()
     report = jaxint8.report(jaxint8.quantize(model, calibration=calibration, tolerance=None))
     assert (report.layers[0].range, report.held_out_rows) == ((-5, 5), 16)
