@@ -60,17 +60,17 @@ std::vector<float> ReadAffine(Call& call, Numbers& program, int64_t features) {
     const float* const vector = call.Floats("a value for each channel", {features}, true);
     Require(operation >= kAdd && operation <= kDivideByRoot, "no operation ", operation);
     float *const factors = affine.data(), *const shifts = factors + features;
-    for (int64_t n = 0; n < features; ++n) {
-      const float value = vector ? vector[n] + number : number;
-      if (operation <= kSubtract) {
-        shifts[n] += operation == kAdd ? value : -value;
-        continue;
-      }
-      const float factor = operation == kMultiply ? value
-                           : operation == kDivide ? 1 / value
-                                                  : 1 / std::sqrt(value);
-      factors[n] *= factor;
-      shifts[n] *= factor;
+    // One loop for each operation, so that each vectorizes.
+    const auto each = [&](const auto& body) {
+      for (int64_t n = 0; n < features; ++n) body(n, vector ? vector[n] + number : number);
+    };
+    const auto scale = [&](int64_t n, float factor) { factors[n] *= factor, shifts[n] *= factor; };
+    switch (operation) {
+      case kAdd: each([&](int64_t n, float x) { shifts[n] += x; }); break;
+      case kSubtract: each([&](int64_t n, float x) { shifts[n] -= x; }); break;
+      case kMultiply: each(scale); break;
+      case kDivide: each([&](int64_t n, float x) { scale(n, 1 / x); }); break;
+      default: each([&](int64_t n, float x) { scale(n, 1 / std::sqrt(x)); });
     }
   }
   return affine;

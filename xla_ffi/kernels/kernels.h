@@ -119,6 +119,7 @@ struct PixelJob {
   const void* sums;  // int32, or float without `column_sums`.
   int64_t sums_stride, rows, columns;
   RowScale input;
+  const RowScale* row_scales;  // One for each row, with an `input` of {1, 0}.
   const float* column_scales;
   const int32_t* column_sums;
   const float *bias, *factors, *shifts, *gates;

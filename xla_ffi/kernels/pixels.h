@@ -82,7 +82,16 @@ template <Activation kActivation, bool kWide, bool kMonotonic>
       store_codes(BoundedCodesOf(y, job.next.scale.zero_point, reorders));
       continue;
     }
-    y = MulAdd(job.column_sums ? centred(y) : y, scales, shifts);
+    if (job.row_scales) {
+      y = Several::Of([&](int i) {
+        const RowScale own = job.row_scales[kWide ? row : Least(row + i, job.rows - 1)];
+        const Bits zero = (Bits)column_sums[i] * (Bits)Splat(own.zero_point);
+        return __builtin_convertvector((Ints)((Bits)y[i] - zero), Floats) * own.scale;
+      });
+    } else if (job.column_sums) {
+      y = centred(y);
+    }
+    y = MulAdd(y, scales, shifts);
     if (job.residual && !job.residual_last) y = y + residual();
     y = Clamp(Activate<kActivation>(y), job.low, job.high);
     if (job.residual && job.residual_last) y = y + residual();
@@ -121,8 +130,8 @@ void FinishStrips(const PixelJob& job) {
 
 void FinishPixels(const PixelJob& job) {
   // With a smaller scale, the joined factors could overflow.
-  if (job.activation == Activation::kNone && job.column_sums && job.next.codes && !job.residual &&
-      !job.out && job.next.scale.scale > 1e-15f) {
+  if (job.activation == Activation::kNone && job.column_sums && !job.row_scales && job.next.codes &&
+      !job.residual && !job.out && job.next.scale.scale > 1e-15f) {
     return FinishStrips<Activation::kNone, true>(job);
   }
   WithActivation(job.activation,

@@ -122,6 +122,13 @@ template <bool kScaled>
         return x;
       }
     };
+    // The layer before wrote these long ago, or on another core.
+    if (const int64_t ahead = i + 2; ahead < job.count) {
+      const char* const last = windows.pixels[(windows.taps - 1) * windows.stride + ahead];
+      for (int64_t at = 0; at < windows.channels * 4; at += 64) {
+        __builtin_prefetch(last + windows.offset + at);
+      }
+    }
     const RowScale scale = job.range ? fixed : OwnScale(windows.taps, windows.channels, read);
     job.scales[i] =
         WriteCodes(windows.taps, windows.channels, read, scale, job.codes + i * job.stride);

@@ -104,6 +104,9 @@ class StepRun {
 
   bool RangesEachWindow() const { return step_.IsInt8() && !arrays_.codes; }
 
+  // The epilogue knows one scale for each row, so these sums become floats before it.
+  bool ScalesEachGroup() const { return window_codes_ && step_.groups > 1; }
+
   Access ChooseAccess() const {
     if (RangesEachWindow()) return Access::kGathered;
     if (step_.source != Source::kConvolution) {
@@ -176,8 +179,7 @@ class StepRun {
       MultiplyTile(tiling_.engine, reinterpret_cast<const uint8_t*>(RowsOf(area, group, own)),
                    area.rows, weights_, first, count, sums, destination);
     }
-    // The epilogue knows one scale for all rows, so these sums become floats first.
-    if (window_codes_) {
+    if (ScalesEachGroup()) {
       kernels_.finish({sums, count, area.rows, count, window_codes_->Scales(own.member),
                        weights_.scales + first, weights_.sums + first, nullptr, Activation::kNone,
                        nullptr, reinterpret_cast<float*>(sums), count});
@@ -259,14 +261,16 @@ class StepRun {
     const int64_t corner = area.row * step_.features + area.column;
     const auto from = [](auto* array, int64_t offset) { return array ? array + offset : nullptr; };
     const bool reads_pixels = step_.source == Source::kPixels;
+    const bool has_integers = step_.IsInt8() && !ScalesEachGroup();
     PixelJob job{
         reads_pixels ? static_cast<const void*>(image_.data + corner * sizeof(float)) : own.sums,
         reads_pixels ? step_.features : area.stride,
         area.rows,
         area.columns,
         arrays_.codes ? arrays_.scale : RowScale{1, 0},
-        from(arrays_.codes ? weights_.scales : nullptr, area.column),
-        from(arrays_.codes ? weights_.sums : nullptr, area.column),
+        window_codes_ && has_integers ? window_codes_->Scales(own.member) : nullptr,
+        from(has_integers ? weights_.scales : nullptr, area.column),
+        from(has_integers ? weights_.sums : nullptr, area.column),
         from(step_.product.bias, area.column),
         from(step_.affine, area.column),
         from(step_.affine, step_.features + area.column),
