@@ -45,13 +45,15 @@ class _Request(NamedTuple):
     seen: Sequence[InputStatistics]
     ranges: Sequence[Any]
     remedies: bool
+    is_steady: bool  # Whether its input stays like the calibration data's, whatever the data.
 
     def settings(self, level: str) -> list[Setting]:
         settings = []
         for seen, bounds in zip(self.seen, self.ranges, strict=True):
             fits = self.remedies and is_well_seen(seen)
             own_bounds = bounds if level == "static" else None
-            settings.append(Setting(own_bounds, fits, fitted=fits and level != "safe"))
+            fitted = fits and (level != "safe" or self.is_steady)
+            settings.append(Setting(own_bounds, fits, fitted))
         return settings
 
 
@@ -230,6 +232,7 @@ def plan_products(
                 [found.statistics.get(name, never_run) for name in names],
                 [found.ranges.get(name) for name in names],
                 options.remedies if rule is None or rule.remedies is None else rule.remedies,
+                plan.spec.name in structure.steady and not plan.site.number,
             )
     chooser = _Chooser(list(requests.values()))
     for plan, request in track(requests.items(), "Rounding", progress):

@@ -10,9 +10,11 @@ import jax
 from jaxint8._graph.causal import has_causal_convolution
 from jaxint8._graph.dependence import Dependence, Last
 from jaxint8._graph.marks import marked
+from jaxint8._graph.norms import behind_norms
 from jaxint8._layers.kind import LayerSpec
 from jaxint8._layers.layer import HOOK
 from jaxint8._models.host import Host
+from jaxint8._numerics.arrays import is_float
 from jaxint8._ops.operation import Products
 from jaxint8._running.batches import Batch, is_array, is_number
 from jaxint8._running.probe import own_products
@@ -25,12 +27,15 @@ class Structure(NamedTuple):
     Attributes:
         in_tolerance_loops, in_endless_loops: As in `Dependence`.
         hidden: The last layers before each output, where that output is not simply theirs.
+        steady: Those behind a norm, in a model that reads only tokens. The weights then set the
+            size of their input and of its channels, whatever the data.
         is_causal: Whether a convolution over several axes is padded in front only.
     """
 
     in_tolerance_loops: set[str]
     in_endless_loops: set[str]
     hidden: list[Last]
+    steady: set[str]
     is_causal: bool
 
 
@@ -59,7 +64,11 @@ def structure_of(
     specs = [*specs, *host.frozen]
     states = {spec.name: {HOOK: _Marker(own_products(host, spec), spec.name)} for spec in specs}
     calls = {_options(batch): batch for batch in reversed(batches)}.values()
-    found = [Dependence(Runner(host, specs, method).trace(states, own).jaxpr) for own in calls]
+    programs = [Runner(host, specs, method).trace(states, own).jaxpr for own in calls]
+    found = list(map(Dependence, programs))
+    reads_tokens = any(spec.kind.looks_up_weights for spec in specs) and not any(
+        is_float(array) for batch in calls for array in batch.arrays()
+    )
     hidden = {last.label: last for own in found for last in own.last if not last.is_returned}
     has_images = any(spec.filters and len(spec.filters.taps) > 1 for spec in specs)
     in_float = (Runner(host, (), method).trace({}, own).jaxpr for own in calls)
@@ -67,5 +76,6 @@ def structure_of(
         {name for own in found for name in own.in_tolerance_loops},
         {name for own in found for name in own.in_endless_loops},
         list(hidden.values()),
+        set.intersection(*map(behind_norms, programs)) if reads_tokens else set(),
         has_images and any(map(has_causal_convolution, in_float)),
     )

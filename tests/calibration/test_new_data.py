@@ -81,6 +81,19 @@ def test_dark_pixels_that_come_as_integers(rng, errors, scaled):
     assert report.int8_share == 1 and found < 0.02
 
 
+@pytest.mark.parametrize("norm", [nn.LayerNorm(), nn.RMSNorm(), None])
+def test_an_offset_is_removed_unasked_only_behind_a_norm_of_tokens(rng, norm):
+    table = nn.Embed(512, 48, embedding_init=lambda *args: 3 + jax.random.normal(*args) / 2)
+    layers = [table, nn.Dense(24)] if norm is None else [table, norm, lambda x: x + 3, nn.Dense(24)]
+    model, ids = nn.Sequential(layers), rng.integers(0, 512, (64, 8))
+    variables = model.init(jax.random.key(0), ids)
+    plain, found = (
+        jaxint8.report(jaxint8.quantize(model, variables, data=ids, remedies=own)[0]).layers[1]
+        for own in (False, True)
+    )
+    assert (found.error < 0.45 * plain.error) == (norm is not None)
+
+
 def test_the_guard_centres_a_large_offset_before_it_gives_up(normal, errors):
     report, found = errors(nn.Dense(24), 300 + normal(1024, 48), 300 + normal(99, 48))
     assert (
