@@ -3,7 +3,7 @@
 from typing import Any
 
 from jaxint8._graph.bodies import bodies
-from jaxint8._graph.graph import Graph, Value
+from jaxint8._graph.graph import Graph, Node, Value
 
 
 def _lead(value: Value, axis: int) -> int:
@@ -24,17 +24,24 @@ def _lead(value: Value, axis: int) -> int:
     return 0
 
 
+def _is_causal(node: Node) -> bool:
+    """Whether, along some axis, all the padding that its window needs is in front."""
+    params, (image, kernel) = node.params, node.inputs
+    numbers = params["dimension_numbers"]
+    for at, (before, after) in enumerate(params["padding"]):
+        reach = (kernel.shape[numbers.rhs_spec[2 + at]] - 1) * params["rhs_dilation"][at]
+        lead = _lead(image, numbers.lhs_spec[2 + at]) + before - after
+        if lead >= reach > 0 and params["lhs_dilation"][at] == 1:
+            return True
+    return False
+
+
 def has_causal_convolution(program: Any) -> bool:
     """In a float program, over two or three axes."""
     for node in Graph(program).nodes:
-        if node.name == "conv_general_dilated" and len(node.params["padding"]) > 1:
-            params, image = node.params, node.inputs[0]
-            axes = params["dimension_numbers"].lhs_spec[2:]
-            for axis, (before, after), spread in zip(
-                axes, params["padding"], params["lhs_dilation"], strict=True
-            ):
-                if spread == 1 and _lead(image, axis) + before - after > 0:
-                    return True
+        is_convolution = node.name == "conv_general_dilated" and len(node.params["padding"]) > 1
+        if is_convolution and _is_causal(node):
+            return True
         inner = bodies(node.equation) if node.equation else ()
         if any(has_causal_convolution(body) for body, _ in inner):
             return True

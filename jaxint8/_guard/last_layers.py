@@ -28,6 +28,7 @@ class Observed(NamedTuple):
     layers: dict[str, list[np.ndarray]]  # Some rows of the results of each call.
 
 
+@np.errstate(invalid="ignore")  # Masked rows may be infinite.
 def _typical_row_error(expected: np.ndarray, actual: np.ndarray) -> float:
     values, errors = (own.astype(np.float64) for own in (expected, actual - expected))
     spreads = values.std(1) if values.shape[1] > 1 else np.abs(values[:, 0])
@@ -82,9 +83,8 @@ class Watcher:
                     value = _typical_row_error(*map(np.concatenate, zip(*own, strict=True)))
                 else:
                     value = float_error(own)
-                yield Error(
-                    value / (_BRANCH_ALLOWANCE if last.is_bypassed else 1), f"layer '{spec.name}'"
-                )
+                allowance = _BRANCH_ALLOWANCE if last.is_bypassed else 1
+                yield Error(value / allowance, f"layer '{spec.name}'")
 
     def error(self, expected: Sequence[Observed], actual: Sequence[Observed]) -> Error:
         """The worst of the outputs and the last layers."""
@@ -93,6 +93,7 @@ class Watcher:
 
 
 def _thinned(calls: Sequence[tuple[np.ndarray, np.ndarray]]) -> Any:
+    """One batch's expected and actual rows, from the calls that are as wide as the first."""
     same = [pair for pair in calls if pair[0].shape[1] == calls[0][0].shape[1]]
     sides = [np.concatenate(side) for side in zip(*same, strict=True)]
     return tuple(side[:: result_stride(*side.shape)] for side in sides)

@@ -84,7 +84,8 @@ def _by_window(x: Array, product: Product, window: Window) -> Array:
     if filters.is_depthwise:
         return float_conv(x, values.astype(np.float32), window, filters)
     rows = _windows(x, window, filters.groups)
-    rows *= jnp.broadcast_to(values.any(1), rows.shape)  # What a mask hides widens no range.
+    is_read = values.any(1).astype(np.float32)  # What a mask hides widens no range.
+    rows *= jnp.broadcast_to(is_read, rows.shape)
     codes = activations.to_uint8(rows, product.input_range)
     signed = (codes.values ^ np.uint8(128)).view(np.int8)
     by_group = values.reshape(len(values), filters.groups, -1)

@@ -38,10 +38,10 @@ def in_float(qmodel):
 def test_only_the_harmful_product_moves_to_float(fragile, relative_error, monkeypatch):
     model, variables, calibration, unseen = fragile
     expected = model.apply(variables, unseen) - 1000
-    traces, trace = [], Runner.trace
-    monkeypatch.setattr(Runner, "trace", lambda *args: traces.append(1) or trace(*args))
+    compiled, compile_ = [], Runner._compile
+    monkeypatch.setattr(Runner, "_compile", lambda *args: compiled.append(1) or compile_(*args))
     qmodel, qvariables = jaxint8.quantize(model, variables, calibration=calibration)
-    assert len(traces) <= 5  # Its structure, the float model, a try, the search and the result.
+    assert len(compiled) <= 4  # The float model, the first try, the search and the result.
 
     assert in_float(qmodel) == [("lstm0", "input")]
     assert "tolerance=0.1" in jaxint8.report(qmodel).layers[0].reason

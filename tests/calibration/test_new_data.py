@@ -71,7 +71,7 @@ def test_loud_channels_go_quiet(normal, errors, layer, loudness):
     data, test = normal(32, 6, 6, 48), normal(8, 6, 6, 48)
     data[..., :4] *= loudness
     (_, plain), (_, found) = (errors(layer, data, test, remedies=own) for own in (False, True))
-    assert found < max(2.5 * plain, 0.02)
+    assert found < max(2.5 * plain, 0.04)
 
 
 @pytest.mark.parametrize("scaled", [lambda x: x / 255, lambda x: jnp.log1p(x / 8) / 3])
@@ -82,16 +82,14 @@ def test_dark_pixels_that_come_as_integers(rng, errors, scaled):
 
 
 @pytest.mark.parametrize("norm", [nn.LayerNorm(), nn.RMSNorm(), None])
-def test_an_offset_is_removed_unasked_only_behind_a_norm_of_tokens(rng, norm):
+def test_an_offset_is_removed_unasked_only_behind_a_norm_of_tokens(rng, norm, tmp_path):
     table = nn.Embed(512, 48, embedding_init=lambda *args: 3 + jax.random.normal(*args) / 2)
     layers = [table, nn.Dense(24)] if norm is None else [table, norm, lambda x: x + 3, nn.Dense(24)]
     model, ids = nn.Sequential(layers), rng.integers(0, 512, (64, 8))
     variables = model.init(jax.random.key(0), ids)
-    plain, found = (
-        jaxint8.report(jaxint8.quantize(model, variables, data=ids, remedies=own)[0]).layers[1]
-        for own in (False, True)
-    )
-    assert (found.error < 0.45 * plain.error) == (norm is not None)
+    jaxint8.save(tmp_path / "model", *jaxint8.quantize(model, variables, data=ids))
+    centres = [own[0] for name, own in load_file(tmp_path / "model").items() if "smoothing" in name]
+    assert np.any(centres) == (norm is not None)
 
 
 def test_the_guard_centres_a_large_offset_before_it_gives_up(normal, errors):

@@ -115,6 +115,11 @@ def test_causal_outputs_never_depend_on_later_inputs(name):
         np.testing.assert_array_equal(run(changed)[:, :20], run(x)[:, :20])
 
 
+def test_uneven_padding_for_a_stride_is_not_taken_for_causal():
+    model = nn.Conv(16, (3, 3), 2, padding=[(1, 0), (1, 0)])
+    assert quantized(model, normal(16, 12, 12, 8))[2].layers[0].range
+
+
 def test_a_mask_that_orders_the_channels_stays_in_float():
     mask = np.ones((3, 16, 16), np.float32)
     mask[2], mask[1] = 0, np.triu(mask[1])

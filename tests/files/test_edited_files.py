@@ -92,7 +92,7 @@ def variants(node):
 
 def tensor_variants(name, tensor):
     yield from (None, tensor[None], tensor.ravel()[:0], tensor.astype(np.complex64))
-    if tensor.ndim:
+    if tensor.ndim and tensor.size:
         yield from (tensor[1:], tensor[..., :-1], tensor.ravel()[0])
     # Any values are right for the model's own variables and for its batches.
     if not name.startswith(("variables", "calibration/sample")):

@@ -113,7 +113,9 @@ def test_nan_passes_through_clamps_and_pools(normal, conv):
     x[1, 2, 2, 2] = np.nan
     network = jaxint8.fuse(lambda x: second(nn.max_pool(nn.relu6(first(x)), (2, 2), (2, 2))))
     y = np.asarray(jax.jit(network)(x))
-    assert np.isnan(y[1]).all() and np.isfinite(y[::2]).all()
+    reads_it = np.zeros(y.shape, bool)
+    reads_it[1, :3, :3] = True
+    np.testing.assert_array_equal(np.isnan(y), reads_it)
 
 
 def test_under_vmap_and_with_a_symbolic_batch(check, normal, conv, norm):

@@ -70,8 +70,7 @@ def test_accelerators_get_the_product_in_plain_xla(op, rng, platform):
     traced = jax.jit(op).trace(op.input(rng, 4), op.weights(rng))
     module = traced.lower(lowering_platforms=(platform,)).as_text()
     assert "@jaxint8_" not in module
-    product = "stablehlo.convolution" if op.window else r"dot_general.*xi8>, .*xi8>\) -> .*xi32>"
-    assert re.search(product, module)
+    assert re.search(r"dot_general.*xi8>, .*xi8>\) -> .*xi32>", module)
 
 
 def assert_one_call_and_no_copies(function, x, *args):

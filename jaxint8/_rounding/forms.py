@@ -1,0 +1,171 @@
+"""Builds the INT8 forms of a product, from the fastest to the safest."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxint8._calibration.statistics import InputStatistics
+from jaxint8._layers import stacks
+from jaxint8._layers.kind import ConvKernel, LayerSpec
+from jaxint8._ops.product import Product
+from jaxint8._rounding import convolution, remedies
+from jaxint8._rounding.choice import Choice, Setting, Trials, choose, is_well_seen, overall_score
+from jaxint8._rounding.plan import Form, ProductPlan, Site
+from jaxint8._rounding.worst_case import for_unknown_inputs
+
+# The time that a form adds to its product, against that of moving it to float.
+_COSTS = {"static": 0.0, "safe": 0.03, "fitted": 0.06, "by window": 0.3}
+# Channels too unlike for one range, even when smoothed. Without it, such an input is not rounded.
+_MOST_DEPTHWISE_ERROR = 0.03
+_DIFFERENCES = {
+    "fitted": "its remedies now assume inputs like the calibration data",
+    "by window": "each window now gets its own range",
+}
+
+
+class Request(NamedTuple):
+    """What is asked of one product, in each slice of its stack."""
+
+    site: Site
+    seen: Sequence[InputStatistics]
+    ranges: Sequence[Any]
+    remedies: bool
+    is_steady: bool  # Whether its input stays like the calibration data's, whatever the data.
+
+    def settings(self, level: str) -> list[Setting]:
+        settings = []
+        for seen, bounds in zip(self.seen, self.ranges, strict=True):
+            fits = self.remedies and is_well_seen(seen)
+            own_bounds = bounds if level == "static" else None
+            fitted = fits and (level != "safe" or self.is_steady)
+            settings.append(Setting(own_bounds, fits, fitted))
+        return settings
+
+
+class Chooser:
+    """Plain products of one input are chosen together."""
+
+    def __init__(self, requests: Sequence[Request]) -> None:
+        self._choices: dict[Any, dict[int, Choice]] = {}
+        self._kernels: dict[Any, dict[int, np.ndarray]] = {}
+        for request in requests:
+            for seen, matrix in zip(request.seen, request.site.matrices, strict=True):
+                group = self._group(request, seen, matrix.kernel)
+                self._kernels.setdefault(group, {})[id(matrix.kernel)] = matrix.kernel
+
+    @staticmethod
+    def _group(request: Request, seen: InputStatistics, kernel: np.ndarray) -> Any:
+        kind = request.site.spec.kind
+        alone = kind.gates > 1 or kind.looks_up_weights or request.site.spec.filters
+        return seen, request.remedies, id(kernel) if alone else None
+
+    def choices(self, request: Request, level: str) -> list[Choice]:
+        """For each slice of the stack."""
+        chosen, spec = [], request.site.spec
+        others_seen = any(map(is_well_seen, request.seen))
+        slices = zip(request.seen, request.site.matrices, request.settings(level), strict=True)
+        for seen, (kernel, _), setting in slices:
+            group = self._group(request, seen, kernel)
+            if others_seen and request.remedies and not (setting.remedies or setting.bounds):
+                chosen.append(Choice(0.0, 0.0, for_unknown_inputs(kernel, spec.filters)))
+                continue
+            if (group, setting) not in self._choices:
+                kernels = self._kernels[group]
+                best = _best(spec, [*kernels.values()], seen, setting)
+                self._choices[group, setting] = dict(zip(kernels, best, strict=True))
+            chosen.append(self._choices[group, setting][id(kernel)])
+        return chosen
+
+
+@np.errstate(all="ignore")  # A candidate that overflows scores NaN, and loses.
+def _best(
+    spec: LayerSpec, kernels: Sequence[np.ndarray], seen: InputStatistics, setting: Setting
+) -> list[Choice]:
+    if not len(seen.trial_rows):
+        return [Choice(0.0, 0.0)] * len(kernels)
+    trials: Trials
+    if isinstance(spec.arrangement, ConvKernel):
+        trials = convolution.ConvTrials(spec.arrangement, kernels[0], seen, setting)
+    else:
+        trials = remedies.MatrixTrials(spec.kind, kernels, seen, setting)
+    return choose(trials, seen, setting)
+
+
+def _build(request: Request, level: str, choices: Sequence[Choice]) -> Product:
+    spec, _, matrices = request.site
+    bounds = [setting.bounds for setting in request.settings(level)]
+    build_one = functools.partial(remedies.build_product, spec.kind)
+    if spec.filters:
+        build_one = functools.partial(convolution.build_product, spec.filters)
+    by_slice = list(map(build_one, matrices, request.seen, bounds, choices))
+    # The layer's own bias stays an array of floats, which can be trained.
+    ours = ["smoothing"] + ["bias"] * (matrices[0].bias is None)
+    return stacks.stacked_product(by_slice, spec.stack, ours if spec.is_plain else ())
+
+
+def _form(request: Request, level: str, choices: Sequence[Choice]) -> Form:
+    used = {
+        "smoothing": any(choice.smoothing is not None for choice in choices),
+        "error feedback": any(choice.feeds_back for choice in choices),
+        "bias correction": any(choice.corrects_bias for choice in choices),
+    }
+    return Form(
+        "static" if level == "static" else "dynamic",
+        _COSTS[level],
+        functools.partial(_build, request, level, choices),
+        [choice.error for choice in choices],
+        tuple(name for name in used if used[name]),
+        level == "static",
+        _DIFFERENCES.get(level, ""),
+        level == "fitted",
+    )
+
+
+def _with_usual_range(form: Form, request: Request, choices: Sequence[Choice]) -> Form:
+    """Trying the usual range first keeps a convolution's input in uint8, and clips nothing."""
+    ranges = list(map(convolution.usual_range, request.seen, (own.smoothing for own in choices)))
+    stacked = stacks.stacked(ranges, request.site.spec.stack)
+    return dataclasses.replace(
+        form, build=lambda: form.product._replace(usual_range=stacked), has_range=True
+    )
+
+
+def _add_dynamic_forms(
+    plan: ProductPlan, chooser: Chooser, request: Request, shares_ranges: bool
+) -> None:
+    has_images = shares_ranges and any(len(seen.details.rows) for seen in request.seen)
+    safe = chooser.choices(request, "safe")
+    first, filters = _form(request, "safe", safe), request.site.spec.filters
+    if filters and filters.is_depthwise and overall_score(safe) > _MOST_DEPTHWISE_ERROR:
+        has_images = False
+
+    def fit() -> Form | None:
+        choices = chooser.choices(request, "fitted")
+        if not overall_score(choices) < overall_score(safe):
+            return None
+        form = _form(request, "fitted", choices)
+        form = _with_usual_range(form, request, choices) if has_images else form
+        form.product  # noqa: B018  Built now, while its input's sweeps are at hand.
+        return form
+
+    plan.fit = fit
+    plan.forms.insert(0, first)
+    if has_images:
+        plan.forms.insert(0, _with_usual_range(first, request, safe))
+        first.cost, first.difference = _COSTS["by window"], _DIFFERENCES["by window"]
+
+
+def add_int8_forms(
+    plan: ProductPlan, chooser: Chooser, request: Request, activations: str, guarded: bool
+) -> None:
+    static = activations == "static"
+    unseen = any(bounds is None for bounds in request.ranges)
+    if static and (unseen or (guarded and not all(map(is_well_seen, request.seen)))):
+        static, plan.reason = False, "it saw too few rows to set a static range"
+    if guarded or not static:
+        _add_dynamic_forms(plan, chooser, request, activations == "auto")
+    if static:
+        plan.forms.insert(0, _form(request, "static", chooser.choices(request, "static")))
