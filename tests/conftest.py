@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import subprocess
@@ -13,7 +14,16 @@ import jaxint8
 
 # Compiling is most of the suite's time, and this saves a third of it. An unknown flag aborts XLA.
 if jax.__version_info__ < (0, 11):
-    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+    flags = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+    os.environ.setdefault("XLA_FLAGS", flags)
+# Pytest's stacks are deep, and every operation would carry a copy into its program.
+jax.config.update("jax_traceback_in_locations_limit", 0)
+
+
+def pytest_collection_finish():
+    """JAX keeps millions of objects, which the collector would otherwise walk again and again."""
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 50)
 
 
 @pytest.fixture(params=["onednn", "native", "xla"])

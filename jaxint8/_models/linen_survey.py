@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 
 from jaxint8._graph.bodies import opened
 from jaxint8._graph.flow import derived_tags, read_variables, tag
@@ -17,6 +18,7 @@ from jaxint8._layers.registry import adapter_for
 from jaxint8._models.arrays import abstract, key_path
 from jaxint8._models.linen import MARK, Mark, mark_of, own_params, without_marks
 from jaxint8._models.survey import TRANSFORMED, Survey, layer_spec
+from jaxint8._numerics.arrays import is_traced
 
 _NOT_RUN = "calibration did not run it"
 
@@ -70,6 +72,8 @@ class _Surveyor:
 
     def _spec(self, module: nn.Module, path: Path, adapter: Adapter, *call: Any) -> LayerSpec:
         adapter.check_not_overridden(module)
+        if any(map(jnp.iscomplexobj, filter(is_traced, jax.tree.leaves(call)))):
+            raise Customised("its input is complex")
         arrangement = adapter.describe(module, *call[0], **call[1])
         params, names = without_marks(own_params(module)), adapter.kind.parameters
         params = {name: params[name] for name in names if name in params}

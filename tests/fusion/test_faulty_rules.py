@@ -124,7 +124,9 @@ def test_rounding_in_a_deep_and_chaotic_model_is_no_fault(normal):
         return x
 
     weights, x = list(normal(16, 32, 32)), normal(2048, 32)
-    function, params = jaxint8.quantize(deep, weights, data=x, tolerance=None, remedies=False)
+    function, params = jaxint8.quantize(
+        deep, weights, data=np.split(x, 4), tolerance=None, remedies=False
+    )
     assert jaxint8.report(function).fused["product"] == 16
     # Whole outputs could not have told rounding from a fault.
     assert np.abs(jax.jit(function)(params, x) - function(params, x)).max() > 0.2
