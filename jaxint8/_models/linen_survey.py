@@ -92,14 +92,14 @@ class _Surveyor:
         # A layer without a mark runs on parameters that were put together for a nested `apply`.
         if adapter and name in adapter.methods and name != "setup":
             place = mark_of(module)
-            if isinstance(place, _Place):
+            if isinstance(place, _Place) and place.path not in survey.off_limits:
                 # Noted before the call, so the plain class inside a lifted one has the last word.
                 try:
                     spec = self._spec(module, place.path, adapter, args, kwargs)
                     survey.accept(survey.layers.get(place.path, spec), adapter)
                 except (Unsupported, KeyError) as reason:
                     self.needs_constants |= isinstance(reason, NeedsConstants)
-                    if place.path not in survey.layers:
+                    if isinstance(reason, Customised) or place.path not in survey.layers:
                         survey.refuse(place.path, adapter.kind.name, reason)
         return proceed(*args, **kwargs)
 

@@ -117,6 +117,7 @@ def test_a_kernel_that_fails_when_it_runs_is_left_out(lenient, monkeypatch, norm
     assert "it raised" in report.fusion_left_out["chain"] and report.output_error < 0.05
 
 
+@pytest.mark.slow
 def test_rounding_in_a_deep_and_chaotic_model_is_no_fault(normal):
     def deep(weights, x):
         for w in weights:
