@@ -14,6 +14,7 @@ namespace {
 
 // Small images go through the steps together, until they have about this many pixels.
 constexpr int64_t kPixelsAtOnce = 384;
+constexpr int64_t kWarySteps = 4;
 
 // One image, taken through every step.
 class ImageRun {
@@ -103,8 +104,10 @@ class ImageRun {
       kept = std::make_shared<const Scratch<float>>(step.Size());
       return kept->data();
     };
-    // An image that was unusual here is likely to stay so, and this saves running the step twice.
-    if (step.TakesCodes() && !arrays.codes && !arrays.out && !readers.empty()) arrays.out = keep();
+    // An image that was unusual a moment ago is likely to be so again. Its floats cost far less
+    // than running the step twice.
+    wary_steps_ = step.TakesCodes() && !arrays.codes ? kWarySteps : wary_steps_ - 1;
+    if (wary_steps_ > 0 && !arrays.out && !readers.empty()) arrays.out = keep();
     outputs_.clear();
     for (const int32_t reader : readers) outputs_.push_back(Codes(reader));
     RunStep(step, arrays, outputs_, backend_, team_);
@@ -132,6 +135,7 @@ class ImageRun {
   const Scratch<Extent> extents_;
   std::vector<Floats> declined_;  // The input of each step that did not accept its codes.
   std::vector<CodeOutput> outputs_;
+  int64_t wary_steps_ = 0;
 };
 
 int ThreadsFor(const Network& network, int available) {
