@@ -9,7 +9,6 @@ import numpy as np
 
 from jaxint8._fusion.attention_call import Attention, Bias, attention_node
 from jaxint8._fusion.masks import conditions, two_valued
-from jaxint8._fusion.precision import rounded_from
 from jaxint8._fusion.softmax import node_of, softmax_input
 from jaxint8._graph.graph import Graph, Node, feeds_only
 from jaxint8._graph.identities import is_unsharded
@@ -140,7 +139,7 @@ def _fuse_side(graph: Graph, dot: Node, side: int, backend: str) -> None:
 
     assert out.value.node
     require(feeds_only(a.product, dot))
-    a = dataclasses.replace(a, rounded_from=rounded_from(f"{graph.outer_scope}/{dot.scope}"))
+    a = dataclasses.replace(a, rounded_from=dot.permits and dot.permits.rounded_from)
     new = attention_node(a, value.origin(), atoms(*fresh.values()), out, backend)
     graph.replace(out.value.node, new)
 

@@ -11,7 +11,6 @@ import numpy as np
 
 from jaxint8._fusion.caches import Stored, is_cache, stored
 from jaxint8._fusion.masks import Comparison, Truth, varying_axes
-from jaxint8._fusion.precision import NEVER
 from jaxint8._fusion.replacement import typed_as
 from jaxint8._graph.graph import Node, Value
 from jaxint8._graph.identities import is_unsharded
@@ -22,6 +21,7 @@ from jaxint8._ops.sharding import has_several_cpus
 
 _BIAS, _BIAS_AFTER_MASK, _MASK, _COMPARISON = range(4)
 _MOST_AXES = 12
+_NEVER = 2**31 - 1
 
 
 class Bias(NamedTuple):
@@ -45,7 +45,7 @@ class Attention:
     conditions: tuple[Truth | Comparison, ...] = ()
     fill: float | None = None
     fill_adds: bool = False
-    rounded_from: int = NEVER
+    rounded_from: int | None = None
 
 
 class _Operand(NamedTuple):
@@ -151,7 +151,8 @@ def attention_node(a: Attention, value: View, value_axes: Layout, out: View, bac
         axes[0], out_axes = [lead, *axes[0]], [lead, *out_axes]
 
     description = [*map(float_bits, (a.scale, a.cap, a.fill or 0)), a.fill_adds]
-    description += [a.rounded_from, is_cache(a.key) and is_cache(value)]
+    rounded_from = _NEVER if a.rounded_from is None else a.rounded_from
+    description += [rounded_from, is_cache(a.key) and is_cache(value)]
     in_place, inputs = _in_place(operands, axes, roles, lead), []
     for at, (operand, own) in enumerate(zip(operands, axes, strict=True)):
         if cache := in_place.get(at):

@@ -1,11 +1,13 @@
 """`fuse`."""
 
+import contextvars
 import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 from jaxint8._fusion.arguments import Copies, check_arguments
+from jaxint8._fusion.precision import Permits, keeping
 from jaxint8._fusion.primitive import run_fused
 from jaxint8._fusion.trace import Trace, first_line, is_being_traced, is_compiling
 from jaxint8._graph.bodies import all_equations, opened
@@ -15,6 +17,7 @@ from jaxint8._runtime.warning import warn
 
 P = ParamSpec("P")
 T = TypeVar("T")
+_enclosing: contextvars.ContextVar[Permits | None] = contextvars.ContextVar("permits", default=None)
 
 
 def is_enabled() -> bool:
@@ -29,10 +32,16 @@ def _has_operations(program: Any) -> bool:
     return any(equation.primitive is operation_p for equation in all_equations(opened(program)))
 
 
-def call_fused(function: Callable[..., T], args: Sequence[Any], kwargs: Mapping[str, Any]) -> T:
-    if (args and is_being_traced(args[0])) or not (is_enabled() and is_compiling()):
+def call_fused(
+    function: Callable[..., T],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    permits: Permits | None = None,
+) -> T:
+    is_covered = args and is_being_traced(args[0]) and permits in (None, _enclosing.get())
+    if is_covered or not (is_enabled() and is_compiling()):
         return function(*args, **kwargs)
-    arguments = tuple(args), dict(kwargs)
+    arguments, token = (tuple(args), dict(kwargs)), _enclosing.set(permits or _enclosing.get())
     try:
         check_arguments(arguments)
         trace = Trace(lambda: (function, Copies(arguments)))
@@ -42,8 +51,11 @@ def call_fused(function: Callable[..., T], args: Sequence[Any], kwargs: Mapping[
         reason = first_line(error)
     else:
         if trace.obstacle is None:
-            return trace.finish(run_fused(trace.program, active_backend()))
+            return trace.finish(run_fused(trace.program, active_backend(), permits))
         reason = str(trace.obstacle) if _has_operations(trace.program) else ""
+    finally:
+        _enclosing.reset(token)
+    keeping(permits, 0)
     result = function(*args, **kwargs)  # A fault of the function's own is raised here.
     if reason:
         name = getattr(function, "__name__", "The function")

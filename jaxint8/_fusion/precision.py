@@ -1,24 +1,14 @@
 """What `quantize` decided about a model's fusion: attention in bfloat16, and rules to leave out.
 
-Each decision is a named scope, so it follows the model's equations into any larger program.
+The decisions are a parameter of the model's fused call, so they follow it into any larger program.
 """
 
 import contextlib
-import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import jax
-
 from jaxint8._graph.bodies import all_equations, opened
-from jaxint8._runtime.backend import tuned_extension
-
-# Attention over fewer keys is too small a part of a model to be worth any loss.
-LONG_ATTENTION = 128
-# With fewer keys, a trial shows too little of what rounding the scores does to their softmax.
-SHORTEST_TRIAL = 8
-_ROUNDS, _WITHOUT = "bfloat16_from_", "fused_without_"
-NEVER = 2**31 - 1
+from jaxint8._graph.marks import marked
 
 
 class Permits(NamedTuple):
@@ -28,32 +18,20 @@ class Permits(NamedTuple):
     left_out: tuple[str, ...] = ()
 
 
-def bfloat16_is_faster() -> bool:
-    native = tuned_extension()
-    return bool(native and native.fast_bfloat16())
+def keeping(permits: Permits | None, arrays: Any) -> Any:
+    """For a model that runs outside its own fused call, where a larger one may still take it in."""
+    return marked(arrays, permits) if permits and permits.left_out else arrays
 
 
 @contextlib.contextmanager
 def permitting(permits: Permits | None) -> Iterator[None]:
-    """Marks what is traced inside it with these `Permits`, if any."""
-    keys, left_out = permits or Permits()
-    with contextlib.ExitStack() as scopes:
-        for name in [f"{_ROUNDS}{keys}"] * (keys is not None) + [_WITHOUT + n for n in left_out]:
-            scopes.enter_context(jax.named_scope(name))
-        yield
-
-
-def rounded_from(scope: Any) -> int:
-    return min(map(int, re.findall(rf"{_ROUNDS}(\d+)", str(scope))), default=NEVER)
+    keeping(permits, 0)
+    yield
 
 
 def left_out_of(program: Any) -> set[str]:
     """The rules that some model in the program must not be fused by."""
-    scopes = {
-        equation.source_info.name_stack for equation in all_equations(opened(opened(program)))
-    }
-    return set(re.findall(rf"{_WITHOUT}(\w+)", " ".join(map(str, scopes))))
-
-
-def without_permission(scope: Any) -> str:
-    return re.sub(rf"({_ROUNDS}|{_WITHOUT})\w+/?", "", str(scope))
+    params = (
+        own for each in all_equations(opened(opened(program))) for own in each.params.values()
+    )
+    return {rule for own in params if isinstance(own, Permits) for rule in own.left_out}

@@ -13,6 +13,7 @@ from jax.extend import source_info_util
 from jax.extend.core import Primitive, Var
 from jax.interpreters import ad, batching, mlir
 
+from jaxint8._fusion.precision import Permits, keeping
 from jaxint8._fusion.rules import rewrite
 from jaxint8._graph.bodies import opened
 from jaxint8._graph.graph import bind
@@ -34,7 +35,7 @@ class _Fused(Primitive):
     def bind(self, *operands: Any, **params: Any) -> Any:
         # checkify gives any primitive that has a `call_jaxpr` the checked program in its place.
         if checked := params.get("subfuns"):
-            return _fuse_call(lambda: checked[0].call_wrapped(*operands), params["backend"])
+            return _fuse_call(lambda: checked[0].call_wrapped(*operands), params)
         return super().bind(*operands, **params)
 
     def is_high(self, *_: Any, **__: Any) -> bool:
@@ -45,8 +46,8 @@ class _Fused(Primitive):
 fused_p = _Fused("jaxint8_fused")
 
 
-def _fuse_call(function: Callable[[], Any], backend: str) -> list[Array]:
-    return run_fused(jax.make_jaxpr(function)(), backend)
+def _fuse_call(function: Callable[[], Any], params: Any) -> list[Array]:
+    return run_fused(jax.make_jaxpr(function)(), params["backend"], params["permits"])
 
 
 def _variables(atoms: Sequence[Any]) -> list[Var]:
@@ -75,7 +76,7 @@ class _Stretch:
     def must_precede(self, equation: Any) -> bool:
         return bool(self.effects) or any(own in self.made for own in _variables(equation.invars))
 
-    def run(self, jaxpr: Any, values: dict[Var, Any], later: Sequence[Any], backend: str) -> None:
+    def run(self, jaxpr: Any, values: dict[Var, Any], later: Sequence[Any], options: Any) -> None:
         """Adds to `values` those of its results that are among the atoms read `later`."""
         if not self.equations:
             return
@@ -87,15 +88,15 @@ class _Stretch:
         )
         operands = [values[own] for own in inputs]
         request = sharding.mesh_request(operands)
-        results = fused_p.bind(*operands, call_jaxpr=inner, backend=backend, **request)
+        results = fused_p.bind(*operands, call_jaxpr=inner, **options, **request)
         values.update(zip(outputs, results, strict=True))
 
 
-def _run_outside(equation: Any, operands: Sequence[Any], backend: str) -> Sequence[Any]:
+def _run_outside(equation: Any, operands: Sequence[Any], options: Any) -> Sequence[Any]:
     """Its bodies, if it has any, are fused by themselves."""
 
     def fused(body: Any) -> Any:
-        return jax.make_jaxpr(functools.partial(run_fused, body, backend))(*body.in_avals)
+        return jax.make_jaxpr(lambda *own: run_fused(body, **options, inputs=own))(*body.in_avals)
 
     bodies = {name: equation.params[name] for name in _BODIES.get(equation.primitive.name, ())}
     source = equation.source_info
@@ -104,15 +105,18 @@ def _run_outside(equation: Any, operands: Sequence[Any], backend: str) -> Sequen
         return bind(equation, equation.params | jax.tree.map(fused, bodies), *operands)
 
 
-def run_fused(program: Any, backend: str, *arguments: Any) -> list[Array]:
+def run_fused(
+    program: Any, backend: str, permits: Permits | None = None, inputs: Sequence[Any] = ()
+) -> list[Array]:
     """Runs a closed jaxpr, whose constants may be traced.
 
     It is one fused equation, unless it uses Refs. Then each stretch between those uses is one.
     An input that is merely returned stays outside, where `jit` and `scan` can see that.
     """
     jaxpr, stretch = opened(opened(program)), _Stretch()
+    options = {"backend": backend, "permits": permits}
     values = dict(zip(jaxpr.constvars, program.consts, strict=True))
-    values.update(zip(jaxpr.invars, arguments, strict=True))
+    values.update(zip(jaxpr.invars, inputs, strict=True))
 
     def read(atoms: Sequence[Any]) -> list[Any]:
         return [values[atom] if isinstance(atom, Var) else atom.val for atom in atoms]
@@ -123,11 +127,11 @@ def run_fused(program: Any, backend: str, *arguments: Any) -> list[Array]:
             continue
         if stretch.must_precede(equation):
             later = [atom for own in jaxpr.eqns[at:] for atom in own.invars]
-            stretch.run(jaxpr, values, [*later, *jaxpr.outvars], backend)
+            stretch.run(jaxpr, values, [*later, *jaxpr.outvars], options)
             stretch = _Stretch()
-        results = _run_outside(equation, read(equation.invars), backend)
+        results = _run_outside(equation, read(equation.invars), options)
         values.update(zip(equation.outvars, results, strict=True))
-    stretch.run(jaxpr, values, jaxpr.outvars, backend)
+    stretch.run(jaxpr, values, jaxpr.outvars, options)
     return read(jaxpr.outvars)
 
 
@@ -146,12 +150,14 @@ def _unfused(*operands: Array, call_jaxpr: Any, **_: Any) -> list[Array]:
     return jax.core.eval_jaxpr(call_jaxpr, (), *operands)
 
 
-def _rewritten(*operands: Array, call_jaxpr: Any, backend: str, **_: Any) -> list[Array]:
-    return rewrite(call_jaxpr, backend).run(*operands)
+def _rewritten(*operands: Array, call_jaxpr: Any, backend: str, permits: Any, **_: Any) -> Any:
+    left_out = permits.left_out if permits else ()
+    return rewrite(call_jaxpr, backend, True, left_out, permits=permits).run(*operands)
 
 
 def _derivative(operands: Sequence[Array], tangents: Sequence[Any], **params: Any) -> Any:
-    return jvp_of(functools.partial(_unfused, **params), operands, tangents)
+    results, changes = jvp_of(functools.partial(_unfused, **params), operands, tangents)
+    return keeping(params["permits"], results), changes
 
 
 def _mapped(axis: Any, operands: Sequence[Array], axes: Sequence[int | None], **params: Any) -> Any:
@@ -174,7 +180,7 @@ def _mapped(axis: Any, operands: Sequence[Array], axes: Sequence[int | None], **
         sides = jax.vmap(call, tuple(axes), (0, None), **options)(*operands)
         return [same if own is None else own for own, same in zip(*sides, strict=True)]
 
-    return _fuse_call(mapped, params["backend"]), result_axes
+    return _fuse_call(mapped, params), result_axes
 
 
 fused_p.def_impl(_unfused)

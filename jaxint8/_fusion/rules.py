@@ -15,7 +15,7 @@ import jax
 from jax.extend.core import InconclusiveDimensionOperation
 
 from jaxint8._fusion import activations, angles, attention, chain, heads, network
-from jaxint8._fusion.precision import left_out_of
+from jaxint8._fusion.precision import Permits, left_out_of
 from jaxint8._fusion.trace import first_line
 from jaxint8._fusion.transposes import without_transposes
 from jaxint8._graph.bodies import opened
@@ -114,8 +114,8 @@ class _Rewriter:
                     node.run = functools.partial(_run_replacement, name, node, node.run)
                     yield name, node
 
-    def graph(self, program: Any, is_fused: bool, scope: str = "") -> Graph:
-        graph = Graph(program, scope, enters_fused=is_fused)
+    def graph(self, program: Any, is_fused: bool, permits: Permits | None) -> Graph:
+        graph = Graph(program, permits, enters_fused=is_fused)
         if is_fused and "transposes" not in self.left_out:
             with _blaming("transposes"):
                 graph = without_transposes(graph)
@@ -124,18 +124,18 @@ class _Rewriter:
         self.changes += len(made)
         for node in graph.nodes:
             if node.name in _BODIES:
-                self._enter(node, is_fused or node.name == FUSED_CALL, f"{scope}/{node.scope}")
+                self._enter(node, is_fused or node.name == FUSED_CALL)
         if self.inspector:
             inspections = [node for own in made for node in self.inspector(*own)]
             graph.nodes = [*original, *inspections, last]
         return graph
 
-    def _enter(self, node: Node, is_fused: bool, scope: str) -> None:
+    def _enter(self, node: Node, is_fused: bool) -> None:
         bodies, before = {name: node.params[name] for name in _BODIES[node.name]}, self.changes
         graphs: dict[str, Any] = {}
 
         def rewrite_bodies(*_: Any) -> tuple[()]:
-            graphs.update(jax.tree.map(lambda body: self.graph(body, is_fused, scope), bodies))
+            graphs.update(jax.tree.map(lambda own: self.graph(own, is_fused, node.permits), bodies))
             return ()
 
         if node.name == "shard_map":  # Rewriting traces the body, which needs the mesh's axes.
@@ -167,6 +167,7 @@ def rewrite(
     is_fused: bool = True,
     left_out: Sequence[str] = (),
     inspector: Inspector | None = None,
+    permits: Permits | None = None,
 ) -> Rewritten:
     """Without `is_fused`, only the fused calls inside the program are rewritten, as JAX would.
 
@@ -177,7 +178,8 @@ def rewrite(
         try:
             # The user's strictness about promotion is meant for their own code.
             with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-                graph = _Rewriter(backend, {*excluded, *faults}, inspector).graph(program, is_fused)
+                rewriter = _Rewriter(backend, {*excluded, *faults}, inspector)
+                graph = rewriter.graph(program, is_fused, permits)
                 return Rewritten(graph.traced(), graph, faults)
         except Exception as error:
             blamed, cause = (error.args, error.__cause__) if type(error) is _Fault else ((), error)

@@ -4,7 +4,6 @@ import collections
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from jaxint8._fusion.precision import without_permission
 from jaxint8._graph.graph import Graph, Node, Value
 from jaxint8._graph.work import own_multiply_adds
 
@@ -71,9 +70,7 @@ def summarise_fusion(graph: Graph | None) -> Summary:
         elif node.name == "dot_general" and not any(map(_is_stored, node.inputs)):
             is_attention = any("exp" in _nearby(node, forwards) for forwards in (True, False))
             # The last scope of an einsum is its equation.
-            scope = "/".join(
-                part for part in without_permission(node.scope).split("/") if "->" not in part
-            )
+            scope = "/".join(part for part in str(node.scope).split("/") if "->" not in part)
             work = repeats * own_multiply_adds(node.equation)
             float_work.append(FloatWork(scope, is_attention, work))
     replacements = sum(node.rule is not None for node, _ in nodes)

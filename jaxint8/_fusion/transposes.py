@@ -99,4 +99,4 @@ def without_transposes(graph: Graph) -> Graph:
     def run(*arguments: Array) -> list[Array]:
         return list(map(_computed, graph.run(*arguments, step=_step)))
 
-    return Graph(graph.traced(run), graph.outer_scope)
+    return Graph(graph.traced(run), graph.permits)

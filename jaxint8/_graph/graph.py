@@ -65,6 +65,7 @@ class Node:
         fused: What a replacement stands for, by kind, for the report.
         rule: The name of the rule that made a replacement.
         inner: The graphs of its bodies, once they have been rewritten.
+        permits: Those of the innermost fused call around it that has any.
     """
 
     def __init__(
@@ -80,6 +81,7 @@ class Node:
         self.outputs: list[Value] = []
         self.equation: Any = None
         self.scope: Any = None
+        self.permits: Any = None
         self.moves: list[Move] = []
         self.move: Move | None = None
         self.passes: Value | None = None
@@ -118,27 +120,27 @@ def bind(equation: Any, params: Any, *inputs: Any) -> Sequence[Any]:
 class Graph:
     """`nodes` are in an order that can run, and the last one returns the results.
 
-    Their scopes are relative to `outer_scope`, that of the loops and branches around the program.
+    `permits` are those of the fused call that the program lies in.
     `wanted` says which of the results to keep. Without `enters_fused`, fused calls stay whole.
     """
 
     def __init__(
         self,
         program: Any,
-        outer_scope: str = "",
+        permits: Any = None,
         inlines: bool = True,
         wanted: Sequence[bool] | None = None,
         enters_fused: bool = True,
     ) -> None:
-        self.outer_scope, self._inlines, self._enters_fused = outer_scope, inlines, enters_fused
+        self.permits, self._inlines, self._enters_fused = permits, inlines, enters_fused
         self.inputs = [Value(variable.aval) for variable in opened(program).invars]
         self.nodes: list[Node] = []
-        results = self._add(program, self.inputs, source_info_util.new_name_stack())
+        results = self._add(program, self.inputs, source_info_util.new_name_stack(), permits)
         results = results if wanted is None else list(itertools.compress(results, wanted))
         self.nodes.append(Node("return", results, lambda *_: ()).link(()))
         self.prune()
 
-    def _add(self, program: Any, inputs: Sequence[Value], scope: Any) -> list[Value]:
+    def _add(self, program: Any, inputs: Sequence[Value], scope: Any, outer: Any) -> list[Value]:
         jaxpr = opened(program)
         constants = zip(jaxpr.constvars, getattr(program, "consts", ()), strict=True)
         values = {variable: Value(variable.aval, constant=array) for variable, array in constants}
@@ -154,15 +156,16 @@ class Graph:
                 list(map(read, equation.invars)),
                 scope + equation.source_info.name_stack,
             )
+            permits = equation.params.get("permits") or outer
             inlines = self._inlines and (
                 self._enters_fused or equation.primitive.name != FUSED_CALL
             )
             if inlines and (called := called_program(equation)) is not None:
-                outputs = self._add(called, operands, own)
+                outputs = self._add(called, operands, own, permits)
             else:
                 run = functools.partial(bind, equation, equation.params)
                 node = Node(equation.primitive.name, operands, run, equation.params)
-                node.equation, node.scope = equation, own
+                node.equation, node.scope, node.permits = equation, own, permits
                 outputs = node.link(Value(variable.aval) for variable in equation.outvars).outputs
                 identities.annotate(node)
                 self.nodes.append(node)

@@ -1,30 +1,33 @@
-"""Decides whether long attention may multiply in bfloat16."""
+"""The faster form of long attention, which multiplies in bfloat16 on the CPUs that suit it.
 
-from collections.abc import Sequence
-from typing import Any
+Only a fused program has this form, so it is judged on the model that the search has settled on.
+"""
 
-from jaxint8._fusion.precision import LONG_ATTENTION, Permits, bfloat16_is_faster
+from jaxint8._fusion.precision import Permits
 from jaxint8._guard.judge import Judge
-from jaxint8._layers.kind import LayerSpec
-from jaxint8._models.host import Host
-from jaxint8._running.runner import Candidate, Runner
+from jaxint8._running.runner import Candidate
+from jaxint8._runtime.backend import tuned_extension
 
+_LONG_ATTENTION = 128  # Over fewer keys, it is too small a part of a model to be worth any loss.
+_SHORTEST_TRIAL = 8  # Fewer keys show too little of what rounding the scores does to their softmax.
 _MOST_GROWTH = 1.1  # Of the output error.
 
 
-def judge_rounding(
-    host: Host, specs: Sequence[LayerSpec], method: Any, model: Candidate, judge: Judge
-) -> tuple[int | None, Candidate]:
-    """The keys from which attention is rounded, if at all, and the model whose error to report.
+def bfloat16_is_faster() -> bool:
+    native = tuned_extension()
+    return bool(native and native.fast_bfloat16())
 
-    The trial rounds it at every length, since the sample may hold no long sequence.
-    """
-    if judge.limit is None or not bfloat16_is_faster():
-        return None, model
+
+def choose_form(
+    model: Candidate, permits: Permits, most_keys: int, judge: Judge
+) -> tuple[Candidate, Permits]:
+    """The model whose error to report, and the permits that it is to keep."""
+    if judge.limit is None or most_keys < _SHORTEST_TRIAL or not bfloat16_is_faster():
+        return model, permits
     before = judge.error(model).value
-    permits = Permits(rounded_from=0)
-    trial = Candidate(Runner(host, specs, method, True, permits), model.states)
+    # The trial rounds at every length, since the sample may hold no long sequence.
+    trial = model._replace(runner=model.runner.fused(permits._replace(rounded_from=0)))
     after = judge.error(trial).value
     if not (after <= _MOST_GROWTH * before and judge.loss(trial) <= judge.limit):
-        return None, model
-    return LONG_ATTENTION, trial if after > before else model
+        return model, permits
+    return trial if after > before else model, permits._replace(rounded_from=_LONG_ATTENTION)

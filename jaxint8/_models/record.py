@@ -11,6 +11,9 @@ from typing import Any
 
 from jaxint8._fusion.precision import Permits
 
+# A stored model may name a fusion rule whose work another one does.
+_MERGED_RULES = {"chain": "program", "network": "program"}
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Row:
@@ -53,8 +56,9 @@ class Record:
     fusion_left_out: dict[str, str] = dataclasses.field(default_factory=dict)
 
     @property
-    def permits(self) -> Any:
-        return Permits(self.bfloat16_attention_from, tuple(self.fusion_left_out))
+    def permits(self) -> Permits:
+        later = [_MERGED_RULES[name] for name in self.fusion_left_out if name in _MERGED_RULES]
+        return Permits(self.bfloat16_attention_from, (*self.fusion_left_out, *later))
 
     def dumps(self) -> str:
         return json.dumps(encode_record(self))
@@ -99,5 +103,6 @@ def decode_record(document: Mapping[str, Any]) -> Record:
 
 @functools.lru_cache(maxsize=32)
 def permits_in(record: str | None) -> Permits | None:
-    """Cached, since every eager call asks."""
-    return Record.loads(record).permits if record else None
+    """None if the model has only the defaults. Cached, since every eager call asks."""
+    permits = Record.loads(record).permits if record else None
+    return None if permits == Permits() else permits

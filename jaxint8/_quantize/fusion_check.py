@@ -59,6 +59,10 @@ class FusionCheck:
         self._host, self._found = host, found
         self.left_out: dict[str, str] = {}
 
+    @property
+    def permits(self) -> Permits:
+        return Permits(left_out=tuple(self.left_out))
+
     def candidate(self, specs: Sequence[LayerSpec], states: States) -> Candidate:
         found, backend, workload = self._found, active_backend(), self._found.workload
         batch = (*found.sample, found.first_shapes)[0]
@@ -71,5 +75,4 @@ class FusionCheck:
             fused = rewrite(program, backend, False, list(self.left_out)) if wrong else fused
         scale = workload.examples / workload.batches / batch.examples() if workload.examples else 1
         self.summary = summarise_fusion(fused.graph).scaled(scale)
-        permits = Permits(left_out=tuple(self.left_out))
-        return Candidate(Runner(self._host, specs, found.method, True, permits), states)
+        return Candidate(Runner(self._host, specs, found.method).fused(self.permits), states)

@@ -15,8 +15,7 @@ from jaxint8._calibration.calibrate import (
 from jaxint8._calibration.calibration import Calibration, findings_of
 from jaxint8._calibration.findings import Findings
 from jaxint8._calibration.observers.protocol import Observer
-from jaxint8._fusion.precision import SHORTEST_TRIAL
-from jaxint8._guard.attention import judge_rounding
+from jaxint8._guard import attention
 from jaxint8._guard.judge import Judge, Metric, check_goal
 from jaxint8._guard.last_layers import Watcher
 from jaxint8._guard.settle import settle
@@ -127,10 +126,9 @@ def quantize(
 
     caveats = list(cautions.about_the_measurement(found, plans, judge))
     fusion = check.summary
+    candidate, permits = attention.choose_form(candidate, check.permits, fusion.most_keys, judge)
     record = account.build(host, survey, found, plans, specs, states, fusion, check.left_out)
-    if fusion.most_keys >= SHORTEST_TRIAL and not check.left_out:
-        rounded_from, candidate = judge_rounding(host, specs, found.method, candidate, judge)
-        record = dataclasses.replace(record, bfloat16_attention_from=rounded_from)
+    record = dataclasses.replace(record, bfloat16_attention_from=permits.rounded_from)
     for caution in (
         *(caveats if guarded and metric is None else ()),
         *([about_closures(survey)] if survey.closed_over else ()),

@@ -128,7 +128,7 @@ def compare(
     clipping = Clipping(quantized)
     runs = (
         float_reference(original, probing.survey, method),
-        Candidate(Runner(quantized, (), method, True, record.permits), {}),
+        Candidate(Runner(quantized, (), method).fused(record.permits), {}),
     )
 
     layers = list(probing.survey.layers.values())

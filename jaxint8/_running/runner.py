@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxint8._fusion.fuse import fuse
-from jaxint8._fusion.precision import Permits, permitting
+from jaxint8._fusion.fuse import call_fused
+from jaxint8._fusion.precision import Permits
 from jaxint8._graph.bodies import opened
 from jaxint8._graph.work import multiply_adds
 from jaxint8._layers.kind import LayerSpec
@@ -22,7 +22,7 @@ _MOST_PROGRAMS = 64  # Ragged data must not keep a program for every shape.
 _MANY_COMPILATIONS = 4
 
 
-class Program(NamedTuple):
+class Compiled(NamedTuple):
     call: Any
     jaxpr: Any
     other_multiply_adds: int  # Outside our operations: convolutions, attention scores and so on.
@@ -31,29 +31,28 @@ class Program(NamedTuple):
 class Runner:
     """`states` must have the same structure in every call."""
 
-    def __init__(
-        self,
-        host: Host,
-        specs: Sequence[LayerSpec],
-        method: Any,
-        fused: bool = False,
-        permits: Permits | None = None,
-    ) -> None:
-        self._permits = permits
-        self._host, self._specs, self._method, self._fused = host, tuple(specs), method, fused
+    def __init__(self, host: Host, specs: Sequence[LayerSpec], method: Any) -> None:
+        self._host, self._specs, self._method = host, tuple(specs), method
+        self._permits: Permits | None = None  # It is fused if it has any.
         self._variables = jax.tree.map(jnp.asarray, host.variables)
         self._traced: tuple[Any, Any] = None, None
-        self._programs: dict[Any, Program] = {}
+        self._programs: dict[Any, Compiled] = {}
         self._compilations: collections.Counter[Any] = collections.Counter()
         # For each shape of batch: its first Python numbers, and whether the nth can be traced.
         self._numbers: dict[Any, tuple[dict[int, Any], dict[int, bool]]] = {}
 
-    def also_replacing(self, specs: Sequence[LayerSpec]) -> "Runner":
+    def _copy(self, specs: Sequence[LayerSpec], permits: Permits | None) -> "Runner":
         runner = copy.copy(self)
-        runner._specs = tuple(dict.fromkeys((*self._specs, *specs)))
+        runner._specs, runner._permits = tuple(specs), permits
         runner._traced, runner._programs, runner._numbers = (None, None), {}, {}
         runner._compilations = collections.Counter()
         return runner
+
+    def also_replacing(self, specs: Sequence[LayerSpec]) -> "Runner":
+        return self._copy(list(dict.fromkeys((*self._specs, *specs))), self._permits)
+
+    def fused(self, permits: Permits) -> "Runner":
+        return self._copy(self._specs, permits)
 
     def trace(self, states: States, batch: Batch) -> Any:
         """The latest is kept, as a batch is often tried before it is compiled."""
@@ -67,12 +66,9 @@ class Runner:
             args, kwargs = batch.with_arrays(arrays)
 
             def model() -> Any:
-                with permitting(self._permits):
-                    return self._host.call(
-                        variables, self._specs, states, self._method, args, kwargs
-                    )
+                return self._host.call(variables, self._specs, states, self._method, args, kwargs)
 
-            return fuse(model)() if self._fused else model()
+            return call_fused(model, (), {}, self._permits) if self._permits else model()
 
         return jax.jit(call).trace(self._variables, states, batch.arrays())
 
@@ -100,7 +96,7 @@ class Runner:
             traceable |= dict.fromkeys(changed, self.fits(states, traced(changed)))
         return traced([at for at in traceable if traceable[at]])
 
-    def _compile(self, states: States, batch: Batch) -> Program:
+    def _compile(self, states: States, batch: Batch) -> Compiled:
         traced = self.trace(states, batch)
         self._compilations[batch.shapes()] += 1
         if self._compilations[batch.shapes()] == _MANY_COMPILATIONS:
@@ -109,9 +105,9 @@ class Runner:
                 f"in something that JAX cannot trace: ({batch.describe()}). Pass what varies as "
                 "arrays in dicts, tuples or other pytrees, or pass fewer batches."
             )
-        return Program(traced.lower().compile(), traced.jaxpr, multiply_adds(opened(traced.jaxpr)))
+        return Compiled(traced.lower().compile(), traced.jaxpr, multiply_adds(opened(traced.jaxpr)))
 
-    def program(self, states: States, batch: Batch) -> tuple[Program, Callable[[], Any]]:
+    def program(self, states: States, batch: Batch) -> tuple[Compiled, Callable[[], Any]]:
         """The program for the batch, and a function that runs it."""
         batch = self._with_traced_numbers(states, batch)
         key = batch.signature()

@@ -8,7 +8,7 @@ import pytest
 from flax import nnx
 
 import jaxint8
-from jaxint8._fusion.precision import bfloat16_is_faster
+from jaxint8._guard.attention import bfloat16_is_faster
 
 ONE_CALL = {"attention": 1}
 B, T, H, D = 2, 70, 4, 12
