@@ -18,7 +18,7 @@ from jaxint8._calibration.reader import bad_weights
 from jaxint8._layers.kind import path_name
 from jaxint8._models.arrays import key_path
 from jaxint8._models.host import Host
-from jaxint8._models.hosts import host_class, host_of
+from jaxint8._models.hosts import api_of, host_of
 from jaxint8._models.survey import Survey
 from jaxint8._running.batches import read_batches, with_values
 from jaxint8._running.probe import Probing, fitting, survey_model
@@ -39,7 +39,7 @@ def check_weights(host: Host, survey: Survey) -> None:
         for keys, array in jax.tree.leaves_with_path(host.float_params(spec)):
             # An infinite bias masks an output.
             if (np.isnan(array) if key_path(keys)[-1] == "bias" else ~np.isfinite(array)).any():
-                raise bad_weights(path_name(spec.path + key_path(keys) * (not spec.sources)))
+                raise bad_weights(path_name(spec.path + key_path(keys) * spec.is_module))
 
 
 def warn_if_training(survey: Survey) -> None:
@@ -53,7 +53,7 @@ def warn_if_training(survey: Survey) -> None:
 
 def method_name(model: Any, method: Any) -> Any:
     """The name of a method of the model, which files can hold. Other functions stay as they are."""
-    if method is not None and host_class(model).api == "function":
+    if method is not None and api_of(model).name == "function":
         raise ValueError("method is for Flax models. Pass the function that you want to quantize.")
     # A linen model's setup may define more attributes, which apply can call too.
     has_setup = getattr(type(model), "setup", nn.Module.setup) is not nn.Module.setup

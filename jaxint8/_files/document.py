@@ -144,7 +144,7 @@ def decode_model(model: Any, document: Any, tensors: Tensors, version: int) -> S
     check(document, _DOCUMENT, "document")
     api, record = document["api"], decode_record(document)
     specs = [decode_spec(fields, tensors.nbytes) for fields in document["layers"]]
-    modules, call = [spec for spec in specs if not spec.sources], _decode_call(record.call)
+    modules, call = [spec for spec in specs if spec.is_module], _decode_call(record.call)
     variables = trees.decode(document["variables"], tensors, "variables")
     check(variables, _VARIABLES[api], "variables")
     check(jax.tree.leaves(variables, is_quantized), [_LEAF], "the leaves of variables")

@@ -7,7 +7,7 @@ from jaxint8._files.container import FileError, FilePath
 from jaxint8._files.document import decode_model
 from jaxint8._files.layers import encode_spec
 from jaxint8._files.sources import check_views
-from jaxint8._models.hosts import host_class, host_of, record_of
+from jaxint8._models.hosts import api_of, host_of, record_of
 from jaxint8._models.record import encode_record
 from jaxint8._models.saved import Mismatch
 from jaxint8._runtime.modes import in_default_modes
@@ -34,13 +34,13 @@ def save(path: FilePath, model: Any, variables: Any = None) -> None:
             "with this model."
         ) from absent
     document = {
-        "api": host.api,
+        "api": host.api.name,
         "model": host.model_name,
         "layers": [encode_spec(spec) for spec in host.frozen],
         "weights": trees.encode(weights, "layers", tensors),
         "bundled": [products.bundled_in(spec, host.frozen_state(spec)) for spec in host.frozen],
-        "variables": trees.encode(host.other_variables(), "variables", tensors),
-        "settings": host.settings(),
+        "variables": trees.encode(host.api.other_variables(), "variables", tensors),
+        "settings": host.api.settings(),
         **encode_record(record),
     }
     container.write(path, "model", container.NEWEST_VERSION, document, tensors)
@@ -62,25 +62,27 @@ def load(path: FilePath, model: Any, *, like: Any = None) -> Any:
     Raises:
         ValueError: If the file is empty, cut, altered, malformed, newer or for another model.
     """
-    host = host_class(model)
-    if host.record_of(model):
+    api = api_of(model)
+    if api.record_of(model):
         raise TypeError("load needs the float model's definition, but this one is quantized.")
-    if like is not None and host.api != "function":
+    if like is not None and api.name != "function":
         raise TypeError("like is for a function's parameters. A Flax model needs none.")
     with container.reading(path, "model") as (document, tensors, version):
-        saved, api = decode_model(model, document, tensors, version), document["api"]
+        saved, written_in = decode_model(model, document, tensors, version), document["api"]
     try:
-        if api != host.api:
+        if written_in != api.name:
             raise Mismatch(
-                "it holds a function" if api == "function" else f"it holds a model written in {api}"
+                "it holds a function"
+                if written_in == "function"
+                else f"it holds a model written in {written_in}"
             )
-        loaded = host.restore(model, saved, like)
+        loaded = api.restore(model, saved, like)
         if saved.call is not None and quantized_in(saved.variables):
-            check_views(host(*((loaded, None) if host.holds_variables else loaded)), saved.call)
+            check_views(api(*((loaded, None) if api.holds_variables else loaded)), saved.call)
         return loaded
     except Mismatch as mismatch:
         remedy = f"It was saved from a {saved.model_name}. Pass the definition that was quantized."
-        if api == "function":
+        if written_in == "function":
             remedy = (
                 f"Pass the function that was quantized, {saved.model_name}. To use its weights in "
                 "a second way, such as generating, give it an argument that chooses."

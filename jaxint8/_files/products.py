@@ -80,7 +80,7 @@ def _product_schema(spec: LayerSpec, shape: tuple[int, int], in_float: bool) -> 
     sides = quantized_inputs(shape, spec.filters), shape[1]
     companions = {name: floats(name, own.shape(*sides)) for name, own in COMPANIONS.items()}
     # A traced cell's own biases are added to this one.
-    bias = {"bias" if spec.sources and spec.kind.gates > 1 else "bias?": companions.pop("bias")}
+    bias = {"bias?" if spec.is_module or spec.kind.gates == 1 else "bias": companions.pop("bias")}
     if in_float:
         return bias | {"kernel": floats("kernel", shape)}
     del companions["usual_range"]

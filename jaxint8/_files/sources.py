@@ -11,8 +11,8 @@ import numpy as np
 from jaxint8._files.schema import require, shown
 from jaxint8._graph.strided import Strided
 from jaxint8._layers.kind import LayerSpec, Path, path_name
+from jaxint8._models.api import Api
 from jaxint8._models.arrays import key_path
-from jaxint8._models.host import Host
 from jaxint8._models.saved import Mismatch, on_shapes
 from jaxint8._weights.quantized import QuantizedWeight, is_quantized
 from jaxint8._weights.survey import find_layers
@@ -82,18 +82,18 @@ def check_dtype(spec: LayerSpec, parameters: Sequence[Any]) -> None:
     )
 
 
-def check_views(host: Host, call: Any) -> None:
+def check_views(api: Api, call: Any) -> None:
     """Compares how a loaded model's traced layers cut their weights with how its call does.
 
     Nothing else in a file tells a square matrix from its transpose, or one gate from another.
     """
     weights: dict[Path, Any] = {}
-    host.map_parameters(weights.setdefault, host.variables)
+    api.map_parameters(weights.setdefault, api.variables)
     weights = {path: weight for path, weight in weights.items() if is_quantized(weight)}
 
     def layers(_: Any, *call: Any) -> list[LayerSpec]:
         def function(given: Mapping[Path, Any]) -> Any:
-            return host.call(host.map_parameters(given.get, host.variables), (), {}, *call)
+            return api.call(api.map_parameters(given.get, api.variables), (), {}, *call)
 
         return find_layers(function, weights, sees_constants=False).layers
 

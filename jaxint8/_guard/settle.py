@@ -8,7 +8,8 @@ from jaxint8._guard.search import Search
 from jaxint8._guard.trials import by_layer
 from jaxint8._layers.kind import LayerSpec
 from jaxint8._layers.layer import to_state
-from jaxint8._models.host import Host, States
+from jaxint8._models.api import States
+from jaxint8._models.host import Host
 from jaxint8._models.survey import Survey
 from jaxint8._rounding.plan import ProductPlan
 from jaxint8._running.runner import Candidate

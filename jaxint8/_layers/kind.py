@@ -128,6 +128,16 @@ class LayerSpec:
     def name(self) -> str:
         return path_name(self.path)
 
+    @property
+    def is_module(self) -> bool:
+        """Whether it is a module of the model's API. Other layers were found by tracing."""
+        return not self.sources
+
+    @property
+    def stored_at(self) -> set[Path]:
+        """The paths of the module or the arrays whose floats it replaces."""
+        return {source.path for source in self.sources} or {self.path}
+
     def paths(self, product: int) -> list[Path]:
         """Those that a rule may know the product by."""
         return [self.path, *(source.path for source in self.sources[product : product + 1])]

@@ -1,26 +1,22 @@
-"""The host of any function of a pytree of parameters."""
+"""The API of any function of a pytree of parameters."""
 
 import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, NoReturn
+from typing import Any
 
 import jax
 import numpy as np
 
-from jaxint8._fusion.fuse import call_fused
-from jaxint8._fusion.precision import permitting
 from jaxint8._graph.bodies import opened
 from jaxint8._graph.flow import read_variables
 from jaxint8._layers.kind import LayerSpec, Path, path_name
+from jaxint8._models.api import Api, States
 from jaxint8._models.arrays import abstract, key_path, unshared
-from jaxint8._models.host import States
-from jaxint8._models.record import permits_in
+from jaxint8._models.entry import call_quantized
 from jaxint8._models.saved import Saved, check_shapes
-from jaxint8._models.settings import Settings
 from jaxint8._models.survey import Survey, by_name
 from jaxint8._numerics.arrays import Array
-from jaxint8._weights.call import call_with_weights
 from jaxint8._weights.quantized import check_quantized, is_quantized, quantized_in
 
 _PLAIN = bool | int | float | str
@@ -37,13 +33,7 @@ class QuantizedFunction:
     def __call__(self, params: Any, /, *args: Any, **kwargs: Any) -> Any:
         if self._has_weights:
             check_quantized(params)
-
-        @functools.wraps(self, updated=())
-        def call(*args: Any, **kwargs: Any) -> Any:
-            with permitting(permits_in(self._record)):
-                return call_with_weights(self._function, params, args, kwargs)
-
-        return call_fused(call, args, kwargs)
+        return call_quantized(self._function, params, args, kwargs, self._record, self._has_weights)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._function, self._record, self._has_weights)
@@ -80,12 +70,10 @@ def _is_plain(structure: Any) -> bool:
     return kind in _CONTAINERS and has_plain_keys and all(map(_is_plain, structure.children()))
 
 
-class FunctionHost:
+class FunctionApi(Api):
     """Its `variables` have an entry for each leaf, which is None for those that are no arrays."""
 
-    api: ClassVar[str] = "function"
-    holds_variables: ClassVar[bool] = False
-    frozen: tuple[LayerSpec, ...] = ()
+    name = "function"
 
     def __init__(self, function: Any, params: Any) -> None:
         if params is None:
@@ -145,18 +133,10 @@ class FunctionHost:
             check_shapes(held, template._by_name())
             names = map(path_name, template._paths)
             params = template._params(list(map(held.get, names)))
-        host = cls(model, params)
+        api = cls(model, params)
         if saved.call is not None:
-            saved.check_all_read(saved.replay(host._survey, host.variables))
-        return host.build((), {}, saved.record.dumps())
-
-    def settings(self) -> Settings:
-        return {}
-
-    def float_params(self, spec: LayerSpec) -> NoReturn:
-        raise KeyError(spec.name)  # It has no modules.
-
-    frozen_state = float_params
+            saved.check_all_read(saved.replay(api._survey, api.variables))
+        return api.build(api.variables, (), {}, saved.record.dumps())
 
     def arrays(self) -> dict[Path, Array]:
         pairs = zip(self._paths, self.variables, strict=True)
@@ -188,9 +168,6 @@ class FunctionHost:
     ) -> Any:
         return self._function(self._params(variables), *args, **kwargs)
 
-    def variables_with(self, specs: Sequence[LayerSpec], states: States) -> Any:
-        return self.variables
-
-    def build(self, specs: Sequence[LayerSpec], states: States, record: str) -> Any:
-        function = QuantizedFunction(self._function, record, bool(quantized_in(self.variables)))
-        return function, self._params(unshared(self.variables, self.variables))
+    def build(self, variables: Any, specs: Sequence[LayerSpec], states: States, record: str) -> Any:
+        function = QuantizedFunction(self._function, record, bool(quantized_in(variables)))
+        return function, self._params(unshared(variables, variables))

@@ -1,49 +1,70 @@
 """What calibration, reports and files need from a model, whichever API it is written in."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, Protocol
+from typing import Any
 
+import jax
+from jax.experimental import checkify
+
+from jaxint8._fusion.arguments import flatten
 from jaxint8._layers.kind import LayerSpec, Params, Path
 from jaxint8._layers.layer import State
-from jaxint8._models.saved import Saved
-from jaxint8._models.settings import Settings
-from jaxint8._models.survey import Survey
+from jaxint8._models.api import Api, States
+from jaxint8._models.places import Arrays, Place
 from jaxint8._numerics.arrays import Array
-
-# The states of some layers, by name, and a pytree. Their specs travel beside them.
-States = Mapping[str, State]
+from jaxint8._weights.call import call_with_weights
 
 
-class Host(Protocol):
-    """A model with its variables, which may be float or already quantized."""
+def _with_new_refs(arguments: Any) -> Any:
+    """So that every run of a batch starts from the same state, and the user's is left alone."""
+    leaves, rebuild = flatten(arguments)
+    if not any(isinstance(leaf, jax.Ref) for leaf in leaves):
+        return arguments
+    return rebuild(jax.new_ref(x[...]) if isinstance(x, jax.Ref) else x for x in leaves)
 
-    api: ClassVar[str]
-    holds_variables: ClassVar[bool]  # Whether the model comes without separate variables.
-    model_name: str
-    variables: Any  # A pytree, passed back to `call`.
-    frozen: tuple[LayerSpec, ...]  # The layers that are already quantized.
-    record: str | None  # The report of a quantized model, as JSON.
 
-    def __init__(self, model: Any, variables: Any) -> None: ...
+def _has_checks(call: Callable[[], Any]) -> bool:
+    def run() -> None:
+        call()
 
-    @staticmethod
-    def accepts(model: Any) -> bool: ...
+    return any(hasattr(effect, "error_type") for effect in jax.make_jaxpr(run)().effects)
 
-    @staticmethod
-    def record_of(model: Any) -> str | None:
-        """Needs no variables."""
 
-    @classmethod
-    def restore(cls, model: Any, saved: Saved, like: Any) -> Any:
-        """What `load` returns, given the float definition. It may raise `Mismatch`."""
+class Host:
+    """A model, float or quantized: an adapter for its API, and layers that each have a `Place`.
 
-    def other_variables(self) -> Any:
-        """Those outside the quantized layers, as a file holds them."""
+    Attributes:
+        traced: The place of the layers that are no modules.
+        frozen: The layers that are already quantized.
+    """
 
-    def settings(self) -> Settings:
-        """What the model holds that is neither a variable nor part of its definition."""
+    def __init__(self, api: Api) -> None:
+        self.api, self.traced = api, Arrays(api)
+        self.model_name, self.record, self.variables = api.model_name, api.record, api.variables
+        self.frozen = (*api.frozen, *self.traced.frozen)
+        self._has_checks: bool | None = None  # Known after the first call.
 
-    def survey(self, method: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Survey: ...
+    def _place(self, spec: LayerSpec) -> Place:
+        return self.api if spec.is_module else self.traced
+
+    def _at(self, place: Place, specs: Sequence[LayerSpec]) -> list[LayerSpec]:
+        return [spec for spec in specs if self._place(spec) is place]
+
+    def arrays(self) -> dict[Path, Array]:
+        return self.api.arrays()
+
+    def float_params(self, spec: LayerSpec) -> Params:
+        return self._place(spec).float_params(spec)
+
+    def frozen_state(self, spec: LayerSpec) -> State:
+        return self._place(spec).frozen_state(spec)
+
+    def _for_api(
+        self, variables: Any, specs: Sequence[LayerSpec], states: States
+    ) -> tuple[Any, list[LayerSpec], States]:
+        """Installs the traced layers. The API installs its modules, whose classes may change."""
+        variables = self.traced.installed(variables, self._at(self.traced, specs), states)
+        return variables, self._at(self.api, specs), states
 
     def call(
         self,
@@ -55,19 +76,24 @@ class Host(Protocol):
         kwargs: Mapping[str, Any],
     ) -> Any:
         """Runs the model, under a trace, with `states` in place of those layers' parameters."""
+        variables, modules, _ = self._for_api(variables, specs, states)
 
-    def float_params(self, spec: LayerSpec) -> Params: ...
+        def call(variables: Any) -> Any:
+            arguments = _with_new_refs((args, kwargs))
+            return self.api.call(variables, modules, states, method, *arguments)
 
-    def frozen_state(self, spec: LayerSpec) -> State: ...
+        def run() -> Any:
+            return call_with_weights(call, variables, (), {})
 
-    def arrays(self) -> dict[Path, Array]:
-        """Every array of the model, by the path of its module and then its own name."""
-
-    def map_parameters(self, function: Callable[[Path, Any], Any], variables: Any) -> Any:
-        """Over the arrays that may be weights, each with its path. A quantized one is a leaf."""
+        if self._has_checks is None:
+            self._has_checks = _has_checks(run)
+        # `checkify.check` cannot be compiled as it is. Measuring a model leaves its checks out.
+        return checkify.checkify(run, frozenset())()[1] if self._has_checks else run()
 
     def variables_with(self, specs: Sequence[LayerSpec], states: States) -> Any:
         """The variables that `build` would give."""
+        return self.api.installed(*self._for_api(self.variables, specs, states))
 
     def build(self, specs: Sequence[LayerSpec], states: States, record: str) -> Any:
         """What `quantize` returns."""
+        return self.api.build(*self._for_api(self.variables, specs, states), record)

@@ -15,15 +15,13 @@ import flax.linen as nn
 import jax
 from flax.core import FrozenDict, freeze, unfreeze
 
-from jaxint8._fusion.fuse import call_fused
-from jaxint8._fusion.precision import permitting
+from jaxint8._fusion.trace import is_compiling
 from jaxint8._layers.adapter import Unsupported
 from jaxint8._layers.kind import LayerSpec, Params, Path
 from jaxint8._layers.layer import Layer, no_weights
 from jaxint8._layers.recurrent.linen import call_rnn, fused_cell
 from jaxint8._layers.registry import adapter_for
-from jaxint8._models.record import permits_in
-from jaxint8._weights.call import call_with_weights
+from jaxint8._models.entry import call_quantized
 from jaxint8._weights.quantized import QuantizedWeight, check_quantized, map_quantized, quantized_in
 
 MARK = "jaxint8 mark"
@@ -116,19 +114,15 @@ class QuantizedModel:
         """As `nn.Module.apply`, on the variables that came with this model."""
         if self._has_weights and not self._specs:
             check_quantized(variables)
-        in_layers = functools.partial(apply_quantized, self._model, self._specs)
 
-        def apply(*args: Any, **kwargs: Any) -> Any:
-            with permitting(permits_in(self._record)):
-                if self._has_weights:
-                    return call_with_weights(in_layers, variables, args, kwargs)
-                return in_layers(variables, *args, **kwargs)
+        def apply(variables: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return apply_quantized(self._model, self._specs, variables, *args, **kwargs)
 
-        return call_fused(apply, args, kwargs)
+        return call_quantized(apply, variables, args, kwargs, self._record, self._has_weights)
 
     def bind(self, variables: Any, **options: Any) -> Any:
         """As `nn.Module.bind`. The layers of the result run in INT8."""
-        binding = _Binding(self._model, with_marks(variables, self._specs), options)
+        binding = _Binding(self._model, with_marks(variables, self._specs), options, self._record)
         return _Bound(binding, lambda module: module)
 
     def clone(self, **updates: Any) -> "QuantizedModel":
@@ -157,9 +151,11 @@ class QuantizedModel:
 class _Binding:
     """A model with its variables, and the state that its calls leave behind."""
 
-    def __init__(self, model: nn.Module, variables: Any, options: Mapping[str, Any]) -> None:
+    def __init__(
+        self, model: nn.Module, variables: Any, options: Mapping[str, Any], record: str
+    ) -> None:
         self._model, self._variables, self._options = model, variables, options
-        self._has_weights = bool(quantized_in(variables))
+        self._record, self._has_weights = record, bool(quantized_in(variables))
         # This one holds the state and the attributes. `setup` may need the weights' values.
         arrays = (
             map_quantized(QuantizedWeight.unpacked, variables) if self._has_weights else variables
@@ -169,7 +165,8 @@ class _Binding:
     def call(self, find: Callable[[Any], Any], args: Any, kwargs: Any) -> Any:
         """Calls what `find` finds in the bound model."""
         target = find(self.module)
-        if not self._has_weights or getattr(target, "__name__", None) in _STOCK_METHODS:
+        name = getattr(target, "__name__", "__call__")
+        if name in _STOCK_METHODS or not (self._has_weights or is_compiling()):
             return target(*args, **kwargs)
         scope, counters = self.module.scope, list[Any]()
 
@@ -180,14 +177,17 @@ class _Binding:
             _merge_into(own.scope.rng_counters, scope.rng_counters)
             counters.append(own.scope.rng_counters)
             result, state = find(own)(*args, **kwargs), own.scope.mutable_variables()
-            return result, {name: unfreeze(state[name]) for name in state if name != "params"}
+            return result, {key: unfreeze(state[key]) for key in state if key != "params"}
 
         variables = {**scope.variables(), "params": self._variables["params"]}
-        result, state = call_with_weights(traced, variables, args, kwargs)
+        traced.__name__ = name
+        result, state = call_quantized(
+            traced, variables, args, kwargs, self._record, self._has_weights
+        )
         _merge_into(scope.rng_counters, counters[-1])
         for collection, values in state.items():
-            for name, value in values.items():
-                scope.put_variable(collection, name, value)
+            for key, value in values.items():
+                scope.put_variable(collection, key, value)
         return result
 
 

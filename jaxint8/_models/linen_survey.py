@@ -23,7 +23,7 @@ from jaxint8._numerics.arrays import is_traced
 _NOT_RUN = "calibration did not run it"
 
 
-class _Place(NamedTuple):
+class _Stored(NamedTuple):
     """Marks where a dictionary of parameters is stored."""
 
     survey: object  # A new one each time, so that an `nn.jit` inside must trace again.
@@ -34,7 +34,7 @@ def _placed(params: Any, survey: object, path: Path = ()) -> Any:
     if not isinstance(params, Mapping):
         return params
     children = {name: _placed(value, survey, (*path, name)) for name, value in params.items()}
-    return children | {MARK: Mark(_Place(survey, path))}
+    return children | {MARK: Mark(_Stored(survey, path))}
 
 
 def params_at(variables: Any, path: Path, names: Sequence[str]) -> Params:
@@ -64,7 +64,7 @@ def _declared(module: nn.Module) -> Iterator[nn.Module]:
             yield from _declared(child)
 
 
-class _Surveyor:
+class _ModuleSurveyor:
     def __init__(self, variables: Any) -> None:
         self._variables = variables
         self.survey, self.tagged = Survey(), list[Path]()
@@ -92,7 +92,7 @@ class _Surveyor:
         # A layer without a mark runs on parameters that were put together for a nested `apply`.
         if adapter and name in adapter.methods and name != "setup":
             place = mark_of(module)
-            if isinstance(place, _Place) and place.path not in survey.off_limits:
+            if isinstance(place, _Stored) and place.path not in survey.off_limits:
                 # Noted before the call, so the plain class inside a lifted one has the last word.
                 try:
                     spec = self._spec(module, place.path, adapter, args, kwargs)
@@ -107,7 +107,7 @@ class _Surveyor:
         for module in _declared(model):
             adapter, place = adapter_for(module), mark_of(module)
             known = self.survey.layers.keys() | self.survey.refused.keys()
-            if adapter and isinstance(place, _Place) and place.path not in known:
+            if adapter and isinstance(place, _Stored) and place.path not in known:
                 self.survey.refuse(place.path, adapter.kind.name, _NOT_RUN)
                 if adapter.on_the_fly:
                     self.survey.on_the_fly.add(place.path)
@@ -116,18 +116,20 @@ class _Surveyor:
 def survey_call(
     model: nn.Module, variables: Any, method: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Survey:
-    surveyor = _Surveyor(variables)
+    surveyor = _ModuleSurveyor(variables)
     survey = _survey(surveyor, contextlib.nullcontext, model, variables, method, args, kwargs)
     if surveyor.needs_constants:
         # Work on constants, such as building a mask, is then done at once and not traced.
         with contextlib.suppress(Exception):
             eagerly = jax.ensure_compile_time_eval
-            return _survey(_Surveyor(variables), eagerly, model, variables, method, args, kwargs)
+            return _survey(
+                _ModuleSurveyor(variables), eagerly, model, variables, method, args, kwargs
+            )
     return survey
 
 
 def _survey(
-    surveyor: _Surveyor,
+    surveyor: _ModuleSurveyor,
     mode: Callable[[], Any],
     model: nn.Module,
     variables: Any,

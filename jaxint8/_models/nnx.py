@@ -4,7 +4,7 @@ import dataclasses
 import inspect
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,8 +17,8 @@ from jaxint8._layers.kind import Description, LayerSpec, Params, Path, path_name
 from jaxint8._layers.layer import State, state_keys
 from jaxint8._layers.recurrent.nnx import QuantRNN, is_plain_rnn
 from jaxint8._layers.registry import adapter_for
+from jaxint8._models.api import Api, States
 from jaxint8._models.arrays import key_path, unshared
-from jaxint8._models.host import States
 from jaxint8._models.nnx_classes import Fused, convert
 from jaxint8._models.nnx_refs import with_arrays, with_holders
 from jaxint8._models.saved import Saved, check_layers, check_shapes
@@ -83,9 +83,8 @@ def _call(model: nnx.Module, method: Any, args: Sequence[Any], kwargs: Mapping[s
     return (method.__func__ if inspect.ismethod(method) else method)(model, *args, **kwargs)
 
 
-class NnxHost:
-    api: ClassVar[str] = "nnx"
-    holds_variables: ClassVar[bool] = True
+class NnxApi(Api):
+    name, holds_variables = "nnx", True
 
     def __init__(self, model: nnx.Module, variables: Any = None) -> None:
         if variables is not None:
@@ -114,15 +113,15 @@ class NnxHost:
     def restore(cls, model: Any, saved: Saved, like: Any) -> Any:
         definition = cls(model)
         check_layers(saved.specs, definition._layers(definition.frozen))
-        host = cls(definition._copy(definition.variables, saved.specs, saved.states))
-        check_shapes(saved.variables, host.other_variables())
+        api = cls(definition._copy(definition.variables, saved.specs, saved.states))
+        check_shapes(saved.variables, api.other_variables())
         variables = jax.tree.map_with_path(
             lambda keys, leaf: saved.variables.get(path_name(_array_path(keys)), leaf),
-            host.variables,
+            api.variables,
             is_leaf=is_quantized,
         )
         variables = jax.tree.map(jnp.asarray, variables)
-        loaded: Any = nnx.merge(host.graph, variables)
+        loaded: Any = nnx.merge(api.graph, variables)
         _finish(loaded, variables, saved.record.dumps())
         modules = by_name(_modules(loaded))
         restore_settings(modules, saved.settings)
@@ -224,11 +223,11 @@ class NnxHost:
     ) -> Any:
         return _call(self._copy(variables, specs, states), method, args, kwargs)
 
-    def variables_with(self, specs: Sequence[LayerSpec], states: States) -> Any:
-        return nnx.state(self._copy(self.variables, specs, states))
+    def installed(self, variables: Any, specs: Sequence[LayerSpec], states: States) -> Any:
+        return nnx.state(self._copy(variables, specs, states))
 
-    def build(self, specs: Sequence[LayerSpec], states: States, record: str) -> Any:
-        graph, variables = nnx.split(self._copy(self.variables, specs, states))
-        model = nnx.merge(graph, unshared(variables, self.variables))
-        _finish(model, variables, record)
+    def build(self, variables: Any, specs: Sequence[LayerSpec], states: States, record: str) -> Any:
+        graph, state = nnx.split(self._copy(variables, specs, states))
+        model = nnx.merge(graph, unshared(state, variables))
+        _finish(model, state, record)
         return with_holders(model, self._holders)

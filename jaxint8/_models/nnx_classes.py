@@ -12,10 +12,7 @@ from typing import Any
 
 from flax import nnx
 
-from jaxint8._fusion.fuse import fuse
-from jaxint8._fusion.precision import permitting
-from jaxint8._models.record import permits_in
-from jaxint8._weights.call import call_with_weights
+from jaxint8._models.entry import call_quantized
 
 
 class Fused:
@@ -25,12 +22,10 @@ class Fused:
 def _fused(method: Any) -> Any:
     @functools.wraps(method, updated=())
     def call(model: Any, *args: Any, **kwargs: Any) -> Any:
-        with permitting(permits_in(getattr(model, "int8_report", None))):
-            if getattr(model, "int8_weights", False):
-                return call_with_weights(method, model, args, kwargs)
-            return method(model, *args, **kwargs)
+        record, has_weights = getattr(model, "int8_report", None), hasattr(model, "int8_weights")
+        return call_quantized(method, model, args, kwargs, record, has_weights)
 
-    return fuse(call)
+    return call
 
 
 def _fused_methods(cls: type) -> dict[str, Any]:

@@ -16,8 +16,9 @@ from jaxint8._fusion.summary import Summary
 from jaxint8._guard.judge import Judge
 from jaxint8._layers.kind import LayerSpec, Path, path_name
 from jaxint8._layers.layer import part_of
+from jaxint8._models.api import States
 from jaxint8._models.arrays import abstract, size_of
-from jaxint8._models.host import Host, States
+from jaxint8._models.host import Host
 from jaxint8._models.parts import frozen_rows
 from jaxint8._models.record import Record, Row
 from jaxint8._models.survey import Survey, owner_of
@@ -40,7 +41,7 @@ def leftovers(host: Host, survey: Survey) -> dict[Path, Row]:
     """A row for each layer that was refused, and for each other matrix of weights."""
     rows: dict[Path, Row] = {}
     specs = [*survey.layers.values(), *host.frozen]
-    accounted = {own.path for spec in specs for own in spec.sources or [spec]}
+    accounted = {path for spec in specs for path in spec.stored_at}
     for path, array in host.arrays().items():
         owner = owner_of(path, survey.refused)
         is_matrix = np.ndim(array) > 1 and jnp.issubdtype(array.dtype, jnp.floating)
@@ -112,9 +113,7 @@ def _float_work_rows(fusion: Summary) -> list[Row]:
 
 def _replayable_call(host: Host, specs: Sequence[LayerSpec], found: Findings) -> Any:
     """The shapes of a call and of the replaced parameters, which `load` checks a model against."""
-    parameters = {
-        spec.name: abstract(host.float_params(spec)) for spec in specs if not spec.sources
-    }
+    parameters = {spec.name: abstract(host.float_params(spec)) for spec in specs if spec.is_module}
     try:
         return trees.encode((found.method, tuple(found.first_shapes), parameters), "", {})
     except TypeError:

@@ -13,9 +13,10 @@ from jaxint8._fusion.rules import rewrite
 from jaxint8._fusion.summary import Summary, summarise_fusion
 from jaxint8._fusion.verify import faulty_rules
 from jaxint8._layers.kind import LayerSpec
+from jaxint8._models.api import States
 from jaxint8._models.function import QuantizedFunction
-from jaxint8._models.host import Host, States
-from jaxint8._models.nnx import NnxHost
+from jaxint8._models.host import Host
+from jaxint8._models.nnx import NnxApi
 from jaxint8._numerics.arrays import is_traced
 from jaxint8._running.batches import Batch
 from jaxint8._running.runner import Candidate, Runner
@@ -24,15 +25,15 @@ from jaxint8._runtime.backend import active_backend
 
 def _users_call(built: Any, method: Any, batch: Batch) -> tuple[Any, list[Any]]:
     """Traces the call that the user will make, which may run unfused. Gives its inputs too."""
-    model = NnxHost(built) if isinstance(built, nnx.Module) else built[0]
-    variables = model.variables if isinstance(model, NnxHost) else built[1]
+    model = NnxApi(built) if isinstance(built, nnx.Module) else built[0]
+    variables = model.variables if isinstance(model, NnxApi) else built[1]
     leaves, structure = jax.tree.flatten(variables)
     arrays = {at: leaf for at, leaf in enumerate(leaves) if isinstance(leaf, jax.Array)}
 
     def call(arrays: dict[int, Any], inputs: list[Any]) -> list[Any]:
         own = jax.tree.unflatten(structure, [arrays.get(*pair) for pair in enumerate(leaves)])
         args, kwargs = batch.with_arrays(inputs)
-        if isinstance(model, NnxHost):
+        if isinstance(model, NnxApi):
             result = model.call(own, (), {}, method, args, kwargs)
         elif isinstance(model, QuantizedFunction):
             result = model(own, *args, **kwargs)

@@ -13,9 +13,10 @@ from jaxint8._graph.work import multiply_adds, optional_equations, repeated_equa
 from jaxint8._layers import stacks
 from jaxint8._layers.kind import LayerSpec
 from jaxint8._layers.layer import HOOK, checked_products, to_state
-from jaxint8._models.host import Host, States
+from jaxint8._models.api import States
+from jaxint8._models.host import Host
 from jaxint8._models.survey import Survey, by_name
-from jaxint8._models.weights_host import find_weights
+from jaxint8._models.traced_survey import find_weights
 from jaxint8._ops.operation import Products
 from jaxint8._running.batches import Batch
 from jaxint8._running.listening import Call, Log, Probe
@@ -56,7 +57,7 @@ def _traced(host: Host, method: Any, function: Callable[..., T], batch: Batch) -
 
 def survey_model(host: Host, method: Any, batch: Batch) -> Survey:
     """Of its modules."""
-    survey = _traced(host, method, host.survey, batch)
+    survey = _traced(host, method, host.api.survey, batch)
     by_name(survey.layers | {spec.path: spec for spec in host.frozen})
     return survey
 

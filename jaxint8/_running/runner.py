@@ -14,7 +14,8 @@ from jaxint8._fusion.precision import Permits
 from jaxint8._graph.bodies import opened
 from jaxint8._graph.work import multiply_adds
 from jaxint8._layers.kind import LayerSpec
-from jaxint8._models.host import Host, States
+from jaxint8._models.api import States
+from jaxint8._models.host import Host
 from jaxint8._running.batches import Batch, is_number
 from jaxint8._runtime.warning import warn
 

@@ -20,28 +20,36 @@ from jaxint8._numerics.arrays import Array
 from jaxint8._ops.operation import Products
 from jaxint8._ops.recurrent import Recurrence
 from jaxint8._weights import formulas
-from jaxint8._weights.formulas import Bias, Gate, Given, Polynomial, Projection, polynomial, symbol
+from jaxint8._weights.formulas import (
+    BiasBlock,
+    Formula,
+    Gate,
+    Given,
+    Projection,
+    polynomial,
+    symbol,
+)
 from jaxint8._weights.loops import Scan
-from jaxint8._weights.uses import Matrix, Use, Values
+from jaxint8._weights.uses import LayerCall, Operand, Values
 
 
 class _Affine(NamedTuple):
     """What one gate gets from one product."""
 
     projection: Projection
-    bias: Polynomial
+    bias: Formula
 
 
-def _affine(terms: Polynomial, *inputs: Given) -> list[_Affine]:
+def _affine(terms: Formula, *inputs: Given) -> list[_Affine]:
     """Reads the sum of a projection of each input and a bias, which goes with the first."""
-    bias = polynomial(*(term for term in terms if all(isinstance(f, Bias) for f in term[0])))
+    bias = polynomial(*(term for term in terms if all(isinstance(f, BiasBlock) for f in term[0])))
     found = {f.given: f for factors, _ in terms for f in factors if isinstance(f, Projection)}
     require(set(found) == set(inputs))
     require(terms == polynomial(*bias, *(([own], 1) for own in found.values())))
     return [_Affine(found[own], polynomial() if at else bias) for at, own in enumerate(inputs)]
 
 
-def _gates(terms: Polynomial, function: str) -> list[Gate]:
+def _gates(terms: Formula, function: str) -> list[Gate]:
     factors = {factor for term, _ in terms for factor in term}
     return [own for own in factors if isinstance(own, Gate) and own.function == function]
 
@@ -52,7 +60,7 @@ def _the(candidates: Iterator[Any]) -> Any:
     return found
 
 
-def _lstm(x: Given, c: Given, h: Given, new_c: Polynomial, new_h: Polynomial) -> list[Any]:
+def _lstm(x: Given, c: Given, h: Given, new_c: Formula, new_h: Formula) -> list[Any]:
     """For each gate, the `_Affine` of the input and that of the hidden state."""
     squashed = Gate("tanh", new_c)
     o = _the(o for o in _gates(new_h, "logistic") if new_h == polynomial(([o, squashed], 1)))
@@ -65,7 +73,7 @@ def _lstm(x: Given, c: Given, h: Given, new_c: Polynomial, new_h: Polynomial) ->
     return [_affine(gate.argument, x, h) for gate in (i, f, g, o)]
 
 
-def _gru(x: Given, h: Given, new_h: Polynomial) -> list[Any]:
+def _gru(x: Given, h: Given, new_h: Formula) -> list[Any]:
     z, n = _the(
         (z, n)
         for z, n in itertools.product(_gates(new_h, "logistic"), _gates(new_h, "tanh"))
@@ -80,15 +88,15 @@ def _gru(x: Given, h: Given, new_h: Polynomial) -> list[Any]:
     ]
 
 
-def _matrix(gates: Sequence[_Affine]) -> Matrix:
+def _matrix(gates: Sequence[_Affine]) -> Operand:
     weight = gates[0].projection.weight
     for other in (gate.projection.weight for gate in gates):
         require(other.seeing(weight.view).is_same(weight))
-    return Matrix.of(weight, *(gate.projection.block for gate in gates))
+    return Operand.of(weight, *(gate.projection.block for gate in gates))
 
 
 def _bias(gates: Sequence[_Affine], vector: Callable[[Value], Array], units: int) -> Array:
-    def term(factors: frozenset[Bias], coefficient: float) -> Array:
+    def term(factors: frozenset[BiasBlock], coefficient: float) -> Array:
         blocks = (vector(own.value).reshape(-1, units)[own.block] for own in factors)
         return math.prod(blocks, start=np.float32(coefficient))
 
@@ -111,7 +119,7 @@ class _Biased:
         return self.layer.run(biased, seen)
 
 
-def _new_state(scan: Scan, body: Graph, units: int) -> list[Polynomial]:
+def _new_state(scan: Scan, body: Graph, units: int) -> list[Formula]:
     """Of a step that has one input, and whose outputs are its new state."""
     varying = body.inputs[len(scan.constants) :]
     symbols = [
@@ -131,7 +139,7 @@ def steers_derivatives(scan: Scan) -> bool:
     return bool(names & {"stop_gradient", "custom_jvp_call", "custom_vjp_call", "remat2", "name"})
 
 
-def recurrence_in(scan: Scan, values: Values) -> Use:
+def recurrence_in(scan: Scan, values: Values) -> LayerCall:
     """Raises `NoMatch` for any other scan."""
     count, body = len(scan.carry), scan.body
     require(count in (1, 2) and len(scan.xs) == 1 and scan.node.params["length"] != 0)
@@ -167,4 +175,4 @@ def recurrence_in(scan: Scan, values: Values) -> Use:
         final = [last] if count == 1 else [last[at] for at in order]
         return final + [ys] * (len(scan.node.outputs) - count)
 
-    return Use(kind, matrices, None, compute)
+    return LayerCall(kind, matrices, None, compute)

@@ -27,7 +27,7 @@ class Projection(NamedTuple):
     block: Strided
 
 
-class Bias(NamedTuple):
+class BiasBlock(NamedTuple):
     """One block of a vector that is the same in every step."""
 
     value: Value
@@ -36,26 +36,26 @@ class Bias(NamedTuple):
 
 class Gate(NamedTuple):
     function: str  # "logistic" or "tanh"
-    argument: "Polynomial"
+    argument: "Formula"
 
 
 # Pairs of a set of the factors above and its coefficient.
-Polynomial = frozenset[tuple[frozenset[Any], float]]
+Formula = frozenset[tuple[frozenset[Any], float]]
 FEATURES = "features"
 
 
-def polynomial(*terms: tuple[Any, float]) -> Polynomial:
+def polynomial(*terms: tuple[Any, float]) -> Formula:
     sums: dict[frozenset[Any], float] = collections.defaultdict(float)
     for factors, coefficient in terms:
         sums[frozenset(factors)] += coefficient
     return frozenset(term for term in sums.items() if term[1])
 
 
-def symbol(factor: Any) -> Polynomial:
+def symbol(factor: Any) -> Formula:
     return polynomial(([factor], 1))
 
 
-def _times(a: Polynomial, b: Polynomial) -> Polynomial:
+def _times(a: Formula, b: Formula) -> Formula:
     require(len(a) * len(b) <= 64 and all(x.isdisjoint(y) for x, _ in a for y, _ in b))
     return polynomial(*((x | y, m * n) for x, m in a for y, n in b))
 
@@ -74,14 +74,14 @@ class Blocks(NamedTuple):
 
     axes: tuple[Any, ...]
     widths: tuple[int, ...]
-    items: tuple[Polynomial, ...]
+    items: tuple[Formula, ...]
 
     @property
     def features(self) -> int:
         return self.axes.index(FEATURES)
 
 
-def given_rows(value: Value, item: Polynomial) -> Blocks:
+def given_rows(value: Value, item: Formula) -> Blocks:
     """With its features last."""
     batch = (None if size == 1 else axis for axis, size in enumerate(value.shape[:-1]))
     return Blocks((*batch, FEATURES), value.shape[-1:], (item,))
@@ -90,7 +90,7 @@ def given_rows(value: Value, item: Polynomial) -> Blocks:
 def given_vector(value: Value, units: int) -> Blocks | None:
     if [size for size in value.shape if size != 1] != [value.size] or value.size % units:
         return None
-    items = tuple(symbol(Bias(value, block)) for block in range(value.size // units))
+    items = tuple(symbol(BiasBlock(value, block)) for block in range(value.size // units))
     axes = tuple(None if size == 1 else FEATURES for size in value.shape)
     return Blocks(axes, (units,) * len(items), items)
 

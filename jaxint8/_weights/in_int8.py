@@ -17,7 +17,7 @@ from jaxint8._runtime.backend import active_backend
 from jaxint8._weights.crossing import Parcel, packed
 from jaxint8._weights.interpreter import NO_MATCH, Interpreter
 from jaxint8._weights.reference import Detached, Reference, is_reference
-from jaxint8._weights.uses import Use, rows_in
+from jaxint8._weights.uses import LayerCall, rows_in
 
 
 def _slice_at(index: Array, stack: Array) -> Array:
@@ -33,7 +33,7 @@ def _is_too_small_for_a_layer(node: Node, weight: Reference) -> bool:
 
 
 class InInt8(Interpreter):
-    def apply(self, use: Use, node: Node) -> Sequence[Array]:
+    def apply(self, use: LayerCall, node: Node) -> Sequence[Array]:
         held = [
             {
                 spec: jax.lax.stop_gradient(state) if weight.stops_gradient else state

@@ -17,7 +17,7 @@ from jaxint8._ops.sharding import placed_like
 from jaxint8._weights.cells import recurrence_in, steers_derivatives
 from jaxint8._weights.loops import Scan, run_cond, run_scan, run_while
 from jaxint8._weights.reference import Reference, follow, is_reference
-from jaxint8._weights.uses import Use, use_in
+from jaxint8._weights.uses import LayerCall, use_in
 from jaxint8._weights.wrappers import (
     followed_through,
     run_jit,
@@ -43,7 +43,7 @@ class Interpreter(abc.ABC):
         self.scans = 0  # Around the node being run.
 
     @abc.abstractmethod
-    def apply(self, use: Use, node: Node) -> Sequence[Array]:
+    def apply(self, use: LayerCall, node: Node) -> Sequence[Array]:
         """The node's outputs. Raises `NoMatch` if no layer serves the use."""
 
     @abc.abstractmethod
@@ -82,7 +82,7 @@ class Interpreter(abc.ABC):
             show_to_checkify(node.params["use"].operation, rows, shared, outputs)
         return outputs
 
-    def in_place_of(self, node: Node, use: Use) -> list[Any]:
+    def in_place_of(self, node: Node, use: LayerCall) -> list[Any]:
         """Applies the use on the node's mesh, and gives its results the node's shardings."""
         with node.equation.ctx.manager:
             results = zip(self.apply(use, node), node.outputs, node.wanted, strict=True)

@@ -33,7 +33,7 @@ class Detached(Node):
         return hash(self._key())
 
 
-class Step(NamedTuple):
+class Rearrangement(NamedTuple):
     """One output of a node that rearranged a weight, with the node's other operands."""
 
     node: Detached
@@ -53,7 +53,7 @@ class Reference:
     leaf: Any
     view: Strided
     picks: tuple[tuple[Runs, Array], ...] = ()
-    steps: tuple[Step, ...] = ()
+    steps: tuple[Rearrangement, ...] = ()
 
     @classmethod
     def to(cls, leaf: Any) -> "Reference":
@@ -133,6 +133,6 @@ def follow(node: Node, inputs: Sequence[Any]) -> list[Reference]:
         found = list(map(weight.seeing, views_after(node, weight.view)))
     done = Detached(node)
     return [
-        dataclasses.replace(one, steps=(*weight.steps, Step(done, at, tuple(others))))
+        dataclasses.replace(one, steps=(*weight.steps, Rearrangement(done, at, tuple(others))))
         for at, one in enumerate(found)
     ]

@@ -15,7 +15,7 @@ from jaxint8._layers.kind import LayerSpec, Path, Source
 from jaxint8._numerics.arrays import Array, is_float, is_traced
 from jaxint8._weights.interpreter import Interpreter
 from jaxint8._weights.reference import Reference
-from jaxint8._weights.uses import Use
+from jaxint8._weights.uses import LayerCall
 
 _WHOLE_SEQUENCE = "the whole sequence is one call"
 _STEP_BY_STEP = "one call for each step of a scan that was not recognised as an LSTM or GRU"
@@ -72,7 +72,7 @@ class _Surveyor(Interpreter):
     def note_read(self, weight: Reference, reader: str) -> None:
         self.readers.setdefault(weight.leaf.path, reader)
 
-    def apply(self, use: Use, node: Node) -> Sequence[Array]:
+    def apply(self, use: LayerCall, node: Node) -> Sequence[Array]:
         leaves = [matrix.weight.leaf for matrix in use.matrices]
         sources = tuple(Source(own.weight.leaf.path, own.blocks) for own in use.matrices)
         shapes, stack = tuple(own.shape for own in use.matrices), sources[0].blocks[0].shape

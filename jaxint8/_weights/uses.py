@@ -26,14 +26,14 @@ from jaxint8._weights.reference import Reference, is_reference
 Values = Callable[[Any], Array]  # Computes an operand that may be a weight itself.
 
 
-class Matrix(NamedTuple):
+class Operand(NamedTuple):
     """One product's weights, as blocks of columns like those of a `Source`."""
 
     weight: Reference
     blocks: tuple[Strided, ...]
 
     @classmethod
-    def of(cls, weight: Reference, *views: Strided) -> "Matrix":
+    def of(cls, weight: Reference, *views: Strided) -> "Operand":
         blocks = tuple(map(weight.stacked, views))
         require(all(stride for block in blocks for _, stride in block.runs))
         require(1 < blocks[0].shape[-2] <= MOST_DEPTH and blocks[0].shape[-1] > 1)
@@ -44,17 +44,17 @@ class Matrix(NamedTuple):
         return self.blocks[0].shape[-2], sum(block.shape[-1] for block in self.blocks)
 
 
-class Use(NamedTuple):
+class LayerCall(NamedTuple):
     """`compute` gives the node's outputs, from the layer's state at the picked indices."""
 
     kind: Kind
-    matrices: tuple[Matrix, ...]
+    matrices: tuple[Operand, ...]
     arrangement: Description
     compute: Callable[[LayerSpec, State], list[Array]]
 
 
-def _plain(kind: Kind, matrix: Matrix, compute: Callable[..., list[Array]]) -> Use:
-    return Use(kind, (matrix,), leading_axes(matrix.shape[:1], matrix.shape[1:]), compute)
+def _plain(kind: Kind, matrix: Operand, compute: Callable[..., list[Array]]) -> LayerCall:
+    return LayerCall(kind, (matrix,), leading_axes(matrix.shape[:1], matrix.shape[1:]), compute)
 
 
 def _by_slice(spec: LayerSpec, state: State, x: Array, axes: int) -> Array:
@@ -63,7 +63,7 @@ def _by_slice(spec: LayerSpec, state: State, x: Array, axes: int) -> Array:
     return jax.lax.map(lambda own: _by_slice(spec, own[0], own[1], axes - 1), (state, x))
 
 
-def _product(node: Node, inputs: Sequence[Any], values: Values) -> Use:
+def _product(node: Node, inputs: Sequence[Any], values: Values) -> LayerCall:
     sizes = [own.view.distinct if is_reference(own) else 0 for own in inputs]
     side = int(sizes[1] >= sizes[0])  # Of two weights, the smaller is the input.
     view, out = inputs[side].view, node.outputs[0]
@@ -74,7 +74,7 @@ def _product(node: Node, inputs: Sequence[Any], values: Values) -> Use:
     inner, stack = sorted(contracted), [axis for axis in batch if not view.repeats_along(axis)]
     outer = stack + [axis for axis in batch if axis not in stack]
     features = [axis for axis in range(len(view.axes)) if axis not in (*inner, *batch)]
-    matrix = Matrix.of(inputs[side], view.regrouped(*([axis] for axis in stack), inner, features))
+    matrix = Operand.of(inputs[side], view.regrouped(*([axis] for axis in stack), inner, features))
     x = values(inputs[1 - side])
 
     def compute(spec: LayerSpec, state: State) -> list[Array]:
@@ -90,12 +90,12 @@ def _product(node: Node, inputs: Sequence[Any], values: Values) -> Use:
     return _plain(DENSE, matrix, compute)
 
 
-def _convolution(node: Node, inputs: Sequence[Any], values: Values) -> Use:
+def _convolution(node: Node, inputs: Sequence[Any], values: Values) -> LayerCall:
     params, (images, weight) = node.params, inputs
     given, (features, channels, *taps), result = params["dimension_numbers"]
     require(is_reference(weight) and params["batch_group_count"] == 1)
     require(1 <= len(taps) <= MOST_AXES)
-    matrix = Matrix.of(weight, weight.view.regrouped([*taps, channels], [features]))
+    matrix = Operand.of(weight, weight.view.regrouped([*taps, channels], [features]))
     shape, x = weight.view.shape, values(images)
     sizes = tuple(shape[axis] for axis in taps)
     filters = Filters(sizes, shape[channels], shape[features], int(params["feature_group_count"]))
@@ -107,16 +107,16 @@ def _convolution(node: Node, inputs: Sequence[Any], values: Values) -> Use:
         order = np.argsort([result[0], *result[2:], result[1]]).tolist()
         return [transposed(y.astype(node.outputs[0].dtype), order)]
 
-    return Use(CONV, (matrix,), ConvKernel(filters), compute)
+    return LayerCall(CONV, (matrix,), ConvKernel(filters), compute)
 
 
-def _table(weight: Reference, axis: int) -> Matrix:
+def _table(weight: Reference, axis: int) -> Operand:
     """With an entry for each index of the axis."""
     others = [own for own in range(len(weight.view.axes)) if own != axis]
-    return Matrix.of(weight, weight.view.regrouped(others, [axis]))
+    return Operand.of(weight, weight.view.regrouped(others, [axis]))
 
 
-def _look_up(node: Node, inputs: Sequence[Any], values: Values) -> Use:
+def _look_up(node: Node, inputs: Sequence[Any], values: Values) -> LayerCall:
     (weight, indices), params, out = inputs, node.params, node.outputs[0]
     numbers, sizes, view = params["dimension_numbers"], params["slice_sizes"], weight.view
     cut = [axis for axis, size in enumerate(sizes) if size != view.shape[axis]]
@@ -140,7 +140,7 @@ def _look_up(node: Node, inputs: Sequence[Any], values: Values) -> Use:
     return _plain(EMBED, matrix, compute)
 
 
-def rows_in(node: Node, inputs: Sequence[Any]) -> Use:
+def rows_in(node: Node, inputs: Sequence[Any]) -> LayerCall:
     """Reads a slice along one axis, such as `table[token]` or `table[:length]`, as a look-up."""
     require(len(node.moves) == 1 and len(node.moves[0].cuts) == 1)
     (axis, start, count, step), out = node.moves[0].cuts[0], node.outputs[0]
@@ -164,7 +164,7 @@ def rows_in(node: Node, inputs: Sequence[Any]) -> Use:
 _READERS = {"dot_general": _product, "conv_general_dilated": _convolution, "gather": _look_up}
 
 
-def use_in(node: Node, inputs: Sequence[Any], values: Values) -> Use:
+def use_in(node: Node, inputs: Sequence[Any], values: Values) -> LayerCall:
     """Raises `NoMatch` for a node that is no layer's call."""
     if node.name not in _READERS:
         raise NoMatch

@@ -1,8 +1,8 @@
-"""The host of linen models."""
+"""The API of linen models."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -10,12 +10,11 @@ from flax.core import FrozenDict, freeze, unfreeze
 
 from jaxint8._layers.kind import LayerSpec, Params, Path
 from jaxint8._layers.layer import State, check_no_float_weights, state_keys
+from jaxint8._models.api import Api, States
 from jaxint8._models.arrays import key_path, unshared
-from jaxint8._models.host import States
 from jaxint8._models.linen import QuantizedModel, apply_quantized, edited
 from jaxint8._models.linen_survey import params_at, survey_call
 from jaxint8._models.saved import Mismatch, Saved, check_layers
-from jaxint8._models.settings import Settings
 from jaxint8._models.survey import Survey
 from jaxint8._numerics.arrays import Array
 from jaxint8._weights.quantized import is_quantized, quantized_in
@@ -37,9 +36,8 @@ def _is_parameter(leaf: Any) -> bool:
     return is_quantized(leaf) or isinstance(leaf, nn.Partitioned)
 
 
-class LinenHost:
-    api: ClassVar[str] = "linen"
-    holds_variables: ClassVar[bool] = False
+class LinenApi(Api):
+    name = "linen"
 
     def __init__(self, model: nn.Module | QuantizedModel, variables: Any) -> None:
         if not isinstance(variables, Mapping) or "params" not in variables:
@@ -47,8 +45,6 @@ class LinenHost:
                 "A linen model needs its variables as the next argument: the whole dictionary "
                 "that init returns, with a 'params' entry."
             )
-        self.frozen: tuple[LayerSpec, ...] = ()
-        self.record: str | None = None
         if isinstance(model, QuantizedModel):
             model, self.frozen, self.record = model._model, model._specs, model._record
         self.model = model
@@ -74,13 +70,11 @@ class LinenHost:
             saved.check_all_read(survey)
         elif type(model).__name__ != saved.model_name:
             raise Mismatch("the classes differ")
-        return cls(model, saved.variables).build(saved.specs, saved.states, saved.record.dumps())
+        api = cls(model, saved.variables)
+        return api.build(api.variables, saved.specs, saved.states, saved.record.dumps())
 
     def other_variables(self) -> Any:
         return _with_states(self.variables, self.frozen, {spec.name: {} for spec in self.frozen})
-
-    def settings(self) -> Settings:
-        return {}
 
     def float_params(self, spec: LayerSpec) -> Params:
         return params_at(self.variables, spec.path, spec.kind.parameters)
@@ -123,10 +117,10 @@ class LinenHost:
         variables, specs = _with_states(variables, specs, states), (*self.frozen, *specs)
         return apply_quantized(self.model, specs, variables, *args, method=method, **kwargs)
 
-    def variables_with(self, specs: Sequence[LayerSpec], states: States) -> Any:
-        return _with_states(self.variables, specs, states)
+    def installed(self, variables: Any, specs: Sequence[LayerSpec], states: States) -> Any:
+        return _with_states(variables, specs, states)
 
-    def build(self, specs: Sequence[LayerSpec], states: States, record: str) -> Any:
-        variables = unshared(self.variables_with(specs, states), self.variables)
+    def build(self, variables: Any, specs: Sequence[LayerSpec], states: States, record: str) -> Any:
+        variables = unshared(_with_states(variables, specs, states), variables)
         model = QuantizedModel(self.model, specs, record, bool(quantized_in(variables)))
         return model, freeze(variables) if self._is_frozen_dict else variables

@@ -1,0 +1,98 @@
+"""What differs between the APIs that a model may be written in."""
+
+import abc
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar
+
+from jaxint8._layers.kind import LayerSpec, Params, Path
+from jaxint8._layers.layer import State
+from jaxint8._models.saved import Saved
+from jaxint8._models.settings import Settings
+from jaxint8._models.survey import Survey
+from jaxint8._numerics.arrays import Array
+
+# The states of some layers, by name, and a pytree. Their specs travel beside them.
+States = Mapping[str, State]
+
+
+class Api(abc.ABC):
+    """One model with its variables, behind the interface that linen, NNX and functions share.
+
+    It knows only the layers that are modules, and is their `Place`. Every `specs` here holds only
+    those. An API with no modules of its own gets its layers from the traced program alone.
+
+    Attributes:
+        name: What files call the API.
+        holds_variables: Whether the model comes without separate variables.
+        variables: A pytree, which is passed back to the methods, perhaps with other leaves.
+        frozen: The modules that are already quantized.
+        record: The report of a quantized model, as JSON.
+    """
+
+    name: ClassVar[str]
+    holds_variables: ClassVar[bool] = False
+    model_name: str
+    variables: Any
+    frozen: tuple[LayerSpec, ...] = ()
+    record: str | None = None
+
+    @abc.abstractmethod
+    def __init__(self, model: Any, variables: Any) -> None: ...
+
+    @staticmethod
+    @abc.abstractmethod
+    def accepts(model: Any) -> bool: ...
+
+    @staticmethod
+    @abc.abstractmethod
+    def record_of(model: Any) -> str | None:
+        """The record of a quantized model, which can be read without its variables."""
+
+    @classmethod
+    @abc.abstractmethod
+    def restore(cls, model: Any, saved: Saved, like: Any) -> Any:
+        """What `load` returns, given the float definition. It may raise `Mismatch`."""
+
+    @abc.abstractmethod
+    def other_variables(self) -> Any:
+        """The variables outside the quantized modules, as a file holds them."""
+
+    def settings(self) -> Settings:
+        """What the model holds that is neither a variable nor part of its definition."""
+        return {}
+
+    @abc.abstractmethod
+    def arrays(self) -> dict[Path, Array]:
+        """Every array of the model, by the path of its module and then its own name."""
+
+    @abc.abstractmethod
+    def map_parameters(self, function: Callable[[Path, Any], Any], variables: Any) -> Any:
+        """Maps the arrays that may be weights, each with its path. A quantized one is a leaf."""
+
+    @abc.abstractmethod
+    def survey(self, method: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Survey: ...
+
+    @abc.abstractmethod
+    def call(
+        self,
+        variables: Any,
+        specs: Sequence[LayerSpec],
+        states: States,
+        method: Any,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+    ) -> Any:
+        """Runs the model, under a trace, with `states` in place of those modules' parameters."""
+
+    @abc.abstractmethod
+    def build(self, variables: Any, specs: Sequence[LayerSpec], states: States, record: str) -> Any:
+        """What `quantize` returns."""
+
+    def float_params(self, spec: LayerSpec) -> Params:
+        raise KeyError(spec.name)
+
+    def frozen_state(self, spec: LayerSpec) -> State:
+        raise KeyError(spec.name)
+
+    def installed(self, variables: Any, specs: Sequence[LayerSpec], states: States) -> Any:
+        return variables
