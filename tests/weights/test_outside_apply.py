@@ -43,7 +43,10 @@ def parts(normal, from_shapes):
 
 def test_bound_modules_and_methods_run_in_int8(parts, int8_calls, needs_the_kernels):
     x, _, qmodel, qvariables = parts
-    assert len(int8_calls(lambda v: qmodel.bind(v)(x), qvariables)) == 3
+    calls = int8_calls(lambda v: qmodel.bind(v)(x), qvariables)
+    assert calls == int8_calls(qmodel.apply, qvariables, x)
+    assert len(calls) == 1  # All three layers are fused.
+    assert "dot_general" not in jax.jit(lambda v: qmodel.bind(v)(x)).lower(qvariables).as_text()
     assert len(int8_calls(lambda v: qmodel.bind(v).blocks[1](x), qvariables)) == 1
     np.testing.assert_array_equal(qmodel.bind(qvariables)(x), qmodel.apply(qvariables, x))
 
