@@ -22,7 +22,7 @@ class Collector:
         holders = collections.Counter(self.statistics.values())
         for (held, _), names in groups.items():
             if held is None:
-                own = inputs[names[0]].new_statistics()
+                own = InputStatistics.empty(inputs[names[0]].geometry)
             else:
                 own = held if holders[held] == len(names) else copy.deepcopy(held)
             self.statistics |= dict.fromkeys(names, own)

@@ -24,19 +24,17 @@ class Fed:
     For a convolution those are its pixels, and a sample of its windows, one group after another.
     """
 
-    def __init__(self, calls: Sequence[tuple[np.ndarray, Window | None]], filters: Filters | None):
-        self._calls, self._filters = calls, filters
+    def __init__(self, calls: Sequence[tuple[np.ndarray, Window | None]], geometry: Filters):
+        self._calls, self.geometry = calls, geometry
         self.values = np.concatenate([x for x, _ in calls]) if len(calls) > 1 else calls[0][0]
 
     @functools.cached_property
     def contents(self) -> tuple[object, ...]:
         checksum = zlib.crc32(np.ascontiguousarray(self.values).data)
-        windows = self._filters and (self._filters, *(window for _, window in self._calls))
+        windows = tuple((self.geometry, window) for _, window in self._calls if window)
         return checksum, self.values.shape, windows
 
-    def _windows(
-        self, pixels: np.ndarray, window: Window, filters: Filters, most: int
-    ) -> np.ndarray:
+    def _windows(self, pixels: np.ndarray, window: Window, most: int) -> np.ndarray:
         inputs, outputs = math.prod(window.sizes), math.prod(window.outputs)
         images = len(pixels) // inputs
         count = min(images * min(outputs, _WINDOWS_OF_AN_IMAGE), most)
@@ -45,24 +43,16 @@ class Fed:
         under = window.pixels_under(output)
         found = pixels[image[:, None] * inputs + np.maximum(under, 0)]
         found[under < 0] = 0
-        by_group = found.reshape(*under.shape, filters.channel_groups, -1).swapaxes(1, 2)
+        by_group = found.reshape(*under.shape, self.geometry.channel_groups, -1).swapaxes(1, 2)
         return by_group.reshape(count, -1)
 
     @functools.cached_property
     def rows(self) -> np.ndarray:
-        if not self._filters:
+        if not self.geometry.taps:
             return self.values
-        values = math.prod(self._filters.taps) * self._filters.channels * len(self._calls)
+        values = self.geometry.window_size * len(self._calls)
         most = min(max(_MOST_VALUES // values, _FEWEST_WINDOWS), _WINDOWS_OF_A_CALL)
-        return np.concatenate(
-            [self._windows(x, own, self._filters, most) for x, own in self._calls if own]
-        )
-
-    def new_statistics(self) -> InputStatistics:
-        if not (filters := self._filters):
-            return InputStatistics.empty(self.values.shape[1])
-        depth = filters.channels * math.prod(filters.taps)
-        return InputStatistics.empty(filters.channels, depth, grouped=filters.groups > 1)
+        return np.concatenate([self._windows(x, own, most) for x, own in self._calls if own])
 
     def see(self, seen: InputStatistics) -> None:
         seen.see(self.values)
@@ -72,9 +62,9 @@ class Fed:
 
     def fit(self, seen: InputStatistics, rows: np.ndarray | None = None) -> None:
         seen.fit(self.rows if rows is None else rows)
-        if self._filters:  # The sample misses most of the extremes.
+        if self.geometry.taps:  # The sample misses most of the extremes.
             ends = np.stack([self.values.min(0), self.values.max(0)])
-            seen.fitted.widen(self._filters.by_window(ends).reshape(2, -1))
+            seen.fitted.widen(self.geometry.by_window(ends).reshape(2, -1))
 
     def hold_out(self, seen: InputStatistics) -> None:
         seen.hold_out(self.rows)

@@ -12,6 +12,7 @@ from jaxint8._calibration.statistics import InputStatistics
 from jaxint8._files import container, trees
 from jaxint8._files.container import FilePath
 from jaxint8._files.schema import ANYTHING, check
+from jaxint8._numerics.filters import geometry_of
 from jaxint8._running.batches import Batch
 
 _WORKLOAD = [field.name for field in dataclasses.fields(Workload)]
@@ -34,7 +35,7 @@ def _encode_statistics(seen: InputStatistics) -> dict[str, Any]:
 
 def _decode_statistics(fields: Mapping[str, Any]) -> InputStatistics:
     lows, highs = fields["extremes"]["lows"], fields["extremes"]["highs"]
-    seen = InputStatistics.empty(len(lows))
+    seen = InputStatistics.empty(geometry_of((len(lows), 1), None))
     seen.histogram.bins, seen.histogram.counts = fields["bins"], fields["counts"]
     seen.histogram.low, seen.histogram.high = float(lows.min()), float(highs.max())
     vars(seen.extremes).update({key: fields["extremes"][key] for key in _EXTREMES})

@@ -56,7 +56,7 @@ class HardBatches:
     def _columns_of(self, name: str) -> _Columns:
         if name not in self._columns:
             spec = self._specs[name]
-            groups = spec.filters.channel_groups if spec.filters else 1
+            groups = spec.geometry().channel_groups
             by_product = stacks.float_matrices(spec, self._host.float_params(spec))
             for number, by_slice in enumerate(by_product):
                 columns = (_Columns(kernel, groups) for kernel, _ in by_slice)

@@ -35,8 +35,8 @@ class Reader:
             for product, rows in enumerate(call.inputs):
                 if len(rows) and call.rows and call.spec.path in self._probing.survey.layers:
                     name = input_names(call.spec, product)[call.position]
-                    parts[name, call.spec.filters].append((rows, call.window))
-        return {name: Fed(calls, filters) for (name, filters), calls in parts.items()}
+                    parts[name, call.spec.geometry(product)].append((rows, call.window))
+        return {name: Fed(calls, geometry) for (name, geometry), calls in parts.items()}
 
     def read(self, batch: Batch) -> dict[str, Fed]:
         """For a batch that is known to fit."""

@@ -6,6 +6,7 @@ import zlib
 import numpy as np
 
 from jaxint8._calibration.histogram import Histogram
+from jaxint8._numerics.filters import Filters
 from jaxint8._numerics.usual_range import sampled_pixels
 
 _HELD_OUT_ROWS, _FITTED_ROWS = 512, 64
@@ -112,13 +113,13 @@ class InputStatistics:
     pixels: RowSample
 
     @classmethod
-    def empty(cls, channels: int, depth: int = 0, grouped: bool = False) -> "InputStatistics":
-        """A convolution's rows have a `depth` of their own. With groups, one holds many windows."""
-        depth, held_out = depth or channels, _FITTED_ROWS if grouped else _HELD_OUT_ROWS
+    def empty(cls, geometry: Filters, covariances: bool = True) -> "InputStatistics":
+        channels, depth, grouped = geometry.channels, geometry.window_size, geometry.groups > 1
+        held_out = _FITTED_ROWS if grouped else _HELD_OUT_ROWS  # Such a row holds many windows.
         samples = RowSample(depth, _FITTED_ROWS), RowSample(depth, held_out)
         pixels = min(max(_PIXEL_VALUES // channels, _IMAGES), _MOST_PIXELS)
         of_images = RowSample(channels, _IMAGES), RowSample(channels, pixels)
-        moments = Moments(depth, not grouped)
+        moments = Moments(depth, covariances and not grouped)
         return cls(Histogram(), Extremes(channels), moments, *samples, *of_images)
 
     @property

@@ -18,9 +18,7 @@ from jaxint8._files.schema import (
     require,
 )
 from jaxint8._layers import stacks
-from jaxint8._layers.kind import (
-    LayerSpec,
-)
+from jaxint8._layers.kind import LayerSpec
 from jaxint8._layers.layer import State, checked_products, product_in, to_state
 from jaxint8._ops.product import COMPANIONS, Product, companions_of, unbundled, with_companions
 from jaxint8._ops.weights import (
@@ -28,7 +26,6 @@ from jaxint8._ops.weights import (
     float_weights,
     is_int8,
     pack_matrix,
-    quantized_inputs,
     to_matrix,
     unpack_matrix,
 )
@@ -73,18 +70,19 @@ def bundled_in(spec: LayerSpec, state: State) -> tuple[str, ...]:
     return bundled_names(product_in(spec, state, 0).weights)
 
 
-def _product_schema(spec: LayerSpec, shape: tuple[int, int], in_float: bool) -> Schema:
+def _product_schema(spec: LayerSpec, number: int, in_float: bool) -> Schema:
     def floats(name: str, shape: tuple[int | str, ...]) -> Tensor:
         return Tensor(np.float32, (*spec.stack, *shape), _VALUES.get(name, FINITE))
 
-    sides = quantized_inputs(shape, spec.filters), shape[1]
+    shape, geometry = spec.shapes[number], spec.geometry(number)
+    sides = geometry.channels, geometry.features
     companions = {name: floats(name, own.shape(*sides)) for name, own in COMPANIONS.items()}
     # A traced cell's own biases are added to this one.
     bias = {"bias?" if spec.is_module or spec.kind.gates == 1 else "bias": companions.pop("bias")}
     if in_float:
         return bias | {"kernel": floats("kernel", shape)}
     del companions["usual_range"]
-    if spec.filters:
+    if geometry.taps:
         companions["usual_range"] = floats("usual_range", ("numbers",))
     values = Tensor(np.int8, (*spec.stack, *shape))
     weights = {"values": values, "scales": floats("scales", shape[1:])}
@@ -98,8 +96,8 @@ def _check_stored(spec: LayerSpec, stored: Any, bundled: Sequence[str]) -> None:
     require(
         len(stored) == len(spec.shapes), f"'{where}' has other products than {spec.kind.inputs}"
     )
-    for name, shape in zip(spec.kind.inputs, spec.shapes, strict=True):
-        schema = _product_schema(spec, shape, "kernel" in stored[name])
+    for number, name in enumerate(spec.kind.inputs):
+        schema = _product_schema(spec, number, "kernel" in stored[name])
         check(stored[name], schema, f"{where}/{name}")
         for key in stored[name]:
             require(key in schema or f"{key}?" in schema, f"'{where}/{name}' cannot have '{key}'")

@@ -4,9 +4,11 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from jaxint8._graph.strided import Strided
 from jaxint8._numerics.arrays import Array
-from jaxint8._numerics.filters import Filters
+from jaxint8._numerics.filters import Filters, geometry_of
 
 Path = tuple[str, ...]
 Params = Mapping[str, Any]
@@ -118,6 +120,17 @@ class LayerSpec:
     @property
     def filters(self) -> Filters | None:
         return filters_in(self.arrangement)
+
+    def geometry(self, product: int = 0) -> Filters:
+        return geometry_of(self.shapes[product], self.filters)
+
+    @property
+    def mask(self) -> np.ndarray | None:
+        """Which weights a masked convolution keeps, as `[taps, inputs, outputs]`."""
+        described = self.arrangement
+        if not (isinstance(described, ConvKernel) and described.mask):
+            return None
+        return np.frombuffer(described.mask, np.float32).reshape(-1, *described.shape[-2:]) != 0
 
     @property
     def is_plain(self) -> bool:

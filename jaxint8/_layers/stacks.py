@@ -7,9 +7,10 @@ import jax
 import numpy as np
 
 from jaxint8._layers.kind import Arrangement, LayerSpec, Matrix, Params
+from jaxint8._numerics.filters import geometry_of
 from jaxint8._ops.operation import Products
 from jaxint8._ops.product import COMPANIONS, Product, companions_of, stamped, with_companions
-from jaxint8._ops.weights import Unpacked, filters_of, float_weights, quantized_inputs
+from jaxint8._ops.weights import Unpacked, filters_of, float_weights
 
 
 def slices(tree: Any, stack: tuple[int, ...]) -> list[Any]:
@@ -31,7 +32,7 @@ def stacked_product(
 ) -> Product:
     """Gives every slice the companions that any of them has, and stamps them."""
     weights = by_slice[0].weights
-    depth, columns = quantized_inputs(weights.shape, filters_of(weights)), weights.shape[1]
+    depth, columns = geometry_of(weights.shape, filters_of(weights)).channels, weights.shape[1]
     used = {name for product in by_slice for name in companions_of(product)}
     neutral = {name: np.zeros(COMPANIONS[name].shape(depth, columns), np.float32) for name in used}
     if "smoothing" in used:

@@ -1,4 +1,4 @@
-"""A convolution's kernel as a matrix."""
+"""The geometry of a product. A plain matrix is a convolution with no spatial axes."""
 
 import math
 from typing import NamedTuple
@@ -35,11 +35,36 @@ class Filters(NamedTuple):
     def channel_groups(self) -> int:
         return self.channels // self.group_channels
 
+    @property
+    def window_size(self) -> int:
+        """The values under one window, in all groups."""
+        return math.prod(self.taps) * self.channels
+
     def by_window(self, by_channel: Array) -> Array:
         """From `[..., channels]` to `[..., channel_groups, K]`."""
         grouped = by_channel.reshape(*by_channel.shape[:-1], self.channel_groups, -1)
         return namespace(grouped).tile(grouped, math.prod(self.taps))
 
+    def by_channel(self, by_window: Array) -> Array:
+        """From `[channel_groups, K]`, or that flattened, to `[taps, channels]`."""
+        by_tap = by_window.reshape(self.channel_groups, math.prod(self.taps), -1).swapaxes(0, 1)
+        return by_tap.reshape(len(by_tap), -1)
+
     def by_weight(self, by_channel: Array) -> Array:
-        """From `[channels]` to the matrix's shape."""
-        return self.by_window(by_channel).T.repeat(self.features // self.channel_groups, 1)
+        """From `[channels]` to a shape that broadcasts to the matrix's."""
+        by_group, groups = self.by_window(by_channel).T, self.channel_groups
+        return by_group.repeat(self.features // groups, 1) if groups > 1 else by_group
+
+    def by_group(self, matrix: Array) -> Array:
+        """From `[K, N]` to `[channel_groups, K, N / channel_groups]`."""
+        return matrix.reshape(len(matrix), self.channel_groups, -1).swapaxes(0, 1)
+
+    def multiply(self, windows: Array, matrix: Array) -> Array:
+        """From `[M, window_size]` to `[M, N]`, each group with its own columns."""
+        outputs = self.by_group(windows) @ self.by_group(matrix)
+        return outputs.swapaxes(0, 1).reshape(len(windows), -1)
+
+
+def geometry_of(shape: tuple[int, int], filters: Filters | None) -> Filters:
+    """Of a `[K, N]` matrix, which has `filters` if it is a convolution's."""
+    return filters or Filters((), *shape, 1)

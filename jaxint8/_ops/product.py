@@ -11,6 +11,7 @@ import numpy as np
 from jaxint8._numerics import activations
 from jaxint8._numerics import layout as layouts
 from jaxint8._numerics.arrays import Array, is_traced
+from jaxint8._numerics.filters import geometry_of
 from jaxint8._ops import checks
 from jaxint8._ops.quantized import straight_through
 from jaxint8._ops.weights import (
@@ -112,12 +113,11 @@ def has_its_companions(product: Product, packed: Array) -> Array:
 def unsmoothed_matrix(product: Product) -> Array:
     """The float32 `[K, N]` matrix that its weights stand for."""
     product = unbundled(product)
-    matrix, filters = to_matrix(product.weights), filters_of(product.weights)
+    matrix = to_matrix(product.weights)
     if product.smoothing is None:
         return matrix
-    return matrix * (
-        filters.by_weight(product.smoothing[1]) if filters else product.smoothing[1][:, None]
-    )
+    geometry = geometry_of(product.weights.shape, filters_of(product.weights))
+    return matrix * geometry.by_weight(product.smoothing[1])
 
 
 def with_float_weights(product: Product) -> Product:

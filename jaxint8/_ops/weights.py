@@ -60,11 +60,6 @@ def of_layer(packed: Array, shape: tuple[int, int], gates: int, filters: Filters
     return Weights(packed, shape, gates, _filters=filters)
 
 
-def quantized_inputs(shape: tuple[int, int], filters: Filters | None) -> int:
-    """How many channels a smoothing has."""
-    return filters.channels if filters else shape[0]
-
-
 def _is_depthwise(filters: Filters | None) -> bool:
     return bool(filters and filters.is_depthwise)
 

@@ -72,7 +72,7 @@ def _product_row(plan: ProductPlan, survey: Survey, found: Findings, states: Sta
             found.ranges[n] if static else found.statistics[n].histogram.extent() for n in names
         ]
         bounds = min(low for low, _ in ends), max(high for _, high in ends)
-    if spec.filters and spec.filters.is_depthwise:
+    if plan.site.geometry.is_depthwise:
         depth = 0  # No engine but ours is asked.
     return Row(
         name=spec.name,

@@ -2,27 +2,20 @@
 
 import dataclasses
 
-from jaxint8._calibration.calibrate import (
-    check_weights,
-    warn_if_training,
-)
+from jaxint8._calibration.calibrate import check_weights, warn_if_training
 from jaxint8._calibration.findings import Findings, input_names
 from jaxint8._calibration.statistics import InputStatistics
 from jaxint8._models.host import Host
 from jaxint8._models.survey import Survey
 from jaxint8._numerics.filters import Filters
-from jaxint8._ops.weights import quantized_inputs
 from jaxint8._running.misfit import explaining_failure
 from jaxint8._running.probe import survey_model, survey_weights
 from jaxint8._running.runner import Runner
 
 
-def _fits(seen: InputStatistics, shape: tuple[int, int], filters: Filters | None) -> bool:
-    depth = shape[0] * (filters.channel_groups if filters else 1)
-    return (len(seen.extremes.lows), len(seen.fitted.lows)) == (
-        quantized_inputs(shape, filters),
-        depth,
-    )
+def _fits(seen: InputStatistics, geometry: Filters) -> bool:
+    sizes = len(seen.extremes.lows), len(seen.fitted.lows)
+    return sizes == (geometry.channels, geometry.window_size)
 
 
 def _refuse_idle_layers(survey: Survey, found: Findings) -> set[str]:
@@ -34,9 +27,9 @@ def _refuse_idle_layers(survey: Survey, found: Findings) -> set[str]:
             {
                 name
                 for name in input_names(spec, number)
-                if name in found.ranges and _fits(found.statistics[name], shape, spec.filters)
+                if name in found.ranges and _fits(found.statistics[name], spec.geometry(number))
             }
-            for number, shape in enumerate(spec.shapes)
+            for number in range(len(spec.shapes))
         ]
         names.update(*seen)
         if all(seen) if found.sample else found.workload.rows.get(spec.name):

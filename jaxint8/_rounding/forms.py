@@ -9,11 +9,12 @@ import numpy as np
 
 from jaxint8._calibration.statistics import InputStatistics
 from jaxint8._layers import stacks
-from jaxint8._layers.kind import ConvKernel, LayerSpec
 from jaxint8._ops.product import Product
-from jaxint8._rounding import convolution, remedies
-from jaxint8._rounding.choice import Choice, Setting, Trials, choose, is_well_seen, overall_score
+from jaxint8._rounding.choice import choose, is_well_seen, overall_score
 from jaxint8._rounding.plan import Form, ProductPlan, Site
+from jaxint8._rounding.ranges import usual_range
+from jaxint8._rounding.remedies import Choice, Setting, build_product
+from jaxint8._rounding.rounded import Rounding
 from jaxint8._rounding.worst_case import for_unknown_inputs
 
 # The time that a form adds to its product, against that of moving it to float.
@@ -58,48 +59,33 @@ class Chooser:
 
     @staticmethod
     def _group(request: Request, seen: InputStatistics, kernel: np.ndarray) -> Any:
-        kind = request.site.spec.kind
-        alone = kind.gates > 1 or kind.looks_up_weights or request.site.spec.filters
+        spec = request.site.spec
+        alone = not spec.is_plain or spec.kind.looks_up_weights
         return seen, request.remedies, id(kernel) if alone else None
 
     def choices(self, request: Request, level: str) -> list[Choice]:
         """For each slice of the stack."""
-        chosen, spec = [], request.site.spec
+        chosen, site = [], request.site
         others_seen = any(map(is_well_seen, request.seen))
-        slices = zip(request.seen, request.site.matrices, request.settings(level), strict=True)
+        slices = zip(request.seen, site.matrices, request.settings(level), strict=True)
         for seen, (kernel, _), setting in slices:
             group = self._group(request, seen, kernel)
             if others_seen and request.remedies and not (setting.remedies or setting.bounds):
-                chosen.append(Choice(0.0, 0.0, for_unknown_inputs(kernel, spec.filters)))
+                smoothing = for_unknown_inputs(kernel, site.geometry)
+                chosen.append(Choice(0.0, 0.0, Rounding(site.geometry, seen.fitted, smoothing)))
                 continue
             if (group, setting) not in self._choices:
                 kernels = self._kernels[group]
-                best = _best(spec, [*kernels.values()], seen, setting)
+                best = choose(site, [*kernels.values()], seen, setting)
                 self._choices[group, setting] = dict(zip(kernels, best, strict=True))
             chosen.append(self._choices[group, setting][id(kernel)])
         return chosen
 
 
-@np.errstate(all="ignore")  # A candidate that overflows scores NaN, and loses.
-def _best(
-    spec: LayerSpec, kernels: Sequence[np.ndarray], seen: InputStatistics, setting: Setting
-) -> list[Choice]:
-    if not len(seen.trial_rows):
-        return [Choice(0.0, 0.0)] * len(kernels)
-    trials: Trials
-    if isinstance(spec.arrangement, ConvKernel):
-        trials = convolution.ConvTrials(spec.arrangement, kernels[0], seen, setting)
-    else:
-        trials = remedies.MatrixTrials(spec.kind, kernels, seen, setting)
-    return choose(trials, seen, setting)
-
-
 def _build(request: Request, level: str, choices: Sequence[Choice]) -> Product:
     spec, _, matrices = request.site
     bounds = [setting.bounds for setting in request.settings(level)]
-    build_one = functools.partial(remedies.build_product, spec.kind)
-    if spec.filters:
-        build_one = functools.partial(convolution.build_product, spec.filters)
+    build_one = functools.partial(build_product, request.site)
     by_slice = list(map(build_one, matrices, request.seen, bounds, choices))
     # The layer's own bias stays an array of floats, which can be trained.
     ours = ["smoothing"] + ["bias"] * (matrices[0].bias is None)
@@ -109,7 +95,7 @@ def _build(request: Request, level: str, choices: Sequence[Choice]) -> Product:
 def _form(request: Request, level: str, choices: Sequence[Choice]) -> Form:
     used = {
         "smoothing": any(choice.smoothing is not None for choice in choices),
-        "error feedback": any(choice.feeds_back for choice in choices),
+        "error feedback": any(choice.rounding.feeds_back for choice in choices),
         "bias correction": any(choice.corrects_bias for choice in choices),
     }
     return Form(
@@ -126,7 +112,7 @@ def _form(request: Request, level: str, choices: Sequence[Choice]) -> Form:
 
 def _with_usual_range(form: Form, request: Request, choices: Sequence[Choice]) -> Form:
     """Trying the usual range first keeps a convolution's input in uint8, and clips nothing."""
-    ranges = list(map(convolution.usual_range, request.seen, (own.smoothing for own in choices)))
+    ranges = list(map(usual_range, request.seen, (own.smoothing for own in choices)))
     stacked = stacks.stacked(ranges, request.site.spec.stack)
     return dataclasses.replace(
         form, build=lambda: form.product._replace(usual_range=stacked), has_range=True
@@ -138,8 +124,8 @@ def _add_dynamic_forms(
 ) -> None:
     has_images = shares_ranges and any(len(seen.details.rows) for seen in request.seen)
     safe = chooser.choices(request, "safe")
-    first, filters = _form(request, "safe", safe), request.site.spec.filters
-    if filters and filters.is_depthwise and overall_score(safe) > _MOST_DEPTHWISE_ERROR:
+    first = _form(request, "safe", safe)
+    if request.site.geometry.is_depthwise and overall_score(safe) > _MOST_DEPTHWISE_ERROR:
         has_images = False
 
     def fit() -> Form | None:

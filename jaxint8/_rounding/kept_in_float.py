@@ -2,10 +2,8 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from jaxint8._calibration.findings import Findings
-from jaxint8._layers.kind import ConvKernel, LayerSpec
+from jaxint8._layers.kind import LayerSpec
 from jaxint8._models.arrays import size_of
 from jaxint8._models.host import Host
 from jaxint8._rounding import tables
@@ -20,17 +18,9 @@ LEAST_WORK = 20_000
 _LITTLE_WORK, _LITTLE_SIZE = 0.05, 0.25
 
 
-def _mask(spec: LayerSpec) -> np.ndarray | None:
-    """Which weights it keeps, as `[taps, inputs, outputs]`."""
-    described = spec.arrangement
-    if not (isinstance(described, ConvKernel) and described.mask):
-        return None
-    return np.frombuffer(described.mask, np.float32).reshape(-1, *described.shape[-2:]) != 0
-
-
 def masks_a_tap(spec: LayerSpec) -> bool:
     """As the masks of causal convolutions do, and those that prune weights do not."""
-    return (mask := _mask(spec)) is not None and not mask.any((1, 2)).all()
+    return (mask := spec.mask) is not None and not mask.any((1, 2)).all()
 
 
 def for_its_meaning(spec: LayerSpec, structure: Structure, is_causal: bool) -> str | None:
@@ -42,7 +32,7 @@ def for_its_meaning(spec: LayerSpec, structure: Structure, is_causal: bool) -> s
         )
     if spec.name in structure.in_endless_loops:
         return "its choices decide when the loop around it ends, and that loop has no step limit"
-    if is_causal and (mask := _mask(spec)) is not None and (mask.any(2) != mask.all(2)).any():
+    if is_causal and (mask := spec.mask) is not None and (mask.any(2) != mask.all(2)).any():
         return "its mask hides an input from only some outputs, which would still share its range"
     return None
 
@@ -53,7 +43,7 @@ def for_the_guard(plan: ProductPlan, found: Findings) -> str | None:
     if spec.only_looked_up:
         is_small = not tables.shrinks(spec)
         return f"a table of {columns} x {depth} is too small to shrink" if is_small else None
-    if min(depth, columns) < _SMALLEST_SIDE and not (spec.filters and spec.filters.is_depthwise):
+    if min(depth, columns) < _SMALLEST_SIDE and not plan.site.geometry.is_depthwise:
         return f"{depth} x {columns} is too small to gain speed"
     if spec.name in found.workload.partly_run:
         return "it is also called in a branch that calibration never took, on unknown inputs"

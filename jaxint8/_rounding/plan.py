@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxint8._layers import stacks
 from jaxint8._layers.kind import LayerSpec, Matrix
+from jaxint8._numerics.filters import Filters
 from jaxint8._ops.product import Product, unbundled
 from jaxint8._ops.weights import quantize_matrix
 
@@ -41,6 +42,10 @@ class Site(NamedTuple):
     spec: LayerSpec
     number: int
     matrices: Sequence[Matrix]
+
+    @property
+    def geometry(self) -> Filters:
+        return self.spec.geometry(self.number)
 
     def float_form(self) -> Form:
         return Form("float", 1.0, lambda: stacks.float_product(self.spec, self.matrices))
@@ -82,7 +87,7 @@ class ProductPlan:
     def replaces_its_layer(self) -> bool:
         """A convolution does even in float, as ours is far faster than XLA's."""
         untouched = self.skipped or self.keeps_weights
-        return self.form.mode != "float" or bool(self.spec.filters and not untouched)
+        return self.form.mode != "float" or bool(self.site.geometry.taps and not untouched)
 
     @property
     def product(self) -> Product:

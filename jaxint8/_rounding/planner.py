@@ -24,10 +24,6 @@ class Options(NamedTuple):
     rules: Sequence[Rule]
 
 
-def _no_statistics(depth: int) -> InputStatistics:
-    return InputStatistics.empty(depth, grouped=True)  # Which has no room for covariances.
-
-
 def plan_products(
     host: Host,
     survey: Survey,
@@ -69,7 +65,7 @@ def plan_products(
             plan.forms.insert(0, tables.table_form(plan.site))
         elif plan.reason is None:
             rule, names = rules[plan], input_names(plan.spec, plan.site.number)
-            never_run = _no_statistics(plan.spec.shapes[plan.site.number][0])
+            never_run = InputStatistics.empty(plan.site.geometry, covariances=False)
             requests[plan] = Request(
                 plan.site,
                 [found.statistics.get(name, never_run) for name in names],

@@ -1,122 +1,131 @@
-"""Measures remedies on the matrices of a dense or recurrent layer, and applies the chosen ones."""
+"""Measures remedies on the matrices that multiply one input, and applies the chosen ones."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from jaxint8._calibration.statistics import Extremes, InputStatistics
-from jaxint8._layers.kind import Kind, Matrix
+from jaxint8._layers.kind import Matrix
 from jaxint8._numerics import activations
 from jaxint8._ops.product import Product
-from jaxint8._ops.weights import pack
-from jaxint8._rounding.choice import Bounds, Choice, Setting
-from jaxint8._rounding.rounded import Rounding, smoothings, weight_sizes_of
+from jaxint8._ops.weights import pack_matrix
+from jaxint8._rounding.plan import Site
+from jaxint8._rounding.ranges import Bounds, smoothed_range, usual_ends
+from jaxint8._rounding.rounded import Rounding, balance, relative, well_seen_inputs
+from jaxint8._rounding.scores import FeatureScore, RowScore, Score
 from jaxint8._rounding.worst_case import WorstCase, caps_for_unseen_inputs
 
-_MOST_COLUMNS = 256  # Columns are quantized independently, so a sample of them is enough.
+_WORTH_CORRECTING = 0.98  # Bias correction must bring the score down to this share.
 
 
-def smoothed_range(
-    bounds: Bounds | None, seen: InputStatistics, channels: Extremes, smoothing: np.ndarray | None
-) -> np.ndarray | None:
-    """The range that holds what `bounds` holds of each channel."""
-    if bounds is None or smoothing is None:
-        return None if bounds is None else np.array(bounds, np.float32)
-    # Bounds wider than the data are a margin, which every channel gets.
-    extent = seen.histogram.extent()
-    margin = max(1.0, (bounds[1] - bounds[0]) / max(max(extent[1], 0) - min(extent[0], 0), 1e-30))
-    # Smoothing brings every channel's extreme near the edge, and few rows have not shown those.
-    margin *= 1 + 0.5 * min(len(channels.lows) / channels.count, 1)
-    ends = activations.smooth(np.clip([channels.lows, channels.highs], *bounds), smoothing)
-    return np.array([ends.min() * margin, ends.max() * margin], np.float32)
+class Choice(NamedTuple):
+    """The remedies of one matrix, and how well they did."""
+
+    score: float  # Lower is better.
+    error: float  # Of the product's outputs, relative.
+    rounding: Rounding
+    corrects_bias: bool = False
+
+    @property
+    def smoothing(self) -> np.ndarray | None:
+        return self.rounding.smoothing
 
 
-def _without_offsets(matrix: np.ndarray) -> np.ndarray:
-    matrix = matrix - matrix.mean(0)
-    return matrix - matrix.mean(1, keepdims=True)
+class Setting(NamedTuple):
+    """What a choice may use.
+
+    Attributes:
+        bounds: The static range, or None for each row's own.
+        fitted: Whether to assume inputs like the calibration data. That allows more smoothing, and
+            centring and bias correction, which add errors of a fixed size.
+    """
+
+    bounds: Bounds | None
+    remedies: bool
+    fitted: bool
 
 
-class _Trial:
-    """Measures roundings of some columns of one matrix."""
-
-    def __init__(self, kind: Kind, kernel: np.ndarray, rows: np.ndarray):
-        self._kind, step = kind, -(-kernel.shape[1] // _MOST_COLUMNS)
-        self._columns = np.ascontiguousarray(kernel[:, ::step], np.float32)
-        self._exact = rows @ self._columns
-        self._energies = np.square(self._exact, dtype=np.float64).sum(1)
-        self._floor = 0.01 * np.median(self._energies) + 1e-300
-        spread = np.square(_without_offsets(self._exact), dtype=np.float64).sum()
-        self._spread = spread if spread > 1e-10 * self._energies.sum() else np.inf
-
-    def _errors(self, outputs: np.ndarray, unsmoothed: np.ndarray) -> tuple[float, float]:
-        errors = outputs - self._exact
-        squares = np.square(errors, dtype=np.float64).sum(1)
-        overall = squares.sum() / (self._energies.sum() + self._floor)
-        # Each row counts equally too, so that large rows cannot hide what happens to small ones.
-        score = np.sqrt(overall * np.mean(squares / (self._energies + self._floor)))
-        if self._kind.looks_up_weights:
-            # The lookup's error is weighed against that of logits, whose offsets mean nothing.
-            centred = np.square(_without_offsets(errors), dtype=np.float64).sum() / self._spread
-            score, overall = max(score, centred), max(overall, centred)
-            moved = unsmoothed - self._columns
-            score += np.square(moved).sum() / (np.square(self._columns).sum() + 1e-30)
-        return float(np.sqrt(score)), float(np.sqrt(overall))
-
-    def measure(self, rounding: Rounding, quantized_rows: np.ndarray, corrects: bool) -> Choice:
-        rounded = rounding.of(self._columns)
-        matrix = rounded.values * rounded.scales
-        outputs, unsmoothed = quantized_rows @ matrix, matrix * rounding.factors[:, None]
-        errors = self._errors(outputs + rounded.offset(False), unsmoothed)
-        plain = Choice(*errors, rounding.smoothing, rounding.feeds_back, False, rounding)
-        if corrects:
-            return plain.or_corrected(*self._errors(outputs + rounded.offset(True), unsmoothed))
-        return plain
-
-
-class MatrixTrials:
-    """The `Trials` of the matrices that multiply one input."""
-
-    takes_feedback = True
+class Remedies:
+    """Those that the kernels may have. `site` is that of any one of them."""
 
     def __init__(
-        self,
-        kind: Kind,
-        kernels: Sequence[np.ndarray],
-        seen: InputStatistics,
-        setting: Setting,
+        self, site: Site, kernels: Sequence[np.ndarray], seen: InputStatistics, setting: Setting
     ) -> None:
-        self._kernels, self._seen, self._setting = kernels, seen, setting
-        self._trials = [_Trial(kind, kernel, seen.trial_rows) for kernel in kernels]
-        self._caps = caps_for_unseen_inputs(kernels, seen.extremes) if setting.remedies else None
-
-    def smoothings(self) -> Iterable[np.ndarray]:
-        weight_sizes = weight_sizes_of(self._kernels)
-        for centred in (False, True) if self._setting.fitted else (False,):
-            yield from smoothings(weight_sizes, self._seen.fitted, centred)
-
-    def measure(self, smoothing: np.ndarray | None, feeds_back: bool = False) -> list[Choice]:
-        seen = self._seen
-        if self._caps is not None:
-            centres, factors = (0 * seen.fitted.means, 1) if smoothing is None else smoothing
-            smoothing = np.stack([centres, np.minimum(factors, self._caps)])
-        bounds = smoothed_range(self._setting.bounds, seen, seen.fitted, smoothing)
-        codes = activations.to_uint8(activations.smooth(seen.trial_rows, smoothing), bounds)
-        rounding, rows = Rounding(seen.fitted, smoothing, feeds_back), activations.to_float(codes)
-        return [trial.measure(rounding, rows, self._setting.fitted) for trial in self._trials]
+        self._geometry, self._kernels, self._seen = site.geometry, kernels, seen
+        self.setting, rows = setting, seen.trial_rows
+        self._scores: list[Score]
+        self._channels: Extremes
+        if self._geometry.taps:
+            self._scores = [FeatureScore(kernel, rows, self._geometry) for kernel in kernels]
+            self._channels, self._caps = seen.extremes, None
+            self._shares, self._may_centre = [0.5, 0.75, 1], False  # Padding must stay zero.
+            # Feedback would give a masked weight a value.
+            is_masked = site.spec.mask is not None or not all(k.any(1).all() for k in kernels)
+            may_feed_back = self._geometry.groups == 1 and not is_masked
+        else:
+            self._scores = [RowScore(own, rows, site.spec.kind.looks_up_weights) for own in kernels]
+            self._channels, self._caps = seen.fitted, None
+            self._shares, self._may_centre, may_feed_back = [0.5, 0.75], setting.fitted, True
+            if setting.remedies:
+                self._caps = caps_for_unseen_inputs(kernels, self._geometry, seen.extremes)
+        self.may_feed_back = may_feed_back and bool(np.isfinite(seen.fitted.scatter).all())
 
     @functools.cached_property
     def worst_case(self) -> WorstCase:
-        return WorstCase(self._kernels)
+        return WorstCase(self._kernels, self._geometry)
+
+    def smoothings(self) -> Iterator[np.ndarray]:
+        """A channel has one factor for all its taps."""
+        fitted, by_channel = self._seen.fitted, self._geometry.by_channel
+        weight_sizes = np.sqrt(np.mean([own.weight_sizes() ** 2 for own in self._scores], 0))
+        well_seen = by_channel(well_seen_inputs(fitted)).max(0)
+        lows, highs = by_channel(fitted.lows).min(0), by_channel(fitted.highs).max(0)
+        for centred in (False, True) if self._may_centre else (False,):
+            centres = np.where(well_seen & centred, by_channel(fitted.means).mean(0), 0)
+            input_sizes = relative(np.maximum(highs - centres, centres - lows))
+            tried = [balance(weight_sizes, input_sizes, well_seen, own) for own in self._shares]
+            for factors in tried + [np.ones_like(centres)] * centred:
+                yield np.stack([centres, factors]).astype(np.float32)
+
+    def _quantized_rows(self, rounding: Rounding) -> np.ndarray:
+        seen, geometry, smoothing = self._seen, self._geometry, rounding.smoothing
+        rows = (seen.trial_rows - rounding.centres) * rounding.factors
+        bounds = smoothed_range(self.setting.bounds, seen, self._channels, smoothing)
+        if bounds is None and len(seen.details.rows):
+            bounds = usual_ends(seen, smoothing)
+        if bounds is None and geometry.is_depthwise:  # Without a range, its input is not rounded.
+            return rows
+        codes = activations.to_uint8(rows.reshape(len(rows), geometry.channel_groups, -1), bounds)
+        return activations.to_float(codes)
+
+    def _scored(self, score: Score, rounding: Rounding, rows: np.ndarray) -> Choice:
+        rounded = rounding.of(score.columns)
+        matrix = rounded.values * rounded.scales
+        outputs, weights = self._geometry.multiply(rows, matrix), matrix * rounding.by_weight
+        plain = Choice(*score(outputs + rounded.offset(False), weights), rounding)
+        if not self.setting.fitted:
+            return plain
+        corrected = Choice(*score(outputs + rounded.offset(True), weights), rounding, True)
+        return corrected if corrected.score < _WORTH_CORRECTING * plain.score else plain
+
+    def measure(self, smoothing: np.ndarray | None, feeds_back: bool = False) -> list[Choice]:
+        """For each kernel."""
+        if self._caps is not None:
+            centres, factors = (0 * self._seen.fitted.means, 1) if smoothing is None else smoothing
+            smoothing = np.stack([centres, np.minimum(factors, self._caps)])
+        rounding = Rounding(self._geometry, self._seen.fitted, smoothing, feeds_back)
+        rows = self._quantized_rows(rounding)
+        return [self._scored(score, rounding, rows) for score in self._scores]
 
 
 def build_product(
-    kind: Kind, matrix: Matrix, seen: InputStatistics, bounds: Bounds | None, choice: Choice
+    site: Site, matrix: Matrix, seen: InputStatistics, bounds: Bounds | None, choice: Choice
 ) -> Product:
-    rounded = (choice.rounding or Rounding(seen.fitted, choice.smoothing)).of(matrix.kernel)
-    bias, offset = matrix.bias, rounded.offset(choice.corrects_bias)
-    if offset.any():
+    rounded, bias = choice.rounding.of(matrix.kernel), matrix.bias
+    if (offset := rounded.offset(choice.corrects_bias)).any():
         bias = offset + (0 if bias is None else bias)
-    weights = pack(rounded.values, rounded.scales, gates=kind.gates)
+    weights = pack_matrix(rounded.values, rounded.scales, site.spec.kind.gates, site.spec.filters)
     input_range = smoothed_range(bounds, seen, seen.extremes, choice.smoothing)
     return Product(weights, bias, input_range, choice.smoothing)

@@ -7,12 +7,13 @@ weights so that their errors cancel. Bias correction removes the mean error that
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from jaxint8._calibration.statistics import Moments
+from jaxint8._numerics.filters import Filters
 from jaxint8._numerics.headroom import quantize_columns
 from jaxint8._rounding.error_feedback import Sweeps, round_with_feedback, sweeps_for
 
@@ -40,31 +41,14 @@ def balance(
     return np.where(well_seen, factors, np.minimum(1 / input_sizes**share, 1))
 
 
-def column_blocks(kernel: np.ndarray) -> Iterator[np.ndarray]:
-    """In float32. Columns are quantized independently, so no copy of a whole matrix is needed."""
-    width = max(_WEIGHTS_AT_ONCE // len(kernel) // 128, 1) * 128
+def column_blocks(kernel: np.ndarray, groups: int = 1) -> Iterator[np.ndarray]:
+    """In float32. Columns are quantized independently, so no copy of a whole matrix is needed.
+
+    A kernel with groups is small, and its columns read different inputs, so it stays whole.
+    """
+    width = kernel.shape[1] if groups > 1 else max(_WEIGHTS_AT_ONCE // len(kernel) // 128, 1) * 128
     for first in range(0, kernel.shape[1], width):
         yield np.ascontiguousarray(kernel[:, first : first + width], np.float32)
-
-
-def weight_sizes_of(kernels: Sequence[np.ndarray]) -> np.ndarray:
-    """For each input that they all multiply."""
-    squares = (
-        sum(np.einsum("kn,kn->k", own, own, dtype=np.float64) for own in column_blocks(kernel))
-        for kernel in kernels
-    )
-    return np.sqrt(np.mean([relative(np.sqrt(own)) ** 2 for own in squares], 0))
-
-
-def smoothings(weight_sizes: np.ndarray, fitted: Moments, centred: bool) -> Iterator[np.ndarray]:
-    well_seen = well_seen_inputs(fitted)
-    centres = np.where(well_seen & centred, fitted.means, 0)
-    input_sizes = relative(np.maximum(fitted.highs - centres, centres - fitted.lows))
-    for share in (0.5, 0.75):
-        factors = balance(weight_sizes, input_sizes, well_seen, share)
-        yield np.stack([centres, factors]).astype(np.float32)
-    if centred:
-        yield np.stack([centres, np.ones_like(centres)]).astype(np.float32)
 
 
 class Rounded(NamedTuple):
@@ -79,39 +63,42 @@ class Rounded(NamedTuple):
         return self.centring + self.correction if corrects_bias else self.centring
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(eq=False)
 class Rounding:
-    """A way to round any matrix that multiplies one input."""
+    """A way to round any matrix that multiplies one input.
 
+    `centres` and `factors` are the smoothing's, for each value under a window.
+    """
+
+    geometry: Filters
     fitted: Moments
-    smoothing: np.ndarray | None
+    smoothing: np.ndarray | None = None
     feeds_back: bool = False
 
-    @property
-    def centres(self) -> np.ndarray:
-        return np.zeros_like(self.fitted.lows) if self.smoothing is None else self.smoothing[0]
+    def __post_init__(self) -> None:
+        neutral = np.array([[0], [1]], np.float32).repeat(self.geometry.channels, 1)
+        smoothing = neutral if self.smoothing is None else self.smoothing
+        self.centres, self.factors = self.geometry.by_window(smoothing).reshape(2, -1)
+        self.by_weight = self.geometry.by_weight(smoothing[1])
+        self.trusted = self.factors * well_seen_inputs(self.fitted)
 
-    @property
-    def factors(self) -> np.ndarray:
-        return np.ones_like(self.fitted.lows) if self.smoothing is None else self.smoothing[1]
-
-    @property
-    def trusted(self) -> np.ndarray:
-        return self.factors * well_seen_inputs(self.fitted)
+    def _times(self, window: np.ndarray, matrix: np.ndarray) -> np.ndarray:
+        # Not `@`: the threads of NumPy's BLAS would spin beside those of the next block's feedback.
+        by_group = window.reshape(-1, len(matrix)), self.geometry.by_group(matrix)
+        return np.einsum("gk,gkn->gn", *by_group).ravel()
 
     def _of_block(self, kernel: np.ndarray) -> Rounded:
-        folded = kernel / self.factors[:, None]
-        values, scales = quantize_columns(folded)
+        folded = kernel / self.by_weight
+        values, scales = quantize_columns(folded, headroom=not self.geometry.is_depthwise)
         if self.feeds_back:
             values = round_with_feedback(folded / scales, sweeps_of(self))
         means = (self.fitted.means - self.centres) * self.trusted
-        # Not `@`: the threads of NumPy's BLAS would spin beside those of the next block's feedback.
-        offsets = (self.centres, kernel), (means, folded - values * scales)
-        return Rounded(values, scales, *(np.einsum("k,kn->n", *pair) for pair in offsets))
+        correction = self._times(means, folded - values * scales)
+        return Rounded(values, scales, self._times(self.centres, kernel), correction)
 
     def of(self, kernel: np.ndarray) -> Rounded:
-        blocks = zip(*map(self._of_block, column_blocks(kernel)), strict=True)
-        return Rounded(*(np.concatenate(parts, -1) for parts in blocks))
+        blocks = map(self._of_block, column_blocks(kernel, self.geometry.groups))
+        return Rounded(*(np.concatenate(parts, -1) for parts in zip(*blocks, strict=True)))
 
 
 @functools.lru_cache(maxsize=1)  # They are large, and one input's matrices come one after another.

@@ -5,7 +5,7 @@ pays only while the channel is loud. So each output's expected error is worked o
 that smoothing cannot help, whose channels are all equally loud, and it may not grow much.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -20,6 +20,10 @@ _VERY_SMALL = 1 / 16  # Of the largest weight of each column.
 _LARGEST_WEIGHT = 100  # In steps. Headroom leaves about this much of 127.
 
 
+def _blocks(kernels: Sequence[np.ndarray], geometry: Filters) -> Iterator[np.ndarray]:
+    return (block for kernel in kernels for block in column_blocks(kernel, geometry.groups))
+
+
 def _squared_errors(matrix: np.ndarray, factors: np.ndarray, step: float) -> np.ndarray:
     """Of each column, from rounding its weights and from rounding the input."""
     folded = np.square(matrix / factors)
@@ -30,22 +34,21 @@ def _squared_errors(matrix: np.ndarray, factors: np.ndarray, step: float) -> np.
 class WorstCase:
     """For the matrices that multiply one input."""
 
-    def __init__(self, kernels: Sequence[np.ndarray], filters: Filters | None = None) -> None:
-        self._kernels, self._filters = kernels, filters
-        channels = filters.channels if filters else len(kernels[0])
+    def __init__(self, kernels: Sequence[np.ndarray], geometry: Filters) -> None:
+        self._kernels, self._geometry, channels = kernels, geometry, geometry.channels
         self._even_rows = np.random.default_rng(0).standard_normal((16, channels), np.float32)
-        blocks = (block for kernel in kernels for block in column_blocks(kernel))
-        signals = np.concatenate([np.square(block).sum(0) for block in blocks])
+        signals = np.concatenate([np.square(own).sum(0) for own in _blocks(kernels, geometry)])
         plain = self._errors(np.ones(channels, np.float32))
         self._plain = np.maximum(plain, _USUAL_ERROR**2 * signals + 1e-45)
         self._growths: dict[bytes, float] = {}
 
     def _errors(self, factors: np.ndarray) -> np.ndarray:
         step = 2 * np.abs(self._even_rows * factors).max(1).mean() / 255
-        if self._filters:
-            return _squared_errors(self._kernels[0], self._filters.by_weight(factors), step)
-        blocks = (block for kernel in self._kernels for block in column_blocks(kernel))
-        return np.concatenate([_squared_errors(own, factors[:, None], step) for own in blocks])
+        by_weight, blocks = (
+            self._geometry.by_weight(factors),
+            _blocks(self._kernels, self._geometry),
+        )
+        return np.concatenate([_squared_errors(own, by_weight, step) for own in blocks])
 
     def _growth(self, factors: np.ndarray) -> float:
         if (key := factors.tobytes()) not in self._growths:
@@ -64,21 +67,20 @@ class WorstCase:
         return None
 
 
-def for_unknown_inputs(kernel: np.ndarray, filters: Filters | None) -> np.ndarray:
+def for_unknown_inputs(kernel: np.ndarray, geometry: Filters) -> np.ndarray:
     """A smoothing that scales each input by the size of its weights.
 
     The range then follows each input's effect on the outputs, whatever its units.
     """
     kernel = np.abs(np.asarray(kernel, np.float32))
     shares = kernel / np.maximum(kernel.max(0), 1e-30)
-    if filters:
-        by_tap = shares.reshape(-1, filters.group_channels, filters.features).max(0)
-        shares = by_tap.reshape(len(by_tap), filters.channel_groups, -1).swapaxes(0, 1)
-    factors = np.maximum(shares.max(-1).ravel(), 1e-12)
+    factors = np.maximum(geometry.by_channel(geometry.by_group(shares).max(2)).max(0), 1e-12)
     return np.stack([np.zeros_like(factors), factors])
 
 
-def caps_for_unseen_inputs(kernels: Sequence[np.ndarray], seen: Extremes) -> np.ndarray | None:
+def caps_for_unseen_inputs(
+    kernels: Sequence[np.ndarray], geometry: Filters, seen: Extremes
+) -> np.ndarray | None:
     """The same for the inputs that were always zero, where their weights are very small.
 
     That covers an expert whose weights are some rows of a larger matrix.
@@ -86,7 +88,6 @@ def caps_for_unseen_inputs(kernels: Sequence[np.ndarray], seen: Extremes) -> np.
     unseen = (seen.lows == 0) & (seen.highs == 0)
     if not unseen.any():
         return None
-    blocks = (block for kernel in kernels for block in column_blocks(kernel))
-    sizes = np.max([for_unknown_inputs(block, None)[1] for block in blocks], 0)
+    sizes = np.max([for_unknown_inputs(own, geometry)[1] for own in _blocks(kernels, geometry)], 0)
     capped = unseen & (sizes < _VERY_SMALL)
     return np.where(capped, sizes, np.float32(np.inf)) if capped.any() else None

@@ -1,0 +1,74 @@
+"""Ways to score a rounded product's outputs against the exact ones. Lower is better.
+
+Columns are quantized independently, so each takes only a sample of them. Each is called with the
+outputs and the weights that the rounded columns stand for, and gives a score and a relative error.
+"""
+
+import numpy as np
+
+from jaxint8._numerics.filters import Filters
+from jaxint8._rounding.rounded import column_blocks, relative
+
+
+def _some_columns(kernel: np.ndarray, most: int) -> np.ndarray:
+    return np.ascontiguousarray(kernel[:, :: -(-kernel.shape[1] // most)], np.float32)
+
+
+def _without_offsets(matrix: np.ndarray) -> np.ndarray:
+    matrix = matrix - matrix.mean(0)
+    return matrix - matrix.mean(1, keepdims=True)
+
+
+class RowScore:
+    """Each row counts equally too, so that large rows cannot hide what happens to small ones."""
+
+    def __init__(self, kernel: np.ndarray, rows: np.ndarray, is_table: bool) -> None:
+        self._kernel, self._is_table, self.columns = kernel, is_table, _some_columns(kernel, 256)
+        self._exact = rows @ self.columns
+        self._energies = np.square(self._exact, dtype=np.float64).sum(1)
+        self._floor = 0.01 * np.median(self._energies) + 1e-300
+        spread = np.square(_without_offsets(self._exact), dtype=np.float64).sum()
+        self._spread = spread if spread > 1e-10 * self._energies.sum() else np.inf
+
+    def weight_sizes(self) -> np.ndarray:
+        """Of each input channel."""
+        blocks = column_blocks(self._kernel)
+        squares = sum(np.einsum("kn,kn->k", own, own, dtype=np.float64) for own in blocks)
+        return relative(np.sqrt(squares))
+
+    def __call__(self, outputs: np.ndarray, weights: np.ndarray) -> tuple[float, float]:
+        errors = outputs - self._exact
+        squares = np.square(errors, dtype=np.float64).sum(1)
+        overall = squares.sum() / (self._energies.sum() + self._floor)
+        score = np.sqrt(overall * np.mean(squares / (self._energies + self._floor)))
+        if self._is_table:
+            # The lookup's error is weighed against that of logits, whose offsets mean nothing.
+            centred = np.square(_without_offsets(errors), dtype=np.float64).sum() / self._spread
+            score, overall = max(score, centred), max(overall, centred)
+            moved = weights - self.columns
+            score += np.square(moved).sum() / (np.square(self.columns).sum() + 1e-30)
+        return float(np.sqrt(score)), float(np.sqrt(overall))
+
+
+class FeatureScore:
+    """Each feature is judged against its own spread, as a BatchNorm after it would scale it."""
+
+    def __init__(self, kernel: np.ndarray, rows: np.ndarray, geometry: Filters) -> None:
+        self._geometry = geometry
+        self.columns = kernel if geometry.groups > 1 else _some_columns(kernel, 128)
+        self._exact = geometry.multiply(rows, self.columns)
+        spreads = self._exact.std(0, dtype=np.float64)
+        self._importance = 1 / (spreads + 0.1 * np.median(spreads) + 1e-3 * spreads.max() + 1e-30)
+
+    def weight_sizes(self) -> np.ndarray:
+        """Of each input channel."""
+        squares = self._geometry.by_group(np.square(self.columns * self._importance)).sum(2)
+        return relative(np.sqrt(self._geometry.by_channel(squares).sum(0)))
+
+    def __call__(self, outputs: np.ndarray, weights: np.ndarray) -> tuple[float, float]:
+        squares = np.square(outputs - self._exact, dtype=np.float64)
+        overall = squares.sum() / (np.square(self._exact, dtype=np.float64).sum() + 1e-300)
+        return float(np.sqrt(np.mean(squares * self._importance**2))), float(np.sqrt(overall))
+
+
+Score = RowScore | FeatureScore
