@@ -17,11 +17,10 @@ import safetensors.numpy
 
 from jaxint8._files.atomic import replace_file
 from jaxint8._files.classes import UnknownClass
-from jaxint8._files.schema import COUNT, SHAPE, TEXT, ByName, Is, Malformed, check, one_of, require
+from jaxint8._files.schema import SHAPE, TEXT, Is, Malformed, check, one_of, require
 
 NEWEST_VERSION = 3
 FilePath = str | os.PathLike[str]
-_MOST_HEADER_BYTES = 100_000_000  # The safetensors format's own limit.
 _WORTH_OVERLAPPING = 1 << 20
 _BLANK_CHECKSUM = b"0" * 64
 _DTYPES = {
@@ -37,23 +36,18 @@ _METADATA = {
     "format_version": one_of([str(version + 1) for version in range(NEWEST_VERSION)]),
     "document": TEXT,
 }
-_TENSOR = {
-    "dtype": one_of(_DTYPES),
-    "shape": Is("of at most 64 axes", lambda shape: len(shape) <= 64, SHAPE),
-    "data_offsets": (COUNT, COUNT),
+_TENSOR = (one_of(_DTYPES), Is("of at most 64 axes", lambda shape: len(shape) <= 64, SHAPE))
+# What the library's complaints about a header mean.
+_FAULTS = {
+    "too small": "is cut short",
+    "header length": "is cut short",
+    "not fully covered": "is cut short, or was altered to be longer",
+    "offset": "was altered or is malformed: a tensor's offsets do not fit its shape or neighbours",
 }
 
 
 class FileError(ValueError):
     """A file that cannot be used. The message says why."""
-
-
-def _checksum(content: bytes, at: int) -> bytes:
-    """Of the whole file, with zeros in place of the checksum's own digits."""
-    view, digest = memoryview(content), hashlib.sha256()
-    for part in (view[:at], _BLANK_CHECKSUM, view[at + len(_BLANK_CHECKSUM) :]):
-        digest.update(part)
-    return digest.hexdigest().encode()
 
 
 def write(
@@ -71,54 +65,39 @@ def write(
     contiguous = {name: np.asarray(array, order="C") for name, array in tensors.items()}
     data = safetensors.numpy.save(contiguous, metadata)
     at = data.index(b'"sha256":"' + _BLANK_CHECKSUM) + len(b'"sha256":"')
-    view = memoryview(data)
-    replace_file(Path(path), view[:at], _checksum(data, at), view[at + len(_BLANK_CHECKSUM) :])
+    view, checksum = memoryview(data), hashlib.sha256(data).hexdigest().encode()
+    replace_file(Path(path), view[:at], checksum, view[at + len(_BLANK_CHECKSUM) :])
 
 
-def _read_metadata(path: Path) -> dict[str, Any]:
-    """Checks every size against the file's own before anything is allocated."""
-    size = path.stat().st_size
-    if not path.is_file():
-        raise FileError(f"{path} is not a regular file. Pass the file that was saved.")
-    if size == 0:
-        raise FileError(f"{path} is empty. Save it again.")
-    cut = FileError(f"{path} is cut short, at {size} bytes. Copy or save it again.")
-    foreign = FileError(f"{path} is not a safetensors file, or its header was altered.")
-    with open(path, "rb") as file:
-        header_bytes = int.from_bytes(file.read(8), "little")
-        if size < 9:
-            raise cut
-        if header_bytes > _MOST_HEADER_BYTES or file.peek(1)[:1] != b"{":
-            raise foreign
-        if 8 + header_bytes > size:
-            raise cut
-        try:
-            header = json.loads(file.read(header_bytes))
-            metadata = dict(header.pop("__metadata__", {}))
-            end = max((int(tensor["data_offsets"][1]) for tensor in header.values()), default=0)
-        except (ValueError, TypeError, LookupError, OverflowError, RecursionError) as error:
-            raise foreign from error
-    if 8 + header_bytes + end > size:
-        raise cut
-    return metadata
+def _read_header(path: Path) -> tuple[dict[str, str], dict[str, tuple[str, list[int]]]]:
+    """The metadata, and each tensor's dtype and shape, in the order of their bytes.
+
+    The library checks that the tensors fill the rest of the file, with no gaps.
+    """
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            views = {name: file.get_slice(name) for name in file.offset_keys()}
+            types = {name: (own.get_dtype(), own.get_shape()) for name, own in views.items()}
+            return file.metadata() or {}, types
+    except safetensors.SafetensorError as error:
+        known = (fault for words, fault in _FAULTS.items() if words in str(error))
+        fault = next(known, "is not a safetensors file, or its header was altered")
+        raise FileError(f"{path} {fault}. Copy or save it again.") from error
 
 
 class Tensors(Mapping[str, np.ndarray]):
-    """Each is read when it is asked for, so that the file is never held whole."""
+    """Each is read when it is asked for, so that the file is never held whole.
 
-    def __init__(self, file: io.BufferedReader, header: bytes) -> None:
-        self._file, self._start, self._fields = file, 8 + len(header), json.loads(header)
-        del self._fields["__metadata__"]
-        check(self._fields, ByName(_TENSOR), "tensors")
-        self._unread, self.nbytes = set(self._fields), 0
-        for name, own in sorted(self._fields.items(), key=lambda item: item[1]["data_offsets"]):
-            end = self.nbytes + math.prod(own["shape"]) * np.dtype(_DTYPES[own["dtype"]]).itemsize
-            require(
-                own["data_offsets"] == [self.nbytes, end],
-                f"the offsets of '{name}' do not fit its shape or its neighbours",
-            )
-            self.nbytes = end
-        require(self._start + self.nbytes == _revision(file)[0], "bytes follow its last tensor")
+    The library's `get_tensor` cannot give float8, and keeps the pages that it has read mapped.
+    """
+
+    def __init__(self, file: io.BufferedReader, start: int, types: Mapping[str, Any]) -> None:
+        self._file, self._types, self._unread = file, types, set(types)
+        self._offsets, self.nbytes = dict[str, int](), 0
+        for name, (dtype, shape) in types.items():
+            check((dtype, shape), _TENSOR, f"tensors/{name}")
+            self._offsets[name] = start + self.nbytes
+            self.nbytes += math.prod(shape) * np.dtype(_DTYPES[dtype]).itemsize
 
     def check_all_read(self, *folders: str) -> None:
         """Tensors in other folders may belong to keys that this reader does not know."""
@@ -126,32 +105,31 @@ class Tensors(Mapping[str, np.ndarray]):
             require(name.partition("/")[0] not in folders, f"nothing uses the tensor '{name}'")
 
     def __contains__(self, name: object) -> bool:
-        return name in self._fields
+        return name in self._types
 
     def __getitem__(self, name: str) -> np.ndarray:
-        own = self._fields[name]
+        dtype, shape = self._types[name]
         require(name in self._unread, f"the tensor '{name}' is used twice")
         self._unread.remove(name)
-        tensor = np.empty(own["shape"], _DTYPES[own["dtype"]])
-        self._file.seek(self._start + own["data_offsets"][0])
+        tensor = np.empty(shape, _DTYPES[dtype])
+        self._file.seek(self._offsets[name])
         self._file.readinto(tensor.reshape(-1).view(np.uint8).data)
         return tensor
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._fields)
+        return iter(self._types)
 
     def __len__(self) -> int:
-        return len(self._fields)
+        return len(self._types)
 
 
-def _revision(file: io.BufferedReader) -> tuple[int, int]:
-    status = os.fstat(file.fileno())
-    return status.st_size, status.st_mtime_ns
+def _revision(status: os.stat_result) -> tuple[int, int, int]:
+    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
-def _verify(path: Path, file: io.BufferedReader, head: bytes, recorded: bytes) -> None:
-    digest = hashlib.sha256(head.replace(recorded, _BLANK_CHECKSUM, 1))
-    file.seek(len(head))
+def _verify(path: Path, file: io.BufferedReader, start: int, recorded: bytes) -> None:
+    """The checksum is of the whole file, with zeros in place of its own digits."""
+    digest = hashlib.sha256(file.read(start).replace(recorded, _BLANK_CHECKSUM, 1))
     while block := file.read(1 << 22):  # Each block must wait for the interpreter's lock.
         digest.update(block)
     if digest.hexdigest().encode() != recorded:
@@ -170,7 +148,13 @@ def _document(metadata: Mapping[str, Any]) -> Any:
 def reading(path: FilePath, content: str) -> Iterator[tuple[Any, Tensors, int]]:
     """The document, the tensors and the version. Inside, `Malformed` is put down to the file."""
     path = Path(path).expanduser()
-    metadata = _read_metadata(path)
+    status = path.stat()
+    if not path.is_file():
+        raise FileError(f"{path} is not a regular file. Pass the file that was saved.")
+    if not status.st_size:
+        raise FileError(f"{path} is empty. Save it again.")
+    path.open("rb").close()  # The library calls a file that it may not read missing.
+    metadata, types = _read_header(path)
     found, version = metadata.get("format"), str(metadata.get("format_version"))
     if found != f"jaxint8 {content}":
         raise FileError(f"{path} is not a jaxint8 {content} file: its format is {found!r}.")
@@ -181,15 +165,14 @@ def reading(path: FilePath, content: str) -> Iterator[tuple[Any, Tensors, int]]:
         )
     recorded = str(metadata.get("sha256")).encode(errors="replace")
     with open(path, "rb") as file, open(path, "rb") as again, ThreadPoolExecutor(1) as pool:
-        revision, start = _revision(file), file.read(8)
-        header = file.read(int.from_bytes(start, "little"))
+        start = 8 + int.from_bytes(file.read(8), "little")
         # A large file is hashed while it is decoded, which is safe on any contents.
-        verdict = pool.submit(_verify, path, again, start + header, recorded)
+        verdict = pool.submit(_verify, path, again, start, recorded)
         try:
             try:
-                if revision[0] < _WORTH_OVERLAPPING:
+                if status.st_size < _WORTH_OVERLAPPING:
                     verdict.result()
-                yield _document(metadata), Tensors(file, header), int(version)
+                yield _document(metadata), Tensors(file, start, types), int(version)
             finally:
                 verdict.result()
         except Malformed as error:
@@ -199,6 +182,6 @@ def reading(path: FilePath, content: str) -> Iterator[tuple[Any, Tensors, int]]:
                 f"{path} holds a {error}, but no class of that name with the same fields is "
                 "defined. Import or define it before loading."
             ) from error
-        # The name may have passed to a new file between the two opens.
-        if _revision(file) != revision or not os.path.sameopenfile(file.fileno(), again.fileno()):
+        # The name may have passed to a new file between the opens.
+        if any(_revision(os.fstat(own.fileno())) != _revision(status) for own in (file, again)):
             raise FileError(f"{path} was written to while it was read. Load it again.")

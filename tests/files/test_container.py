@@ -127,6 +127,17 @@ def test_what_must_not_be_replaced(quantized, tmp_path, make, message):
     assert path.stat() == before and len(os.listdir(tmp_path)) == 1
 
 
+def test_arrays_of_every_width_come_back(quantized, nets, tmp_path):
+    dtypes = [jnp.float8_e4m3fn, jnp.float8_e5m2, jnp.bfloat16, np.bool_, np.complex64, np.int16]
+    extra = {np.dtype(own).name: np.arange(3).astype(own) for own in dtypes}
+    extra |= {"empty": np.ones((0, 2), np.float32), "scalar": np.array(7, np.float32)}
+    qmodel, qvariables = quantized["linen"]
+    jaxint8.save(tmp_path / "model", qmodel, qvariables | {"extra": extra})
+    loaded = jaxint8.load(tmp_path / "model", nets["linen"]())[1]["extra"]
+    for name, array in extra.items():
+        np.testing.assert_array_equal(loaded[name], array, strict=True)
+
+
 @pytest.mark.parametrize("dtype", [jnp.float8_e4m3fnuz, jnp.int4, np.complex128])
 def test_an_array_that_could_not_be_loaded_is_not_saved(quantized, tmp_path, dtype):
     qmodel, qvariables = quantized["linen"]
