@@ -16,7 +16,7 @@ _MERGED_RULES = {"chain": "program", "network": "program"}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Row:
+class LayerReport:
     """One product of a layer, or some weights that were left alone. See docs/api.md."""
 
     name: str
@@ -28,8 +28,15 @@ class Row:
     error: float | None = None
     bytes: int
     multiply_adds: int | None = None
-    product_shape: tuple[int, int, int] | None = None
+    kernel: str | None = None
     reason: str | None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Row(LayerReport):
+    """As it is stored. The kernel depends on the machine, so `report` finds it from the shape."""
+
+    product_shape: tuple[int, int, int] | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

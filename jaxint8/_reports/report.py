@@ -10,26 +10,9 @@ from typing import Any
 
 from jaxint8._fusion.fuse import is_enabled
 from jaxint8._models.hosts import record_of
-from jaxint8._models.record import Row
+from jaxint8._models.record import LayerReport, Row
 from jaxint8._runtime.info import kernel_name
 from jaxint8._table import Table, Tabular, grouped_table, range_text, size_text
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class LayerReport:
-    """One product of a layer, or some weights that were left alone. See docs/api.md."""
-
-    name: str
-    input: str | None = None
-    kind: str
-    mode: str
-    range: tuple[float, float] | None = None
-    remedies: tuple[str, ...] = ()
-    error: float | None = None
-    bytes: int
-    multiply_adds: int | None = None
-    kernel: str | None = None
-    reason: str | None
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -150,7 +133,8 @@ def _shown(source: Any, result: type) -> dict[str, Any]:
 def _layer(row: Row, chained: bool) -> LayerReport:
     cold = row.kind in ("conv", "lstm", "gru") or (chained and row.kind == "dense")
     shape = None if row.mode == "float" else row.product_shape
-    return LayerReport(kernel=shape and kernel_name(*shape, cold), **_shown(row, LayerReport))
+    shown = LayerReport(**_shown(row, LayerReport))
+    return dataclasses.replace(shown, kernel=shape and kernel_name(*shape, cold))
 
 
 def report(model: Any) -> Report:

@@ -1,4 +1,5 @@
 import json
+import pickle
 
 import flax.linen as nn
 import jax
@@ -27,6 +28,11 @@ def test_report_agrees_with_the_model(mlp, backend, relative_error):
     plain = relative_error(qmodel.apply(qvariables, x), model.apply(variables, x))
     assert 0.99 * plain <= report.output_error < 2 * plain
     assert json.loads(json.dumps(report.to_dict()))["int8_share"] == 1
+
+
+def test_a_pickle_finds_a_reports_rows_where_a_release_named_them():
+    row = pickle.loads(b"cjaxint8._reports.report\nLayerReport\n.")
+    assert row(name="a", kind="dense", mode="float", bytes=0, kernel="xla", reason=None).kernel
 
 
 def test_names_stay_text(mlp):
