@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxint8._fusion.caches import Stored, is_cache, stored
-from jaxint8._fusion.masks import Comparison, Truth, varying_axes
+from jaxint8._fusion.masks import Relation, Truth, varying_axes
 from jaxint8._fusion.replacement import typed_as
 from jaxint8._graph.graph import Node, Value
 from jaxint8._graph.identities import is_unsharded
@@ -42,7 +42,7 @@ class Attention:
     scale: float
     cap: float = 0.0
     biases: tuple[Bias, ...] = ()
-    conditions: tuple[Truth | Comparison, ...] = ()
+    conditions: tuple[Truth | Relation, ...] = ()
     fill: float | None = None
     fill_adds: bool = False
     rounded_from: int | None = None
@@ -83,8 +83,8 @@ class _Roles:
         return [math.prod(axis.size for axis in self.runs[number]) for number in numbers]
 
 
-def _condition(condition: Truth | Comparison, roles: _Roles) -> Iterator[_Operand]:
-    if isinstance(condition, Comparison):
+def _condition(condition: Truth | Relation, roles: _Roles) -> Iterator[_Operand]:
+    if isinstance(condition, Relation):
         for own in (condition, condition.mirrored()):
             left, right = varying_axes(own.left), varying_axes(own.right)
             if set(left).isdisjoint(roles.runs[1]) and set(right).isdisjoint(roles.runs[0]):
@@ -131,7 +131,7 @@ def _in_place(
 def attention_node(a: Attention, value: View, value_axes: Layout, out: View, backend: str) -> Node:
     # Reading a comparison may split an axis, which must happen before the roles are given out.
     for condition in a.conditions:
-        if isinstance(condition, Comparison):
+        if isinstance(condition, Relation):
             varying_axes(condition.left), varying_axes(condition.right)
     roles = _Roles(a, value, value_axes, out)
     operands, out_axes = _operands(a, value, roles), roles.numbers(out.axes)

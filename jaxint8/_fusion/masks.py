@@ -25,16 +25,16 @@ class Truth(NamedTuple):
     wanted: bool
 
 
-class Comparison(NamedTuple):
+class Relation(NamedTuple):
     left: View
     right: View
     relations: int
     whole: Truth  # To fall back on, if neither side is the queries' alone.
 
-    def mirrored(self) -> "Comparison":
+    def mirrored(self) -> "Relation":
         less, greater = self.relations & _LESS, self.relations & _GREATER
         relations = self.relations & _EQUAL | (_GREATER if less else 0) | (_LESS if greater else 0)
-        return Comparison(self.right, self.left, relations, self.whole)
+        return Relation(self.right, self.left, relations, self.whole)
 
 
 class TwoValued(NamedTuple):
@@ -67,7 +67,7 @@ def _is_zero_or_one(view: View) -> bool:
     return bool(view.value.made_by("mul")) and all(map(_is_zero_or_one, view.operands()))
 
 
-def conditions(view: View, wanted: bool = True) -> Iterator[Truth | Comparison]:
+def conditions(view: View, wanted: bool = True) -> Iterator[Truth | Relation]:
     """What must hold for the array to be nonzero, or to be zero if `wanted` is false."""
     view = view.origin()
     known = two_valued(view)
@@ -99,7 +99,7 @@ def conditions(view: View, wanted: bool = True) -> Iterator[Truth | Comparison]:
         name in _RELATIONS and has_numbers(first.value) and np.can_cast(first.value.dtype, np.int32)
     ):
         relations = _RELATIONS[name] if wanted else 7 - _RELATIONS[name]
-        yield Comparison(first.origin(), rest[0].origin(), relations, Truth(view, wanted))
+        yield Relation(first.origin(), rest[0].origin(), relations, Truth(view, wanted))
         return
     else:
         yield Truth(view, wanted)

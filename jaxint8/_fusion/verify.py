@@ -36,7 +36,7 @@ def _distance(actual: Array, expected: Array) -> Array:
     return jnp.abs(a - b).sum() / jnp.maximum(jnp.abs(b).sum(), 1e-6 * b.size)
 
 
-class _Comparison:
+class _Checker:
     """An inspector for `rewrite`. It compares one of the replacements that differ only in size."""
 
     def __init__(self, rules: Sequence[str]) -> None:
@@ -74,7 +74,7 @@ def _fault_among(
     program: Any, arrays: Sequence[Array], backend: str, left_out: Sequence[str], rules: Any
 ) -> tuple[str, str] | None:
     """A later rule may only have taken in an earlier one's fault, so the first is blamed."""
-    comparison = _Comparison(rules)
+    comparison = _Checker(rules)
     inspected = rewrite(program, backend, False, left_out, comparison)
     # Its results are dropped, so XLA computes only what the comparisons read.
     jax.jit(lambda *arrays: (inspected.run(*arrays), 0)[1])(*arrays).block_until_ready()

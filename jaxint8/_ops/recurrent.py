@@ -17,16 +17,16 @@ from jaxint8._ops.product import Rows, check_depth, checked_product, reference_p
 from jaxint8._ops.weights import Weights
 
 # (c, h) for an LSTM and (h,) for a GRU.
-State = tuple[Array, ...]
+Carry = tuple[Array, ...]
 
 
-def _lstm_step(state: State, from_input: Array, from_hidden: Array) -> State:
+def _lstm_step(state: Carry, from_input: Array, from_hidden: Array) -> Carry:
     i, f, g, o = jnp.split(from_input + from_hidden, 4, axis=-1)
     c = jax.nn.sigmoid(f) * state[0] + jax.nn.sigmoid(i) * jnp.tanh(g)
     return c, jax.nn.sigmoid(o) * jnp.tanh(c)
 
 
-def _gru_step(state: State, from_input: Array, from_hidden: Array) -> State:
+def _gru_step(state: Carry, from_input: Array, from_hidden: Array) -> Carry:
     (xr, xz, xn), (hr, hz, hn) = (jnp.split(y, 3, axis=-1) for y in (from_input, from_hidden))
     update = jax.nn.sigmoid(xz + hz)
     return ((1 - update) * jnp.tanh(xn + jax.nn.sigmoid(xr + hr) * hn) + update * state[0],)
@@ -50,13 +50,13 @@ class Recurrence:
     reverse: bool = False
     keep_order: bool = False
 
-    def results(self, rows: tuple[Array, Array, State], shared: Products) -> list[Result]:
+    def results(self, rows: tuple[Array, Array, Carry], shared: Products) -> list[Result]:
         """The outputs, and then the state."""
         x, _, state = rows
         units = shared[1].weights.shape[0]
         return [Result((x.shape[-2], units)), *[Result((units,))] * len(state)]
 
-    def native(self, rows: tuple[Array, Array, State], shared: Products, backend: str) -> Any:
+    def native(self, rows: tuple[Array, Array, Carry], shared: Products, backend: str) -> Any:
         x, lengths, state = rows
         return custom_call(
             self.cell,
@@ -71,7 +71,7 @@ class Recurrence:
         )
 
     def reference(
-        self, rows: tuple[Array, Array, State], shared: Products, differentiable: bool
+        self, rows: tuple[Array, Array, Carry], shared: Products, differentiable: bool
     ) -> Any:
         x, lengths, initial = rows
         batch, steps, depth = x.shape
@@ -90,7 +90,7 @@ class Recurrence:
         projected = reference_product(every_step, shared[0], differentiable)
         advance = _lstm_step if self.cell == "lstm" else _gru_step
 
-        def step(carry: tuple[State, State], inputs: tuple[Array, Array]) -> Any:
+        def step(carry: tuple[Carry, Carry], inputs: tuple[Array, Array]) -> Any:
             (state, kept), (time, from_input) = carry, inputs
             from_hidden = reference_product(Rows(state[-1]), shared[1], differentiable)
             state = advance(state, from_input, from_hidden)

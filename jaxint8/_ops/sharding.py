@@ -11,9 +11,9 @@ from jax.experimental.custom_partitioning import custom_partitioning
 from jax.interpreters import mlir
 from jax.sharding import NamedSharding, PartitionSpec
 
-Call = Callable[..., Sequence[Any]]
+Runnable = Callable[..., Sequence[Any]]
 # How the program that is being lowered shares a call among its devices, if it has several.
-_split: contextvars.ContextVar[Call | None] = contextvars.ContextVar("split", default=None)
+_split: contextvars.ContextVar[Runnable | None] = contextvars.ContextVar("split", default=None)
 
 
 def _varying_axes(x: Any) -> frozenset[str]:
@@ -130,7 +130,7 @@ def mesh_request(operands: Sequence[Any]) -> dict[str, Any]:
     return {"mesh_request": _marker()} if is_needed else {}
 
 
-def _splitting(context: Any) -> tuple[Any, Call | None]:
+def _splitting(context: Any) -> tuple[Any, Runnable | None]:
     """The module's context with its mesh, and the way to share a call among its devices."""
     module = context.module_context
     axes = module.axis_context
@@ -163,7 +163,7 @@ def lowering(function: Callable[..., Any]) -> Callable[..., Any]:
     return lower
 
 
-def partitioned(call: Call, operands: Sequence[Any], by_row: Sequence[bool], axes: int) -> Any:
+def partitioned(call: Runnable, operands: Sequence[Any], by_row: Sequence[bool], axes: int) -> Any:
     """Handles automatic sharding, which only the compiler knows. Operand 0 holds rows."""
     mesh, split = jax.typeof(operands[0]).sharding.mesh, _split.get()
     if (
@@ -177,7 +177,9 @@ def partitioned(call: Call, operands: Sequence[Any], by_row: Sequence[bool], axe
     return split(call, operands, by_row, axes)
 
 
-def _split_evenly(call: Call, operands: Sequence[Any], by_row: Sequence[bool], axes: int) -> Any:
+def _split_evenly(
+    call: Runnable, operands: Sequence[Any], by_row: Sequence[bool], axes: int
+) -> Any:
     """Gives every device a part of the first batch axis that they divide."""
     mesh, batch = jax.typeof(operands[0]).sharding.mesh, operands[0].shape[:axes]
     divided = [] if mesh.empty else [at for at, size in enumerate(batch) if size % mesh.size == 0]
@@ -191,7 +193,7 @@ def _split_evenly(call: Call, operands: Sequence[Any], by_row: Sequence[bool], a
 
 
 def _split_as_sharded(
-    call: Call, operands: Sequence[Any], by_row: Sequence[bool], axes: int
+    call: Runnable, operands: Sequence[Any], by_row: Sequence[bool], axes: int
 ) -> Any:
     results = jax.eval_shape(call, *operands)
     batch = [f"m{axis}" for axis in range(axes)]

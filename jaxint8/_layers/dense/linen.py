@@ -46,7 +46,7 @@ def _describe_embed(module: nn.Embed, *_: Any, **__: Any) -> Arrangement:
     return kind.table(module.num_embeddings, module.features)
 
 
-class _Table(LazyArray):
+class _LazyTable(LazyArray):
     def __init__(self, layer: Layer, shape: tuple[int, int]) -> None:
         self._layer, self.shape, self.dtype = layer, shape, layer.dtype
 
@@ -57,7 +57,7 @@ class _Table(LazyArray):
 def _set_up_embed(module: Any, layer: Layer) -> None:
     """The stock `setup` would look for the float table."""
     if layer.only_looked_up:
-        module.embedding = _Table(layer, (module.num_embeddings, module.features))
+        module.embedding = _LazyTable(layer, (module.num_embeddings, module.features))
 
 
 def _call(module: Any, layer: Layer, inputs: Array, einsum_str: str | None = None) -> Array:
