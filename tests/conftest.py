@@ -35,15 +35,16 @@ def backend(request, monkeypatch):
     return request.param
 
 
-@pytest.fixture(autouse=True)
-def quick_compilation(request):
-    """Compiling is nearly all the time that tests of whole tiny models take."""
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Compiling is nearly all the time that tests of whole tiny models take, fixtures included."""
     before = jax.config.read("jax_disable_most_optimizations")
-    folders = ("calibration", "layers", "models", "reports", "weights")
-    whole_models = request.path.parent.name in folders
-    jax.config.update("jax_disable_most_optimizations", before or whole_models)
-    yield
-    jax.config.update("jax_disable_most_optimizations", before)
+    folders = ("calibration", "files", "layers", "models", "reports", "weights")
+    jax.config.update("jax_disable_most_optimizations", before or item.path.parent.name in folders)
+    try:
+        return (yield)
+    finally:
+        jax.config.update("jax_disable_most_optimizations", before)
 
 
 class Failing(logging.Handler):

@@ -153,12 +153,14 @@ def chosen(file, count):
     return random.Random(0).sample(edits, min(count, len(edits)))
 
 
-@pytest.mark.parametrize("count", [60, pytest.param(300, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("skipped", "count"), [(0, 60), pytest.param(60, 240, marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize("name", MODELS)
-def test_an_edited_model_is_refused_or_right(name, count, opened, batch):
+def test_an_edited_model_is_refused_or_right(name, skipped, count, opened, batch):
     file, load = opened(name)
     original, inputs, refusals = load(file.written()), batch if name[0] == "1" else (X,), 0
-    for edit, write in chosen(file, count):
+    for edit, write in chosen(file, skipped + count)[skipped:]:
         # The one true edit that this file allows: it was saved in training mode.
         if edit.endswith("'deterministic'): False"):
             continue

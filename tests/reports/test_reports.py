@@ -117,7 +117,9 @@ class Encoder(nn.Module):
 
 
 def quantize_encoder(model, x, **options):
-    variables = {"params": jax.jit(model.init)(jax.random.key(0), x)["params"]}
+    rng, shapes = np.random.default_rng(0), jax.eval_shape(model.init, jax.random.key(0), x)
+    params = jax.tree.map(lambda a: rng.standard_normal(a.shape, "f") / 4, shapes["params"])
+    variables = {"params": params}  # Compiling `init` would take a third of the test.
     data = {"x": x} | options
     return variables, *jaxint8.quantize(model, variables, data=data, tolerance=None, remedies=False)
 
