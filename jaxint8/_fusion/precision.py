@@ -3,8 +3,6 @@
 The decisions are a parameter of the model's fused call, so they follow it into any larger program.
 """
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from jaxint8._graph.bodies import all_equations, opened
@@ -21,12 +19,6 @@ class Permits(NamedTuple):
 def keeping(permits: Permits | None, arrays: Any) -> Any:
     """For a model that runs outside its own fused call, where a larger one may still take it in."""
     return marked(arrays, permits) if permits and permits.left_out else arrays
-
-
-@contextlib.contextmanager
-def permitting(permits: Permits | None) -> Iterator[None]:
-    keeping(permits, 0)
-    yield
 
 
 def left_out_of(program: Any) -> set[str]:

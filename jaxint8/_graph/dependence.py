@@ -118,7 +118,7 @@ class Dependence:
 
     def _step(self, equation: Any, inputs: list[_Flow]) -> list[_Flow]:
         name, params = equation.primitive.name, equation.params
-        if equation.primitive is mark_p:
+        if equation.primitive is mark_p and isinstance(params["label"], str):
             return [self._mark(params["label"], inputs[0])]
         if name == "while":
             return self._while(params, inputs)

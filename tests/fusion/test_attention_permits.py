@@ -7,6 +7,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import pytest
+from flax import nnx
 
 import jaxint8
 from jaxint8._fusion import attention
@@ -92,3 +93,24 @@ def test_the_guard_tries_bfloat16_where_it_is_faster(monkeypatch, normal, tolera
     report = jaxint8.report(quantize(Attending(), variables, data=x)[0])
     assert report.bfloat16_attention_from == wanted
     assert ("bfloat16" in str(report)) == bool(wanted)
+
+
+class NnxAttending(nnx.Module):
+    def __init__(self):
+        self.layer = nnx.LinearGeneral(32, (2, 16), rngs=nnx.Rngs(0))
+
+    def encode(self, x, _):
+        return attend(self.layer(x))
+
+    def __call__(self, x):
+        return self.encode(x, object())  # Such an argument would stop a fused call of its own.
+
+
+@pytest.mark.filterwarnings("error:.*without fusion")
+def test_a_loaded_model_keeps_bfloat16_as_an_argument(monkeypatch, normal, rounding, tmp_path):
+    monkeypatch.setattr(guard, "bfloat16_is_faster", lambda: True)
+    x = normal(32, 9, 32)
+    jaxint8.save(tmp_path / "model", jaxint8.quantize(NnxAttending(), data=x, remedies=False))
+    model = jaxint8.load(tmp_path / "model", NnxAttending())
+    larger = jaxint8.fuse(lambda model, x: attend(model(x)))
+    assert rounding(larger, model, x) == [128, None]
