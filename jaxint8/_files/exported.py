@@ -6,20 +6,20 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxint8._files.layers import decode_spec, encode_spec
+from jaxint8._files.layers import decode_fold, decode_spec, encode_spec
 from jaxint8._numerics.filters import Filters
 from jaxint8._ops.quantized import Quantized
 from jaxint8._ops.weights import Weights
 from jaxint8._weights.quantized import Part, QuantizedParam, QuantizedWeight
 
 
-def _encode_weight(path: Any, shape: Any, dtype: Any, parts: Any) -> Any:
-    return path, shape, dtype.name, [(encode_spec(spec), number) for spec, number in parts]
+def _encode_weight(path: Any, shape: Any, dtype: Any, parts: Any, folds: Any) -> Any:
+    return path, shape, dtype.name, [(encode_spec(spec), number) for spec, number in parts], folds
 
 
-def _decode_weight(path: Any, shape: Any, dtype: str, parts: Any) -> Any:
+def _decode_weight(path: Any, shape: Any, dtype: str, parts: Any, folds: Any = ()) -> Any:
     own = tuple(Part(decode_spec(spec), number) for spec, number in parts)
-    return tuple(path), tuple(shape), jnp.dtype(dtype), own
+    return tuple(path), tuple(shape), jnp.dtype(dtype), own, tuple(map(decode_fold, folds))
 
 
 def _encode_packed(shape: Any, gates: int, filters: Filters | None) -> Any:

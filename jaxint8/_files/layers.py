@@ -13,6 +13,8 @@ from jaxint8._files.schema import (
     COUNT,
     FINITE,
     FLAG,
+    NUMBER,
+    SHAPE,
     SIZE,
     TEXT,
     Is,
@@ -30,6 +32,7 @@ from jaxint8._layers.kind import (
     Arrangement,
     ConvKernel,
     Description,
+    Fold,
     Kind,
     LayerSpec,
     Source,
@@ -42,6 +45,9 @@ from jaxint8._numerics.window import MOST_AXES
 
 _AXES = Is("a list of at most 32", lambda sizes: len(sizes) <= 32, [SIZE])
 _RUN = (whole(2, 62), whole(-(2**62), 62))
+_SIGNATURE = Is(
+    "10 finite numbers", lambda own: len(own) == 10 and all(map(math.isfinite, own)), [NUMBER]
+)
 LAYER = {
     "path": [TEXT],
     "kind": Is("a kind of layer", lambda name: name in KINDS, TEXT),
@@ -50,6 +56,7 @@ LAYER = {
     "dtype": FLOAT_DTYPE,
     "arrangement": ANYTHING,  # One of the next two, or null, by the kind.
     "sources?": [([TEXT], [(COUNT, [[_RUN]])])],
+    "folds?": [Nullable(([[TEXT]], SHAPE, TEXT, _SIGNATURE))],
     "only_looked_up?": FLAG,
 }
 _ARRANGEMENT = (_AXES, [COUNT], [COUNT])
@@ -108,6 +115,12 @@ def _decode_description(fields: Any, kind: Kind, shapes: Any, where: str) -> Des
 
 
 def encode_spec(spec: LayerSpec) -> dict[str, Any]:
+    folds = [source.fold for source in spec.sources]
+    optional = {
+        "sources": [(source.path, source.blocks) for source in spec.sources],
+        "folds": any(folds) and folds,
+        "only_looked_up": spec.only_looked_up,
+    }
     return {
         "path": spec.path,
         "kind": spec.kind.name,
@@ -115,19 +128,29 @@ def encode_spec(spec: LayerSpec) -> dict[str, Any]:
         "stack": spec.stack,
         "dtype": spec.dtype,
         "arrangement": _encode_description(spec.arrangement),
-    } | {key: value for key in ("sources", "only_looked_up") if (value := getattr(spec, key))}
+    } | {key: value for key, value in optional.items() if value}
 
 
-def _decode_source(path: Any, blocks: Any) -> Source:
+def decode_fold(fields: Any) -> Fold:
+    paths, shape, digest, signature = fields
+    return Fold(tuple(map(tuple, paths)), tuple(shape), digest, tuple(signature))
+
+
+def _decode_source(fields: Any, fold: Any) -> Source:
+    path, blocks = fields
+    require(not fold or fold[0][:1] == [path], f"a fold of {path} must begin with that path")
     views = (Strided(at, tuple(tuple(map(tuple, runs)) for runs in axes)) for at, axes in blocks)
-    return Source(tuple(path), tuple(views))
+    return Source(tuple(path), tuple(views), fold and decode_fold(fold))
 
 
 def decode_spec(fields: Mapping[str, Any], most_weights: float = math.inf) -> LayerSpec:
     """`fields` fit `LAYER`. This checks them against each other."""
     kind, name, stack = kind_named(fields["kind"]), path_name(fields["path"]), fields["stack"]
     shapes = tuple(map(tuple, fields["shapes"]))
-    sources = tuple(_decode_source(*source) for source in fields.get("sources", ()))
+    given = fields.get("sources", ())
+    folds = fields.get("folds", [None] * len(given))
+    require(len(folds) == len(given), f"'{name}' must have as many 'folds' as 'sources'")
+    sources = tuple(map(_decode_source, given, folds))
     require(
         len(shapes) == len(kind.inputs) and len(sources) in (0, len(shapes)),
         f"'{name}' must have the {len(kind.inputs)} products of a layer of the kind {kind}",
@@ -138,7 +161,7 @@ def decode_spec(fields: Mapping[str, Any], most_weights: float = math.inf) -> La
             is_held and depth <= MOST_DEPTH, f"'{name}' is too large, at {[*stack, depth, columns]}"
         )
     arrangement = _decode_description(fields["arrangement"], kind, shapes, name)
-    for (_, blocks), (depth, columns) in zip(sources, shapes, strict=False):
+    for (_, blocks, _), (depth, columns) in zip(sources, shapes, strict=False):
         require(
             [block.shape for block in blocks]
             == [(*stack, depth, columns // kind.gates)] * kind.gates,

@@ -10,12 +10,13 @@ import numpy as np
 
 from jaxint8._files.schema import require, shown
 from jaxint8._graph.strided import Strided
-from jaxint8._layers.kind import LayerSpec, Path, path_name
+from jaxint8._layers.kind import Fold, LayerSpec, Path, path_name
 from jaxint8._models.api import Api
 from jaxint8._models.arrays import key_path
 from jaxint8._models.saved import Mismatch, on_shapes
+from jaxint8._numerics.arrays import is_float
 from jaxint8._weights.quantized import QuantizedWeight, is_quantized
-from jaxint8._weights.survey import find_layers
+from jaxint8._weights.survey import Found, Traced
 
 
 def _check_block(block: Strided, weight: QuantizedWeight) -> None:
@@ -55,19 +56,33 @@ def check_sources(specs: Sequence[LayerSpec], variables: Any, depth: int) -> Non
     places = {path_name(key_path(keys)[depth:]): x for keys, x in leaves if is_quantized(x)}
     weights = {weight.path: weight for weight in places.values()}
     require(len(weights) == len(places), "two quantized weights have one path")
-    blocks: dict[Path, list[Strided]] = {path: [] for path in weights}
+    blocks: dict[tuple[Path, Fold | None], list[Strided]] = {}
     for spec in specs:
-        for path, own in spec.sources:
-            require(path in weights, f"the source {list(path)} of '{spec.name}' names no weight")
-            blocks[path] += own
-        check_dtype(spec, [weights[source.path] for source in spec.sources])
-    for path, weight in weights.items():
-        name = path_name(path)
-        require(places.get(name, weight) is weight, f"the weight '{name}' is in another's place")
-        require(blocks[path], f"no layer holds the quantized weight '{name}'")
-        for block in blocks[path]:
+        for source in spec.sources:
+            for path in source.paths:
+                require(
+                    path in weights, f"the source {list(path)} of '{spec.name}' names no weight"
+                )
+            blocks.setdefault(source.array, []).extend(source.blocks)
+        if not any(source.fold for source in spec.sources):
+            check_dtype(spec, [weights[source.path] for source in spec.sources])
+    for (path, fold), own in blocks.items():
+        weight = weights[path].folded(fold, fold.shape, np.dtype("f")) if fold else weights[path]
+        require(
+            is_float(weight), f"the weight '{path_name(path)}' must have a floating-point dtype"
+        )
+        for block in own:
             _check_block(block, weight)
-        _check_cover(weight, blocks[path])
+        if not fold:
+            _check_cover(weight, own)
+    folded = {path for _, fold in blocks if fold for path in fold.paths}
+    for path, weight in weights.items():
+        name, rest = path_name(path), weight.rest
+        require(places.get(name, weight) is weight, f"the weight '{name}' is in another's place")
+        if (path, None) not in blocks:
+            require(path in folded, f"no layer holds the quantized weight '{name}'")
+            is_whole = isinstance(rest, np.ndarray) and rest.shape == (weight.size,)
+            require(rest is None or is_whole, f"the rest of '{name}' must be all of it, or null")
 
 
 def check_dtype(spec: LayerSpec, parameters: Sequence[Any]) -> None:
@@ -88,14 +103,18 @@ def check_views(api: Api, call: Any) -> None:
     Nothing else in a file tells a square matrix from its transpose, or one gate from another.
     """
     weights: dict[Path, Any] = {}
-    api.map_parameters(weights.setdefault, api.variables)
+    api.map_arrays(weights.setdefault, api.variables)
     weights = {path: weight for path, weight in weights.items() if is_quantized(weight)}
 
-    def layers(_: Any, *call: Any) -> list[LayerSpec]:
-        def function(given: Mapping[Path, Any]) -> Any:
-            return api.call(api.map_parameters(given.get, api.variables), (), {}, *call)
+    held = list(dict.fromkeys(spec for weight in weights.values() for spec, _ in weight.parts))
+    folds = list(dict.fromkeys(fold for weight in weights.values() for fold in weight.folds))
 
-        return find_layers(function, weights, sees_constants=False).layers
+    def survey(_: Any, *call: Any) -> Found:
+        def function(given: Mapping[Path, Any]) -> Any:
+            return api.call_and_writes(api.map_arrays(given.get, api.variables), *call)
+
+        matrices = [path for path, weight in weights.items() if weight.layers]
+        return Traced(function, weights).survey(matrices, folds)
 
     def outline(spec: LayerSpec) -> Any:
         sizes = [math.prod((*spec.stack, *shape)) for shape in spec.shapes]
@@ -106,12 +125,15 @@ def check_views(api: Api, call: Any) -> None:
         return [spec for spec in specs if (spec.sources, spec.arrangement) not in known]
 
     try:
-        found = on_shapes(layers, None, call)
+        found = on_shapes(survey, None, call)
     except Exception:  # The definition need not run as it is: it may be in another mode, say.
         return
-    held = list(dict.fromkeys(spec for weight in weights.values() for spec, _ in weight.parts))
+    if gone := sorted(path for path in found.needed if not weights[path].has_values):
+        raise Mismatch(
+            f"the model computes with '{path_name(gone[0])}' in another way than the file"
+        )
     # A use that is not recognised any more, or was left in float, contradicts nothing.
-    rivals = list(map(outline, without(found, held)))
-    for spec in without(held, found):
+    rivals = list(map(outline, without(found.layers, held)))
+    for spec in without(held, found.layers):
         if outline(spec) in rivals:
             raise Mismatch(f"the model multiplies by another view of '{spec.name}' than the file")

@@ -45,6 +45,7 @@ FLOAT_DTYPE = Is(
 )
 _ITEMS = Is("pairs with distinct keys of one type", _has_distinct_keys, [(ANYTHING, ANYTHING)])
 _CLASS = (TEXT, TEXT)
+_NUMERIC = Is("a dtype of numbers", _is_numeric, TEXT)
 _DTYPE = Is("a dtype", lambda name: name == "key" or _is_numeric(name), TEXT)
 # Each form of a node, which is known by its keys.
 _FORMS: list[dict[str, Any]] = [
@@ -54,7 +55,7 @@ _FORMS: list[dict[str, Any]] = [
     {"tuple": [ANYTHING]},
     {"shape": SHAPE, "dtype": _DTYPE},
     {"key": {"tensor": TEXT}, "generator": TEXT},
-    {"quantized": [TEXT], "like": {"shape": SHAPE, "dtype": FLOAT_DTYPE}, "rest": ANYTHING},
+    {"quantized": [TEXT], "like": {"shape": SHAPE, "dtype": _NUMERIC}, "rest": ANYTHING},
     *({tag: ANYTHING, "names": Nullable({})} for tag in _BOXES),
     *({form: {"dict": ANYTHING}, "class": _CLASS} for form in classes.FORMS),
 ]

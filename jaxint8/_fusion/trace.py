@@ -33,6 +33,7 @@ class Trace:
 
     `prepare` takes a traced array for each of `inputs`, and gives the function and its arguments.
     The program's outputs are the traced results, and then the new values of NNX variables.
+    `targets` has the variable of each output, which is None for a result.
     """
 
     def __init__(
@@ -57,7 +58,8 @@ class Trace:
             self.obstacle = Untraceable(str(obstacle))
             return []
         self._leaves = [(is_traced(leaf), None if is_traced(leaf) else leaf) for leaf in leaves]
-        self.results = sum(map(is_traced, flatten(result)[0]))
+        owners = [(None, result), *zip(self._variables, values, strict=True)]
+        self.targets = [own for own, tree in owners for x in flatten(tree)[0] if is_traced(x)]
         return list(filter(is_traced, leaves))
 
     def finish(self, outputs: Iterable[Any]) -> Any:

@@ -89,11 +89,36 @@ def path_name(path: Path) -> str:
     return "/".join(path) or "(model)"
 
 
+class Fold(NamedTuple):
+    """A weight that the model computes from some of its arrays, and `quantize` computed once.
+
+    Attributes:
+        paths: Of those arrays. The first one's leaf holds the quantized weight.
+        shape: Of the result, after the leading axes of a scan over layers.
+        digest, signature: They identify the computation, as `_weights/recipe.py` explains.
+    """
+
+    paths: tuple[Path, ...]
+    shape: tuple[int, ...]
+    digest: str
+    signature: tuple[float, ...]
+
+
 class Source(NamedTuple):
-    """Where a product's matrix lies in an array: `[*stack, K, n]` blocks of columns."""
+    """Where a product's matrix lies in an array or its `fold`: `[*stack, K, n]` column blocks."""
 
     path: Path
     blocks: tuple[Strided, ...]
+    fold: Fold | None = None
+
+    @property
+    def array(self) -> tuple[Path, Fold | None]:
+        """What the blocks are views of."""
+        return self.path, self.fold
+
+    @property
+    def paths(self) -> tuple[Path, ...]:
+        return self.fold.paths if self.fold else (self.path,)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -149,8 +174,8 @@ class LayerSpec:
     @property
     def stored_at(self) -> set[Path]:
         """The paths of the module or the arrays whose floats it replaces."""
-        return {source.path for source in self.sources} or {self.path}
+        return {path for source in self.sources for path in source.paths} or {self.path}
 
     def paths(self, product: int) -> list[Path]:
         """Those that a rule may know the product by."""
-        return [self.path, *(source.path for source in self.sources[product : product + 1])]
+        return [self.path, *(self.sources[product].paths if self.sources else ())]

@@ -66,8 +66,16 @@ class Api(abc.ABC):
         """Every array of the model, by the path of its module and then its own name."""
 
     @abc.abstractmethod
-    def map_parameters(self, function: Callable[[Path, Any], Any], variables: Any) -> Any:
-        """Maps the arrays that may be weights, each with its path. A quantized one is a leaf."""
+    def map_arrays(self, function: Callable[[Path, Any], Any], variables: Any) -> Any:
+        """Maps the arrays, each with its path. A quantized one is a leaf."""
+
+    def parameters(self) -> set[Path]:
+        """The arrays that may be weights."""
+        return set(self.arrays())
+
+    def state(self) -> set[Path]:
+        """The arrays that the API sets apart as changing between calls."""
+        return set()
 
     @abc.abstractmethod
     def survey(self, method: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Survey: ...
@@ -83,6 +91,13 @@ class Api(abc.ABC):
         kwargs: Mapping[str, Any],
     ) -> Any:
         """Runs the model, under a trace, with `states` in place of those modules' parameters."""
+
+    def call_and_writes(self, variables: Any, *call: Any) -> tuple[Any, dict[Path, Array]]:
+        """The float model's results, and the new values of the arrays that it sets in place.
+
+        The empty path is among them if the call changes more of the model than its variables.
+        """
+        return self.call(variables, (), {}, *call), {}
 
     @abc.abstractmethod
     def build(self, variables: Any, specs: Sequence[LayerSpec], states: States, record: str) -> Any:

@@ -142,7 +142,7 @@ class FunctionApi(Api):
         pairs = zip(self._paths, self.variables, strict=True)
         return {path: array for path, array in pairs if array is not None}
 
-    def map_parameters(self, function: Callable[[Path, Any], Any], variables: Any) -> Any:
+    def map_arrays(self, function: Callable[[Path, Any], Any], variables: Any) -> Any:
         pairs = zip(self._paths, variables, strict=True)
         return [None if array is None else function(path, array) for path, array in pairs]
 

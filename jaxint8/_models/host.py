@@ -13,6 +13,7 @@ from jaxint8._models.api import Api, States
 from jaxint8._models.places import Arrays, Place
 from jaxint8._numerics.arrays import Array
 from jaxint8._weights.call import call_with_weights
+from jaxint8._weights.quantized import is_quantized
 
 
 def _with_new_refs(arguments: Any) -> Any:
@@ -78,12 +79,28 @@ class Host:
         """Runs the model, under a trace, with `states` in place of those layers' parameters."""
         variables, modules, _ = self._for_api(variables, specs, states)
 
-        def call(variables: Any) -> Any:
-            arguments = _with_new_refs((args, kwargs))
+        def call(variables: Any, *arguments: Any) -> Any:
             return self.api.call(variables, modules, states, method, *arguments)
 
+        return self._run(call, variables, args, kwargs)
+
+    def call_and_writes(
+        self, variables: Any, method: Any, *arguments: Any
+    ) -> tuple[Any, dict[Path, Array]]:
+        """As `Api.call_and_writes`, for the arrays that are not yet quantized."""
+
+        def call(variables: Any, *arguments: Any) -> Any:
+            result, writes = self.api.call_and_writes(variables, method, *arguments)
+            leaves = self.traced.leaves
+            return result, {at: x for at, x in writes.items() if not is_quantized(leaves.get(at))}
+
+        return self._run(call, variables, *arguments)
+
+    def _run(self, call: Callable[..., Any], variables: Any, *arguments: Any) -> Any:
         def run() -> Any:
-            return call_with_weights(call, variables, (), {})
+            return call_with_weights(
+                lambda own: call(own, *_with_new_refs(arguments)), variables, (), {}
+            )
 
         if self._has_checks is None:
             self._has_checks = _has_checks(run)

@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 from flax.core import FrozenDict, freeze, unfreeze
 
 from jaxint8._fusion.trace import is_compiling
@@ -22,6 +23,7 @@ from jaxint8._layers.layer import Layer, no_weights
 from jaxint8._layers.recurrent.linen import call_rnn, fused_cell
 from jaxint8._layers.registry import adapter_for
 from jaxint8._models.entry import call_quantized
+from jaxint8._numerics.arrays import is_float
 from jaxint8._weights.quantized import QuantizedWeight, check_quantized, map_quantized, quantized_in
 
 MARK = "jaxint8 mark"
@@ -148,6 +150,13 @@ class QuantizedModel:
         return f"Quantized({type(self._model).__name__})"
 
 
+def _for_setup(weight: QuantizedWeight) -> Any:
+    """A folded parameter has no values. Calls do not use what `setup` makes of these NaNs."""
+    if weight.has_values:
+        return weight.unpacked()
+    return jnp.full(weight.shape, jnp.nan if is_float(weight) else 0, weight.dtype)
+
+
 class _Binding:
     """A model with its variables, and the state that its calls leave behind."""
 
@@ -157,9 +166,8 @@ class _Binding:
         self._model, self._variables, self._options = model, variables, options
         self._record, self._has_weights = record, bool(quantized_in(variables))
         # This one holds the state and the attributes. `setup` may need the weights' values.
-        arrays = (
-            map_quantized(QuantizedWeight.unpacked, variables) if self._has_weights else variables
-        )
+        params = map_quantized(_for_setup, variables["params"]) if self._has_weights else None
+        arrays = variables if params is None else {**variables, "params": params}
         self.module: Any = model.bind(arrays, **options)
 
     def call(self, find: Callable[[Any], Any], args: Any, kwargs: Any) -> Any:

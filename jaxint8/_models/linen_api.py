@@ -36,6 +36,12 @@ def _is_parameter(leaf: Any) -> bool:
     return is_quantized(leaf) or isinstance(leaf, nn.Partitioned)
 
 
+def _array_path(keys: Sequence[Any]) -> Path:
+    """It begins with the collection, unless that is "params"."""
+    path = key_path(keys)
+    return path[1:] if path[0] == "params" else path
+
+
 class LinenApi(Api):
     name = "linen"
 
@@ -87,20 +93,22 @@ class LinenApi(Api):
 
     def arrays(self) -> dict[Path, Array]:
         leaves = jax.tree.leaves_with_path(nn.unbox(self.variables), is_quantized)
-        paths = [key_path(keys) for keys, _ in leaves]
-        return {
-            path[1:] if path[0] == "params" else path: leaf
-            for path, (_, leaf) in zip(paths, leaves, strict=True)
-        }
+        return {_array_path(keys): leaf for keys, leaf in leaves}
 
-    def map_parameters(self, function: Callable[[Path, Any], Any], variables: Any) -> Any:
+    def map_arrays(self, function: Callable[[Path, Any], Any], variables: Any) -> Any:
         def mapped(keys: Any, box: Any) -> Any:
             leaf = box.unbox(apply_constraint=False) if isinstance(box, nn.Partitioned) else box
-            result = function(key_path(keys), leaf)
+            result = function(_array_path(keys), leaf)
             return box if result is leaf else result  # Packed weights have other axes.
 
-        params = jax.tree.map_with_path(mapped, variables["params"], is_leaf=_is_parameter)
-        return {**variables, "params": params}
+        return jax.tree.map_with_path(mapped, variables, is_leaf=_is_parameter)
+
+    def parameters(self) -> set[Path]:
+        leaves = jax.tree.leaves_with_path(self.variables["params"], _is_parameter)
+        return {key_path(keys) for keys, _ in leaves}
+
+    def state(self) -> set[Path]:
+        return self.arrays().keys() - self.parameters()
 
     def survey(self, method: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Survey:
         return survey_call(self.model, self.variables, method, args, kwargs)

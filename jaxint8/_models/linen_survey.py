@@ -17,7 +17,7 @@ from jaxint8._layers.kind import LayerSpec, Params, Path, path_name
 from jaxint8._layers.registry import adapter_for
 from jaxint8._models.arrays import abstract, key_path
 from jaxint8._models.linen import MARK, Mark, mark_of, own_params, without_marks
-from jaxint8._models.survey import TRANSFORMED, Survey, layer_spec
+from jaxint8._models.survey import Survey, Transformed, layer_spec
 from jaxint8._numerics.arrays import is_traced
 
 _NOT_RUN = "calibration did not run it"
@@ -145,7 +145,7 @@ def _survey(
     program = opened(jax.make_jaxpr(run)(params, variables | {"params": None}))
     survey = surveyor.survey
     for path in {surveyor.tagged[number] for number in derived_tags(program)} & {*survey.layers}:
-        survey.refuse(path, survey.layers[path].kind.name, Customised(TRANSFORMED))
+        survey.refuse(path, survey.layers[path].kind.name, Transformed())
     read = read_variables(program)
     leaves = zip(jax.tree.leaves_with_path(nn.unbox(params)), program.invars, strict=False)
     survey.unread = tuple(path_name(key_path(keys)) for (keys, _), own in leaves if own not in read)

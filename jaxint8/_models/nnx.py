@@ -8,11 +8,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from jaxint8._graph.bodies import all_equations, opened
 from jaxint8._layers import nnx_layer
-from jaxint8._layers.adapter import Customised, Unsupported
+from jaxint8._layers.adapter import Unsupported
 from jaxint8._layers.kind import Description, LayerSpec, Params, Path, path_name
 from jaxint8._layers.layer import State, state_keys
 from jaxint8._layers.recurrent.nnx import QuantRNN, is_plain_rnn
@@ -23,9 +24,10 @@ from jaxint8._models.nnx_classes import Fused, convert
 from jaxint8._models.nnx_refs import with_arrays, with_holders
 from jaxint8._models.saved import Saved, check_layers, check_shapes
 from jaxint8._models.settings import Settings, restore_settings, settings_of, trains
-from jaxint8._models.survey import RESHAPED, TRANSFORMED, Survey, by_name, layer_spec
-from jaxint8._numerics.arrays import Array
+from jaxint8._models.survey import RESHAPED, Survey, Transformed, by_name, layer_spec
+from jaxint8._numerics.arrays import Array, is_traced
 from jaxint8._runtime.warning import warn
+from jaxint8._weights.attributes import attributes_in, with_attributes
 from jaxint8._weights.quantized import is_quantized, quantized_in
 
 
@@ -77,6 +79,24 @@ def _array_path(keys: Sequence[Any]) -> Path:
     return key_path([key for key in keys if not isinstance(key, jax.tree_util.GetAttrKey)])
 
 
+def _arrays(state: Any) -> dict[Path, Array]:
+    return {_array_path(keys): x for keys, x in jax.tree.leaves_with_path(state, is_quantized)}
+
+
+def _is_abstract(leaf: Any) -> bool:
+    """Whether it is what `nnx.eval_shape` leaves of a plain array, which is then no state."""
+    return isinstance(leaf, jax.ShapeDtypeStruct) or is_traced(leaf)
+
+
+def _split(model: nnx.Module) -> tuple[Any, Any]:
+    """As `nnx.split`, but a quantized weight that no variable holds is a leaf of the state too."""
+    bare = attributes_in(model, is_quantized)
+    graph, state = nnx.split(with_attributes(model, is_quantized, {at: np.zeros(0) for at in bare}))
+    if bare:
+        state = jax.tree.map_with_path(lambda keys, x: bare.get(_array_path(keys), x), state)
+    return graph, state
+
+
 def _call(model: nnx.Module, method: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     if method is None or isinstance(method, str):
         return getattr(model, method or "__call__")(*args, **kwargs)
@@ -91,7 +111,7 @@ class NnxApi(Api):
             raise TypeError("An NNX model holds its own variables. Pass the batches as data=...")
         self.model_name = type(model).__name__
         model, self._holders = with_arrays(model)
-        self.graph, self.variables = nnx.split(model)
+        self.graph, self.variables = _split(model)
         self._modules = _modules(model)
         # A layer may have moved since it was quantized: into a larger model, or under an adapter.
         self.frozen = tuple(
@@ -111,7 +131,13 @@ class NnxApi(Api):
 
     @classmethod
     def restore(cls, model: Any, saved: Saved, like: Any) -> Any:
-        definition = cls(model)
+        shapes = attributes_in(model, _is_abstract)
+        arrays = {
+            path: np.broadcast_to(np.zeros((), own.dtype), own.shape)
+            for path, own in shapes.items()
+            if path_name(path) in saved.variables
+        }
+        definition = cls(with_attributes(model, _is_abstract, arrays))
         check_layers(saved.specs, definition._layers(definition.frozen))
         api = cls(definition._copy(definition.variables, saved.specs, saved.states))
         check_shapes(saved.variables, api.other_variables())
@@ -144,18 +170,20 @@ class NnxApi(Api):
         return nnx_layer.frozen_state(self._modules[spec.path], spec)
 
     def arrays(self) -> dict[Path, Array]:
-        leaves = jax.tree.leaves_with_path(self.variables, is_quantized)
-        return {_array_path(keys): leaf for keys, leaf in leaves}
+        return _arrays(self.variables)
 
-    def map_parameters(self, function: Callable[[Path, Any], Any], variables: Any) -> Any:
+    def map_arrays(self, function: Callable[[Path, Any], Any], variables: Any) -> Any:
+        return jax.tree.map_with_path(
+            lambda keys, leaf: function(_array_path(keys), leaf), variables, is_leaf=is_quantized
+        )
+
+    def parameters(self) -> set[Path]:
         # An adapter's own parameters stay trainable.
-        own = nnx.filter_state(variables, nnx.All(nnx.Param, nnx.Not(nnx.LoRAParam)))
-        paths = {_array_path(keys) for keys, _ in jax.tree.leaves_with_path(own, is_quantized)}
+        trained = nnx.All(nnx.Param, nnx.Not(nnx.LoRAParam))
+        return set(_arrays(nnx.filter_state(self.variables, trained)))
 
-        def mapped(keys: Any, leaf: Any) -> Any:
-            return function(path, leaf) if (path := _array_path(keys)) in paths else leaf
-
-        return jax.tree.map_with_path(mapped, variables, is_leaf=is_quantized)
+    def state(self) -> set[Path]:
+        return _arrays(nnx.filter_state(self.variables, nnx.Variable)).keys() - self.parameters()
 
     def survey(self, method: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Survey:
         survey = self._layers()
@@ -196,7 +224,7 @@ class NnxApi(Api):
                 continue
             try:
                 if id(module) in normalized:
-                    raise Customised(TRANSFORMED)
+                    raise Transformed()
                 adapter.check_not_overridden(module)
                 arrangement = adapter.describe(module)
                 params = nnx_layer.float_params(module, adapter.kind)
@@ -222,6 +250,16 @@ class NnxApi(Api):
         kwargs: Mapping[str, Any],
     ) -> Any:
         return _call(self._copy(variables, specs, states), method, args, kwargs)
+
+    def call_and_writes(self, variables: Any, *call: Any) -> tuple[Any, dict[Path, Array]]:
+        model = self._copy(variables, (), {})
+        graph, state = nnx.split(model)
+        before, result = _arrays(state), _call(model, *call)
+        after = _arrays(nnx.state(model))
+        writes = {at: x for at, x in after.items() if x is not before.get(at) and is_traced(x)}
+        held = _arrays(nnx.state(model, nnx.Variable))
+        is_intact = nnx.graphdef(model) == graph and writes.keys() <= held.keys()
+        return result, writes if is_intact else writes | {(): jnp.zeros(())}
 
     def installed(self, variables: Any, specs: Sequence[LayerSpec], states: States) -> Any:
         return nnx.state(self._copy(variables, specs, states))

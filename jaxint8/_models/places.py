@@ -2,15 +2,16 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 
-from jaxint8._layers.kind import LayerSpec, Params, Path
-from jaxint8._layers.layer import State
+from jaxint8._layers.kind import Fold, LayerSpec, Params, Path, Source
+from jaxint8._layers.layer import HOOK, State
 from jaxint8._models.api import Api, States
 from jaxint8._weights.quantized import Part, is_quantized, with_layers
+from jaxint8._weights.recipe import Recipe
 
 
 class Place(Protocol):
@@ -35,15 +36,19 @@ def _moved(path: Path, weight: Any) -> Any:
     while old and new and old[-1] == new[-1]:
         old, new = old[:-1], new[:-1]
 
-    def move(own: Any) -> Path:
-        return (*new, *own.path[len(old) :])
+    def move(own: Path) -> Path:
+        return (*new, *own[len(old) :])
+
+    def moved_fold(fold: Any) -> Any:
+        return fold and fold._replace(paths=tuple(map(move, fold.paths)))
 
     def moved(spec: LayerSpec) -> LayerSpec:
-        sources = tuple(source._replace(path=move(source)) for source in spec.sources)
-        return dataclasses.replace(spec, path=move(spec), sources=sources)
+        sources = (Source(move(at), own, moved_fold(fold)) for at, own, fold in spec.sources)
+        return dataclasses.replace(spec, path=move(spec.path), sources=tuple(sources))
 
     parts = tuple(Part(moved(spec), number) for spec, number in weight.parts)
-    return dataclasses.replace(weight, path=path, parts=parts)
+    folds = tuple(map(moved_fold, weight.folds))
+    return dataclasses.replace(weight, path=path, parts=parts, folds=folds)
 
 
 class Arrays:
@@ -51,18 +56,25 @@ class Arrays:
 
     def __init__(self, api: Api) -> None:
         self._api, self.leaves = api, dict[Path, Any]()
-        moved = api.map_parameters(
-            lambda path, leaf: self.leaves.setdefault(path, _moved(path, leaf)), api.variables
-        )
+        api.map_arrays(self.leaves.setdefault, api.variables)
+        if any(map(is_quantized, self.leaves.values())):
+            api.variables = api.map_arrays(_moved, api.variables)
+            self.leaves = {path: _moved(path, leaf) for path, leaf in self.leaves.items()}
         weights = filter(is_quantized, self.leaves.values())
         self.frozen = tuple(dict.fromkeys(part.spec for own in weights for part in own.parts))
-        if self.frozen:
-            api.variables = moved
+        self._folded: dict[Fold, np.ndarray] = {}
+        self._needed: set[Path] = set()
+
+    def add_folds(self, recipes: Mapping[Fold, Recipe], needed: set[Path]) -> None:
+        """Computes the folds of a survey. The model also reads the `needed` arrays elsewhere."""
+        self._folded = {fold: recipe.values(self.leaves) for fold, recipe in recipes.items()}
+        self._needed = needed
 
     def float_params(self, spec: LayerSpec) -> Params:
         kernels = []
-        for path, blocks in spec.sources:
-            parts = [block.of(np.asarray(self.leaves[path])) for block in blocks]
+        for path, blocks, fold in spec.sources:
+            array = self._folded[fold] if fold else np.asarray(self.leaves[path])
+            parts = [block.of(array) for block in blocks]
             kernels.append(np.concatenate(parts, -1) if len(parts) > 1 else parts[0])
         if spec.arrangement:
             return {"kernel": kernels[0].reshape(*spec.stack, *spec.arrangement.shape)}
@@ -78,5 +90,12 @@ class Arrays:
         return state
 
     def installed(self, variables: Any, specs: Sequence[LayerSpec], states: States) -> Any:
-        replace = functools.partial(with_layers, specs=specs, states=states)
-        return self._api.map_parameters(replace, variables) if specs else variables
+        if not specs:
+            return variables
+        replaced = {source.fold for spec in specs for source in spec.sources}
+        # A fold that is left in float is still computed, and so may any be during calibration.
+        is_calibrating = any(HOOK in states[spec.name] for spec in specs)
+        computed = (own for own in self._folded if is_calibrating or own not in replaced)
+        needed = self._needed.union(*(own.paths for own in computed))
+        replace = functools.partial(with_layers, specs=specs, states=states, needed=needed)
+        return self._api.map_arrays(replace, variables)

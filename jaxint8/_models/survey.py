@@ -15,7 +15,13 @@ from jaxint8._numerics.layout import MOST_DEPTH
 
 T = TypeVar("T")
 RESHAPED = "its parameters are reshaped, or stacked along an inner axis"
-TRANSFORMED = "a module around it transforms its parameters"
+
+
+class Transformed(Customised):
+    """A module around a layer, such as `WeightNorm`, changes its parameters on the way."""
+
+    def __init__(self) -> None:
+        super().__init__("a module around it transforms its parameters, and they were not folded")
 
 
 @dataclasses.dataclass
@@ -28,6 +34,7 @@ class Survey:
         unread: The parameters that the call does not use, where the host can tell.
         training: The modules that ran in training mode.
         off_limits: The refused layers whose weights are not looked for in the traced program.
+        transformed: Those of them that a module around them transforms. They can be folded.
         notes: What the report says of a layer in INT8.
         readers: For the layers whose weights are also read as values, what reads them.
         closed_over: The types of the constants that a function multiplies by.
@@ -39,6 +46,7 @@ class Survey:
     unread: tuple[str, ...] | None = None
     training: list[str] = dataclasses.field(default_factory=list)
     off_limits: set[Path] = dataclasses.field(default_factory=set)
+    transformed: set[Path] = dataclasses.field(default_factory=set)
     notes: dict[Path, str] = dataclasses.field(default_factory=dict)
     readers: dict[Path, str] = dataclasses.field(default_factory=dict)
     closed_over: list[str] = dataclasses.field(default_factory=list)
@@ -54,6 +62,8 @@ class Survey:
         self.refused[path] = (kind, str(reason))
         if isinstance(reason, Customised):
             self.off_limits.add(path)
+        if isinstance(reason, Transformed):
+            self.transformed.add(path)
 
     def outermost(self) -> "Survey":
         """Without the layers inside other layers, such as the `Dense` children of a cell."""

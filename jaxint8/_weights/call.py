@@ -10,8 +10,15 @@ from flax import nnx
 from jaxint8._fusion.arguments import Copies
 from jaxint8._fusion.trace import Trace, first_line, is_compiling
 from jaxint8._numerics.arrays import Array, is_traced
+from jaxint8._weights.attributes import attributes_in, with_attributes
 from jaxint8._weights.in_int8 import Eagerly, InInt8
-from jaxint8._weights.quantized import QuantizedWeight, map_quantized, quantized_in
+from jaxint8._weights.quantized import (
+    FloatsGone,
+    QuantizedWeight,
+    is_quantized,
+    map_quantized,
+    quantized_in,
+)
 from jaxint8._weights.reference import Reference, is_reference
 
 
@@ -29,16 +36,27 @@ def _stand_in(weight: QuantizedWeight) -> Any:
     return jax.ShapeDtypeStruct(weight.shape, weight.dtype)
 
 
+def _is_held_by(variable: nnx.Variable, value: Any) -> bool:
+    """Whether the value is the variable's own weight, or the fold that it holds."""
+    if not (is_reference(value) and is_quantized(value.leaf) and value.is_in_order):
+        return False
+    return value.leaf.path == getattr(variable.get_raw_value(), "path", None)
+
+
 def _finish(trace: Trace, weights: Sequence[QuantizedWeight]) -> Any:
-    interpreter = InInt8() if is_compiling() else Eagerly()
+    interpreter = (InInt8 if is_compiling() else Eagerly)(weights)
+
+    def finished(output: Any, variable: nnx.Variable | None) -> Any:
+        # NNX's transformations write every variable back, and its norms write their result.
+        if variable is not None and _is_held_by(variable, interpreter.settled(output)):
+            return None
+        is_leaf = is_reference(output) and is_quantized(output.leaf) and output.is_whole
+        if is_leaf and not output.leaf.has_values:  # Linen returns a mutable collection whole.
+            return output.leaf
+        return interpreter.values(output, "the results")
+
     outputs = interpreter.run(trace.program, list(map(Reference.to, weights)))
-    # NNX's transformations write every variable back, changed or not.
-    return trace.finish(
-        None
-        if at >= trace.results and is_reference(own) and own.is_whole
-        else interpreter.values(own, "the results")
-        for at, own in enumerate(outputs)
-    )
+    return trace.finish(map(finished, outputs, trace.targets))
 
 
 def call_with_weights(
@@ -50,13 +68,18 @@ def call_with_weights(
     """
     is_module = isinstance(params, nnx.Module)
     weights = quantized_in(nnx.state(params) if is_module else params)
+    bare = attributes_in(params, is_quantized) if is_module else {}
+    weights += bare.values()
     if not weights:
         return function(params, *args, **kwargs)
 
     def prepare(*stand_ins: Array) -> tuple[Callable[..., Any], Copies]:
         swap = functools.partial(_replaced, stand_ins)
         if is_module:
-            return function, Copies(((params, *args), dict(kwargs)), swap)
+            module = with_attributes(
+                params, is_quantized, dict(zip(reversed(bare), reversed(stand_ins), strict=False))
+            )
+            return function, Copies(((module, *args), dict(kwargs)), swap)
         return functools.partial(function, swap(params)), Copies((tuple(args), dict(kwargs)))
 
     try:
@@ -64,14 +87,17 @@ def call_with_weights(
     except Warning:
         raise
     except Exception as error:
-        reason = first_line(error)
+        failure = error
     else:
         if trace.obstacle is None:
             return _finish(trace, weights)
-        reason = str(trace.obstacle)
-    if is_module:  # The methods that this one calls try again, each for its own weights.
-        return function(params, *args, **kwargs)
-    # A fault of the function's own is raised here.
-    result = function(map_quantized(QuantizedWeight.unpacked, params), *args, **kwargs)
-    weights[0].warn_of_unpacking(f"by a call that cannot be traced ({reason})")
+        failure = trace.obstacle
+    try:  # A fault of the function's own is raised here.
+        if is_module:  # The methods that this one calls try again, each for its own weights.
+            return function(params, *args, **kwargs)
+        result = function(map_quantized(QuantizedWeight.unpacked, params), *args, **kwargs)
+    except FloatsGone:
+        failure.add_note("A call with folded weights must be one that jax.jit could trace.")
+        raise failure from None
+    weights[0].warn_of_unpacking(f"by a call that cannot be traced ({first_line(failure)})")
     return result

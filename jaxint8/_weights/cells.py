@@ -33,20 +33,20 @@ from jaxint8._weights.loops import Scan
 from jaxint8._weights.uses import LayerCall, Operand, Values
 
 
-class _Affine(NamedTuple):
+class _GateInput(NamedTuple):
     """What one gate gets from one product."""
 
     projection: Projection
     bias: Formula
 
 
-def _affine(terms: Formula, *inputs: Given) -> list[_Affine]:
+def _affine(terms: Formula, *inputs: Given) -> list[_GateInput]:
     """Reads the sum of a projection of each input and a bias, which goes with the first."""
     bias = polynomial(*(term for term in terms if all(isinstance(f, BiasBlock) for f in term[0])))
     found = {f.given: f for factors, _ in terms for f in factors if isinstance(f, Projection)}
     require(set(found) == set(inputs))
     require(terms == polynomial(*bias, *(([own], 1) for own in found.values())))
-    return [_Affine(found[own], polynomial() if at else bias) for at, own in enumerate(inputs)]
+    return [_GateInput(found[own], polynomial() if at else bias) for at, own in enumerate(inputs)]
 
 
 def _gates(terms: Formula, function: str) -> list[Gate]:
@@ -61,7 +61,7 @@ def _the(candidates: Iterator[Any]) -> Any:
 
 
 def _lstm(x: Given, c: Given, h: Given, new_c: Formula, new_h: Formula) -> list[Any]:
-    """For each gate, the `_Affine` of the input and that of the hidden state."""
+    """For each gate, the `_GateInput` of the input and that of the hidden state."""
     squashed = Gate("tanh", new_c)
     o = _the(o for o in _gates(new_h, "logistic") if new_h == polynomial(([o, squashed], 1)))
     i, f, g = _the(
@@ -88,14 +88,14 @@ def _gru(x: Given, h: Given, new_h: Formula) -> list[Any]:
     ]
 
 
-def _matrix(gates: Sequence[_Affine]) -> Operand:
+def _matrix(gates: Sequence[_GateInput]) -> Operand:
     weight = gates[0].projection.weight
     for other in (gate.projection.weight for gate in gates):
         require(other.seeing(weight.view).is_same(weight))
     return Operand.of(weight, *(gate.projection.block for gate in gates))
 
 
-def _bias(gates: Sequence[_Affine], vector: Callable[[Value], Array], units: int) -> Array:
+def _bias(gates: Sequence[_GateInput], vector: Callable[[Value], Array], units: int) -> Array:
     def term(factors: frozenset[BiasBlock], coefficient: float) -> Array:
         blocks = (vector(own.value).reshape(-1, units)[own.block] for own in factors)
         return math.prod(blocks, start=np.float32(coefficient))

@@ -9,13 +9,16 @@ from typing import Any
 import jax
 
 from jaxint8._graph.graph import Node
-from jaxint8._graph.views import NoMatch
+from jaxint8._graph.views import NoMatch, require
 from jaxint8._layers.layer import HOOK
 from jaxint8._numerics.arrays import Array
 from jaxint8._ops.sharding import on_current_mesh
 from jaxint8._runtime.backend import active_backend
 from jaxint8._weights.crossing import Parcel, packed
+from jaxint8._weights.deferred import is_deferred
+from jaxint8._weights.folding import Folder
 from jaxint8._weights.interpreter import NO_MATCH, Interpreter
+from jaxint8._weights.quantized import FloatsGone, QuantizedWeight, is_quantized
 from jaxint8._weights.reference import Detached, Reference, is_reference
 from jaxint8._weights.uses import LayerCall, rows_in
 
@@ -27,17 +30,21 @@ def _slice_at(index: Array, stack: Array) -> Array:
 def _is_too_small_for_a_layer(node: Node, weight: Reference) -> bool:
     """Whether the node leaves less of the weight than any of its layers multiplies by."""
     leaf = weight.leaf
-    sizes = (math.prod(block.shape[-2:]) for part in leaf.parts for block in part.blocks)
+    sizes = (math.prod(block.shape[-2:]) for part, _ in leaf.layers for block in part.blocks)
     is_calibrating = any(HOOK in state for state in leaf.states)
     return not is_calibrating and node.outputs[0].size < min(sizes, default=0)
 
 
 class InInt8(Interpreter):
+    def __init__(self, weights: Sequence[QuantizedWeight]) -> None:
+        super().__init__(Folder() if any(own.folds for own in weights) else None)
+
     def apply(self, use: LayerCall, node: Node) -> Sequence[Array]:
+        require(all(is_quantized(own.weight.leaf) for own in use.matrices))
         held = [
             {
                 spec: jax.lax.stop_gradient(state) if weight.stops_gradient else state
-                for (spec, own), state in zip(weight.leaf.parts, weight.leaf.states, strict=True)
+                for (spec, own), state in weight.leaf.layers
                 if own == number and spec.sources[number].blocks == blocks
             }
             for number, (weight, blocks) in enumerate(use.matrices)
@@ -53,12 +60,13 @@ class InInt8(Interpreter):
         raise NoMatch
 
     def note_read(self, weight: Reference, reader: str) -> None:
-        weight.leaf.warn_of_unpacking(f"as values, by {reader}")
+        if weight.leaf.layers:
+            weight.leaf.warn_of_unpacking(f"as values, by {reader}")
 
     def step(self, node: Node, inputs: Sequence[Any]) -> Sequence[Any]:
         is_cut = node.name in ("slice", "dynamic_slice") and is_reference(inputs[0])
         with contextlib.suppress(*NO_MATCH):
-            if is_cut and _is_too_small_for_a_layer(node, inputs[0]):
+            if is_cut and not is_deferred(inputs[0]) and _is_too_small_for_a_layer(node, inputs[0]):
                 return self.in_place_of(node, rows_in(node, inputs))
         return super().step(node, inputs)
 
@@ -75,7 +83,9 @@ def _compiled(
     node: Detached, backend: str, given: Parcel, leaves: list[Any], donated: dict[int, Array]
 ) -> Parcel:
     inputs = [donated.get(at, own) for at, own in enumerate(given.opened(leaves))]
-    return packed(InInt8().step(node, inputs), leaves)[0]
+    parcel, held = packed(InInt8(leaves).step(node, inputs), leaves)
+    require(len(held) == len(leaves))  # Deferred work cannot leave a compiled call.
+    return parcel
 
 
 class Eagerly(InInt8):
@@ -87,6 +97,14 @@ class Eagerly(InInt8):
     def step(self, node: Node, inputs: Sequence[Any]) -> Sequence[Any]:
         if not (_compiles(node) and self.enters(inputs)):
             return super().step(node, inputs)
+        operands = inputs if node.name == "jit" else list(map(self.settled, inputs))
+        if not any(map(is_deferred, operands)):
+            # A fold may need a constant that is an operand here, and would be traced.
+            with contextlib.suppress(FloatsGone, NoMatch):
+                return self._as_one_call(node, operands)
+        return super().step(node, inputs)
+
+    def _as_one_call(self, node: Node, inputs: Sequence[Any]) -> Sequence[Any]:
         donated = {
             at: inputs[at]
             for at, is_donated in enumerate(node.params.get("donated_invars", ()))

@@ -9,15 +9,17 @@ import jax.numpy as jnp
 from jax.extend.core import InconclusiveDimensionOperation
 
 from jaxint8._graph.bodies import called_program
-from jaxint8._graph.graph import Graph, Node
-from jaxint8._graph.views import NoMatch
+from jaxint8._graph.graph import FUSED_CALL, Graph, Node
+from jaxint8._graph.views import NoMatch, require
 from jaxint8._numerics.arrays import Array
 from jaxint8._ops.operation import operation_p, show_to_checkify
 from jaxint8._ops.sharding import placed_like
 from jaxint8._weights.cells import recurrence_in, steers_derivatives
+from jaxint8._weights.deferred import carry_out, is_deferred
+from jaxint8._weights.folding import Folder
 from jaxint8._weights.loops import Scan, run_cond, run_scan, run_while
 from jaxint8._weights.reference import Reference, follow, is_reference
-from jaxint8._weights.uses import LayerCall, use_in
+from jaxint8._weights.uses import READERS, LayerCall, use_in
 from jaxint8._weights.wrappers import (
     followed_through,
     run_jit,
@@ -27,6 +29,8 @@ from jaxint8._weights.wrappers import (
 )
 
 NO_MATCH = NoMatch, InconclusiveDimensionOperation
+# These are entered even if they read only parameters, since they may merely pass a weight on.
+_ENTERED = ("jit", "remat2", "closed_call", "eval_jaxpr", FUSED_CALL)
 _REBUILT = {
     "jit": run_jit,
     "remat2": run_remat,
@@ -37,9 +41,10 @@ _REBUILT = {
 
 
 class Interpreter(abc.ABC):
-    """What does not touch a weight is copied as it is."""
+    """What does not touch a weight is copied as it is. A program with folds needs a `folder`."""
 
-    def __init__(self) -> None:
+    def __init__(self, folder: Folder | None = None) -> None:
+        self.folder = folder
         self.scans = 0  # Around the node being run.
 
     @abc.abstractmethod
@@ -53,8 +58,26 @@ class Interpreter(abc.ABC):
     def enters(self, inputs: Sequence[Any]) -> bool:
         return any(map(is_reference, inputs))
 
+    def settled(self, operand: Any) -> Any:
+        return self.folder.settled(operand) if self.folder else operand
+
+    def _is_pending(self, operand: Any) -> bool:
+        """Whether its values can be had only by doing the work that was put off."""
+        own = self.settled(operand)
+        return is_deferred(own) or (own is not operand and not own.leaf.has_values)
+
+    def _undeferred(self, operand: Any) -> Any:
+        """An array, or a reference whose leaf is a pytree that has values."""
+        if not self._is_pending(operand):
+            return self.settled(operand)
+
+        def execute(node: Node, inputs: Sequence[Any]) -> list[Array]:
+            return [self.values(y, f"'{node.name}'") for y in self._now(node, inputs)]
+
+        return carry_out(operand, execute, self._is_pending)
+
     def values(self, operand: Any, reader: str = "another product") -> Array:
-        if not is_reference(operand):
+        if not is_reference(operand := self._undeferred(operand)):
             return operand
         self.note_read(operand, reader)
         return operand.values()
@@ -69,7 +92,23 @@ class Interpreter(abc.ABC):
             with contextlib.suppress(*NO_MATCH):
                 return follow(node, inputs)
             with contextlib.suppress(*NO_MATCH):
-                use = use_in(node, inputs, lambda own: jnp.asarray(self.values(own)))
+                if node.name.startswith("custom_") and (program := called_program(node.equation)):
+                    return followed_through(node, program, inputs)
+            with contextlib.suppress(*NO_MATCH):
+                if self.folder and node.name not in _ENTERED:
+                    return self.folder.deferred(node, inputs)
+        outputs = self._now(node, inputs)
+        if self.folder:
+            self.folder.note(node, inputs, outputs)
+        return outputs
+
+    def _now(self, node: Node, inputs: Sequence[Any]) -> Sequence[Any]:
+        if node.name in READERS and any(map(is_reference, inputs)):
+            inputs = [self.values(x) if is_deferred(self.settled(x)) else x for x in inputs]
+            operands = list(map(self.settled, inputs))
+            with contextlib.suppress(*NO_MATCH):
+                require(any(map(is_reference, operands)))
+                use = use_in(node, operands, lambda own: jnp.asarray(self.values(own)))
                 return self.in_place_of(node, use)
         if self.enters(inputs):
             with node.equation.ctx.manager:
@@ -92,6 +131,8 @@ class Interpreter(abc.ABC):
         name = node.name
         if name == "scan":
             return self._scan(Scan(node, inputs), inputs)
+        if name == "shard_map":
+            inputs = list(map(self._undeferred, inputs))
         # Rebuilt, the branches for other platforms would have to be lowered too.
         if name in _REBUILT and not node.params.get("branches_platforms"):
             return _REBUILT[name](self, node, inputs)
@@ -99,17 +140,16 @@ class Interpreter(abc.ABC):
             return None
         if not name.startswith("custom_"):
             return self.run(program, inputs, node.wanted)
-        with contextlib.suppress(*NO_MATCH):
-            return followed_through(node, program, inputs)
         return with_derivative_of(
             node,
-            inputs,
+            list(map(self.settled, inputs)),
             lambda: [self.values(y, f"'{name}'") for y in self.run(program, inputs, node.wanted)],
         )
 
     def _scan(self, scan: Scan, inputs: Sequence[Any]) -> Sequence[Any]:
         with contextlib.suppress(*NO_MATCH):
-            node, use = scan.node, recurrence_in(scan, self.values)
+            node, inputs = scan.node, list(map(self.settled, inputs))
+            use = recurrence_in(Scan(node, inputs) if self.folder else scan, self.values)
             if steers_derivatives(scan):
                 return with_derivative_of(node, inputs, lambda: self.in_place_of(node, use))
             return self.in_place_of(node, use)

@@ -1,8 +1,9 @@
 """What stands in the parameters in place of a weight that was quantized."""
 
+import dataclasses
 import functools
 import traceback
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -13,12 +14,16 @@ from flax.core import Scope
 from flax.core.meta import AxisMetadata
 
 from jaxint8._graph.strided import Strided
-from jaxint8._layers.kind import LayerSpec, Path, path_name
+from jaxint8._layers.kind import Fold, LayerSpec, Path, path_name
 from jaxint8._layers.layer import HOOK, State, part_of, product_in
 from jaxint8._numerics.arrays import Array
 from jaxint8._numerics.lazy import LazyArray
 from jaxint8._ops.product import unsmoothed_matrix
 from jaxint8._runtime.warning import warn
+
+
+class FloatsGone(ValueError):
+    """A call needs the values of a parameter that was folded into a quantized weight."""
 
 
 class Part(NamedTuple):
@@ -30,6 +35,10 @@ class Part(NamedTuple):
     @property
     def blocks(self) -> tuple[Strided, ...]:
         return self.spec.sources[self.number].blocks
+
+    @property
+    def fold(self) -> Fold | None:
+        return self.spec.sources[self.number].fold
 
     def matrix(self, state: State) -> Array:
         """In float32, `[*stack, K, N]`."""
@@ -51,10 +60,14 @@ def _parts(path: Path, specs: Iterable[LayerSpec]) -> tuple[Part, ...]:
     )
 
 
+def _folds(path: Path, specs: Iterable[LayerSpec]) -> tuple[Fold, ...]:
+    folds = (source.fold for spec in specs for source in spec.sources)
+    return tuple(dict.fromkeys(fold for fold in folds if fold and path in fold.paths))
+
+
 @functools.lru_cache(maxsize=256)
-def _unused(size: int, parts: Sequence[Part]) -> np.ndarray:
-    """The indices of the elements that no product holds."""
-    blocks = [block for part in parts for block in part.blocks]
+def uncovered(size: int, blocks: tuple[Strided, ...]) -> np.ndarray:
+    """The indices of the elements that no block holds."""
     if any(block.distinct == size for block in blocks):
         return np.zeros(0, np.int32)
     unused = np.ones(size, bool)
@@ -63,32 +76,76 @@ def _unused(size: int, parts: Sequence[Part]) -> np.ndarray:
     return np.flatnonzero(unused).astype(np.int32)
 
 
+def _unused(size: int, parts: Sequence[Part]) -> np.ndarray:
+    return uncovered(size, tuple(block for part in parts for block in part.blocks))
+
+
 @struct.dataclass(eq=False, repr=False)
 class QuantizedWeight(LazyArray):
     """A pytree of the packed matrices that were made of one array. Its contents are private.
 
     Code that takes it for the array gets the unpacked values, with a warning.
+
+    Attributes:
+        rest: The elements that no part holds. Those of a folded array are kept only if the model
+            also reads them elsewhere.
+        folds: Those that the array went into. The first of a fold's arrays holds its parts.
     """
 
     states: tuple[State, ...]  # For each part.
-    rest: Array | None  # The elements that no part holds.
+    rest: Array | None
     path: Path = struct.field(pytree_node=False)
     shape: tuple[int, ...] = struct.field(pytree_node=False)
     dtype: np.dtype = struct.field(pytree_node=False)
     parts: tuple[Part, ...] = struct.field(pytree_node=False, default=())
+    folds: tuple[Fold, ...] = struct.field(pytree_node=False, default=())
 
     def with_layers(
-        self, specs: Iterable[LayerSpec], states: Mapping[str, State]
+        self, specs: Sequence[LayerSpec], states: Mapping[str, State]
     ) -> "QuantizedWeight":
-        parts = _parts(self.path, specs)
-        own = tuple(part_of(spec, states[spec.name], number) for spec, number in parts)
-        return QuantizedParam(own, self.rest, self.path, self.shape, self.dtype, parts)
+        held = dict(zip(self.parts, self.states, strict=True))
+        for part in _parts(self.path, specs):
+            held[part] = part_of(part.spec, states[part.spec.name], part.number)
+        folds = tuple(dict.fromkeys(self.folds + _folds(self.path, specs)))
+        own = tuple(held.values()), self.rest, self.path, self.shape, self.dtype, tuple(held)
+        return QuantizedParam(*own, folds)
+
+    @property
+    def layers(self) -> list[tuple[Part, State]]:
+        """The parts that are views of this very array, with their states."""
+        pairs = zip(self.parts, self.states, strict=True)
+        return [(part, state) for part, state in pairs if part.fold not in self.folds]
+
+    def folded(self, fold: Fold, shape: tuple[int, ...], dtype: np.dtype) -> "QuantizedWeight":
+        """The weight that was computed from this array and others."""
+        own = [at for at, part in enumerate(self.parts) if part.fold == fold]
+        states, parts = tuple(self.states[at] for at in own), tuple(self.parts[at] for at in own)
+        return QuantizedWeight(states, None, self.path, shape, dtype, parts)
+
+    @property
+    def has_values(self) -> bool:
+        parts = tuple(part for part, _ in self.layers)
+        return self.rest is not None or (bool(parts) and not _unused(self.size, parts).size)
 
     def unpacked(self) -> jax.Array:
+        if not self.has_values:
+            name, weight = map(
+                path_name, (self.path, (self.folds[0].paths[0] if self.folds else self.path))
+            )
+            raise FloatsGone(
+                f"'{name}' was folded into a quantized weight, and its floats are gone. This call "
+                "reads it in another way than calibration did, or with a parameter that has been "
+                "replaced since. Put new parameters in the float model, and quantize that again. "
+                f"To keep the floats, quantize with Rule({weight!r}, skip=True)."
+            )
+        # A fold does not follow its ingredients any more, so they must not be trained.
+        rest = jax.lax.stop_gradient(self.rest) if self.folds else self.rest
+        if not (parts := tuple(part for part, _ in self.layers)):
+            return jnp.asarray(rest, self.dtype).reshape(self.shape)
         flat = jnp.zeros(self.size, self.dtype)
-        if self.rest is not None:
-            flat = flat.at[_unused(self.size, self.parts)].set(self.rest.astype(self.dtype))
-        for part, state in zip(self.parts, self.states, strict=True):
+        if rest is not None:
+            flat = flat.at[_unused(self.size, parts)].set(rest.astype(self.dtype))
+        for part, state in self.layers:
             indices = jnp.concatenate([block.indices(jnp) for block in part.blocks], -1)
             flat = flat.at[indices].set(part.matrix(state).astype(self.dtype))
         return flat.reshape(self.shape)
@@ -102,8 +159,10 @@ class QuantizedWeight(LazyArray):
             )
 
     def __jax_array__(self) -> jax.Array:
-        self.warn_of_unpacking("outside the quantized model's calls")
-        return self.unpacked()
+        values = self.unpacked()
+        if self.layers:
+            self.warn_of_unpacking("outside the quantized model's calls")
+        return values
 
     def __repr__(self) -> str:
         return f"QuantizedWeight({self.dtype}{list(self.shape)})"
@@ -117,9 +176,7 @@ class QuantizedParam(QuantizedWeight, AxisMetadata[Any]):
         # `Module.param` needs the array's shape. Other callers only want to be rid of the boxes.
         if any(frame.f_code is Scope.param.__code__ for frame, _ in traceback.walk_stack(None)):
             return self.__jax_array__()
-        return QuantizedWeight(
-            self.states, self.rest, self.path, self.shape, self.dtype, self.parts
-        )
+        return QuantizedWeight(*(getattr(self, own.name) for own in dataclasses.fields(self)))
 
     def replace_boxed(self, val: Any) -> Any:
         return val
@@ -150,12 +207,21 @@ def map_quantized(function: Callable[[QuantizedWeight], Any], tree: Any) -> Any:
     return jax.tree.map(lambda x: function(x) if is_quantized(x) else x, tree, is_leaf=is_quantized)
 
 
-def with_layers(path: Path, leaf: Any, specs: Sequence[LayerSpec], states: Any) -> Any:
-    """The leaf as it is, unless some of these layers are made of it."""
-    if not (parts := _parts(path, specs)):
+def with_layers(
+    path: Path, leaf: Any, specs: Sequence[LayerSpec], states: Any, needed: Container[Path]
+) -> Any:
+    """The leaf as it is, unless some of these layers are made of it.
+
+    The floats of a leaf that is folded are dropped, unless its path is among the `needed`.
+    """
+    parts, folds = _parts(path, specs), _folds(path, specs)
+    if not (parts or folds):
         return leaf
     if not is_quantized(leaf):
-        unused = _unused(leaf.size, parts)
-        rest = leaf.ravel()[unused] if unused.size else None
+        if own := tuple(part for part in parts if not part.fold):
+            unused = _unused(leaf.size, own)
+            rest = leaf.ravel()[unused] if unused.size else None
+        else:
+            rest = leaf.ravel() if path in needed else None
         leaf = QuantizedWeight((), rest, path, leaf.shape, jnp.result_type(leaf))
     return leaf.with_layers(specs, states)

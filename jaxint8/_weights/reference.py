@@ -1,6 +1,7 @@
 """A weight on its way to a product: transposed, reshaped, sliced or cast, but not computed."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -36,7 +37,7 @@ class Detached(Node):
 class Rearrangement(NamedTuple):
     """One output of a node that rearranged a weight, with the node's other operands."""
 
-    node: Detached
+    node: Any  # It has a `name` and a `run`, and is hashable.
     output: int
     operands: tuple[Array, ...]
 
@@ -60,7 +61,10 @@ class Reference:
         return cls(leaf, Strided.whole(leaf.shape))
 
     def values(self) -> Array:
-        array = self.leaf.unpacked()
+        return self.viewing(self.leaf.unpacked())
+
+    def viewing(self, array: Array) -> Array:
+        """Its values, given those of its leaf."""
         for node, output, operands in self.steps:
             array = node.run(array, *operands)[output]
         return array
@@ -74,6 +78,15 @@ class Reference:
     @property
     def is_whole(self) -> bool:
         return not self.picks and self.view == Strided.whole(self.leaf.shape)
+
+    @property
+    def is_in_order(self) -> bool:
+        """Whether it is the whole leaf, perhaps reshaped."""
+        return (
+            not self.picks
+            and self.view == Strided.whole(self.view.shape)
+            and (self.view.distinct == math.prod(self.leaf.shape))
+        )
 
     @property
     def stops_gradient(self) -> bool:
@@ -107,6 +120,11 @@ def is_reference(value: Any) -> bool:
     return isinstance(value, Reference)
 
 
+def is_wide(value: Any) -> bool:
+    """Whether it holds floats of at least 16 bits."""
+    return is_float(value) and value.dtype.itemsize > 1
+
+
 def _dynamic_slice(node: Node, weight: Reference, starts: Sequence[Array]) -> Reference:
     for axis, start, count, _ in node.moves[0].cuts:
         if isinstance(start, int):
@@ -124,8 +142,10 @@ def follow(node: Node, inputs: Sequence[Any]) -> list[Reference]:
         return [inputs[1]]
     require(node.moves and is_reference(inputs[0]))
     weight, *others = inputs
-    # A cast to fewer than 16 bits rounds more than INT8 does, so it is part of the model.
-    require(all(out.size != 0 and is_float(out) and out.dtype.itemsize > 1 for out in node.outputs))
+    for out in node.outputs:
+        # A cast to fewer than 16 bits rounds more than INT8 does, so it is part of the model.
+        is_exact = out.dtype == node.inputs[0].dtype or all(map(is_wide, (out, node.inputs[0])))
+        require(out.size != 0 and is_exact)
     if node.name == "dynamic_slice":
         found = [_dynamic_slice(node, weight, others)]
     else:

@@ -11,34 +11,56 @@ import jax.numpy as jnp
 from jaxint8._graph.graph import Node
 from jaxint8._graph.views import require
 from jaxint8._layers.dense.kind import DENSE, EMBED
-from jaxint8._layers.kind import LayerSpec, Path, Source
+from jaxint8._layers.kind import Fold, LayerSpec, Path, Source
 from jaxint8._numerics.arrays import Array, is_float, is_traced
+from jaxint8._weights.folding import Folder
 from jaxint8._weights.interpreter import Interpreter
-from jaxint8._weights.reference import Reference
+from jaxint8._weights.reference import Reference, is_reference
 from jaxint8._weights.uses import LayerCall
 
 _WHOLE_SEQUENCE = "the whole sequence is one call"
 _STEP_BY_STEP = "one call for each step of a scan that was not recognised as an LSTM or GRU"
+# Takes some arrays by path. It gives its results, and the new values of the variables that it sets.
+Function = Callable[[dict[Path, Array]], tuple[Any, Mapping[Path, Array]]]
 
 
 @jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True, eq=False)
-class _Leaf:
-    path: Path | None  # None for an array that the function closes over.
+@dataclasses.dataclass(eq=False)
+class Leaf:
+    """Stands for an array in one survey, or for the `fold` that the array at `path` holds.
+
+    Attributes:
+        path: None for an array that the function closes over.
+        is_weight: Whether layers may be made of it.
+        folds: Those that it goes into.
+        is_needed: Whether its values have been asked for.
+    """
+
+    path: Path | None
     shape: tuple[int, ...]
     dtype: Any
+    is_weight: bool = True
+    folds: tuple[Fold, ...] = ()
+    fold: Fold | None = None
+    is_needed: bool = False
+    has_values = True
 
     def unpacked(self) -> Array:
+        self.is_needed = True
         return jnp.zeros(self.shape, self.dtype)
+
+    def folded(self, fold: Fold, shape: tuple[int, ...], dtype: Any) -> "Leaf":
+        return Leaf(self.path, shape, dtype, fold=fold)
 
 
 class Found(NamedTuple):
-    """`notes` are by layer. `readers` says what else reads a leaf."""
+    """`notes` are by layer. `readers` says what else reads an array, or one of its folds."""
 
     layers: list[LayerSpec]
     notes: dict[Path, str]
-    readers: dict[Path, str]
+    readers: dict[tuple[Path, Fold | None], str]
     closed_over: list[str]
+    needed: set[Path]  # The arrays whose own values are used.
 
 
 def could_be_weights(leaf: Any) -> bool:
@@ -46,14 +68,14 @@ def could_be_weights(leaf: Any) -> bool:
     return is_matrix and is_float(leaf) and not isinstance(leaf, jax.Ref)
 
 
-class _Surveyor(Interpreter):
-    def __init__(self, sees_constants: bool) -> None:
-        super().__init__()
-        self._sees_constants, self._constants = sees_constants, dict[int, _Leaf]()
+class Surveyor(Interpreter):
+    def __init__(self, folder: Folder | None = None, sees_constants: bool = False) -> None:
+        super().__init__(folder)
+        self._sees_constants, self._constants = sees_constants, dict[int, Leaf]()
         self.layers: dict[LayerSpec, str | None] = {}  # They have no paths yet.
         self.look_ups: dict[Source, LayerSpec] = {}
-        self.readers: dict[Path, str] = {}
-        self.closed_over: dict[int, _Leaf] = {}
+        self.readers: dict[tuple[Path, Fold | None], str] = {}
+        self.closed_over: dict[int, Leaf] = {}
 
     def enters(self, inputs: Sequence[Any]) -> bool:
         return self._sees_constants or super().enters(inputs)
@@ -61,7 +83,7 @@ class _Surveyor(Interpreter):
     def _followed(self, operand: Any, constant: Any) -> Any:
         if not hasattr(constant, "shape") or is_traced(constant) or not could_be_weights(constant):
             return operand
-        leaf = _Leaf(None, constant.shape, jnp.result_type(constant))
+        leaf = Leaf(None, constant.shape, jnp.result_type(constant))
         return Reference.to(self._constants.setdefault(id(constant), leaf))
 
     def step(self, node: Node, inputs: Sequence[Any]) -> Sequence[Any]:
@@ -70,11 +92,13 @@ class _Surveyor(Interpreter):
         return super().step(node, inputs)
 
     def note_read(self, weight: Reference, reader: str) -> None:
-        self.readers.setdefault(weight.leaf.path, reader)
+        self.readers.setdefault((weight.leaf.path, weight.leaf.fold), reader)
 
     def apply(self, use: LayerCall, node: Node) -> Sequence[Array]:
         leaves = [matrix.weight.leaf for matrix in use.matrices]
-        sources = tuple(Source(own.weight.leaf.path, own.blocks) for own in use.matrices)
+        require(all(isinstance(leaf, Leaf) and leaf.is_weight for leaf in leaves))
+        pairs = zip(leaves, use.matrices, strict=True)
+        sources = tuple(Source(leaf.path, own.blocks, leaf.fold) for leaf, own in pairs)
         shapes, stack = tuple(own.shape for own in use.matrices), sources[0].blocks[0].shape
         dtype = jnp.result_type(*(leaf.dtype for leaf in leaves)).name
         spec = LayerSpec((), use.kind, shapes, stack[:-2], dtype, use.arrangement, sources)
@@ -88,6 +112,29 @@ class _Surveyor(Interpreter):
             note = _WHOLE_SEQUENCE if len(leaves) > 1 else _STEP_BY_STEP if repeats else None
             self.layers.setdefault(spec, note)
         return [jnp.zeros(value.shape, value.dtype) for value in node.outputs]
+
+    def found(self, needed: set[Path]) -> Found:
+        # A table becomes a layer if look-ups along one axis are all that is done with it.
+        uses = collections.Counter(own.array for spec in self.layers for own in spec.sources)
+        uses.update([*self.readers, *(source.array for source in self.look_ups)])
+        tables = {
+            at: spec
+            for at, spec in self.look_ups.items()
+            if uses[at.array] == 1 and at.path is not None
+        }
+        specs = [*self.layers, *tables.values()]
+        used = [source.path for spec in specs for source in spec.sources]
+        layers, notes, unserved = [], {}, self.look_ups.keys() - tables.keys()
+        for spec, path in zip(specs, _paths(specs, used), strict=True):
+            if note := self.layers.get(spec):
+                notes[path] = note
+            if spec.kind is DENSE and spec.sources[0] in unserved:
+                unserved.remove(spec.sources[0])
+                spec = dataclasses.replace(spec, kind=EMBED)
+            layers.append(dataclasses.replace(spec, path=path))
+        readers = {source.array: "a look-up" for source in unserved} | self.readers
+        closed_over = [f"{own.dtype}{list(own.shape)}" for own in self.closed_over.values()]
+        return Found(layers, notes, readers, closed_over, needed)
 
 
 def _is_parameter(operand: Any) -> bool:
@@ -108,36 +155,63 @@ def _paths(specs: Sequence[LayerSpec], leaves: Sequence[Path]) -> list[Path]:
     return paths
 
 
-def find_layers(
-    function: Callable[[dict[Path, Array]], Any], arrays: Mapping[Path, Any], sees_constants: bool
-) -> Found:
-    """Call it under a trace. `arrays` need only shapes and dtypes."""
-    leaves = [_Leaf(path, array.shape, jnp.result_type(array)) for path, array in arrays.items()]
-    program = jax.make_jaxpr(lambda *given: function(dict(zip(arrays, given, strict=True))))(
-        *(jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves)
-    )
-    surveyor = _Surveyor(sees_constants)
-    for result in surveyor.run(program, list(map(Reference.to, leaves))):
-        surveyor.values(result, "the results")
+class Traced:
+    """The program of one call, whose inputs are some arrays. Make and use it under a trace.
 
-    # A table becomes a layer if look-ups along one axis are all that is done with it.
-    uses = collections.Counter(own.path for spec in surveyor.layers for own in spec.sources)
-    uses.update([*surveyor.readers, *(source.path for source in surveyor.look_ups)])
-    tables = {
-        at: spec
-        for at, spec in surveyor.look_ups.items()
-        if uses[at.path] == 1 and at.path is not None
-    }
-    specs = [*surveyor.layers, *tables.values()]
-    used = [source.path for spec in specs for source in spec.sources]
-    layers, notes, unserved = [], {}, surveyor.look_ups.keys() - tables.keys()
-    for spec, path in zip(specs, _paths(specs, used), strict=True):
-        if note := surveyor.layers.get(spec):
-            notes[path] = note
-        if spec.kind is DENSE and spec.sources[0] in unserved:
-            unserved.remove(spec.sources[0])
-            spec = dataclasses.replace(spec, kind=EMBED)
-        layers.append(dataclasses.replace(spec, path=path))
-    readers = {source.path: "a look-up" for source in unserved} | surveyor.readers
-    closed_over = [f"{own.dtype}{list(own.shape)}" for own in surveyor.closed_over.values()]
-    return Found(layers, notes, readers, closed_over)
+    Attributes:
+        results: The shapes and dtypes of what the call returns.
+        written: The variables that it sets.
+    """
+
+    def __init__(self, function: Function, arrays: Mapping[Path, Any]) -> None:
+        self._types = {
+            path: jax.ShapeDtypeStruct(own.shape, jax.dtypes.canonicalize_dtype(own.dtype))
+            for path, own in arrays.items()
+        }
+
+        def call(*given: Array) -> list[Array]:
+            results, writes = function(dict(zip(arrays, given, strict=True)))
+            self.written = list(writes)
+            return [*writes.values(), *jax.tree.leaves(results)]
+
+        self._program = jax.make_jaxpr(call)(*self._types.values())
+        self.results = [
+            (own.shape, own.dtype) for own in self._program.out_avals[len(self.written) :]
+        ]
+
+    def leaf(self, path: Path, **fields: Any) -> Leaf:
+        return Leaf(path, self._types[path].shape, self._types[path].dtype, **fields)
+
+    def run(self, surveyor: Surveyor, leaves: Mapping[Path, Leaf]) -> dict[Path, Any]:
+        """Follows these leaves. Gives what the call writes to each variable that it changes."""
+        inputs = [
+            Reference.to(leaves[path]) if path in leaves else jnp.zeros(own.shape, own.dtype)
+            for path, own in self._types.items()
+        ]
+        outputs, changes = surveyor.run(self._program, inputs), {}
+        for path, output in zip(self.written, outputs, strict=False):
+            own = surveyor.settled(output)
+            is_back = is_reference(own) and getattr(own.leaf, "path", None) == path
+            if not (is_back and own.is_in_order):
+                surveyor.values(output, "the results")
+            if not (is_back and own.is_in_order and own is output):
+                changes[path] = own
+        for output in outputs[len(self.written) :]:
+            surveyor.values(output, "the results")
+        return changes
+
+    def survey(
+        self,
+        weights: Sequence[Path],
+        folds: Sequence[Fold] = (),
+        folder: Callable[[], Folder] = Folder,
+        sees_constants: bool = False,
+    ) -> Found:
+        """Finds the layers that are made of these weights and these folds."""
+        leaves = {path: self.leaf(path) for path in weights}
+        for fold in folds:
+            for path in fold.paths:
+                leaves.setdefault(path, self.leaf(path, is_weight=False)).folds += (fold,)
+        surveyor = Surveyor(folder() if folds else None, sees_constants)
+        self.run(surveyor, leaves)
+        return surveyor.found({path for path, leaf in leaves.items() if leaf.is_needed})

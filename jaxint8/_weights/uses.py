@@ -10,7 +10,7 @@ import numpy as np
 from jaxint8._fusion.transposes import transposed
 from jaxint8._graph.graph import Node
 from jaxint8._graph.strided import Strided
-from jaxint8._graph.views import NoMatch, require
+from jaxint8._graph.views import require
 from jaxint8._layers.conv.kind import CONV, slide
 from jaxint8._layers.dense.kind import DENSE, EMBED, leading_axes, multiply, table_rows
 from jaxint8._layers.kind import ConvKernel, Description, Kind, LayerSpec
@@ -161,13 +161,11 @@ def rows_in(node: Node, inputs: Sequence[Any]) -> LayerCall:
     return _plain(EMBED, matrix, compute)
 
 
-_READERS = {"dot_general": _product, "conv_general_dilated": _convolution, "gather": _look_up}
+READERS = {"dot_general": _product, "conv_general_dilated": _convolution, "gather": _look_up}
 
 
 def use_in(node: Node, inputs: Sequence[Any], values: Values) -> LayerCall:
-    """Raises `NoMatch` for a node that is no layer's call."""
-    if node.name not in _READERS:
-        raise NoMatch
+    """Reads a node of one of the `READERS`. Raises `NoMatch` if it is no layer's call."""
     # A sum that is left unfinished between devices cannot be made of a whole one.
     require(is_float(node.outputs[0]) and not node.outputs[0].aval.sharding.spec.unreduced)
-    return _READERS[node.name](node, inputs, values)
+    return READERS[node.name](node, inputs, values)

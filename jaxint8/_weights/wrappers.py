@@ -11,6 +11,7 @@ from jaxint8._graph.graph import Graph, Node
 from jaxint8._graph.views import require
 from jaxint8._numerics.arrays import Array
 from jaxint8._weights.crossing import Parcel, packed
+from jaxint8._weights.deferred import is_deferred
 from jaxint8._weights.loops import Evaluator, merged
 from jaxint8._weights.reference import follow, is_reference
 
@@ -19,7 +20,11 @@ def run_remat(evaluator: Evaluator, node: Node, inputs: Sequence[Any]) -> list[A
     params, leaves = node.params, list[Any]()
 
     def body() -> Parcel:
-        parcel, leaves[:] = packed(evaluator.run(params["jaxpr"], inputs, node.wanted))
+        results = evaluator.run(params["jaxpr"], inputs, node.wanted)
+        # Deferred work goes round the parcel, so it must hold no index that was traced in here.
+        parcel, leaves[:] = packed(
+            [evaluator.values(y) if is_deferred(y) and y.leaf.work.picks else y for y in results]
+        )
         return parcel
 
     prevent_cse = any(jax.tree.leaves(params["prevent_cse"]))  # It may be given for each operand.

@@ -121,10 +121,8 @@ def test_bad_options(mlp, options, message):
 
 def test_nothing_to_quantize_names_the_weights():
     x = np.ones((2, 9, 4), np.float32)
-    model = nn.Sequential([nn.WeightNorm(nn.Dense(8))])
-    with pytest.raises(
-        ValueError, match=r"(?s)nothing to quantize.*layers_0/layer_instance/kernel"
-    ):
+    model = nn.Sequential([nn.Dense(8, promote_dtype=lambda *arrays, **_: arrays)])
+    with pytest.raises(ValueError, match=r"(?s)nothing to quantize.*layers_0/kernel"):
         jaxint8.quantize(model, model.init(jax.random.key(0), x), data=x)
 
 

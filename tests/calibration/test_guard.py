@@ -91,7 +91,8 @@ def test_an_unreachable_tolerance_gives_the_float_model_and_a_warning(mlp):
 
 def test_unsupported_work_counts_against_the_share():
     x = np.random.default_rng(0).standard_normal((4, 50, 64), np.float32)
-    model = nn.Sequential([nn.WeightNorm(nn.Conv(64, 3)), nn.Dense(64)])
+    custom = nn.Conv(64, 3, promote_dtype=lambda *arrays, **_: arrays)
+    model = nn.Sequential([custom, nn.Dense(64)])
     with pytest.warns(jaxint8.QuantizationWarning, match="75% .* stay in float"):
         qmodel, _ = jaxint8.quantize(model, model.init(jax.random.key(0), x), data=x)
     assert jaxint8.report(qmodel).int8_share == 0.25

@@ -48,7 +48,7 @@ def test_auto_ignores_no_range_in_silence(mlp):
 
 def test_a_tiny_head_is_left_alone(rng):
     x = rng.standard_normal((32, 8, 8, 16), np.float32)
-    body = nn.WeightNorm(nn.Conv(32, (3, 3)))  # It stays in float.
+    body = nn.Conv(32, (3, 3), promote_dtype=lambda *arrays, **_: arrays)  # It stays in float.
     model = nn.Sequential([body, lambda x: x.mean((1, 2)), nn.Dense(10)])
     variables = model.init(KEY, x)
     with pytest.warns(QuantizationWarning, match="100% .* stay in float"):

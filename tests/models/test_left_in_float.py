@@ -76,11 +76,6 @@ LINEN = {
         lambda: nn.Dense(16, promote_dtype=lambda *arrays, **_: arrays),
         "custom promote_dtype",
     ),
-    "weight norm": (lambda: nn.WeightNorm(nn.Dense(16)), "transforms its parameters"),
-    "map_variables": (
-        lambda: nn.map_variables(nn.Dense, "params", pruned, init=True)(16),
-        "transforms its parameters",
-    ),
 }
 NNX = {
     "gate": (
@@ -95,11 +90,7 @@ NNX = {
         lambda r: nnx.Linear(16, 16, preferred_element_type=jnp.float32, rngs=r),
         "custom preferred_element_type",
     ),
-    "weight norm": (
-        lambda r: nnx.WeightNorm(nnx.Linear(16, 16, rngs=r), rngs=r),
-        "transforms its parameters",
-    ),
-    "spectral norm": (
+    "spectral norm in training": (
         lambda r: nnx.SpectralNorm(nnx.Linear(16, 16, rngs=r), rngs=r),
         "transforms its parameters",
     ),
@@ -111,6 +102,8 @@ LINEN_TRACED = {
     "batch_dims": lambda: nn.DenseGeneral(16, batch_dims=(0,)),
     "einsum": lambda: nn.Einsum((5, 16, 8), "btd,tdk->btk"),
     "circular and transposed": lambda: nn.ConvTranspose(16, 3, padding="CIRCULAR"),
+    "weight norm": lambda: nn.WeightNorm(nn.Dense(16)),
+    "map_variables": lambda: nn.map_variables(nn.Dense, "params", pruned, init=True)(16),
     "kernel read": LinenReader,
     "table read": LinenTableReader,
     "inner axis": lambda: inner_stack(2),
@@ -120,6 +113,7 @@ NNX_TRACED = {
     "subclass": lambda r: NnxDoubled(16, 16, rngs=r),
     "batch_axis": lambda r: nnx.LinearGeneral(16, 16, batch_axis={0: 3}, rngs=r),
     "einsum": lambda r: nnx.Einsum("btd,tdk->btk", (5, 16, 8), rngs=r),
+    "weight norm": lambda r: nnx.WeightNorm(nnx.Linear(16, 16, rngs=r), rngs=r),
     "kernel read": NnxReader,
     "inner axis": lambda r: NnxInnerStack(2),
 }

@@ -111,12 +111,14 @@ def test_a_weight_that_leaves_a_remat_stays_in_int8(weights, normal, from_shapes
     assert 0 < relative_error(jax.jit(q)(qparams, *args), args[0] @ params["w"][-1].T) < 0.03
 
 
-def test_a_cast_to_eight_bits_is_kept(weights, normal, from_shapes):
+def test_a_cast_to_eight_bits_is_kept(weights, normal, from_shapes, relative_error):
     def function(params, x):
         return x @ params["w"].astype(jnp.float8_e5m2).astype(np.float32) @ params["v"]
 
-    _, qparams = from_shapes(function, weights(w=(8, 8), v=(8, 8)), [normal(4, 8)])
-    assert [name for name, own in qparams.items() if isinstance(own, jax.Array)] == ["w"]
+    params, x = weights(w=(8, 8), v=(8, 8)), normal(64, 8)
+    q, qparams = from_shapes(function, params, [x])
+    y, expected = q(qparams, x), function(params, x)
+    assert relative_error(y, expected) < relative_error(y, x @ params["w"] @ params["v"]) / 2
 
 
 def test_callbacks_run_as_often_and_in_the_same_order(cell, from_shapes):

@@ -183,7 +183,7 @@ def test_a_slice_that_calibration_did_not_see_is_unpacked(quantize, normal):
 
 def test_what_is_not_found_has_a_reason(quantize, weights, normal):
     def function(params, x):
-        return x @ (2 * params["scaled"]), params["table"][np.array([1, 2])], x @ params["w"]
+        return x @ (x.max() * params["scaled"]), params["table"][np.array([1, 2])], x @ params["w"]
 
     shapes = dict.fromkeys(["scaled", "table", "w", "unused"], (16, 16))
     q = quantize(function, weights(**shapes), normal(8, 16))
