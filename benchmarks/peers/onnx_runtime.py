@@ -11,6 +11,8 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
+
 from benchmarks.cases import Workload
 from benchmarks.peers import Entry, Feed, UnavailableError, products_saturate, require, usable_cores
 from benchmarks.peers.onnx_layers import export
@@ -38,6 +40,11 @@ def session(model: bytes | Path) -> Any:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = usable_cores()
     return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+
+
+def run_in_float(model: Any, feed: Feed) -> np.ndarray:
+    """The first output."""
+    return session(model.SerializeToString()).run(None, feed)[0]
 
 
 def fuse_transformer(model: Any, multi_head: bool = False) -> Any:

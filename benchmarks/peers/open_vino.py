@@ -2,6 +2,7 @@
 
 import io
 import logging
+import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
@@ -40,23 +41,32 @@ def layer_entry(workload: Workload) -> Entry:
     return Entry(call, exported.restore([np.array(value) for value in call().to_tuple()]))
 
 
-def quantize(onnx_model: Any, feeds: Sequence[Feed], transformer: bool = False) -> Any:
-    import nncf
+def _convert(onnx_model: Any) -> Any:
     import openvino
 
+    return openvino.convert_model(io.BytesIO(onnx_model.SerializeToString()))
+
+
+def run_in_float(onnx_model: Any, feed: Feed) -> np.ndarray:
+    """The first output. Left to itself, OpenVINO computes in 16 bits on CPUs that have them."""
+    return compile_for(_convert(onnx_model), feed, INFERENCE_PRECISION_HINT="f32")(feed)[0]
+
+
+def quantize(onnx_model: Any, feeds: Sequence[Feed], transformer: bool = False) -> Any:
+    import nncf
+
     nncf.set_log_level(logging.ERROR)
-    model = openvino.convert_model(io.BytesIO(onnx_model.SerializeToString()))
     # The overflow fix keeps its default: on AVX2, seven-bit weights lost more than they saved.
     with redirect_stdout(io.StringIO()):  # Its progress bars would land among the tables.
         return nncf.quantize(
-            model,
+            _convert(onnx_model),
             nncf.Dataset(feeds),
             subset_size=len(feeds),
             model_type=nncf.ModelType.TRANSFORMER if transformer else None,
         )
 
 
-def compile_for(model: Any, feed: Feed) -> Any:
+def compile_for(model: Any, feed: Feed, **options: str) -> Any:
     """Compile for the shapes of `feed` alone, as JAX does. Fixed shapes are its fastest."""
     import openvino
 
@@ -67,7 +77,7 @@ def compile_for(model: Any, feed: Feed) -> Any:
         "INFERENCE_NUM_THREADS": usable_cores(),
         "ENABLE_HYPER_THREADING": True,  # The hint alone takes one thread of each core.
     }
-    compiled = openvino.Core().compile_model(model, "CPU", settings)
+    compiled = openvino.Core().compile_model(model, "CPU", settings | options)
     if (threads := compiled.get_property("INFERENCE_NUM_THREADS")) != usable_cores():
         raise UnavailableError(f"it took {threads} of {usable_cores()} threads")
     return compiled
@@ -80,14 +90,27 @@ def runner(compiled: Any) -> Callable[[Feed], Any]:
 
 def operators(compiled: Any) -> Counter[tuple[str, str]]:
     """How many layers of each type and precision really run."""
-    infos = (node.get_rt_info() for node in compiled.get_runtime_model().get_ops())
-    return Counter((i["layerType"].astype(str), i["runtimePrecision"].astype(str)) for i in infos)
+    return Counter(map(_describe, compiled.get_runtime_model().get_ops()))
 
 
 def float_layers(compiled: Any) -> list[str]:
-    """The types of layer with weights that do not run in INT8."""
-    found = operators(compiled)
-    return sorted({kind for kind, dtype in found if kind in _WEIGHTED and dtype not in _INT8})
+    """The types of layer with weights that do not run in INT8.
+
+    A convolution of one pixel is excused, as NNCF leaves squeeze-and-excitation in float.
+    """
+    found = set()
+    for node in compiled.get_runtime_model().get_ops():
+        kind, dtype = _describe(node)
+        if kind in _WEIGHTED and dtype not in _INT8:
+            batch, _, *pixels = node.get_output_shape(0)
+            if kind != "Convolution" or batch * math.prod(pixels) > 1:
+                found.add(kind)
+    return sorted(found)
+
+
+def _describe(node: Any) -> tuple[str, str]:
+    info = node.get_rt_info()
+    return info["layerType"].astype(str), info["runtimePrecision"].astype(str)
 
 
 def _split(batch: Any, size: int) -> list[Any]:

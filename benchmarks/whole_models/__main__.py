@@ -1,7 +1,10 @@
-"""Time pretrained models in jaxint8, Flax FP32, ONNX Runtime INT8 and OpenVINO INT8.
+"""Time whole models in jaxint8, JAX FP32, ONNX Runtime INT8 and OpenVINO INT8.
 
-The weights come from huggingface.co. The inputs are Python's help topics, as text or as speech
-synthesized by eSpeak NG, and scikit-image's photographs.
+The encoders and the Flax ResNets are pretrained, with weights from huggingface.co. The other nets
+have random weights. The inputs are Python's help topics, as text or as speech synthesized by
+eSpeak NG, and scikit-image's photographs. Some models also race other spellings of themselves:
+MiniLM outside Flax, MiniLM and the Flax ResNets in bfloat16, tiny images as a dense layer, and
+ConvTranspose as a sub-pixel convolution.
 The peers' quantized models are kept in build/peers.
 
 The language models have tables of their own. SmolLM2 races llama.cpp where llama-cpp-python is
@@ -16,11 +19,20 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.suite import describe_machine
-from benchmarks.whole_models import convnets, encoders, serving
+from benchmarks.whole_models import convnets, encoders, lone_convolutions, serving
 from benchmarks.whole_models.contestants import CONTESTANTS
 from benchmarks.whole_models.measure import Result, measure
 from benchmarks.whole_models.subject import Subject
 from benchmarks.whole_models.tables import markdown
+
+_IN_KERAS = ("unet", "yolo", "ResNet50V2", "DenseNet121", "ConvNeXtTiny", "MobileNetV3Small")
+
+
+def _in_keras(name: str, archive: Path | None) -> Subject:
+    from benchmarks.whole_models import keras_nets  # Late, as Keras takes seconds to import.
+
+    return keras_nets.subject(name, archive)
+
 
 # Each is given the archive of pictures, if there is one.
 SUBJECTS: dict[str, Callable[[Path | None], Subject]] = {
@@ -32,6 +44,10 @@ SUBJECTS: dict[str, Callable[[Path | None], Subject]] = {
     "resnet50": partial(convnets.resnet, 50),
     "mobilenet": partial(convnets.mobile, "mobilenet"),
     "efficientnet": partial(convnets.mobile, "efficientnet"),
+    **{name: partial(_in_keras, name) for name in _IN_KERAS},
+    "conv-transpose": lambda _: lone_convolutions.transposed(),
+    "tiny-images-1x1": lambda _: lone_convolutions.tiny_images(window=1),
+    "tiny-images-3x3": lambda _: lone_convolutions.tiny_images(window=3),
 }
 LANGUAGE_MODELS = {"smollm2": serving.smollm2, "llama-1.3b": serving.large_llama}
 

@@ -1,4 +1,4 @@
-"""Keeps the peers' quantized models under build/, named by all that went into them."""
+"""Keeps what is slow to make, such as the peers' models, under build/, named by its inputs."""
 
 import hashlib
 import inspect
@@ -28,7 +28,7 @@ def cached(
         digest.update(piece)
     folder = _ROOT / f"{name}-{digest.hexdigest()[:12]}"
     if not folder.exists():
-        print(f"Quantizing {name}, once", file=sys.stderr)
+        print(f"Making {name}, once", file=sys.stderr)
         _ROOT.mkdir(parents=True, exist_ok=True)
         # Renamed when complete, so that an interrupted run leaves nothing to be trusted.
         with tempfile.TemporaryDirectory(dir=_ROOT) as scratch:

@@ -14,10 +14,11 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 
-from benchmarks.peers import Feed, UnavailableError, onnx_runtime, open_vino, require
+from benchmarks.peers import Feed, onnx_runtime, open_vino, require
 from benchmarks.whole_models.cache import cached
-from benchmarks.whole_models.subject import Batch, Subject
+from benchmarks.whole_models.subject import Batch, Subject, Variant
 
 
 @dataclass(frozen=True)
@@ -29,30 +30,33 @@ class Runner:
     bind: Callable[[Batch], Callable[[], Any]]
     compile_seconds: float | None = None  # To trace and compile, for JAX.
     operators: dict[str, int] = field(default_factory=dict)  # What a peer made of the model.
+    custom_calls: int = 0  # jaxint8's, in the compiled program.
+    restore: Callable[[np.ndarray], np.ndarray] = np.asarray  # To the JAX model's layout.
 
 
 Prepared = Callable[[Batch], Runner]
 
 
-def flax_fp32(subject: Subject) -> Prepared:
-    return partial(jitted, subject.model.apply, subject.variables)
+def jax_fp32(subject: Subject) -> Prepared:
+    return partial(jitted, Variant(subject.model, subject.variables))
 
 
 def jaxint8_default(subject: Subject) -> Prepared:
+    return _quantized(subject, Variant(subject.model, subject.variables))
+
+
+def jaxint8_variant(name: str, subject: Subject) -> Prepared:
+    return _quantized(subject, subject.variants[name])
+
+
+def _quantized(subject: Subject, variant: Variant) -> Prepared:
     import jaxint8  # Late, so that the peers can be timed without building the extension.
 
-    qmodel, qvariables = jaxint8.quantize(
-        subject.model, subject.variables, data=subject.calibration
+    data = [variant.convert(batch) for batch in subject.calibration]
+    model, variables = jaxint8.quantize(
+        variant.model, variant.variables, data=data, **subject.options
     )
-    return partial(jitted, qmodel.apply, qvariables)
-
-
-def jaxint8_port(port: str, subject: Subject) -> Prepared:
-    import jaxint8
-
-    if port not in subject.ports:
-        raise UnavailableError(f"{subject.name} has no such port")
-    return partial(jitted, *jaxint8.quantize(*subject.ports[port], data=subject.calibration))
+    return partial(jitted, Variant(model, variables, variant.convert))
 
 
 def _contents(feeds: list[Feed]) -> list[bytes]:
@@ -82,7 +86,7 @@ def onnxruntime_int8(subject: Subject) -> Prepared:
         feed = subject.feed(*batch)
         return lambda: session.run(None, feed)[0]
 
-    return lambda example: Runner(bind, operators=operators)
+    return lambda example: Runner(bind, operators=operators, restore=subject.restore)
 
 
 def openvino_int8(subject: Subject) -> Prepared:
@@ -118,35 +122,36 @@ def openvino_int8(subject: Subject) -> Prepared:
             feed = subject.feed(*batch)
             return lambda: run(feed)[0]
 
-        counts = open_vino.operators(compiled)
-        return Runner(bind, operators={" ".join(key): n for key, n in counts.items()})
+        counts = {" ".join(key): n for key, n in open_vino.operators(compiled).items()}
+        return Runner(bind, operators=counts, restore=subject.restore)
 
     return specialize
 
 
+PORTS = ("function", "equinox")  # The variants in other libraries.
+VARIANTS = (*PORTS, "bfloat16", "dense", "sub-pixel")
+PEERS = {"onnxruntime": onnx_runtime, "openvino": open_vino}
 CONTESTANTS: dict[str, Callable[[Subject], Prepared]] = {
-    "fp32": flax_fp32,
+    "fp32": jax_fp32,
     "jaxint8": jaxint8_default,
-    "function": partial(jaxint8_port, "function"),
-    "equinox": partial(jaxint8_port, "equinox"),
+    **{name: partial(jaxint8_variant, name) for name in VARIANTS},
     "onnxruntime": onnxruntime_int8,
     "openvino": openvino_int8,
 }
-PORTS = ("function", "equinox")
-PEERS = ("onnxruntime", "openvino")
 
 
-def jitted(apply: Callable[..., Any], variables: Any, example: Batch) -> Runner:
-    """`apply(variables, *batch)` under `jax.jit`."""
+def jitted(variant: Variant, example: Batch) -> Runner:
+    """The model under `jax.jit`."""
     device = jax.devices("cpu")[0]
-    variables, example = jax.device_put((variables, example), device)
-    run = jax.jit(apply)
+    variables, example = jax.device_put((variant.variables, variant.convert(example)), device)
+    run = jax.jit(getattr(variant.model, "apply", variant.model))
     start = time.perf_counter()
-    run.lower(variables, *example).compile()
+    program = run.lower(variables, *example).compile()
     seconds = time.perf_counter() - start
 
     def bind(batch: Batch) -> Callable[[], Any]:
-        inputs = jax.device_put(batch, device)
+        inputs = jax.device_put(variant.convert(batch), device)
         return lambda: run(variables, *inputs).block_until_ready()
 
-    return Runner(bind, seconds)
+    calls = (program.as_text() or "").count('custom_call_target="jaxint8_')
+    return Runner(bind, seconds, custom_calls=calls)

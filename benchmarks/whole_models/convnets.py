@@ -1,6 +1,7 @@
 """The image classifiers: two pretrained ResNets, and two depthwise nets with random weights."""
 
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -8,25 +9,28 @@ import jax
 import numpy as np
 
 from benchmarks.peers import onnx_runtime
-from benchmarks.whole_models.subject import Subject
+from benchmarks.whole_models.subject import Subject, in_bfloat16
 from examples.models import pictures
 
 _CALIBRATION, _HELD_OUT = 40, 96
 
 
-def _pixels(archive: Path | None) -> tuple[np.ndarray, np.ndarray]:
-    """Those to calibrate on, and the others."""
+def pixels(
+    archive: Path | None, side: int, calibration: int, held_out: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """That many pictures to calibrate on, and that many others, or all the rest of an archive."""
     if archive is None:
-        return pictures.crops(pictures.CALIBRATION, _CALIBRATION), pictures.crops(
-            pictures.HELD_OUT, _HELD_OUT
+        return (
+            pictures.crops(pictures.CALIBRATION, calibration, side),
+            pictures.crops(pictures.HELD_OUT, held_out, side),
         )
     from PIL import Image, ImageOps
 
     with zipfile.ZipFile(archive) as files:
         opened = (Image.open(files.open(name)).convert("RGB") for name in sorted(files.namelist()))
-        pixels = np.array([ImageOps.fit(one, (pictures.SIDE,) * 2) for one in opened])
-    spread = np.linspace(0, len(pixels), _CALIBRATION, endpoint=False, dtype=int)
-    return pixels[spread], np.delete(pixels, spread, 0)
+        found = np.array([ImageOps.fit(one, (side, side)) for one in opened])
+    spread = np.linspace(0, len(found), calibration, endpoint=False, dtype=int)
+    return found[spread], np.delete(found, spread, 0)
 
 
 def _classifier(
@@ -34,11 +38,11 @@ def _classifier(
 ) -> Subject:
     from benchmarks.whole_models.onnx_convnets import channels_first
 
-    def batches(pixels: np.ndarray, size: int) -> list[Any]:
-        x = pictures.normalized(pixels)
+    def batches(raw: np.ndarray, size: int) -> list[Any]:
+        x = pictures.normalized(raw)
         return [(x[at : at + size],) for at in range(0, len(x) - size + 1, size)]
 
-    calibration, held_out = _pixels(archive)
+    calibration, held_out = pixels(archive, pictures.SIDE, _CALIBRATION, _HELD_OUT)
     return Subject(
         name,
         model,
@@ -61,7 +65,9 @@ def resnet(depth: int, archive: Path | None) -> Subject:
     from examples.models.resnet import pretrained
 
     model, variables = pretrained(depth)
-    return _classifier(f"resnet{depth}", model, variables, onnx_convnets.resnet(variables), archive)
+    exported = onnx_convnets.resnet(variables)
+    subject = _classifier(f"resnet{depth}", model, variables, exported, archive)
+    return replace(subject, variants={"bfloat16": in_bfloat16(model, variables)})
 
 
 def mobile(name: str, archive: Path | None) -> Subject:

@@ -7,7 +7,7 @@ from benchmarks.peers import onnx_runtime
 from benchmarks.whole_models import onnx_encoders
 from benchmarks.whole_models.inputs import speech, token_batches
 from benchmarks.whole_models.onnx_convnets import channels_first
-from benchmarks.whole_models.subject import Batch, Subject
+from benchmarks.whole_models.subject import Batch, Subject, Variant, in_bfloat16
 
 _CALIBRATION_ROWS = 32
 _CALIBRATION_BATCH = 8
@@ -32,9 +32,10 @@ def minilm() -> Subject:
         exported,
         onnx_encoders.token_feed,
         _fuse_and_quantize,
-        ports={
-            "function": (ports.embed, variables["params"]),
-            "equinox": (ports.embed_in_equinox, ports.in_equinox(variables["params"])),
+        variants={
+            "function": Variant(ports.embed, variables["params"]),
+            "equinox": Variant(ports.embed_in_equinox, ports.in_equinox(variables["params"])),
+            "bfloat16": in_bfloat16(model, variables),
         },
     )
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from benchmarks.contestants import relative_error
-from benchmarks.peers import UnavailableError, onnx_runtime
+from benchmarks.peers import UnavailableError
 from benchmarks.timing import race, rival_cpu_seconds
-from benchmarks.whole_models.contestants import CONTESTANTS, Prepared, Runner
+from benchmarks.whole_models.contestants import CONTESTANTS, PEERS, VARIANTS, Prepared, Runner
 from benchmarks.whole_models.subject import Batch, Subject
 
 # Rounding in float32 gives about a hundredth of this.
@@ -24,22 +24,24 @@ class Result:
     model: str
     shape: str
     seconds: dict[str, float]
-    scores: dict[str, float]  # Against Flax FP32.
+    scores: dict[str, float]  # Against FP32.
     compile_seconds: dict[str, float]
+    custom_calls: dict[str, int]
     operators: dict[str, dict[str, int]]
     rival_cores: float  # How many of our cores other jobs kept busy meanwhile.
 
 
 def measure(subject: Subject, names: Sequence[str], seconds: float) -> Iterator[Result]:
-    """Race the named contestants at each shape. Flax FP32 always runs: it is the reference."""
-    check_onnx(subject)
+    """Race the named contestants at each shape. FP32 always runs: it is the reference."""
     prepared: dict[str, Prepared] = {}
     for name in dict.fromkeys(["fp32", *names]):
+        if name in VARIANTS and name not in subject.variants:
+            continue
         try:
             prepared[name] = CONTESTANTS[name](subject)
         except UnavailableError as reason:
             print(f"Skipping {name}: {reason}.", file=sys.stderr)
-    for shape, batches in subject.held_out.items():
+    for index, (shape, batches) in enumerate(subject.held_out.items()):
         print(f"{subject.name}, {shape}", file=sys.stderr)
         runners = {}
         for name, specialize in prepared.items():
@@ -47,6 +49,8 @@ def measure(subject: Subject, names: Sequence[str], seconds: float) -> Iterator[
                 runners[name] = specialize(batches[0])
             except UnavailableError as reason:
                 print(f"Skipping {name}: {reason}.", file=sys.stderr)
+        if index == 0:
+            check_peers(subject, runners, batches[0])
         yield compare(subject, shape, runners, seconds)
 
 
@@ -65,31 +69,32 @@ def compare(subject: Subject, shape: str, runners: Mapping[str, Runner], seconds
         times,
         {name: score(output, results["fp32"]) for name, output in results.items()},
         {name: r.compile_seconds for name, r in runners.items() if r.compile_seconds is not None},
+        {name: r.custom_calls for name, r in runners.items() if r.custom_calls},
         {name: runner.operators for name, runner in runners.items() if runner.operators},
         rival_cores,
     )
 
 
-def check_onnx(subject: Subject) -> None:
-    """Raise unless the float ONNX model agrees with Flax FP32."""
-    batch = next(iter(subject.held_out.values()))[0]
-    session = onnx_runtime.session(subject.onnx_model.SerializeToString())
-    expected = outputs(CONTESTANTS["fp32"](subject)(batch), [batch])
-    error = relative_error(session.run(None, subject.feed(*batch))[0], expected)
-    message = f"{subject.name}: the float ONNX model is {error:.1e} away from Flax FP32"
-    if not error <= _MAX_FLOAT_ERROR:  # Also true of NaN.
-        raise RuntimeError(message)
-    print(message, file=sys.stderr)
+def check_peers(subject: Subject, runners: Mapping[str, Runner], batch: Batch) -> None:
+    """Raise unless each peer that runs, given the float ONNX model, agrees with FP32."""
+    for name in filter(runners.__contains__, PEERS):
+        found = subject.restore(PEERS[name].run_in_float(subject.onnx_model, subject.feed(*batch)))
+        error = relative_error(found, outputs(runners["fp32"], [batch]))
+        message = f"{subject.name}: in float, {name} is {error:.1e} away from JAX"
+        if not error <= _MAX_FLOAT_ERROR:  # Also true of NaN.
+            raise RuntimeError(message)
+        print(message, file=sys.stderr)
 
 
 def outputs(runner: Runner, batches: Sequence[Batch]) -> np.ndarray:
-    return np.concatenate([np.array(runner.bind(batch)(), np.float64) for batch in batches])
+    copies = (np.array(runner.bind(batch)(), np.float64) for batch in batches)
+    return np.concatenate([runner.restore(output) for output in copies])
 
 
 def mean_cosine(output: np.ndarray, reference: np.ndarray) -> float:
-    """The mean over all vectors along the last axis."""
+    """The mean over all vectors along the last axis. A vector of zeros scores 0."""
     norms = np.linalg.norm(output, axis=-1) * np.linalg.norm(reference, axis=-1)
-    return float(np.mean((output * reference).sum(-1) / norms))
+    return float(np.mean((output * reference).sum(-1) / np.where(norms, norms, 1)))
 
 
 def mean_divergence(logits: np.ndarray, reference: np.ndarray) -> float:

@@ -18,6 +18,10 @@ def channels_first(x: np.ndarray) -> Feed:
     return {"x": np.ascontiguousarray(np.moveaxis(x, -1, 1))}
 
 
+def channels_last(y: np.ndarray) -> np.ndarray:
+    return np.moveaxis(y, 1, -1)
+
+
 def conv(graph: Graph, x: str, params: Any, stride: int = 1, depthwise: bool = False) -> str:
     kernel = np.asarray(params["kernel"])
     window = list(kernel.shape[:-2])

@@ -1,15 +1,35 @@
-"""What is timed: one pretrained model in Flax and in ONNX, with its data."""
+"""What is timed: one model in JAX and in ONNX, with its data."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from benchmarks.peers import Feed
 
 Batch = tuple[np.ndarray, ...]
-"""The Flax model's arguments. Each has the batch as its first axis."""
+"""The JAX model's arguments. Each has the batch as its first axis."""
+
+
+@dataclass(frozen=True)
+class Variant:
+    """Another spelling of a subject's function, which is also quantized and raced."""
+
+    model: Any
+    variables: Any
+    convert: Callable[[Batch], Batch] = lambda batch: batch  # From the subject's arguments.
+
+
+def in_bfloat16(model: Any, variables: Any) -> Variant:
+    """A linen model computes in the dtype of its parameters and inputs. Statistics stay float32."""
+
+    def halved(tree: Any) -> Any:
+        return jax.tree.map(lambda x: x.astype(jnp.bfloat16) if x.dtype == np.float32 else x, tree)
+
+    return Variant(model, variables | {"params": halved(variables["params"])}, halved)
 
 
 @dataclass(frozen=True)
@@ -17,18 +37,20 @@ class Subject:
     """A model with one output, whose last axis holds the vectors that are compared."""
 
     name: str
-    model: Any
+    model: Any  # A linen module, or a function of the variables and a batch.
     variables: Any
     calibration: list[Batch]
     held_out: dict[str, list[Batch]]  # By the name of their shape. The first of each is timed.
-    onnx_model: Any  # The same function, in float, with free batch and length.
-    feed: Callable[..., Feed]  # From the Flax model's arguments to the ONNX model's.
+    onnx_model: Any  # The same function, in float, for every shape in `held_out` and for one row.
+    feed: Callable[..., Feed]  # From the JAX model's arguments to the ONNX model's.
     # From `onnx_model` and `calibration_feeds()` to ONNX Runtime's INT8 model.
     onnxruntime_recipe: Callable[[Any, list[Feed]], Any]
     is_transformer: bool = True
     classifies: bool = False  # Then it is scored by KL divergence, and not by cosine.
-    # The same model in other libraries, each as a function and its parameters.
-    ports: dict[str, tuple[Callable[..., Any], Any]] = field(default_factory=dict)
+    # From the ONNX model's output to the JAX model's. Like `feed`, it is not timed.
+    restore: Callable[[np.ndarray], np.ndarray] = np.asarray
+    options: dict[str, Any] = field(default_factory=dict)  # For `jaxint8.quantize`.
+    variants: dict[str, Variant] = field(default_factory=dict)  # By contestant.
 
     def calibration_feeds(self) -> list[Feed]:
         """A row at a time, since NNCF averages the ranges of its samples."""

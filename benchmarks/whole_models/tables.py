@@ -4,15 +4,21 @@ import statistics
 from collections.abc import Iterable, Sequence
 
 from benchmarks.suite import MAX_RIVAL_CORES, Machine
-from benchmarks.whole_models.contestants import PEERS, PORTS
+from benchmarks.whole_models.contestants import PEERS, PORTS, VARIANTS
 from benchmarks.whole_models.measure import Result
 
 _LABELS = {
-    "fp32": "Flax FP32",
+    "fp32": "JAX FP32",
     "function": "As a plain function",
     "equinox": "In Equinox",
     "onnxruntime": "ONNX Runtime INT8",
     "openvino": "OpenVINO INT8",
+}
+# The contestant that is judged, and the one that it should match.
+_TWINS = {
+    "bfloat16 against float32": ("bfloat16", "jaxint8"),
+    "A convolution against a dense layer": ("jaxint8", "dense"),
+    "ConvTranspose against a sub-pixel convolution": ("jaxint8", "sub-pixel"),
 }
 _RIVALS = {"vs the faster peer": PEERS, "vs FP32": ("fp32",)}
 
@@ -21,9 +27,9 @@ def markdown(results: Sequence[Result], machine: Machine) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in machine.versions.items())
     paragraphs = [
         f"{machine}. {versions}.",
-        "Milliseconds a call from Python (lower quartile), with a score against Flax FP32 on"
+        "Milliseconds a call from Python (lower quartile), with a score against JAX FP32 on"
         " held-out inputs in brackets: the mean cosine, or for a classifier the mean KL divergence."
-        " A ratio above 1 means that jaxint8 is faster.",
+        " Calls are jaxint8's custom calls. A ratio above 1 means that jaxint8 is faster.",
         _times(results),
         "Geometric means over each model's shapes.",
         _means(results),
@@ -32,6 +38,9 @@ def markdown(results: Sequence[Result], machine: Machine) -> str:
     ]
     if ported := [r for r in results if "jaxint8" in r.seconds and r.seconds.keys() & set(PORTS)]:
         paragraphs += ["The same model outside Flax, and its speed against Flax's.", _ports(ported)]
+    if rows := _twin_rows(results):
+        header = ["Model, input", "Twins", "The first", "The second", "Calls", "Times as long"]
+        paragraphs += ["One function in two spellings, both quantized.", table(header, rows)]
     if disturbed := sum(result.rival_cores > MAX_RIVAL_CORES for result in results):
         paragraphs.append(
             f"**Other jobs used these cores during {disturbed} of {len(results)} races.** That"
@@ -41,12 +50,29 @@ def markdown(results: Sequence[Result], machine: Machine) -> str:
 
 
 def _times(results: Sequence[Result]) -> str:
-    names = [name for name in _names(result.seconds for result in results) if name not in PORTS]
+    names = [name for name in _names(result.seconds for result in results) if name not in VARIANTS]
     rows = [
-        [_title(result), *(_cell(result, name) for name in names), *_ratios([result])]
-        for result in results
+        [_title(r), _calls(r, "jaxint8"), *(_cell(r, name) for name in names), *_ratios([r])]
+        for r in results
     ]
-    return table(["Model, input", *(_LABELS.get(name, name) for name in names), *_RIVALS], rows)
+    labels = (_LABELS.get(name, name) for name in names)
+    return table(["Model, input", "Calls", *labels, *_RIVALS], rows)
+
+
+def _twin_rows(results: Sequence[Result]) -> list[list[str]]:
+    return [
+        [
+            _title(result),
+            label,
+            _cell(result, first),
+            _cell(result, second),
+            f"{_calls(result, first)} and {_calls(result, second)}",
+            f"{result.seconds[first] / result.seconds[second]:.2f}",
+        ]
+        for result in results
+        for label, (first, second) in _TWINS.items()
+        if {first, second} <= result.seconds.keys()
+    ]
 
 
 def _ports(results: Sequence[Result]) -> str:
@@ -68,7 +94,7 @@ def _means(results: Sequence[Result]) -> str:
 
 
 def _compile_times(results: Sequence[Result]) -> str:
-    names = [n for n in _names(result.compile_seconds for result in results) if n not in PORTS]
+    names = [n for n in _names(result.compile_seconds for result in results) if n not in VARIANTS]
     rows = [
         [_title(result), *(f"{result.compile_seconds[name]:.2f}" for name in names)]
         for result in results
@@ -95,6 +121,10 @@ def _cell(result: Result, name: str) -> str:
     milliseconds = result.seconds[name] * 1e3
     text = f"{milliseconds:,.{(milliseconds < 10) + (milliseconds < 100)}f}"
     return text if name == "fp32" else f"{text} ({result.scores[name]:.4f})"
+
+
+def _calls(result: Result, name: str) -> str:
+    return str(result.custom_calls.get(name, 0)) if name in result.seconds else ""
 
 
 def _title(result: Result) -> str:

@@ -12,8 +12,8 @@ HELD_OUT = ("chelsea", "coffee", "stereo_motorcycle", "clock", "brick", "hubble_
 _MEAN, _SPREAD = np.array([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], np.float32)
 
 
-def crops(names: Sequence[str], count: int) -> np.ndarray:
-    """`[count, 224, 224, 3]` uint8. The first crop of each photograph is its middle."""
+def crops(names: Sequence[str], count: int, size: int = SIDE) -> np.ndarray:
+    """`[count, size, size, 3]` uint8. The first crop of each photograph is its middle."""
     from PIL import Image
     from skimage import data
 
@@ -26,7 +26,7 @@ def crops(names: Sequence[str], count: int) -> np.ndarray:
         photograph, is_first = photographs[index % len(names)], index < len(names)
         side = min(photograph.size) * (1 if is_first else rng.uniform(0.4, 1))
         left, top = (np.array(photograph.size) - side) * (0.5 if is_first else rng.random(2))
-        found.append(photograph.resize((SIDE, SIDE), box=(left, top, left + side, top + side)))
+        found.append(photograph.resize((size, size), box=(left, top, left + side, top + side)))
     return np.array(found)
 
 

@@ -1,0 +1,150 @@
+"""Vision nets in stock Keras on the JAX backend. Their weights are random, so only speed counts.
+
+Between them they have most of the steps that lie between convolutions. All take pixels from 0
+to 255.
+"""
+
+import os
+from functools import partial
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import jax
+import numpy as np
+
+from benchmarks.peers import onnx_runtime
+from benchmarks.whole_models import onnx_keras
+from benchmarks.whole_models.cache import cached
+from benchmarks.whole_models.convnets import pixels
+from benchmarks.whole_models.onnx_convnets import channels_first, channels_last
+from benchmarks.whole_models.subject import Subject
+
+os.environ["KERAS_BACKEND"] = "jax"
+import keras
+from keras import layers
+
+_CALIBRATION, _BATCH, _HELD_OUT = 16, 4, 6
+
+
+def _unet_level(x: Any, width: int, levels_below: int) -> Any:
+    def convolve_twice(x: Any) -> Any:
+        for _ in range(2):
+            x = layers.Conv2D(width, 3, padding="same")(x)
+            x = layers.GroupNormalization(groups=8)(x)
+            x = layers.Activation("silu")(x)
+        return x
+
+    x = convolve_twice(x)
+    if not levels_below:
+        return x
+    below = _unet_level(layers.MaxPooling2D(2)(x), 2 * width, levels_below - 1)
+    below = layers.UpSampling2D(2, interpolation="bilinear")(below)
+    return convolve_twice(layers.concatenate([below, x]))
+
+
+def _unet() -> Any:
+    """A U-Net (Ronneberger et al., 2015) with a diffusion model's GroupNorm and SiLU."""
+    picture = keras.Input((128, 128, 3))
+    features = _unet_level(layers.Rescaling(2 / 255, offset=-1)(picture), 32, levels_below=3)
+    return keras.Model(picture, layers.Conv2D(3, 1)(features))
+
+
+def _unit(x: Any, width: int, window: int = 1, strides: int = 1) -> Any:
+    convolve = layers.Conv2D(width, window, strides=strides, padding="same", use_bias=False)
+    return layers.LeakyReLU(negative_slope=0.1)(layers.BatchNormalization()(convolve(x)))
+
+
+def _cross_stage(x: Any, width: int, residuals: int) -> Any:
+    """Half of the channels go through residual blocks, and every block's result is kept."""
+    bypass, y = keras.ops.split(_unit(x, width), 2, axis=-1)
+    kept = [bypass, y]
+    for _ in range(residuals):
+        y += _unit(_unit(y, width // 2, 3), width // 2, 3)
+        kept.append(y)
+    return _unit(layers.concatenate(kept), width)
+
+
+def _detector() -> Any:
+    """In the manner of YOLO: a backbone, a pyramid of pools, and a neck that upsamples twice."""
+    picture = keras.Input((320, 320, 3))
+    x = _unit(layers.Rescaling(1 / 255)(picture), 16, 3, strides=2)
+    backbone = {}
+    for width, residuals in {32: 1, 64: 2, 128: 2, 256: 1}.items():
+        x = backbone[width] = _cross_stage(_unit(x, width, 3, strides=2), width, residuals)
+    pyramid = [_unit(x, 128)]
+    while len(pyramid) < 4:
+        pyramid.append(layers.MaxPooling2D(5, strides=1, padding="same")(pyramid[-1]))
+    x = _unit(layers.concatenate(pyramid), 256)
+    for width in (128, 64):
+        x = _cross_stage(layers.concatenate([layers.UpSampling2D(2)(x), backbone[width]]), width, 1)
+    return keras.Model(picture, layers.Conv2D(4 + 80, 1)(x))  # A box, and a score for each class.
+
+
+def _build(name: str) -> Any:
+    rng = np.random.default_rng(0)
+
+    def kernel(_: Any, shape: tuple[int, ...], dtype: Any = None) -> np.ndarray:
+        return rng.normal(0, np.prod(shape[:-1]) ** -0.5, shape).astype(np.float32)
+
+    # Keras's own initializer compiles once for each shape, which takes most of a run.
+    with mock.patch.object(keras.initializers.GlorotUniform, "__call__", kernel):
+        if own := {"unet": _unet, "yolo": _detector}.get(name):
+            return own()
+        application = getattr(keras.applications, name)
+        return application(weights=None, input_shape=(224, 224, 3), classifier_activation=None)
+
+
+def _state(net: Any) -> tuple[list[jax.Array], ...]:
+    groups = net.trainable_variables, net.non_trainable_variables
+    return tuple([variable.value for variable in group] for group in groups)
+
+
+def _imitate_training(net: Any, x: np.ndarray, folder: Path) -> None:
+    """Saves weights under which every layer matters, so that a peer with a wrong one is caught.
+
+    Keras starts biases at zero and ConvNeXt's branches at a millionth. Its batch norms start as
+    the identity, under which a deep net's activations vanish.
+    """
+    rng = np.random.default_rng(0)
+    for variable in net.trainable_variables:
+        if variable.ndim == 1:
+            variable.assign(variable.numpy() + rng.normal(0, 0.1, variable.shape))
+    if norms := [layer for layer in net.layers if isinstance(layer, layers.BatchNormalization)]:
+        for norm in norms:
+            norm.momentum = 0.0
+        _, statistics = jax.jit(partial(net.stateless_call, training=True))(*_state(net), x)
+        for variable, value in zip(net.non_trainable_variables, statistics, strict=True):
+            variable.assign(value)
+    np.savez(folder / "weights.npz", *net.get_weights())
+
+
+def subject(name: str, archive: Path | None) -> Subject:
+    """`name` is "unet", "yolo" or a function of `keras.applications`."""
+    net = _build(name)
+    side = net.input_shape[1]
+    calibration, held_out = pixels(archive, side, _CALIBRATION, _HELD_OUT)
+    calibration, held_out = calibration.astype(np.float32), held_out[:_HELD_OUT].astype(np.float32)
+    folder = cached(
+        f"{name}-weights",
+        partial(_imitate_training, net, calibration),
+        data=[calibration.tobytes(), Path(__file__).read_bytes()],
+        code=[],
+        packages=["keras"],
+    )
+    with np.load(folder / "weights.npz") as weights:
+        net.set_weights(list(weights.values()))
+    return Subject(
+        name,
+        lambda weights, x: net.stateless_call(*weights, x)[0],
+        _state(net),
+        [(batch,) for batch in np.split(calibration, _CALIBRATION // _BATCH)],
+        {f"1 x {side} x {side}": [(picture[None],) for picture in held_out]},
+        onnx_keras.translate(net),
+        channels_first,
+        onnx_runtime.quantize_statically,
+        is_transformer=False,
+        restore=channels_last,
+        # Neither means anything for random weights.
+        options={"tolerance": None, "remedies": False},
+    )
