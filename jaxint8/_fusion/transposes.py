@@ -4,25 +4,28 @@ Our operations have their features last. A program with channels first, or with 
 left, gets a transpose around each one, and those would keep every rule from matching.
 """
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 
 from jaxint8._graph.axes import ELEMENT_WISE, Move, before_transpose, inverse, is_array, ranks
 from jaxint8._graph.graph import Graph, Node, bind
 from jaxint8._graph.identities import is_unsharded
+from jaxint8._graph.marks import label_of, marked
 from jaxint8._numerics.arrays import Array
 
-_SCOPE = "jaxint8.layout"
+
+@dataclasses.dataclass(frozen=True)
+class _Layout:
+    """Marks the result of a transpose that we added, and the model did not ask for."""
 
 
 def transposed(x: Array, order: Sequence[int]) -> Array:
     """A transpose that fusion will try to cancel."""
-    with jax.named_scope(_SCOPE):
-        return x if list(order) == sorted(order) else jnp.transpose(x, order)
+    return x if list(order) == sorted(order) else marked(jnp.transpose(x, order), _Layout())
 
 
 class _Pending:
@@ -75,10 +78,14 @@ def _on_bases(node: Node, inputs: Sequence[Any]) -> list[Any] | None:
 
 
 def _is_ours(node: Node) -> bool:
-    return node.name == "transpose" and _SCOPE in str(node.scope) and is_unsharded(node.inputs[0])
+    if node.name != "transpose" or not is_unsharded(node.inputs[0]):
+        return False
+    return any(label_of(user.equation, _Layout) for user in node.outputs[0].users)
 
 
 def _step(node: Node, inputs: Sequence[Any]) -> Sequence[Any]:
+    if label_of(node.equation, _Layout):
+        return inputs
     if _is_ours(node):
         return [_transpose(inputs[0], node.params["permutation"])]
     is_plain = all(is_array(own) and is_unsharded(own) for own in (*node.inputs, *node.outputs))

@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 
+from jaxint8._graph.marks import mark_p
 from jaxint8._numerics.window import POOL_PARAMETERS
 
 if TYPE_CHECKING:
     from jaxint8._graph.graph import Node
 
-COPIES = ("copy", "stop_gradient", "name", "pvary")
+COPIES = ("copy", "stop_gradient", "name", "pvary", mark_p.name)
 PLACEMENTS = ("device_put", "sharding_constraint", "reshard")  # Copies that move between devices.
 # Operands are scalars or have the result's rank, and repeat along their axes of one.
 ELEMENT_WISE = {

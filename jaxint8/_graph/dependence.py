@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.extend.core import Var
 
 from jaxint8._graph.bodies import bodies, called_program, opened
-from jaxint8._graph.marks import mark_p
+from jaxint8._graph.marks import label_of
 
 _CHOICES = ("argmax", "argmin", "top_k", "approx_top_k", "sort")
 _ORDERINGS, _EQUALITIES = ("lt", "le", "gt", "ge"), ("eq", "ne")
@@ -118,8 +118,8 @@ class Dependence:
 
     def _step(self, equation: Any, inputs: list[_Flow]) -> list[_Flow]:
         name, params = equation.primitive.name, equation.params
-        if equation.primitive is mark_p and isinstance(params["label"], str):
-            return [self._mark(params["label"], inputs[0])]
+        if label := label_of(equation, str):
+            return [self._mark(label, inputs[0])]
         if name == "while":
             return self._while(params, inputs)
         if name == "scan":

@@ -1,26 +1,19 @@
 """Follows a program's inputs: which are read, and which reach a layer unchanged."""
 
-import re
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
-import jax
 from jax.extend.core import Var
 
 from jaxint8._graph.axes import COPIES, PLACEMENTS
 from jaxint8._graph.bodies import bodies, passed
+from jaxint8._graph.marks import label_of
 
-_TAG = "jaxint8_parameter_"
-
-
-def tag(arrays: Any, number: int) -> None:
-    """Notes these arrays in the program being traced, for `derived_tags`."""
-    with jax.named_scope(f"{_TAG}{number}"):
-        jax.lax.stop_gradient(arrays)
+T = TypeVar("T")
 
 
-def derived_tags(jaxpr: Any, derived_inputs: Iterable[Any] = ()) -> Iterator[int]:
-    """The tags on arrays that do not come unchanged from the program's inputs."""
+def derived_labels(jaxpr: Any, kind: type[T], derived_inputs: Iterable[Any] = ()) -> Iterator[T]:
+    """The labels of this class on arrays that do not come unchanged from the program's inputs."""
     derived = set(derived_inputs)
 
     def is_derived(atom: Any) -> bool:
@@ -28,11 +21,11 @@ def derived_tags(jaxpr: Any, derived_inputs: Iterable[Any] = ()) -> Iterator[int
 
     for equation in jaxpr.eqns:
         name, changed = equation.primitive.name, any(map(is_derived, equation.invars))
-        if changed and (found := re.search(rf"{_TAG}(\d+)", str(equation.source_info.name_stack))):
-            yield int(found[1])
+        if changed and (label := label_of(equation, kind)):
+            yield label
         for body, operands in bodies(equation):
             inner = [own for atom, own in passed(body, operands) if is_derived(atom)]
-            yield from derived_tags(body, inner)
+            yield from derived_labels(body, kind, inner)
         # A vmap around a scan swaps the two leading axes of a stack.
         swaps_stack = name == "transpose" and equation.outvars[0].aval.ndim > 2
         if changed or not (name in (*COPIES, *PLACEMENTS) or swaps_stack):

@@ -1,17 +1,24 @@
 """A primitive that labels an array in a traced program, and otherwise leaves it alone."""
 
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+T = TypeVar("T")
 mark_p = Primitive("jaxint8_mark")
 
 
 def marked(arrays: Any, label: Hashable) -> Any:
     return jax.tree.map(lambda array: mark_p.bind(array, label=label), arrays)
+
+
+def label_of(equation: Any, kind: type[T]) -> T | None:
+    """The equation's label, if it is a mark with one of that class. Each reader has its own."""
+    label = equation.params["label"] if equation and equation.primitive is mark_p else None
+    return label if isinstance(label, kind) else None
 
 
 mark_p.def_impl(lambda array, **_: array)

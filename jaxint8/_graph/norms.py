@@ -5,7 +5,7 @@ from typing import Any
 
 from jaxint8._graph.bodies import bodies
 from jaxint8._graph.graph import Graph, Value
-from jaxint8._graph.marks import mark_p
+from jaxint8._graph.marks import label_of
 
 _MOVES = ("convert_element_type", "transpose", "broadcast_in_dim", "slice")
 _ROOTS = ("rsqrt", "sqrt", "pow")
@@ -36,9 +36,9 @@ def _is_normalized(value: Value, depth: int = _FURTHEST) -> bool:
 
 def _calls(program: Any) -> Iterator[tuple[Hashable, bool]]:
     for node in Graph(program).nodes:
-        if node.name == mark_p.name:
+        if label := label_of(node.equation, str):
             operation = node.inputs[0].source.node
-            yield node.params["label"], bool(operation and _is_normalized(operation.inputs[0]))
+            yield label, bool(operation and _is_normalized(operation.inputs[0]))
         for body, _ in bodies(node.equation) if node.equation else ():
             yield from _calls(body)
 

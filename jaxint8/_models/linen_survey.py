@@ -11,7 +11,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxint8._graph.bodies import opened
-from jaxint8._graph.flow import derived_tags, read_variables, tag
+from jaxint8._graph.flow import derived_labels, read_variables
+from jaxint8._graph.marks import marked
 from jaxint8._layers.adapter import Adapter, Customised, NeedsConstants, Unsupported
 from jaxint8._layers.kind import LayerSpec, Params, Path, path_name
 from jaxint8._layers.registry import adapter_for
@@ -67,8 +68,7 @@ def _declared(module: nn.Module) -> Iterator[nn.Module]:
 class _ModuleSurveyor:
     def __init__(self, variables: Any) -> None:
         self._variables = variables
-        self.survey, self.tagged = Survey(), list[Path]()
-        self.needs_constants = False
+        self.survey, self.needs_constants = Survey(), False
 
     def _spec(self, module: nn.Module, path: Path, adapter: Adapter, *call: Any) -> LayerSpec:
         adapter.check_not_overridden(module)
@@ -77,8 +77,7 @@ class _ModuleSurveyor:
         arrangement = adapter.describe(module, *call[0], **call[1])
         params, names = without_marks(own_params(module)), adapter.kind.parameters
         params = {name: params[name] for name in names if name in params}
-        tag(params, len(self.tagged))
-        self.tagged.append(path)
+        marked(params, _Stored(self, path))
         inner, outer = abstract(params), without_marks(params_at(self._variables, path, names))
         if not inner or len({jax.tree.structure(inner), jax.tree.structure(outer)}) > 1:
             raise Unsupported("its parameters are not stored at its own path")
@@ -144,7 +143,7 @@ def _survey(
     params = _placed(variables["params"], object())
     program = opened(jax.make_jaxpr(run)(params, variables | {"params": None}))
     survey = surveyor.survey
-    for path in {surveyor.tagged[number] for number in derived_tags(program)} & {*survey.layers}:
+    for path in {own.path for own in derived_labels(program, _Stored)} & {*survey.layers}:
         survey.refuse(path, survey.layers[path].kind.name, Transformed())
     read = read_variables(program)
     leaves = zip(jax.tree.leaves_with_path(nn.unbox(params)), program.invars, strict=False)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxint8._graph.marks import label_of, marked
 from jaxint8._layers.kind import LayerSpec
 from jaxint8._layers.layer import Hook, Seen
 from jaxint8._numerics.arrays import Array, is_float
@@ -17,7 +17,6 @@ from jaxint8._numerics.window import Window
 from jaxint8._ops.dense import as_matrix
 from jaxint8._ops.operation import Products
 
-_SENDER = "jaxint8_sender_"
 _MOST_RESULT_VALUES, _FEWEST_RESULT_ROWS = 1 << 17, 64
 
 
@@ -31,6 +30,12 @@ class Call(NamedTuple):
     inputs: tuple[np.ndarray, ...]  # For each product, the rows that count. A look-up has none.
     window: Window | None
     site: int  # Numbers the places in the traced programs that call a layer.
+
+
+class _Site(NamedTuple):
+    """Marks the place in a traced program that sends a `Call`."""
+
+    number: int
 
 
 def result_stride(rows: int, width: int) -> int:
@@ -80,11 +85,9 @@ class Log:
         return sorted(calls, key=lambda call: call.site)
 
     def site_of(self, equation: Any) -> Call | None:
-        """The call that the equation sends, without its values."""
-        if not equation.primitive.name.endswith("callback"):
-            return None
-        found = re.search(rf"{_SENDER}(\d+)", str(equation.source_info.name_stack))
-        return self.sites[int(found[1])] if found else None
+        """The call that is sent where the equation stands, without its values."""
+        site = label_of(equation, _Site)
+        return self.sites[site.number] if site else None
 
 
 @functools.partial(
@@ -123,15 +126,15 @@ class Probe:
     def _sender(self, call: Call) -> Callable[[Any, Any], Any]:
         """Under `vmap`, the mapped rows go as one call, as they do through the operation."""
         call = call._replace(site=len(self.log.sites))
-        receive, scope = functools.partial(self.log.receive, call), f"{_SENDER}{call.site}"
+        receive = functools.partial(self.log.receive, call)
         self.log.sites.append(call)
 
         @jax.custom_batching.custom_vmap
         def send(position: Any, inputs: Any) -> Any:
-            with jax.named_scope(scope):
-                if self.log.pure:
-                    return jax.pure_callback(receive, np.True_, position, inputs)
-                jax.debug.callback(receive, position, inputs)
+            position = marked(position, _Site(call.site))
+            if self.log.pure:
+                return jax.pure_callback(receive, np.True_, position, inputs)
+            jax.debug.callback(receive, position, inputs)
             return jnp.array(True)
 
         @send.def_vmap
