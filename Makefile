@@ -12,8 +12,8 @@ NBCONVERT := $(IN_VENV) jupyter nbconvert --to notebook --execute \
   --ExecutePreprocessor.record_timing=False \
   --Exporter.preprocessors=nbconvert.preprocessors.CoalesceStreamsPreprocessor
 
-.PHONY: demo test test-slow lint bench bench-models notebooks notebooks-check sanitize wheel \
-  dist-check versions-check cpu-check clean
+.PHONY: demo test test-slow test-all lint bench bench-models notebooks notebooks-check sanitize \
+  arm-check wheel dist-check versions-check cpu-check clean
 .DELETE_ON_ERROR:
 .NOTPARALLEL:
 
@@ -25,6 +25,9 @@ test: $(VENV)/built-strictly $(VENV)/dev.txt
 
 test-slow: $(VENV)/built-strictly $(VENV)/dev.txt
 	$(BIN)/python -m pytest -n 2 -m slow $(ARGS)
+
+test-all: $(VENV)/built-strictly $(VENV)/dev.txt
+	$(BIN)/python -m pytest -n 2 $(ARGS)
 
 lint: $(VENV)/built $(VENV)/dev.txt
 	$(BIN)/ruff check
@@ -47,6 +50,9 @@ notebooks-check: $(VENV)/built $(VENV)/notebooks.txt
 
 sanitize: $(VENV)/checks.txt
 	$(IN_VENV) bash tests/native/sanitize.sh
+
+arm-check: $(VENV)/checks.txt $(VENV)/arm-check.txt
+	$(IN_VENV) bash tests/install/arm_check.sh
 
 wheel: $(VENV)/checks.txt
 	rm -rf build/wheel dist/*.whl
