@@ -134,6 +134,22 @@ def test_a_file_knows_the_arithmetic_and_not_its_spelling(folded, tmp_path):
         jaxint8.load(tmp_path / "model", respelt(-0.51))
 
 
+def test_the_signature_is_the_one_that_stored_files_have(folded):
+    stored = [
+        -0.0020213,
+        0.0040803,
+        0.0026688,
+        -0.0075615,
+        1.2188e-06,
+        -0.19367,
+        0.051001,
+        0.46069,
+        -0.19039,
+        2.6525e-05,
+    ]
+    np.testing.assert_allclose(folded[3]["v"].folds[0].signature, stored, rtol=1e-3)
+
+
 def test_a_replaced_ingredient_is_never_ignored(folded):
     params, x, q, qparams = folded
     for name, other in ("gv", "vg"):
