@@ -13,6 +13,7 @@ PYTHON_ORDER = [
     "_table",
     "_runtime",
     "_numerics",
+    "_program",
     "_ops",
     "_graph",
     "_fusion",
@@ -27,7 +28,7 @@ PYTHON_ORDER = [
     "_quantize",
     "_reports",
 ]
-NATIVE_ORDER = ["base", "kernels", "gemm", "operators", "handlers", "module"]
+NATIVE_ORDER = ["base", "kernels", "gemm", "operators", "program", "handlers", "module"]
 
 
 def sources(folder, *suffixes):

@@ -36,11 +36,10 @@ add_library(core STATIC
   base/profile.cc base/scratch.cc base/team.cc
   gemm/isa.cc gemm/machine.cc gemm/multiply.cc gemm/select.cc gemm/weights.cc
   operators/attention.cc operators/attention_head.cc operators/attention_mask.cc
-  operators/attention_parts.cc operators/chain.cc operators/chain_check.cc
-  operators/dense.cc operators/error_feedback.cc operators/heads.cc operators/look_up.cc
-  operators/network.cc operators/network_plan.cc
-  operators/network_step.cc operators/product.cc operators/recurrent.cc operators/window.cc
-  operators/usual_range.cc operators/window_codes.cc)
+  operators/attention_parts.cc operators/dense.cc operators/error_feedback.cc operators/heads.cc
+  operators/look_up.cc operators/product.cc operators/recurrent.cc
+  program/by_pixels.cc program/by_rows.cc program/check.cc program/resampling.cc program/run.cc
+  program/stage.cc program/taps.cc program/usual_range.cc program/window.cc program/window_codes.cc)
 target_include_directories(core PUBLIC "${CMAKE_CURRENT_SOURCE_DIR}")
 target_link_libraries(core PUBLIC Threads::Threads)
 # Fusing only where the source says so keeps results the same from one compiler to the next.
@@ -95,8 +94,7 @@ if(JAXINT8_EXTENSION)
   endif()
   # Not sources of the module, which nanobind optimizes for size.
   target_sources(core PRIVATE
-    handlers/attention.cc handlers/call.cc handlers/chain.cc handlers/handlers.cc
-    handlers/network.cc)
+    handlers/attention.cc handlers/call.cc handlers/handlers.cc handlers/program.cc)
   target_include_directories(core SYSTEM PUBLIC "${jaxlib_dir}/include")
 
   nanobind_add_module(_native NB_SUPPRESS_WARNINGS module.cc)

@@ -24,15 +24,27 @@ namespace nb = nanobind;
 
 nb::dict Handlers() {
   const std::pair<const char*, XLA_FFI_Handler*> handlers[] = {
-      {"matmul", JaxInt8Matmul},  {"dense", JaxInt8Dense},         {"log_prob", JaxInt8LogProb},
-      {"top_k", JaxInt8TopK},     {"lstm", JaxInt8Lstm},           {"gru", JaxInt8Gru},
-      {"chain", JaxInt8Chain},    {"attention", JaxInt8Attention}, {"network", JaxInt8Network},
-      {"look_up", JaxInt8LookUp}, {"hold", JaxInt8Hold},           {"threads", JaxInt8Threads}};
+      {"matmul", JaxInt8Matmul},   {"dense", JaxInt8Dense},    {"log_prob", JaxInt8LogProb},
+      {"top_k", JaxInt8TopK},      {"lstm", JaxInt8Lstm},      {"gru", JaxInt8Gru},
+      {"program", JaxInt8Program}, {"chain", JaxInt8Retired},  {"attention", JaxInt8Attention},
+      {"network", JaxInt8Retired}, {"look_up", JaxInt8LookUp}, {"hold", JaxInt8Hold},
+      {"threads", JaxInt8Threads}};
   nb::dict capsules;
   for (const auto& [name, handler] : handlers) {
     capsules[name] = nb::capsule(reinterpret_cast<void*>(handler));
   }
   return capsules;
+}
+
+// Each one's code, its number of operands, and its number as an epilogue's activation.
+nb::dict Operations() {
+  nb::dict table;
+  if (const Kernels* const kernels = ThisMachine().kernels) {
+    for (const Operation* own = kernels->operations; own < kernels->operations_end; ++own) {
+      table[own->name] = nb::make_tuple(own->code, own->operands, int32_t(own->activation));
+    }
+  }
+  return table;
 }
 
 std::string NativeIsa() { return ThisMachine().kernels ? ThisMachine().kernels->name : ""; }
@@ -85,6 +97,7 @@ NB_MODULE(_native, module) {
   using namespace jaxint8;
   module.attr("FFI_VERSION") = nb::make_tuple(XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR);
   module.def("handlers", Handlers);
+  module.def("operations", Operations);
   module.def("native_isa", NativeIsa);
   module.def("onednn_kernel", OneDnnKernel);
   module.def("onednn_version", onednn::Version);

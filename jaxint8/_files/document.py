@@ -30,6 +30,7 @@ from jaxint8._files.schema import (
     whole,
 )
 from jaxint8._files.sources import check_dtype, check_sources
+from jaxint8._fusion.ends import FusionEnd
 from jaxint8._layers.kind import LayerSpec
 from jaxint8._layers.layer import State, state_keys
 from jaxint8._models.record import Record, Row, decode_record
@@ -54,6 +55,7 @@ _RECORD = fields_of(
     output_error=ERROR,
     tolerance=Nullable(ERROR),
     bfloat16_attention_from=Nullable(whole(1, 31)),
+    fusion_ends=[fields_of(FusionEnd)],
 )
 _DOCUMENT = {
     "api": one_of(("linen", "nnx", "function")),

@@ -1,4 +1,4 @@
-"""Rule: GELU, SiLU and hard-swish become one node, however their factors are ordered.
+"""Rule: GELU, SiLU, hard-swish and leaky ReLU become one node, however their factors are ordered.
 
 A candidate is expanded into a polynomial in x and f(x), and compared with the known ones.
 """
@@ -7,11 +7,12 @@ import contextlib
 import math
 from collections.abc import Iterator
 
-import numpy as np
+import jax.numpy as jnp
 
+from jaxint8._graph.casts import FLOATS
 from jaxint8._graph.graph import Graph, Node, Value, feeds_only
 from jaxint8._graph.views import NoMatch, require
-from jaxint8._ops.dense import ACTIVATIONS
+from jaxint8._program.ops import OPS
 
 # From the powers of x and of f to their coefficient.
 Polynomial = dict[tuple[int, int], float]
@@ -28,12 +29,6 @@ _FORMS: dict[str, tuple[str, Polynomial, Polynomial]] = {
 }
 _ARITHMETIC = ("add", "sub", "mul", "div", "neg", "square", "integer_pow", "pow")
 _DEEPEST = 7
-_PRIMITIVES = {"tanh": "tanh", "logistic": "sigmoid"}
-
-
-def activation_of(node: Node) -> str | None:
-    """Whether this rule made the node, or it was one primitive from the start."""
-    return node.params["name"] if node.name == "activation" else _PRIMITIVES.get(node.name)
 
 
 def _times(a: Polynomial, b: Polynomial) -> Polynomial:
@@ -70,8 +65,9 @@ def _expand(value: Value, x: Value, f: Value, depth: int = _DEEPEST) -> Polynomi
 def _equals(value: Value, x: Value, f: Value, expected: Polynomial) -> bool:
     with contextlib.suppress(NoMatch):
         found = _expand(value, x, f)
+        rounding = max(1e-6, 2 * float(jnp.finfo(value.dtype).eps))  # That of the constants.
         return found.keys() == expected.keys() and all(
-            math.isclose(found[powers], expected[powers], rel_tol=1e-6) for powers in expected
+            math.isclose(found[powers], expected[powers], rel_tol=rounding) for powers in expected
         )
     return False
 
@@ -98,8 +94,33 @@ def _clamped(node: Node | None, name: str, bound: float) -> Value:
     return rest[0]
 
 
+def _replace(graph: Graph, last: Node, name: str, *inputs: Value) -> None:
+    reference = OPS[name].reference
+    graph.replace(last, Node("activation", inputs, lambda *x: [reference(*x)], {"name": name}))
+
+
+def _slope(scaled: Value, x: Value) -> Value:
+    product = scaled.made_by("mul")
+    others = [own for own in product.inputs if own is not x] if product else []
+    require(len(others) == 1 and others[0].scalar is not None and 0 < others[0].scalar < 1)
+    return others[0]
+
+
+def fuse_leaky_relu(graph: Graph, node: Node, backend: str) -> None:
+    require(node.name in ("select_n", "max") and node.outputs[0].dtype in FLOATS)
+    if node.name == "max":
+        x, scaled = sorted(node.inputs, key=lambda own: own.node.position if own.node else -1)
+    else:
+        test = node.inputs[0].made_by("ge", "gt", "le", "lt")
+        if not (test and len(node.inputs) == 3 and test.inputs[1].scalar == 0):
+            raise NoMatch
+        scaled, x = node.inputs[1:] if test.name in ("ge", "gt") else node.inputs[:0:-1]
+        require(test.inputs[0] is x)
+    _replace(graph, node, "leaky_relu", x, _slope(scaled, x))
+
+
 def fuse(graph: Graph, node: Node, backend: str) -> None:
-    require(node.name in _FORMS and node.outputs[0].dtype == np.float32)
+    require(node.name in _FORMS and node.outputs[0].dtype in FLOATS)
     argument, (f,), (name, inner, whole) = node.inputs[0], node.outputs, _FORMS[node.name]
     if node.name == "min":
         argument = _clamped(_clamped(node, "min", 6).source.node, "max", 0)
@@ -107,5 +128,4 @@ def fuse(graph: Graph, node: Node, backend: str) -> None:
         if _equals(argument, x, f, inner):
             for last in _descendants(f):
                 if _equals(last.outputs[0], x, f, whole) and feeds_only(node, last):
-                    new = Node("activation", [x], lambda x: [ACTIVATIONS[name](x)], {"name": name})
-                    return graph.replace(last, new)
+                    return _replace(graph, last, name, x)

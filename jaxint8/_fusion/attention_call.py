@@ -16,8 +16,9 @@ from jaxint8._graph.graph import Node, Value
 from jaxint8._graph.identities import is_unsharded
 from jaxint8._graph.views import Axis, Layout, NoMatch, View, arranged, atoms, require
 from jaxint8._numerics.arrays import Array
-from jaxint8._ops.custom_call import Result, Shared, custom_call, float_bits
+from jaxint8._ops.custom_call import Result, Shared, custom_call
 from jaxint8._ops.sharding import has_several_cpus
+from jaxint8._program.program import float_bits
 
 _BIAS, _BIAS_AFTER_MASK, _MASK, _COMPARISON = range(4)
 _MOST_AXES = 12

@@ -14,15 +14,16 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend.core import InconclusiveDimensionOperation
 
-from jaxint8._fusion import activations, angles, attention, chain, heads, network
+from jaxint8._fusion import activations, angles, attention, heads
 from jaxint8._fusion.precision import Permits, left_out_of
+from jaxint8._fusion.program import rule as program_rule
 from jaxint8._fusion.trace import first_line
 from jaxint8._fusion.transposes import without_transposes
 from jaxint8._graph.bodies import opened
 from jaxint8._graph.graph import FUSED_CALL, Graph, Node, bind
 from jaxint8._graph.views import NoMatch
 
-# Each is tried on every node, in this order. A chain takes whatever the others have left.
+# Each is tried on every node, in this order. A program takes whatever the others have left.
 _RULES = (
     ("attention", attention.fuse),
     ("heads", heads.fuse_log_prob),
@@ -30,8 +31,8 @@ _RULES = (
     ("heads", heads.fuse_top_k),
     ("angles", angles.fuse),
     ("activations", activations.fuse),
-    ("network", network.fuse),
-    ("chain", chain.fuse),
+    ("activations", activations.fuse_leaky_relu),
+    ("program", program_rule.fuse),
 )
 RULE_NAMES = ("transposes", *dict(_RULES))
 _BODIES = {

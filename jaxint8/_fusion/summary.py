@@ -4,6 +4,7 @@ import collections
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from jaxint8._fusion.ends import FusionEnd, ends_of
 from jaxint8._graph.graph import Graph, Node, Value
 from jaxint8._graph.work import own_multiply_adds
 
@@ -24,6 +25,7 @@ class Summary(NamedTuple):
     attention_multiply_adds: int
     most_keys: int
     replacements: int
+    ends: tuple[FusionEnd, ...]
 
     def scaled(self, scale: float) -> "Summary":
         """With its work multiplied."""
@@ -74,4 +76,7 @@ def summarise_fusion(graph: Graph | None) -> Summary:
             work = repeats * own_multiply_adds(node.equation)
             float_work.append(FloatWork(scope, is_attention, work))
     replacements = sum(node.rule is not None for node, _ in nodes)
-    return Summary(dict(+counts), float_work, in_attention, max(keys, default=0), replacements)
+    ends = ends_of(nodes)
+    return Summary(
+        dict(+counts), float_work, in_attention, max(keys, default=0), replacements, ends
+    )

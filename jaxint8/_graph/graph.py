@@ -18,16 +18,24 @@ from jax.extend.core import Literal
 from jaxint8._graph import identities
 from jaxint8._graph.axes import Move
 from jaxint8._graph.bodies import called_program, opened
+from jaxint8._graph.sources import has_own_line
+from jaxint8._numerics.arrays import is_traced
 
 FUSED_CALL = "jaxint8_fused"
 
 
 class Value:
-    """An array. `scalar` is the number that all of its elements are known to equal, if any."""
+    """An array.
+
+    Attributes:
+        scalar: The number that all of its elements are known to equal, if any.
+        is_static: Whether it depends on no input of the program.
+    """
 
     def __init__(self, aval: Any, node: "Node | None" = None, constant: Any = None) -> None:
         self.aval, self.node, self.constant = aval, node, constant
         self.scalar = identities.as_scalar(self)
+        self.is_static = constant is not None and not is_traced(constant)
         self.users: list[Node] = []
 
     @property
@@ -66,6 +74,8 @@ class Node:
         rule: The name of the rule that made a replacement.
         inner: The graphs of its bodies, once they have been rewritten.
         permits: Those of the innermost fused call around it that has any.
+        traceback: Where it was traced, or the call around it if that lies in a library.
+        refusal: Why a fused call that it follows could not take it in.
     """
 
     def __init__(
@@ -82,6 +92,8 @@ class Node:
         self.equation: Any = None
         self.scope: Any = None
         self.permits: Any = None
+        self.traceback: Any = None
+        self.refusal: str | None = None
         self.moves: list[Move] = []
         self.move: Move | None = None
         self.passes: Value | None = None
@@ -140,7 +152,9 @@ class Graph:
         self.nodes.append(Node("return", results, lambda *_: ()).link(()))
         self.prune()
 
-    def _add(self, program: Any, inputs: Sequence[Value], scope: Any, outer: Any) -> list[Value]:
+    def _add(
+        self, program: Any, inputs: Sequence[Value], scope: Any, outer: Any, caller: Any = None
+    ) -> list[Value]:
         jaxpr = opened(program)
         constants = zip(jaxpr.constvars, getattr(program, "consts", ()), strict=True)
         values = {variable: Value(variable.aval, constant=array) for variable, array in constants}
@@ -157,15 +171,18 @@ class Graph:
                 scope + equation.source_info.name_stack,
             )
             permits = equation.params.get("permits") or outer
+            traceback = equation.source_info.traceback
+            traceback = caller if caller and not has_own_line(traceback) else traceback
             inlines = self._inlines and (
                 self._enters_fused or equation.primitive.name != FUSED_CALL
             )
             if inlines and (called := called_program(equation)) is not None:
-                outputs = self._add(called, operands, own, permits)
+                outputs = self._add(called, operands, own, permits, traceback)
             else:
                 run = functools.partial(bind, equation, equation.params)
                 node = Node(equation.primitive.name, operands, run, equation.params)
                 node.equation, node.scope, node.permits = equation, own, permits
+                node.traceback = traceback
                 outputs = node.link(Value(variable.aval) for variable in equation.outvars).outputs
                 identities.annotate(node)
                 self.nodes.append(node)
@@ -190,7 +207,7 @@ class Graph:
     def replace(self, old: Node, new: Node) -> None:
         """`new` takes over the outputs. What only `old` needed stays until the next `prune`."""
         old.unlink()
-        new.position, new.scope = old.position, old.scope
+        new.position, new.scope, new.traceback = old.position, old.scope, old.traceback
         self.nodes[old.position] = new.link(old.outputs)
 
     @property
@@ -205,9 +222,8 @@ class Graph:
         outer = source_info_util.current_name_stack()
         for node in self.nodes[:-1]:
             inputs = [arrays.get(value, value.constant) for value in node.inputs]
-            traceback = node.equation.source_info.traceback if node.equation else None
             scope = outer + node.scope if node.scope else outer
-            with source_info_util.user_context(traceback, name_stack=scope):
+            with source_info_util.user_context(node.traceback, name_stack=scope):
                 outputs = step(node, inputs) if step else node.run(*inputs)
             arrays.update(zip(node.outputs, outputs, strict=True))
         return [arrays.get(value, value.constant) for value in self.results]

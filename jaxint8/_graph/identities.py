@@ -72,6 +72,8 @@ def _passed(node: Any) -> Any:
         return _case(inputs[0].scalar, *inputs[1:])
     if node.name == "max" and (rest := [v for v in inputs if v.scalar != -np.inf]) != inputs:
         return rest[0] if rest else None
+    if node.name == "concatenate" and len(parts := [v for v in inputs if v.size != 0]) == 1:
+        return parts[0]
     if node.name == "sub" and inputs[1].scalar == 0:
         return inputs[0]
     return inputs[0] if move and not (move.reorders or move.repeats) else None
@@ -82,8 +84,11 @@ def _is_alike(a: Any, b: Any) -> bool:
 
 
 def annotate(node: Any) -> None:
-    """Sets the node's `moves`, `move` and `passes` and its output's `scalar`, where they apply."""
+    """Sets the node's `moves`, `move` and `passes` and what is known of its outputs."""
     node.moves = moves_of(node)
+    is_pure = not node.has_effects and (node.inputs or node.name == "iota")
+    for output in node.outputs if is_pure else ():
+        output.is_static = all(value.is_static for value in node.inputs)
     values = (*node.inputs, *node.outputs)
     if len(node.outputs) != 1 or not node.inputs or not all(map(is_array, values)):
         return

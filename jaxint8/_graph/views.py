@@ -15,12 +15,12 @@ from jaxint8._numerics.arrays import Array
 
 
 class NoMatch(Exception):
-    """The graph is not what a rule is looking for."""
+    """The graph is not what a rule is looking for. Its argument may say why, for the report."""
 
 
-def require(condition: object) -> None:
+def require(condition: object, *reason: str) -> None:
     if not condition:
-        raise NoMatch
+        raise NoMatch(*reason)
 
 
 class Axis:

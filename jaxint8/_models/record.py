@@ -9,6 +9,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from jaxint8._fusion.ends import FusionEnd
 from jaxint8._fusion.precision import Permits
 
 # A stored model may name a fusion rule whose work another one does.
@@ -61,6 +62,7 @@ class Record:
     bfloat16_attention_from: int | None = None
     # The fusion rules that failed on this model or disagreed with it unfused, and why.
     fusion_left_out: dict[str, str] = dataclasses.field(default_factory=dict)
+    fusion_ends: tuple[FusionEnd, ...] = ()
 
     @property
     def permits(self) -> Permits:
@@ -81,6 +83,7 @@ _ROW_KEYS = (
     *("name", "input", "kind", "mode", "range", "remedies", "error", "bytes"),
     *("multiply_adds", "product_shape", "reason"),
 )
+_END_KEYS = ("operation", "line", "reason", "count")
 _KEYS = ("int8_share", "float_bytes", "bytes", "output_error", "tolerance", "float_score", "score")
 _NOTE_KEYS = (
     *("worst_output", "held_out_rows", "caveats", "fused", "unread", "ran_function"),
@@ -98,13 +101,16 @@ def encode_record(record: Record) -> dict[str, Any]:
     rows = [_values(vars(row), _ROW_KEYS) for row in record.layers]
     return {
         "record": {"layers": rows, **_values(vars(record), _KEYS), "call": record.call},
-        "notes": _values(vars(record), _NOTE_KEYS),
+        "notes": _values(vars(record), _NOTE_KEYS)
+        | {"fusion_ends": [vars(end) for end in record.fusion_ends]},
     }
 
 
 def decode_record(document: Mapping[str, Any]) -> Record:
     fields, notes = document["record"], _values(document.get("notes", {}), _NOTE_KEYS)
     rows = tuple(Row(**_values(row, _ROW_KEYS)) for row in fields["layers"])
+    ends = document.get("notes", {}).get("fusion_ends", ())
+    notes["fusion_ends"] = tuple(FusionEnd(**_values(end, _END_KEYS)) for end in ends)
     return Record(layers=rows, call=fields["call"], **_values(fields, _KEYS), **notes)
 
 

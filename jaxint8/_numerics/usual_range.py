@@ -1,4 +1,4 @@
-"""Decides whether one calibrated range serves a whole image, as xla_ffi/operators/usual_range.h."""
+"""Decides whether one calibrated range serves a whole image, as xla_ffi/program/usual_range.h."""
 
 from typing import NamedTuple
 

@@ -1,7 +1,8 @@
-"""A window that slides over an image. xla_ffi/operators/window.h does the same arithmetic."""
+"""A window that slides over an image. xla_ffi/program/window.h does the same arithmetic."""
 
 import math
 import numbers
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -34,22 +35,21 @@ class Window(NamedTuple):
     padding: tuple[tuple[int, int], ...]
     edge: str = "constant"
 
-    def _axes(self) -> list[Any]:
+    def by_axis(self) -> list[Any]:
         return list(zip(*self[:-1], strict=True))
 
     @property
     def outputs(self) -> Sizes:
         return tuple(
             max((_dilated(size, spread) + sum(pads) - _dilated(taps, dilation)) // stride + 1, 0)
-            for size, taps, stride, dilation, spread, pads in self._axes()
+            for size, taps, stride, dilation, spread, pads in self.by_axis()
         )
 
-    def encoded(self) -> list[int]:
-        axes = [
-            (size, outputs, *steps, before)
-            for (size, *steps, (before, _)), outputs in zip(self._axes(), self.outputs, strict=True)
-        ]
-        idle = [(1, 1, 1, 1, 1, 1, 0)] * (MOST_AXES - len(axes))
+    def encoded(self, margins: Sequence[tuple[int, int]] = ()) -> list[int]:
+        """`margins` are the part of the padding that was a layer of its own."""
+        each = zip(self.by_axis(), self.outputs, margins or [(0, 0)] * len(self.sizes), strict=True)
+        axes = [(size, n, *steps, before, *own) for (size, *steps, (before, _)), n, own in each]
+        idle = [(1, 1, 1, 1, 1, 1, 0, 0, 0)] * (MOST_AXES - len(axes))
         return [EDGES.index(self.edge), *(number for axis in idle + axes for number in axis)]
 
     def pixels_under(self, outputs: np.ndarray) -> np.ndarray:
@@ -57,7 +57,7 @@ class Window(NamedTuple):
         found = np.zeros((len(outputs), 1), np.int64)
         places = np.unravel_index(outputs, self.outputs)
         for at, (size, taps, stride, dilation, spread, pads) in zip(
-            places, self._axes(), strict=True
+            places, self.by_axis(), strict=True
         ):
             length = _dilated(size, spread)
             own = (at[:, None] * stride + np.arange(taps) * dilation - pads[0])[:, None]
@@ -73,10 +73,6 @@ class Window(NamedTuple):
 
 def _dilated(size: int, dilation: int) -> int:
     return max((size - 1) * dilation + 1, 0)
-
-
-def pointwise(pixels: int) -> Window:
-    return Window((pixels,), (1,), (1,), (1,), (1,), ((0, 0),))
 
 
 def per_axis(name: str, value: Any, axes: int) -> Sizes:

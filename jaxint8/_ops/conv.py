@@ -1,6 +1,7 @@
 """Convolution. Its rows are whole images."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -17,10 +18,12 @@ from jaxint8._ops import checks
 from jaxint8._ops.conv_reference import exact_sums, filters_of_product, float_conv, int8_conv
 from jaxint8._ops.custom_call import Result
 from jaxint8._ops.dense import ACTIVATIONS, check_activation
-from jaxint8._ops.network import Step, run_network
 from jaxint8._ops.operation import Products, run
 from jaxint8._ops.product import Product, checked_product
+from jaxint8._ops.program_call import multiplication, run_program
 from jaxint8._ops.weights import Weights, is_int8, to_matrix
+from jaxint8._program.passes import prepared
+from jaxint8._program.program import PLACE, Program, new_buffer, one_step
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,17 +38,24 @@ class Conv:
         return [Result((*self.window.outputs, shared[0].weights.shape[1]), self.dtype)]
 
     def native(self, rows: Any, shared: Products, backend: str) -> Sequence[Array]:
-        axes, (result,) = len(self.window.taps) + 1, self.results(rows, shared)
-        batch = rows[0].shape[:-axes]
-        inputs = [x.reshape(*batch, math.prod(x.shape[-axes:])) for x in rows if x is not None]
-        step = Step(
-            *("conv", 0, result.row_shape[-1], self.window, shared[0]),
-            residual=-1 if rows[1] is None else 1,
-            residual_last=True,
-            activation=self.activation,
-            gives=self.dtype,
-        )
-        return [run_network(inputs, [step], backend)[0].reshape(*batch, *result.row_shape)]
+        (x, residual), (product,), (result,) = rows, shared, self.results(rows, shared)
+        numbers, batch = itertools.count(), x.shape[: -len(result.row_shape)]
+        shape = math.prod(self.window.outputs), result.row_shape[-1]
+        image = new_buffer(numbers, math.prod(self.window.sizes), x.shape[-1])
+        made, added, active, total = (new_buffer(numbers, *shape) for _ in range(4))
+        out = new_buffer(numbers, *shape, dtype=np.dtype(self.dtype).name)
+        made = made if self.dtype == np.float32 else out
+        stages = [multiplication(0, product, image, made, self.window)]
+        if self.activation:
+            stages.append(one_step(self.activation, active, made))
+        if residual is not None:
+            stages.append(one_step("add", total, stages[-1].final, added))
+        if made != out:
+            stages.append(one_step(PLACE, out, stages[-1].final))
+        program = prepared(Program(tuple(stages), (out.storage,)))
+        arrays = {image.storage: x, added.storage: residual}
+        (y,) = run_program(program, arrays, {0: product}, batch, backend)
+        return [y.reshape(*batch, *result.row_shape)]
 
     def reference(self, rows: Any, shared: Products, differentiable: bool) -> list[Array]:
         (x, residual), (product,) = rows, shared

@@ -78,12 +78,6 @@ def held(x: Array, backend: str) -> Array:
     return call(x, backend=np.int32(BACKEND_CODES[backend]))
 
 
-def float_bits(number: Any) -> int:
-    """Attributes are arrays of int32."""
-    with np.errstate(over="ignore"):
-        return int(np.float32(number).view(np.int32))
-
-
 def export_checks() -> list[jax.export.DisabledSafetyCheck]:
     """The `disabled_checks` that let `jax.export.export` accept jaxint8's custom calls."""
     return [jax.export.DisabledSafetyCheck.custom_call(target) for target in extension.TARGETS]

@@ -1,9 +1,8 @@
 """Products whose whole result is stored."""
 
 import dataclasses
-import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -25,18 +24,10 @@ from jaxint8._ops.product import (
 )
 from jaxint8._ops.quantized import Quantized, codes_of
 from jaxint8._ops.weights import Weights
+from jaxint8._program.ops import OPS, activation_number
 
-# In the order of xla_ffi/kernels/kernels.h.
-ACTIVATIONS: dict[str | None, Callable[[Array], Array]] = {
-    None: lambda x: x,
-    "relu": jax.nn.relu,
-    "gelu": jax.nn.gelu,
-    "tanh": jnp.tanh,
-    "sigmoid": jax.nn.sigmoid,
-    "silu": jax.nn.silu,
-    "exact_gelu": functools.partial(jax.nn.gelu, approximate=False),
-    "hard_swish": jax.nn.hard_swish,
-}
+_BUILT_IN = ("relu", "gelu", "tanh", "sigmoid", "silu", "exact_gelu", "hard_swish")
+ACTIVATIONS = {None: OPS["copy"].reference} | {name: OPS[name].reference for name in _BUILT_IN}
 
 
 def check_activation(activation: Any) -> None:
@@ -73,7 +64,7 @@ class Dense:
             [x.values, x.scale, x.zero_point, shared[0], residual],
             self.results(rows, shared),
             backend,
-            activation=np.int32(list(ACTIVATIONS).index(self.activation)),
+            activation=np.int32(activation_number(self.activation)),
         )
 
     def reference(self, rows: Any, shared: Products, differentiable: bool) -> list[Array]:

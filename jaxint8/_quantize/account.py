@@ -152,6 +152,7 @@ def build(
         layers=(*earlier, *products, *others),
         fused=fusion.fused,
         fusion_left_out=left_out,
+        fusion_ends=fusion.ends,
         int8_share=in_int8 / max(total, 1),
         float_bytes=size_of(host.variables),
         bytes=size_of(host.variables_with(specs, states)),

@@ -33,7 +33,7 @@ _STOCK_CELLS: dict[str, Any] = {"lstm": nn.OptimizedLSTMCell, "gru": nn.GRUCell}
 # By the keys that the handlers use.
 _FUSED_WORK = {
     b"attention": "(fused attention)",
-    b"rows": "(fused norms and gates)",
+    b"steps": "(fused norms and gates)",
     b"pixels": "(fused pooling and gates)",
 }
 OTHER = "(everything else)"

@@ -5,14 +5,17 @@ import dataclasses
 import json
 import math
 import re
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
+from jaxint8._fusion.ends import FusionEnd
 from jaxint8._fusion.fuse import is_enabled
 from jaxint8._models.hosts import record_of
 from jaxint8._models.record import LayerReport, Row
 from jaxint8._runtime.info import kernel_name
 from jaxint8._table import Table, Tabular, grouped_table, range_text, size_text
+
+_MOST_ENDS = 5
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -33,6 +36,7 @@ class Report(Tabular):
     fused: dict[str, int] | None = dataclasses.field(hash=False)
     bfloat16_attention_from: int | None
     fusion_left_out: dict[str, str] = dataclasses.field(hash=False)
+    fusion_ends: tuple[FusionEnd, ...] = ()
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data, as JSON would hold it."""
@@ -54,6 +58,7 @@ class Report(Tabular):
         if self.score is not None:
             summary.append(f"Metric: {self.float_score:.6g} in float, {self.score:.6g} quantized")
         summary.append(_fusion_summary(self.fused))
+        summary += _ends_summary(self.fusion_ends)
         for rule, reason in self.fusion_left_out.items():
             summary.append(f"The fusion rule '{rule}' is left out: {reason}.")
         if keys := self.bfloat16_attention_from:
@@ -102,15 +107,19 @@ def _fusion_summary(fused: dict[str, int] | None) -> str:
         return [_counted(fused[kind], kind) for kind in kinds if kind in fused]
 
     parts = listed("attention", "log_prob", "top_k", "argmax")
-    if "network" in fused:
-        inside = ", ".join(
-            listed("convolution", "batch norm", "conv activation", "skip connection", "pool")
-        )
-        parts.append(f"{listed('network')[0]} ({inside})")
-    if "chain" in fused:
-        inside = ", ".join(listed("product", "activation", "gate", "residual", "norm"))
-        parts.append(f"{listed('chain')[0]} ({inside})")
+    if programs := listed("network", "chain"):
+        inside = listed("convolution", "batch norm", "conv activation", "skip connection", "pool")
+        inside += listed("product", "activation", "gate", "residual", "norm")
+        parts.append(f"{' and '.join(programs)} ({', '.join(inside)})")
     return f"Fused: {', '.join(parts) or 'nothing'}"
+
+
+def _ends_summary(ends: Sequence[FusionEnd]) -> Iterator[str]:
+    for end in ends[:_MOST_ENDS]:
+        calls = f"{end.count} fused calls end" if end.count > 1 else "A fused call ends"
+        yield f"{calls} at {end.operation}{f' ({end.line})' if end.line else ''}: {end.reason}."
+    if rest := ends[_MOST_ENDS:]:
+        yield f"Fused calls end at {_counted(len(rest), 'other place')}: see fusion_ends."
 
 
 def error_summary(error: float, worst_output: str | None) -> str:
@@ -141,7 +150,9 @@ def report(model: Any) -> Report:
     """What was quantized, what stayed in float and why, and how far the outputs moved."""
     record = record_of(model)
     if not is_enabled():  # It may have been quantized, or saved, where fusion was on.
-        record = dataclasses.replace(record, fused={}, bfloat16_attention_from=None)
+        record = dataclasses.replace(record, fused={}, fusion_ends=(), bfloat16_attention_from=None)
     fields = _shown(record, Report)
-    fields["layers"] = tuple(_layer(row, "chain" in (record.fused or ())) for row in record.layers)
+    fields["layers"] = tuple(
+        _layer(row, "product" in (record.fused or ())) for row in record.layers
+    )
     return Report(**fields)

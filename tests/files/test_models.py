@@ -162,4 +162,4 @@ def test_a_version_1_model_is_fused(api, nets, batch):
         pytest.skip("fusion needs the tuned kernels")
     loaded = jaxint8.load(VERSION_1 / f"{api}.safetensors", nets[api]())
     call = (lambda *args: loaded[0].apply(loaded[1], *args)) if api == "linen" else loaded
-    assert "jaxint8_chain" in jax.jit(call).lower(*batch).as_text()
+    assert "jaxint8_program" in jax.jit(call).lower(*batch).as_text()

@@ -54,7 +54,7 @@ def test_argmax_gives_the_first_nan(backend, normal):
 @pytest.mark.parametrize("activation", [jax.nn.silu, jax.nn.gelu, jax.nn.sigmoid])
 def test_an_activation_of_a_huge_negative_number(check, normal, activation):
     weights, bias = ops.quantize_weights(normal(8, 8)), np.array([0, -3e38] * 4, np.float32)
-    assert check(lambda x: activation(ops.dense(x, weights, bias)), normal(3, 8)) == {"chain": 1}
+    assert check(lambda x: activation(ops.dense(x, weights, bias)), normal(3, 8)) == {"program": 1}
 
 
 def test_a_long_sum_keeps_its_precision(normal):
@@ -142,12 +142,12 @@ def test_weak_types_and_strict_promotion(check, normal):
         return weak, (jax.nn.log_softmax(ops.dense(y, weights)) * jax.nn.one_hot(3, 8)[None]).sum(1)
 
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
-        assert "chain" in check(model, normal(4, 8), 0.3)
+        assert "program" in check(model, normal(4, 8), 0.3)
 
 
 def test_a_reference_is_no_number(check, normal):
     weights, scale = ops.quantize_weights(normal(8, 8)), jax.new_ref(jnp.float32(2))
-    assert check(lambda x: ops.dense(x, weights) * scale[...], normal(4, 8)) == {"chain": 1}
+    assert check(lambda x: ops.dense(x, weights) * scale[...], normal(4, 8)) == {"program": 1}
 
 
 def test_scalars_and_permuting_broadcasts_around_weights_on_the_left(normal, relative_error):

@@ -12,8 +12,8 @@ from flax import nnx
 
 import jaxint8
 from jaxint8 import ops
-from jaxint8._fusion import chain, transposes
-from jaxint8._fusion.chain_call import chain_node
+from jaxint8._fusion import transposes
+from jaxint8._fusion.program import rule as program_rule
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:.*(so small|stay in float|too little data|not be faster)"
@@ -30,14 +30,16 @@ def fail(*_):
     raise IndexError("a slip")
 
 
-def spoil_chains(monkeypatch, spoil):
+def spoil_programs(monkeypatch, spoil):
+    call = program_rule._call
+
     def spoilt(*arguments):
-        node = chain_node(*arguments)
+        node = call(*arguments)
         run = node.run
         node.run = lambda *arrays: [spoil(y) for y in run(*arrays)]
         return node
 
-    monkeypatch.setattr(chain, "chain_node", spoilt)
+    monkeypatch.setattr(program_rule, "_call", spoilt)
 
 
 def attending(params, x):
@@ -46,9 +48,9 @@ def attending(params, x):
 
 
 FAULTS = {
-    "matching": ("chain", lambda patch: patch.setattr(chain, "chain_node", fail)),
-    "calling": ("chain", lambda patch: spoil_chains(patch, fail)),
-    "shape": ("chain", lambda patch: spoil_chains(patch, jnp.ravel)),
+    "matching": ("program", lambda patch: patch.setattr(program_rule, "_call", fail)),
+    "calling": ("program", lambda patch: spoil_programs(patch, fail)),
+    "shape": ("program", lambda patch: spoil_programs(patch, jnp.ravel)),
     "transposes": ("transposes", lambda patch: patch.setattr(transposes, "_step", fail)),
 }
 
@@ -68,11 +70,11 @@ def test_a_rule_that_raises_costs_only_itself(lenient, monkeypatch, normal, chec
     caplog.clear()
     weights = ops.quantize_weights(normal(16, 16))
     check(lambda x: jnp.tanh(ops.dense(x, weights)), x)  # No `quantize` has seen this one.
-    assert ("'chain' is left out" in caplog.text) == (rule == "chain")
+    assert ("'program' is left out" in caplog.text) == (rule == "program")
 
 
 def test_the_tests_themselves_are_strict(monkeypatch, normal, calls):
-    monkeypatch.setattr(chain, "chain_node", fail)
+    monkeypatch.setattr(program_rule, "_call", fail)
     weights = ops.quantize_weights(normal(16, 16))
     with pytest.raises(pytest.fail.Exception, match="a slip"):
         calls(jaxint8.fuse(lambda x: jnp.tanh(ops.dense(x, weights))), normal(8, 16))
@@ -94,7 +96,7 @@ def models(api, x, normal):
 
 @pytest.mark.parametrize("api", ["linen", "nnx", "function"])
 def test_a_wrong_rule_stays_out(lenient, monkeypatch, normal, check, tmp_path, api):
-    spoil_chains(monkeypatch, lambda y: y[::-1])
+    spoil_programs(monkeypatch, lambda y: y[::-1])
     original = models(api, x := normal(64, 16), normal)
     quantized = jaxint8.quantize(*original, data=x, remedies=False)
     quantized = (quantized,) if api == "nnx" else quantized
@@ -102,7 +104,7 @@ def test_a_wrong_rule_stays_out(lenient, monkeypatch, normal, check, tmp_path, a
     loaded = jaxint8.load(tmp_path / "model", original[0])
     model, *variables = (loaded,) if api == "nnx" else loaded
     report = jaxint8.report(model)
-    assert report.fused == {} and "changed a result" in report.fusion_left_out["chain"]
+    assert report.fused == {} and "changed a result" in report.fusion_left_out["program"]
     assert report.int8_share == 1 and report.output_error < 0.05
     call = model.apply if api == "linen" else lambda *args: model(*args)
     assert check(call, *variables, x) == {"dense": 1}
@@ -111,10 +113,10 @@ def test_a_wrong_rule_stays_out(lenient, monkeypatch, normal, check, tmp_path, a
 
 
 def test_a_kernel_that_fails_when_it_runs_is_left_out(lenient, monkeypatch, normal):
-    spoil_chains(monkeypatch, lambda y: jax.pure_callback(fail, jax.typeof(y), y))
+    spoil_programs(monkeypatch, lambda y: jax.pure_callback(fail, jax.typeof(y), y))
     original = models("linen", x := normal(64, 16), normal)
     report = jaxint8.report(jaxint8.quantize(*original, data=x, remedies=False)[0])
-    assert "it raised" in report.fusion_left_out["chain"] and report.output_error < 0.05
+    assert "it raised" in report.fusion_left_out["program"] and report.output_error < 0.05
 
 
 @pytest.mark.slow
@@ -152,7 +154,7 @@ def test_the_report_counts_what_the_users_call_fuses(normal, options):
     model = jaxint8.quantize(Noting(), data=[{"x": x, **options}], tolerance=None, remedies=False)
     call = nnx.jit(lambda model, x: model(x, **options))
     with pytest.warns() if options else jax.named_scope("quiet"):
-        is_fused = "jaxint8_chain" in call.lower(model, x).as_text()
+        is_fused = "jaxint8_program" in call.lower(model, x).as_text()
     expected = {"chain": 1, "product": 1, "activation": 1} if is_fused else {}
     assert jaxint8.report(model).fused == expected
 

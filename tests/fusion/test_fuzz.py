@@ -323,4 +323,4 @@ def test_a_random_function_keeps_its_values(check, family, seed):
         )
         quantized, args = transformed(quantized, args, seed)
         made = check(quantized, params, *args, flips=2.0 if family == "heads" else 0.2)
-    assert {"images": "network", "attention": "attention"}.get(family, "chain") in made
+    assert ("attention" if family == "attention" else "program") in made

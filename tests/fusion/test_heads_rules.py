@@ -41,4 +41,4 @@ def test_heads(check, normal, rng, name, batch):
     targets = rng.integers(0, 300, batch, np.int32)
     targets[0, :2] = -1, 300
     made = check(lambda x, t: head(ops.dense(x, weights, bias), t), normal(*batch, 24), targets)
-    assert made == {kind: 1} if kind else made.keys() <= {"dense", "chain"}
+    assert made == {kind: 1} if kind else made.keys() <= {"dense", "program"}

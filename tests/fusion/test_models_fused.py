@@ -13,7 +13,7 @@ import jaxint8
 from jaxint8 import ops
 
 KEY = jax.random.key(0)
-ONE_BLOCK = {"chain": 2, "attention": 1}
+ONE_BLOCK = {"program": 2, "attention": 1}
 
 
 class Block(nn.Module):
@@ -76,14 +76,14 @@ def test_nnx(qblock, x, check, calls, tmp_path):
     assert isinstance(qblock, NnxBlock) and type(qblock).__name__ == "NnxBlock"
     assert check(lambda x: qblock(x), x, flips=True) == ONE_BLOCK
     assert calls(lambda state, x: nnx.merge(graph, state)(x), state, x) == ONE_BLOCK
-    assert calls(lambda model, x: model.mix(x), qblock, x) == {"chain": 1}
+    assert calls(lambda model, x: model.mix(x), qblock, x) == {"program": 1}
 
 
 def test_an_nnx_model_is_pickled_with_its_fusion(x, calls):
     rngs = nnx.Rngs(0)
     model = nnx.Sequential(nnx.Linear(16, 16, rngs=rngs), nnx.Linear(16, 16, rngs=rngs))
     qmodel = pickle.loads(pickle.dumps(jaxint8.quantize(model, data=x, tolerance=None)))
-    assert calls(lambda x: qmodel(x), x) == {"chain": 1}
+    assert calls(lambda x: qmodel(x), x) == {"program": 1}
 
 
 def test_a_cache_is_updated_through_a_fused_call(qblock, x):
@@ -169,7 +169,7 @@ def test_effects_keep_their_order(qblock, x, calls):
 
     jax.jit(jaxint8.fuse(watched))(x).block_until_ready()
     jax.effects_barrier()
-    assert seen == [x.shape, x.shape[1:]] and calls(jaxint8.fuse(watched), x) == {"chain": 1}
+    assert seen == [x.shape, x.shape[1:]] and calls(jaxint8.fuse(watched), x) == {"program": 1}
 
 
 def test_vmap_and_grad(linen, x, check, monkeypatch):
@@ -188,7 +188,8 @@ def test_export_and_other_platforms(linen, x):
     spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, t, 16"), np.float32)
     exported = jax.export.export(apply, disabled_checks=ops.export_checks())(variables, spec)
     assert (
-        "jaxint8_attention" in exported.mlir_module() and "jaxint8_chain" in exported.mlir_module()
+        "jaxint8_attention" in exported.mlir_module()
+        and "jaxint8_program" in exported.mlir_module()
     )
     np.testing.assert_allclose(exported.call(variables, x)[0], apply(variables, x)[0], atol=1e-5)
     for_a_gpu = apply.trace(variables, x).lower(lowering_platforms=("cuda",)).as_text()
@@ -218,7 +219,7 @@ def test_several_devices(run_python):
             print(kind, *sorted(set(re.findall(r'target="jaxint8_(\\w+)_v1', text))))
     """
     assert run_python(code, JAX_NUM_CPU_DEVICES="2").splitlines() == [
-        "auto attention chain",
-        "manual attention chain",
+        "auto attention program",
+        "manual attention program",
         "explicit dense",
     ]

@@ -22,20 +22,8 @@ def packed(depth, columns, gates=1):
     return np.asarray(ops.quantize_weights(floats(depth, columns), gates=gates).packed)
 
 
-def program(*steps):
-    """Slot 0 is an input of 8 floats, and slot 1 an output of 4."""
-    return np.int32([2, 0, 8, 1, 4, -1, 0, 1, 0, -1, 0, *steps])
-
-
 def description(result=(0, 3), *terms, keys=(0, 1, 2)):
     return np.int32([0, 0, 0, 0, 128, 0, 0, 2, *keys, 0, 1, 3, *result, *terms])
-
-
-def network(source=1, read=0, residual=-1, features=4, size=1, stride=1, affine=0):
-    """One step on a pixel of 8 channels, with one operation on each and a clamp to [0, 0]."""
-    window = [1, 1, 1, 1, 1, 1, 0] * 2 + [size, 1, 1, stride, 1, 1, 0]
-    step = [source, read, -1, residual, 8, features, 1, *[0] * 5, *window, 1, affine, 0, 1]
-    return {"program": np.int32([1, *step])}
 
 
 def call(name, **changes):
@@ -61,16 +49,10 @@ def call(name, **changes):
         "log_prob": (rows | product | {"targets": ints(2)}, [floats(2)], columns),
         "look_up": ({"ids": ints(2)} | product, [floats(2, 8)], {"entries": np.int32(4)}),
         "top_k": (rows | product, [floats(2, 3), ints(2, 3)], columns),
-        "chain": ({"x": floats(2, 8)} | product, [floats(2, 4)], {"program": program()}),
         "attention": (
             {"queries": floats(3, 8), "keys": floats(5, 8), "values": floats(5, 2)},
             [floats(3, 2)],
             {"description": description()},
-        ),
-        "network": (
-            {"x": floats(2, 8)} | product | {"usual_range": ABSENT, "affine": ABSENT},
-            [floats(2, 4)],
-            network(),
         ),
         "gru": (recurrent, [floats(2, 3, 4), floats(2, 4)], flags),
     }[name]
@@ -105,13 +87,6 @@ BAD_CALLS = [
     ("log_prob", "the call needs", {"columns": np.int32(64)}),
     ("top_k", "k must be between", {"results": [floats(2, 5), ints(2, 5)]}),
     ("top_k", "result 1 is missing", {"results": [floats(2, 3)]}),
-    ("chain", "an input must have shape", {"x": floats(2, 9)}),
-    ("chain", "a bias does not fit", {"program": np.int32([*program()[:-1], 1])}),
-    ("chain", "cut short", {"program": program(0, 0)}),
-    ("chain", "no slot 2", {"program": program(6, 0, 1, 2, -1, 0)}),
-    ("chain", "does not fit its slots", {"program": program(6, 0, 1, 0, -1, 5)}),
-    ("chain", "does not fit its slots", {"program": program(0, 0, 1, 0, 1, 0)}),
-    ("chain", "does not fit its slots", {"program": program(6, 0, 0, 0, -1, 0)}),
     ("attention", "disagree about axis 1", {"values": floats(4, 2)}),
     ("look_up", "ids must have shape", {"ids": ints(3)}),
     ("look_up", "the call needs", {"entries": np.int32(5)}),
@@ -126,15 +101,6 @@ BAD_CALLS = [
     ),
     ("attention", "lacks an axis", {"description": description((0,)), "results": [floats(3)]}),
     ("attention", "'mask' is missing", {"description": description((0, 3), 2)}),
-    ("network", "a row for each image", {"x": floats(3, 8)}),
-    ("network", "no array 1", network(read=1)),
-    ("network", "does not fit its arrays", network(size=2)),
-    ("network", "does not fit its arrays", network(residual=0)),
-    ("network", "does not fit its arrays", network(source=3)),
-    ("network", "positive sizes", network(stride=0)),
-    ("network", "the call needs", network(features=5)),
-    ("network", "each channel must have shape", {"affine": floats(3)}),
-    ("network", "no operation 9", network(affine=9)),
     ("gru", "x must be float32", {"x": ints(2, 3, 8)}),
     ("gru", "lengths must have shape", {"lengths": ints(1)}),
     ("gru", "h must have shape", {"h": floats(1, 4)}),

@@ -54,7 +54,7 @@ def test_checkify(case, params, normal, from_shapes):
 def test_a_checked_model_is_still_fused(params, normal, from_shapes, int8_calls, needs_the_kernels):
     x = normal(4, 8)
     q, qparams = from_shapes(asserting(checkify.check), params, [x])
-    assert int8_calls(checkify.checkify(q), qparams, x) == ["chain"]
+    assert int8_calls(checkify.checkify(q), qparams, x) == ["program"]
 
 
 class Embedding(nn.Module):
@@ -96,7 +96,7 @@ def test_refs(params, normal, from_shapes, int8_calls, relative_error, needs_the
 
     x, histories = normal(4, 8), [jax.new_ref(jnp.zeros((2, 4, 8))) for _ in range(3)]
     q, qparams = from_shapes(function, params, [x])
-    assert int8_calls(q, qparams, x, histories[0]) == ["chain"]
+    assert int8_calls(q, qparams, x, histories[0]) == ["program"]
     expected = jax.jit(function)(params, x, histories[0])
     for call, history in zip((q, jax.jit(q)), histories[1:], strict=True):
         assert relative_error(call(qparams, x, history), expected) < 0.05
@@ -112,7 +112,7 @@ def test_high_level_primitives_are_fused(
 
     x = normal(4, 8)
     q, qparams = from_shapes(function, params, [x])
-    assert int8_calls(q, qparams, x) == ["chain"]
+    assert int8_calls(q, qparams, x) == ["program"]
     np.testing.assert_array_equal(jax.jit(q)(qparams, x)[1], np.searchsorted(np.arange(-2, 2), x))
 
 

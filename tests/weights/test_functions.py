@@ -35,7 +35,7 @@ def q(quantize, params, batches):
 
 
 def test_it_is_fused_with_its_biases(q, batches, needs_the_kernels, monkeypatch, relative_error):
-    assert q.calls(batches[0]) == {"chain": 1}
+    assert q.calls(batches[0]) == {"program": 1}
     fused = q(batches[0])
     assert relative_error(q.function(q.params, batches[0]), fused) < 2e-3
     monkeypatch.setenv("JAXINT8_FUSION", "0")

@@ -103,9 +103,9 @@ def in_keras(kind, x):
 
 LIBRARIES = {"equinox": in_equinox, "haiku": in_haiku, "keras": in_keras}
 FUSED = {
-    "mlp": {"chain": 1},
-    "convnet": {"network": 1},
-    "transformer": {"attention": 1, "chain": 2},
+    "mlp": {"program": 1},
+    "convnet": {"program": 1},
+    "transformer": {"attention": 1, "program": 2},
 }
 STEP_BY_STEP = [("haiku", "gru"), ("keras", "gru")]
 

@@ -20,11 +20,10 @@ bool Profiling();
 void AddToProfile(std::string_view key, double seconds);
 
 // The times of a call's threads overlap, so they only say how its own time is shared out.
-template <typename KeyOf>
-void ShareOutInProfile(double took, const std::vector<double>& parts, const KeyOf& key_of) {
+template <typename Credit>
+void ShareOut(double took, const std::vector<double>& parts, const Credit& credit) {
   const double total = std::accumulate(parts.begin(), parts.end(), 0.0);
-  for (size_t i = 0; total > 0 && i < parts.size(); ++i)
-    AddToProfile(key_of(i), took * parts[i] / total);
+  for (size_t i = 0; total > 0 && i < parts.size(); ++i) credit(i, took * parts[i] / total);
 }
 
 class Stopwatch {

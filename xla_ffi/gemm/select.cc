@@ -119,8 +119,7 @@ int ChooseReadingThreads(int64_t bytes, int available) {
   return AtMost(bytes / kBytesPerMicrosecond / kWorthWaking, available);
 }
 
-ChainSplit ChooseChainSplit(Backend backend, const std::vector<ProductShape>& products,
-                            int available) {
+RowSplit ChooseRowSplit(Backend backend, const std::vector<ProductShape>& products, int available) {
   double work = 0;
   for (const ProductShape& shape : products) work += Microseconds(shape);
   const int threads = AtMost(work / kWorthWaking, available);

@@ -38,16 +38,15 @@ int ChooseAttentionThreads(int64_t heads, ProductShape head, int available);
 // For work that only reads so many bytes from memory.
 int ChooseReadingThreads(int64_t bytes, int available);
 
-// A chain's threads take blocks of rows of their own, or share the columns of every block.
-struct ChainSplit {
+// The threads of a segment take blocks of rows of their own, or share the columns of every block.
+struct RowSplit {
   int threads;
   bool by_rows;
   int64_t block_rows;
 };
 
 // The products all have the same rows, and there is at least one.
-ChainSplit ChooseChainSplit(Backend backend, const std::vector<ProductShape>& products,
-                            int available);
+RowSplit ChooseRowSplit(Backend backend, const std::vector<ProductShape>& products, int available);
 
 // What a recurrent layer's threads divide among themselves: whole sequences, the columns of the
 // input projection and of every step, or those of the projection alone.

@@ -73,6 +73,14 @@ class Numbers {
     return numbers_[next_++];
   }
 
+  // The length of a list that follows.
+  int64_t Count() {
+    const int64_t count = Int();
+    Require(count >= 0 && count <= static_cast<int64_t>(numbers_.size() - next_),
+            "the description of the call is cut short");
+    return count;
+  }
+
   float Float() {
     const int32_t bits = Int();
     float value;

@@ -11,9 +11,9 @@ XLA_FFI_Error* JaxInt8TopK(XLA_FFI_CallFrame*);
 XLA_FFI_Error* JaxInt8LookUp(XLA_FFI_CallFrame*);
 XLA_FFI_Error* JaxInt8Lstm(XLA_FFI_CallFrame*);
 XLA_FFI_Error* JaxInt8Gru(XLA_FFI_CallFrame*);
-XLA_FFI_Error* JaxInt8Chain(XLA_FFI_CallFrame*);
+XLA_FFI_Error* JaxInt8Program(XLA_FFI_CallFrame*);
 XLA_FFI_Error* JaxInt8Attention(XLA_FFI_CallFrame*);
-XLA_FFI_Error* JaxInt8Network(XLA_FFI_CallFrame*);
+XLA_FFI_Error* JaxInt8Retired(XLA_FFI_CallFrame*);
 XLA_FFI_Error* JaxInt8Hold(XLA_FFI_CallFrame*);
 XLA_FFI_Error* JaxInt8Threads(XLA_FFI_CallFrame*);
 }

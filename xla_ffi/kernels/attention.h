@@ -4,7 +4,6 @@
 // softmax needs no sums across lanes, and one register tile serves both products.
 
 constexpr int64_t kStrip = kFloatTileVectors * kLanes;  // The queries in one register tile.
-constexpr float kInfinity = __builtin_inff();
 
 // to[column][row] = from[row][column]
 inline void Transpose(Strided<const float> from, Strided<float> to, int64_t rows, int64_t columns) {
@@ -78,7 +77,7 @@ struct Strip {
     for (float* at = queries; at < out; at += kLanes) Store(at, Load(at) * job.scoring.scale);
     if (job.in_pairs) {
       const int64_t half = job.depth / 2 * kStrip;
-      PairRows({{}, {}, {queries, 0, false}, {queries + half, 0, false}, 1, half, queries, 0});
+      PairRows({{{queries, 0, false}, {queries + half, 0, false}}, 1, half, queries, 0});
     }
   }
 

@@ -24,7 +24,7 @@ template <Activation kActivation>
 [[gnu::flatten]] void FinishRows(const FinishJob job) {
   for (int64_t row = 0; row < job.rows; ++row) {
     const float* const sums = static_cast<const float*>(job.sums) + row * job.sums_stride;
-    const float* const residual = job.residual ? job.residual + row * job.out_stride : nullptr;
+    const float* const residual = job.residual ? job.residual + row * job.residual_stride : nullptr;
     float* const out = job.out + row * job.out_stride;
     const RowScale scale = job.row_scales ? job.row_scales[row] : RowScale{};
     const Bits zero_point = (Bits)Splat(scale.zero_point);

@@ -15,6 +15,7 @@ constexpr int64_t kFloatPanel = 64;
 // Quantized rows may be read this many bytes past their end.
 constexpr int64_t kRowSlack = 64;
 
+// The functions that an epilogue has built in. Exported programs hold these numbers.
 enum class Activation : int32_t {
   kNone,
   kRelu,
@@ -24,7 +25,8 @@ enum class Activation : int32_t {
   kSilu,
   kExactGelu,
   kHardSwish,
-  kLast = kHardSwish
+  kLast = kHardSwish,
+  kLeakyRelu  // Only in a PixelJob, which has its slope.
 };
 
 // value = scale * (code - zero_point). The scale is NaN if the row held a NaN or an infinity.
@@ -49,7 +51,7 @@ struct QuantizeJob {
 // multiplied. Either may be null.
 struct Destination {
   const float *out, *residual;
-  int64_t stride;
+  int64_t out_stride, residual_stride;
 };
 
 // sums[rows][columns] = codes[rows][depth] x weights. Both are dense. Depth is a multiple of 8
@@ -86,7 +88,8 @@ struct WindowCodesJob {
   RowScale* scales;
 };
 
-enum class Reduction { kCodesTimesWeights, kFloatsTimesWeights, kMaximum, kSum };
+// kWeightedSum has a weight for each tap of each row, as resizing needs.
+enum class Reduction { kCodesTimesWeights, kFloatsTimesWeights, kMaximum, kSum, kWeightedSum };
 
 // out[row][channel] = each channel of a window, reduced alone. Codes give int32.
 struct WindowJob {
@@ -111,9 +114,10 @@ struct CodeOutput {
   RowScale scale;
   bool in_depth_order;  // That of QuantizeJob. Otherwise the channels keep theirs.
   Extent* extent;       // Widened by y * factors.
+  int64_t stride;
 };
 
-// y = clamp(activation(((dequantized sums + bias) * factors + shifts) * gates + residual)).
+// y = clamp(activation((dequantized sums + bias) * factors + shifts + residual)).
 // Every pointer but `sums` may be null, and `out` may be `residual`.
 struct PixelJob {
   const void* sums;  // int32, or float without `column_sums`.
@@ -122,14 +126,15 @@ struct PixelJob {
   const RowScale* row_scales;  // One for each row, with an `input` of {1, 0}.
   const float* column_scales;
   const int32_t* column_sums;
-  const float *bias, *factors, *shifts, *gates;
+  const float *bias, *factors, *shifts;
   const float* residual;
+  int64_t residual_stride;
   bool residual_last;  // Added after the clamp instead.
   Activation activation;
-  float low, high;
+  float slope, low, high;  // A leaky ReLU's slope is between 0 and 1.
   float* out;
+  int64_t out_stride;
   CodeOutput next;
-  int64_t stride;  // Of the residual, the floats and the codes.
 };
 
 // An Int8Tile in float.
@@ -150,7 +155,8 @@ struct FinishJob {
   const int32_t* column_sums;
   const float* bias;  // Or null.
   Activation activation;
-  const float* residual;  // Or null. It has the stride of `out`.
+  const float* residual;  // Or null.
+  int64_t residual_stride;
   float* out;
   int64_t out_stride;
 };
@@ -168,22 +174,6 @@ struct GateJob {
   int64_t state_stride;
 };
 
-// jaxint8/_fusion/chain_steps.py numbers these too. The first six take two operands.
-enum class RowOperation : int32_t {
-  kAdd,
-  kSubtract,
-  kMultiply,
-  kDivide,
-  kMaximum,
-  kMinimum,
-  kCopy,
-  kAbsolute,
-  kRoot,
-  kInverseRoot,
-  kSum,
-  kActivate
-};
-
 // A stride of 0 gives every row the same values. `repeats` gives every column the row's one value.
 struct RowOperand {
   const float* data;
@@ -191,14 +181,37 @@ struct RowOperand {
   bool repeats;
 };
 
-// out = operation(a, b), which may overwrite either. kSum gives one value for each row.
+// out = operation(operands). An element-wise one may overwrite an operand of its own layout.
 struct RowJob {
-  RowOperation operation;
-  Activation activation;
-  RowOperand a, b;
+  RowOperand operands[3];
   int64_t rows, columns;
   float* out;
   int64_t out_stride;
+  int64_t operand_columns = 0;  // Of an operation that changes the width.
+};
+
+// What one value of a result depends on.
+enum class Reach {
+  kElement,
+  kPixel,   // Neighbouring channels become one.
+  kRepeat,  // One channel becomes several.
+  kItem     // All the rows are combined into the second operand, which gives one row.
+};
+
+// A line of the table in kernels/operations.h.
+struct Operation {
+  const char* name;
+  int32_t code;  // A hash of the name, so that an exported program outlives changes to the table.
+  int operands;
+  Reach reach;
+  void (*run)(const RowJob&);
+  Activation activation = Activation::kNone;  // If an epilogue has it built in.
+};
+
+// Copies between float32 and rows of 16-bit floats, whose strides count those.
+struct HalfKernels {
+  void (*widen)(const RowJob&);
+  void (*narrow)(const RowJob&);
 };
 
 // The queries of one attention job, which each have a bit in a word, and the keys taken at once.
@@ -285,7 +298,9 @@ struct Kernels {
   // NaN if any value is.
   float (*maximum)(const float* values, int64_t count);
   float (*sum_exp)(const float* values, int64_t count, float shift);
-  void (*row_operation)(const RowJob&);
+  const Operation *operations, *operations_end;
+  HalfKernels bfloat16, float16;
+  void (*copy_rows)(const RowJob&);
   // Returns the lowest of the queries' highest scores.
   float (*attend)(const AttentionJob&);
   // A row of `out` gets the weighted sums before their division, then the highest score, then the
@@ -293,7 +308,7 @@ struct Kernels {
   void (*attend_part)(const AttentionJob&);
   // The largest absolute value, or NaN if any value is not finite.
   float (*magnitude)(Strided<const float>, int64_t rows, int64_t columns);
-  // Rounds a and b to bfloat16, and stores each pair as one float. See Isa::fast_bfloat16.
+  // Rounds two operands to bfloat16, and stores each pair as one float. See Isa::fast_bfloat16.
   void (*pair)(const RowJob&);
   void (*reduce_windows)(const WindowJob&);
   void (*finish_pixels)(const PixelJob&);

@@ -6,8 +6,8 @@ inline Ints Greater(Ints a, Ints b) { return a > b ? a : b; }
 // Some columns of a job, whose factors stay in registers. Four vectors go together: side by side
 // if the strip is wide, and otherwise one from each of four rows.
 //
-// kMonotonic is the usual case, of codes that are a clamped multiple of integer sums. One multiply
-// then takes a sum to its code, and the extent follows from each column's extreme sums.
+// kMonotonic is the usual case, of codes that are a clamped or leaky multiple of integer sums. One
+// multiply then takes a sum to its code, and the extent follows from each column's extreme sums.
 template <Activation kActivation, bool kWide, bool kMonotonic>
 [[gnu::flatten, gnu::noinline]] void FinishStrip(const PixelJob& shared, int64_t column) {
   const PixelJob job = shared;  // So that stores cannot alias its fields.
@@ -19,10 +19,9 @@ template <Activation kActivation, bool kWide, bool kMonotonic>
     if (!values) return Several(otherwise);
     return kWide ? LoadSeveral(values + column) : Several(load(values + column));
   };
-  const Several gates = of_columns(job.gates, 1), factors = of_columns(job.factors, 1) * gates;
+  const Several factors = of_columns(job.factors, 1);
   const Several scales = of_columns(job.column_scales, 1) * job.input.scale * factors;
-  const Several shifts =
-      MulAdd(of_columns(job.bias, 0), factors, of_columns(job.shifts, 0) * gates);
+  const Several shifts = MulAdd(of_columns(job.bias, 0), factors, of_columns(job.shifts, 0));
   const Several column_sums = of_columns(reinterpret_cast<const float*>(job.column_sums), 0);
   const Several zeros = Several::Of(
       [&](int i) { return (Floats)((Bits)column_sums[i] * (Bits)Splat(job.input.zero_point)); });
@@ -38,6 +37,10 @@ template <Activation kActivation, bool kWide, bool kMonotonic>
     lows = Min(Min(Min(y[0], y[1]), Min(y[2], y[3])), lows);
     highs = Max(Max(Max(y[0], y[1]), Max(y[2], y[3])), highs);
     faults |= Faults(y);
+  };
+  const auto activate = [&](const Several& y) {
+    if constexpr (kActivation == Activation::kLeakyRelu) return Max(y * job.slope, y);
+    return Activate<kActivation>(y);
   };
   const auto centred = [&](const Several& sums) {
     return Several::Of([&](int i) {
@@ -55,13 +58,14 @@ template <Activation kActivation, bool kWide, bool kMonotonic>
                    : Least(row + i, job.rows - 1) * stride + column;
     };
     const auto residual = [&] {
-      return Several::Of([&](int i) { return load(job.residual + at(i, job.stride)); });
+      return Several::Of([&](int i) { return load(job.residual + at(i, job.residual_stride)); });
     };
     const auto store_codes = [&](Floats codes) {
-      if (kWide) return Store(reinterpret_cast<float*>(job.next.codes + at(0, job.stride)), codes);
+      if (kWide)
+        return Store(reinterpret_cast<float*>(job.next.codes + at(0, job.next.stride)), codes);
 #pragma GCC unroll 4
       for (int i = 0; i < Several::kCount; ++i) {
-        uint8_t* const to = job.next.codes + at(i, job.stride);
+        uint8_t* const to = job.next.codes + at(i, job.next.stride);
         const char* const own = reinterpret_cast<const char*>(&codes) + i * kLanes;
         if (job.next.in_depth_order && !reorders) {
           __builtin_memcpy(to - column % 8 / 2, own, 2);
@@ -78,7 +82,7 @@ template <Activation kActivation, bool kWide, bool kMonotonic>
     if constexpr (kMonotonic) {
       least = Several::Of([&](int i) { return (Floats)Lesser((Ints)y[i], (Ints)least[i]); });
       most = Several::Of([&](int i) { return (Floats)Greater((Ints)y[i], (Ints)most[i]); });
-      y = Min(Max(MulAdd(centred(y), step_scales, step_shifts), least_steps), most_steps);
+      y = Min(Max(activate(MulAdd(centred(y), step_scales, step_shifts)), least_steps), most_steps);
       store_codes(BoundedCodesOf(y, job.next.scale.zero_point, reorders));
       continue;
     }
@@ -93,12 +97,12 @@ template <Activation kActivation, bool kWide, bool kMonotonic>
     }
     y = MulAdd(y, scales, shifts);
     if (job.residual && !job.residual_last) y = y + residual();
-    y = Clamp(Activate<kActivation>(y), job.low, job.high);
+    y = Clamp(activate(y), job.low, job.high);
     if (job.residual && job.residual_last) y = y + residual();
     if (job.out) {
 #pragma GCC unroll 4
       for (int i = 0; i < Several::kCount; ++i) {
-        float* const to = job.out + at(i, job.stride);
+        float* const to = job.out + at(i, job.out_stride);
         count == kLanes ? Store(to, y[i]) : StoreFirst(to, y[i], count);
       }
     }
@@ -107,8 +111,8 @@ template <Activation kActivation, bool kWide, bool kMonotonic>
     store_codes(CodesOf(y * inverse, job.next.scale.zero_point, reorders));
   }
   if constexpr (kMonotonic) {
-    measure(Clamp(MulAdd(centred(least), scales, shifts), job.low, job.high) * smoothing);
-    measure(Clamp(MulAdd(centred(most), scales, shifts), job.low, job.high) * smoothing);
+    measure(Clamp(activate(MulAdd(centred(least), scales, shifts)), job.low, job.high) * smoothing);
+    measure(Clamp(activate(MulAdd(centred(most), scales, shifts)), job.low, job.high) * smoothing);
   }
   if (Extent* const extent = job.next.extent) {
     extent->low = -Largest(Max(-lows, Splat(-extent->low)));
@@ -130,8 +134,13 @@ void FinishStrips(const PixelJob& job) {
 
 void FinishPixels(const PixelJob& job) {
   // With a smaller scale, the joined factors could overflow.
-  if (job.activation == Activation::kNone && job.column_sums && !job.row_scales && job.next.codes &&
-      !job.residual && !job.out && job.next.scale.scale > 1e-15f) {
+  const bool only_codes = job.column_sums && !job.row_scales && job.next.codes && !job.residual &&
+                          !job.out && job.next.scale.scale > 1e-15f;
+  if (job.activation == Activation::kLeakyRelu) {
+    return only_codes ? FinishStrips<Activation::kLeakyRelu, true>(job)
+                      : FinishStrips<Activation::kLeakyRelu, false>(job);
+  }
+  if (job.activation == Activation::kNone && only_codes) {
     return FinishStrips<Activation::kNone, true>(job);
   }
   WithActivation(job.activation,

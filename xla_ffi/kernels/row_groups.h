@@ -53,15 +53,16 @@ inline bool AreAllZeros(const Windows& windows, int64_t tap, int64_t row) {
 // Always inlined, or the compiler drops it as having no effect.
 [[gnu::always_inline]] inline void Fetch(const Destination& destination, int64_t row, int rows,
                                          int64_t column, int columns) {
-  const auto fetch = [&](const float* data) __attribute__((always_inline)) {
+  const auto fetch = [&](const float* data, int64_t stride) __attribute__((always_inline)) {
     for (int r = 0; data && r < rows; ++r) {
       for (int n = 0; n < columns; n += 16) {
-        __builtin_prefetch(data + (row + r) * destination.stride + column + n, 0, 2);
+        __builtin_prefetch(data + (row + r) * stride + column + n, 0, 2);
       }
     }
   };
-  fetch(destination.out);
-  if (destination.residual != destination.out) fetch(destination.residual);
+  fetch(destination.out, destination.out_stride);
+  if (destination.residual != destination.out)
+    fetch(destination.residual, destination.residual_stride);
 }
 
 // Whether a group of rows should fetch all the weights ahead. More rows share that among them.

@@ -44,7 +44,6 @@ JAXINT8_EACH(Max(const Several& a, const Several& b), Max(a[i], b[i]))
 JAXINT8_EACH(MulAdd(const Several& a, const Several& b, const Several& c), MulAdd(a[i], b[i], c[i]))
 JAXINT8_EACH(Absolute(const Several& a), Absolute(a[i]))
 JAXINT8_EACH(LowBitsAsExponent(const Several& a), LowBitsAsExponent(a[i]))
-#undef JAXINT8_EACH
 
 constexpr int64_t kSeveralLanes = Several::kCount * kLanes;
 

@@ -1,4 +1,4 @@
-// Depthwise convolution and pooling, which reduce each channel of a window alone.
+// Depthwise convolution, pooling and resizing, which reduce each channel of a window alone.
 
 template <Reduction kReduction, int kRows, int kVectors, bool kPartial>
 [[gnu::noinline]] void WindowBlock(const WindowJob& job, int64_t row, int64_t channel) {
@@ -27,6 +27,10 @@ template <Reduction kReduction, int kRows, int kVectors, bool kPartial>
           sum = MulAdd(x, weights[v], sum);
         if constexpr (kReduction == Reduction::kMaximum) sum = x != x ? x : Max(x, sum);
         if constexpr (kReduction == Reduction::kSum) sum += x;
+        if constexpr (kReduction == Reduction::kWeightedSum) {
+          const float* const own = static_cast<const float*>(job.weights) + tap * job.weight_stride;
+          sum = MulAdd(x, Splat(own[row + r]), sum);
+        }
       }
     }
   } while (++tap < windows.taps);
@@ -97,7 +101,7 @@ void ReduceWindows(const WindowJob& job) {
     }
     return;
   }
-  WithConstant<3>(static_cast<int>(job.reduction), [&](auto number) {
+  WithConstant<4>(static_cast<int>(job.reduction), [&](auto number) {
     constexpr Reduction kReduction{decltype(number)::value};
     int64_t row = 0;
     for (; row + 6 <= job.rows; row += 6) WindowRows<kReduction, 6>(job, row);

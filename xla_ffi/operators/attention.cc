@@ -82,9 +82,8 @@ class Head {
 
   void Copy(Strided<const float> from, int64_t rows, float* to) const {
     if (from.column_stride == 1) {
-      return kernels_.row_operation({RowOperation::kCopy, Activation::kNone,
-                                     RowOperand{from.data, from.row_stride, false}, RowOperand{},
-                                     rows, columns_, to, columns_});
+      return kernels_.copy_rows(
+          {{{from.data, from.row_stride, false}}, rows, columns_, to, columns_});
     }
     for (int64_t i = 0; i < rows; ++i) {
       for (int64_t j = 0; j < columns_; ++j) {
@@ -97,7 +96,7 @@ class Head {
     const auto pair = [&](const float* first, int64_t apart, int64_t stride, int64_t count,
                           int64_t columns, float* to) {
       const RowOperand a{first, stride, false}, b{first + apart, stride, false};
-      kernels_.pair({{}, {}, a, b, count, columns, to, columns});
+      kernels_.pair({{a, b}, count, columns, to, columns});
     };
     if (form_ == Form::kPairedColumns) {
       return pair(from.data, columns_ / 2, from.row_stride, rows, columns_ / 2, room);

@@ -154,7 +154,7 @@ void TiledProduct::Finish(const Tile& tile, float* out, int64_t stride, Activati
   };
   kernels_.finish({tile.sums, tile.stride, tile.rows, tile.columns, tile.scales,
                    from_first(product_.weights.scales), from_first(product_.weights.sums),
-                   from_first(product_.bias), activation, residual, out, stride});
+                   from_first(product_.bias), activation, residual, stride, out, stride});
 }
 
 float* TiledProduct::Finish(const Tile& tile) const {

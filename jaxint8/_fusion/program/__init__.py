@@ -1,0 +1,1 @@
+"""The rule that reads products, convolutions and the work between them as one program."""

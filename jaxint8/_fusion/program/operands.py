@@ -1,0 +1,237 @@
+"""Turns what a node reads into buffers, through broadcasts, casts, slices and resizes."""
+
+import contextlib
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxint8._fusion.program.elements import element_steps, is_element_wise
+from jaxint8._fusion.program.resampling import Resampled, Resamplings
+from jaxint8._graph.casts import FLOATS, plain, uncast
+from jaxint8._graph.graph import Value
+from jaxint8._graph.identities import has_numbers, is_unsharded
+from jaxint8._graph.views import Axis, NoMatch, View, arranged, atoms, new_axes, require
+from jaxint8._numerics.arrays import Array
+from jaxint8._program.program import Buffer, Head, Stage, Storage, constant, new_buffer, one_step
+from jaxint8._program.samples import Samples
+
+Shape = tuple[int, int]  # Pixels and width.
+_DEEPEST = 8
+_ACROSS_ITEMS = "it mixes or rearranges the rows of a batch"
+
+
+class Split(NamedTuple):
+    """The axes of an array, as those of its items, its pixels and its channels."""
+
+    items: list[Axis]
+    pixels: list[Axis]
+    channels: list[Axis]
+
+    @property
+    def shape(self) -> Shape:
+        return _size(self.pixels), _size(self.channels)
+
+    def view(self, value: Value) -> View:
+        return View(value, [*self.items, *self.pixels, *self.channels])
+
+
+class Given(NamedTuple):
+    """An operand of the call, which `expand` makes from a value of the graph."""
+
+    value: Value
+    expand: Callable[[Array], Array] = lambda array: array
+
+
+def _size(axes: list[Axis]) -> int:
+    return math.prod(axis.size for axis in axes)
+
+
+def _is_stored(value: Value, rank: int, depth: int = _DEEPEST) -> bool:
+    """With one item, weights have the axes of an activation, but were stored with fewer."""
+    node = value.node
+    if not node or value.is_static:
+        return len(value.shape) < rank or value.is_static
+    if node.moves:
+        is_cut = any(move.cuts for move in node.moves)
+        return _is_stored(node.inputs[0], rank + is_cut, depth)
+    is_made = depth > 0 and is_element_wise(node)
+    return is_made and all(_is_stored(own, rank, depth - 1) for own in node.inputs)
+
+
+class Operands:
+    """Keeps the buffers of one program, and the stages of the node that is being read.
+
+    Attributes:
+        made: The buffer of each value that the program's nodes make.
+        given: Where each operand comes from.
+        read: The values that the current node needs row by row.
+        needed: Those that must exist before the call.
+    """
+
+    def __init__(self, items: Any, by_rows: bool, resamplings: Resamplings) -> None:
+        self.items, self.by_rows, self.resamplings = items, by_rows, resamplings
+        self.made: dict[Value, Buffer] = {}
+        self.given: dict[Storage, Given] = {}
+        self._storages: dict[tuple[Value, bool], Storage] = {}
+        self.numbers = itertools.count()
+        self.begin()
+
+    def begin(self) -> None:
+        self.stages: list[Stage] = []
+        self.read: list[Value] = []
+        self.needed: list[Value] = []
+
+    def step(self, op: str, shape: Shape, *operands: Buffer, shared: bool = False) -> Buffer:
+        out = new_buffer(self.numbers, *shape, shared=shared)
+        self.stages.append(one_step(op, out, *operands))
+        return out
+
+    def item_size(self, value: Value) -> int:
+        require(has_numbers(value) and value.dtype in (*FLOATS, np.bool_), "it is not on floats")
+        require(is_unsharded(value), "it is sharded on an explicit mesh axis")
+        size, rest = divmod(value.size, self.items)
+        require(rest == 0 and isinstance(size, int) and size > 0, _ACROSS_ITEMS)
+        return size
+
+    def split(self, shape: Shape) -> Split:
+        require(max(shape) < 2**31, "its rows are too long")
+        return Split(new_axes(self.items), *map(new_axes, shape))
+
+    def shapes_of(self, value: Value) -> list[Shape]:
+        """How its items might be divided into pixels, the likeliest first."""
+        size, source = self.item_size(value), uncast(value)
+        if source in self.made:
+            return [self.made[source].shape]
+        widths = [own.shape[-1] for own in (source, value) if own.shape]
+        widths = [size, *widths] if self.by_rows else [*widths, size]
+        return [
+            (size // n, n) for n in dict.fromkeys(widths) if isinstance(n, int) and size % n == 0
+        ]
+
+    def _operand(self, value: Value, shape: Shape, shared: bool, expand: Any = None) -> Buffer:
+        require(has_numbers(value) and value.dtype in (*FLOATS, np.bool_), "it is not on floats")
+        require(is_unsharded(value), "it is sharded on an explicit mesh axis")
+        dtype = value.dtype.name if value.dtype in FLOATS else "float32"
+        storage = new_buffer(self.numbers, *shape, dtype=dtype, shared=shared).storage
+        storage = storage if expand else self._storages.setdefault((value, shared), storage)
+        self.given[storage] = Given(value, expand) if expand else Given(value)
+        (self.needed if shared else self.read).append(value)
+        buffer = Buffer(storage, *shape)
+        if dtype == "float32":
+            return buffer
+        return self.step("copy", shape, buffer, shared=shared and shape[0] == 1)
+
+    def _sliced(self, value: Value) -> Buffer | None:
+        """Some channels of what the program makes."""
+        node = value.node
+        if not (node and node.moves) or (whole := uncast(node.inputs[0])) not in self.made:
+            return None
+        move, shape = node.moves[node.outputs.index(value)], node.inputs[0].shape
+        if len(move.cuts) != 1 or move.flips or move.reorders:
+            return None
+        axis, start, count, step = move.cuts[0]
+        inner = math.prod(shape[axis + 1 :])
+        width = shape[axis] * inner
+        is_channels = width == self.made[whole].width or (
+            axis == len(shape) - 1 and not self.by_rows
+        )
+        if (
+            not (is_channels and isinstance(start, int | np.integer))
+            or self.item_size(whole) % width
+        ):
+            return None
+        x = self.floats(whole, (self.item_size(whole) // width, width))
+        require(step == 1, "it takes channels that are not neighbours")
+        part = x.channels(int(start) * inner, int(count) * inner)
+        return self.step("copy", part.shape, part)
+
+    def _resample(self, x: Buffer, axes: list[Samples], fill: float = 0.0) -> Buffer:
+        out = new_buffer(self.numbers, math.prod(map(len, axes)), x.width)
+        require(math.prod(own.taps for own in axes) <= 256 and out.pixels < 2**31)
+        self.stages.append(Stage(Head.RESAMPLE, x, out, fill=fill, samples=tuple(axes)))
+        return out
+
+    def _resampled(self, own: Resampled) -> Buffer:
+        shape, first = own.source.shape, next(at for at, s in enumerate(own.samples) if s)
+        leads = [n for n in range(first + 1) if math.prod(shape[:n]) == self.items]
+        require(leads and all(isinstance(size, int) for size in shape[first:]), _ACROSS_ITEMS)
+        spatial = range(leads[-1], len(shape) - 1)
+        axes = [own.along(axis).spaced(math.prod(shape[axis + 1 : -1])) for axis in spatial]
+        x = self.whole(own.source, (math.prod(shape[leads[-1] : -1]), shape[-1]))
+        return self._resample(x, axes, own.fill or 0.0)
+
+    def floats(self, value: Value, shape: Shape) -> Buffer:
+        """The value's own elements. XLA is left to slice or crop what it made itself."""
+        if value in self.made:
+            self.read.append(value)
+            return Buffer(self.made[value].storage, *shape)
+        buffer = self._sliced(value)
+        own = None if buffer else self.resamplings.of(value)
+        if own and (
+            self._is_within_reach(own.source)
+            or self.item_size(value) * self.items >= own.source.size
+        ):
+            buffer = self._resampled(own)
+        return Buffer(buffer.storage, *shape) if buffer else self._operand(value, shape, False)
+
+    def _is_within_reach(self, value: Value) -> bool:
+        node = (value := uncast(value)).node
+        return value in self.made or bool(
+            node and node.moves and self._is_within_reach(node.inputs[0])
+        )
+
+    def _shared(self, view: View, split: Split, depth: int = _DEEPEST) -> Buffer:
+        """A BatchNorm's factors are computed in the call, since XLA would run a kernel for each."""
+        if view.value.scalar is not None:
+            return constant(view.value.scalar)
+        pixels, channels = (
+            atoms(own) if set(view.axes) & set(atoms(own)) else [] for own in split[1:]
+        )
+        require(not pixels or set(view.axes) >= set(channels), "an operand repeats within a row")
+        shape, node = (_size(pixels), _size(channels)), view.value.node
+        if depth and node and not (pixels or view.value.is_static) and is_element_wise(node):
+            with contextlib.suppress(NoMatch):
+                operands = [self._shared(plain(own), split, depth - 1) for own in view.operands()]
+                return element_steps(
+                    node, operands, lambda op, *x: self.step(op, shape, *x, shared=True)
+                )
+        if view.axes == atoms(pixels, channels):
+            return self._operand(view.value, shape, True)
+        return self._operand(
+            view.value, shape, True, lambda x: arranged(x, view.layout, pixels + channels)
+        )
+
+    def operand(self, given: View, split: Split) -> Buffer:
+        """An array with some of the split's axes. It gets all or none of each kind."""
+        view = plain(given)
+        items, pixels, channels = (atoms(own) for own in split)
+        has_items = bool(set(items) & set(view.axes))
+        is_weights = not set(pixels) & set(view.axes) and _is_stored(
+            view.value, len(given.value.shape) or 1
+        )
+        if view.value.scalar is not None or (not has_items if items else is_weights):
+            return self._shared(view, split)
+        own_pixels, own_channels = (
+            [a for a in own if a in view.axes] for own in (pixels, channels)
+        )
+        require(view.axes == items + own_pixels + own_channels, _ACROSS_ITEMS)
+        require(own_channels == channels[: len(own_channels)], "an operand repeats within a row")
+        x = self.floats(view.value, (_size(own_pixels), _size(own_channels)))
+        if own_pixels and own_pixels != pixels:
+            strides = {a: _size(own_pixels[at + 1 :]) for at, a in enumerate(own_pixels)}
+            x = self._resample(
+                x, [Samples.taking(np.arange(a.size) * strides.get(a, 0)) for a in pixels]
+            )
+        if own_channels and own_channels != channels:
+            x = self.step("repeat_channels", (x.pixels, _size(channels)), x)
+        return x
+
+    def whole(self, value: Value, shape: Shape) -> Buffer:
+        """With a row of its own for every pixel, as a head reads it."""
+        require(self.item_size(value) == math.prod(shape), _ACROSS_ITEMS)
+        split = self.split(shape)
+        x = self.operand(split.view(value), split)
+        return x if x.shape == shape and not x.storage.shared else self.step("copy", shape, x)

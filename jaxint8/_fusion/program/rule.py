@@ -1,0 +1,99 @@
+"""Rule: products, convolutions and the work between them become one call.
+
+A program grows from a layer through whatever treats each item alone. Norms, gates and residuals
+need no pattern of their own, so any spelling of them is fused.
+"""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxint8._fusion.program.counts import counts_of
+from jaxint8._fusion.program.nodes import layer_of
+from jaxint8._fusion.program.operands import Operands
+from jaxint8._fusion.program.region import Region
+from jaxint8._fusion.program.resampling import Resamplings
+from jaxint8._fusion.replacement import typed_as
+from jaxint8._graph.casts import FLOATS
+from jaxint8._graph.graph import Graph, Node, Value
+from jaxint8._graph.views import NoMatch, require
+from jaxint8._numerics.arrays import Array
+from jaxint8._ops.operation import operation_p
+from jaxint8._ops.program_call import run_program
+from jaxint8._program.passes import prepared
+from jaxint8._program.program import PLACE, Program, new_buffer, one_step
+
+Batch = tuple[Any, ...]
+
+
+def _batches(graph: Graph, seed: Node) -> Iterator[Batch]:
+    """A dense layer's rows may be the pixels of fewer items, which later steps treat as wholes."""
+    layer = layer_of(seed)
+    yield layer.batch
+    if layer.window:
+        return
+    yield from (layer.batch[:count] for count in range(len(layer.batch) - 1, 0, -1))
+    for node in graph.nodes[seed.position :]:
+        with contextlib.suppress(NoMatch):
+            if node.name == operation_p.name and (later := layer_of(node)).window:
+                yield later.batch
+
+
+def _grown(graph: Graph, seed: Node, batch: Batch, resamplings: Resamplings) -> Region:
+    layer, items = layer_of(seed), math.prod(batch)
+    by_rows = not layer.window and items == math.prod(layer.batch)
+    region, scout, alone = (
+        Region(graph, seed, Operands(items, by_rows, resamplings)) for _ in "123"
+    )
+    region.grow(scout.leading_up())
+    # Something that no program can hold may lie between the seed and a step in front of it.
+    return region if seed in region.members else alone.grow({seed})
+
+
+def _layers(region: Region) -> list[Node]:
+    return [node for node in region.members if node.name == operation_p.name]
+
+
+def _program(region: Region, results: list[Value]) -> Program:
+    operands, storages = region.operands, []
+    stages = [stage for member in region.members.values() for stage in member.stages]
+    for value in results:
+        made, dtype = operands.made[value], value.dtype.name if value.dtype in FLOATS else "float32"
+        out = new_buffer(operands.numbers, *made.shape, dtype=dtype)
+        stages.append(one_step(PLACE if dtype == "float32" else "copy", out, made))
+        storages.append(out.storage)
+    return prepared(Program(tuple(stages), tuple(storages)))
+
+
+def _call(region: Region, results: list[Value], batch: Batch, backend: str) -> Node:
+    program = _program(region, results)
+    require(any(not storage.shared for storage in program.operands))
+    given = {storage: region.operands.given[storage] for storage in program.operands}
+    products = {node.position: layer_of(node).product for node in _layers(region)}
+    values = list(
+        dict.fromkeys([*(own.value for own in given.values()), *jax.tree.leaves(products)])
+    )
+
+    def run(*operands: Array) -> list[Array]:
+        arrays = dict(zip(values, map(jnp.asarray, operands), strict=True))
+        inputs = {storage: expand(arrays[value]) for storage, (value, expand) in given.items()}
+        outputs = run_program(program, inputs, jax.tree.map(arrays.get, products), batch, backend)
+        return list(map(typed_as, results, outputs))
+
+    return Node("program", values, run, {"program": program}, counts_of(program))
+
+
+def fuse(graph: Graph, seed: Node, backend: str) -> None:
+    resamplings = Resamplings()
+    batches = {math.prod(batch): batch for batch in reversed(list(_batches(graph, seed)))}
+    regions = [(_grown(graph, seed, own, resamplings), own) for own in reversed(batches.values())]
+    region, batch = max(regions, key=lambda pair: len(_layers(pair[0])))
+    for node, reason in region.refusals.items():
+        node.refusal = reason
+    require(len(region.members) > 1 or any(len(own.stages) > 1 for own in region.members.values()))
+    results = region.results()
+    region.replace(_call(region, results, batch, backend), results)

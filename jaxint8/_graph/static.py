@@ -1,0 +1,30 @@
+"""Computes an array that depends on no input of the program, such as the weights of a resize."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxint8._graph.graph import Node, Value
+
+
+def _makers(value: Value) -> list[Node]:
+    found, pending = set[Node](), [value]
+    while pending:
+        if (node := pending.pop().node) and node not in found:
+            found.add(node)
+            pending += node.inputs
+    return sorted(found, key=lambda node: node.position)
+
+
+def static_array(value: Value) -> np.ndarray:
+    """XLA computes it, so that it is rounded as it would be in the original program."""
+
+    def compute() -> Any:
+        arrays: dict[Value, Any] = {}
+        for node in _makers(value):
+            inputs = (arrays.get(own, own.constant) for own in node.inputs)
+            arrays.update(zip(node.outputs, node.run(*inputs), strict=True))
+        return arrays.get(value, value.constant)
+
+    return np.asarray(jax.jit(compute).lower().compile()())

@@ -1,0 +1,56 @@
+"""The custom call that runs a program, and the stages that products and convolutions become."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+
+from jaxint8._numerics.arrays import Array
+from jaxint8._numerics.window import Window
+from jaxint8._ops.custom_call import Result, Shared, custom_call
+from jaxint8._ops.product import Product
+from jaxint8._ops.weights import filters_of
+from jaxint8._program.encode import encoded, products_of
+from jaxint8._program.program import Buffer, Head, Multiplier, Program, Stage, Storage
+
+
+def multiplication(
+    number: int, product: Product, x: Buffer, out: Buffer, window: Window | None = None
+) -> Stage:
+    """Only the shapes of the product's arrays are read."""
+    filters, weights = filters_of(product.weights), product.weights
+    head = Head.PRODUCT if not filters else Head.DEPTHWISE if filters.is_depthwise else Head.CONV
+    multiplier = Multiplier(
+        number,
+        *weights.shape,
+        groups=filters.groups if filters and head is Head.CONV else 1,
+        has_range=product.input_range is not None,
+        has_usual_range=product.usual_range is not None,
+        is_int8=weights.packed.dtype == jnp.int8,
+    )
+    return Stage(head, x, out, window, product=multiplier)
+
+
+def _operands(
+    program: Program, arrays: Mapping[Storage, Array], products: Any, batch: tuple[Any, ...]
+) -> Iterator[Array | Shared | Product]:
+    for storage in program.operands:
+        array = jnp.asarray(arrays[storage], storage.dtype)
+        yield Shared(array.ravel()) if storage.shared else array.reshape(*batch, storage.size)
+    for number in products_of(program):
+        yield products[number]
+        if products[number].usual_range is not None:
+            yield Shared(products[number].usual_range)
+
+
+def run_program(
+    program: Program,
+    arrays: Mapping[Storage, Array],
+    products: Mapping[int, Product],
+    batch: tuple[Any, ...],
+    backend: str,
+) -> Sequence[Array]:
+    """Takes a prepared program. Each result is `[*batch, size]`."""
+    operands = list(_operands(program, arrays, products, batch))
+    results = [Result((storage.size,), jnp.dtype(storage.dtype)) for storage in program.results]
+    return custom_call("program", operands, results, backend, program=encoded(program))

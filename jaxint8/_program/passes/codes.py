@@ -1,0 +1,63 @@
+"""Chooses which stages write the codes that each convolution reads."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from jaxint8._program.program import Buffer, Head, Joins, Program, Stage, new_buffer
+
+_GROUP = 8  # Codes are reordered within groups of this many channels.
+
+
+def _takes_codes(stage: Stage) -> bool:
+    own = stage.product
+    has_range = bool(own and own.is_int8 and (own.has_range or own.has_usual_range))
+    return has_range and stage.head is not Head.PRODUCT
+
+
+def _parts(x: Buffer, makers: Sequence[tuple[int, Stage]]) -> list[tuple[int, int, int, int]]:
+    """The stage, its first channel, the first of `x` and the count, for each epilogue that can
+    write part of the codes. Nothing, unless they cover `x`.
+    """
+    parts = []
+    for at, stage in makers:
+        made = stage.final
+        first, end = max(x.first, made.first), min(x.first + x.width, made.first + made.width)
+        part = first - made.first, first - x.first, end - first
+        is_aligned = made == x or not any(number % _GROUP for number in part)
+        if made.pixels == x.pixels and end > first and is_aligned:
+            parts.append((at, *part))
+    return parts if sum(part[-1] for part in parts) == x.width else []
+
+
+def choose_codes(program: Program) -> Program:
+    """The epilogues that make an input write its codes, if they can. Otherwise a copy does."""
+    numbers, stages = program.unused_numbers(), list[Stage]()
+    makers: dict[object, list[tuple[int, Stage]]] = {}
+    for stage in program.stages:
+        if stage.joins is Joins.NOTHING:
+            makers = {}
+        x, last = stage.input, stages[-1] if stages else None
+        if (
+            x
+            and last
+            and last.codes
+            and stage.taps
+            and (x, stage.product) == (last.input, last.product)
+        ):
+            stage = dataclasses.replace(stage, codes=last.codes)
+        elif x and _takes_codes(stage):
+            codes = new_buffer(numbers, *x.shape, dtype="uint8")
+            parts = _parts(x, makers.get(x.storage, ()))
+            for at, first, to, count in parts:
+                writes = (*stages[at].writes, (first, codes.channels(to, count)))
+                stages[at] = dataclasses.replace(stages[at], writes=writes)
+            if not parts:
+                unstored = new_buffer(numbers, *x.shape)
+                stages.append(
+                    Stage(Head.COPY, x, unstored, writes=((0, codes),), joins=stage.joins)
+                )
+            stage = dataclasses.replace(stage, codes=codes, joins=Joins.SECTION)
+        if not stage.runs_by_rows:
+            makers.setdefault(stage.final.storage, []).append((len(stages), stage))
+        stages.append(stage)
+    return program.with_stages(stages)

@@ -1,0 +1,119 @@
+"""Passes that spare a window the zeros around its input and between its pixels."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxint8._numerics.window import Window
+from jaxint8._program.program import PLACE, Head, Program, Stage, new_buffer, one_step
+from jaxint8._program.samples import PADDING, Samples
+
+
+def _margins(pad: Stage, sizes: tuple[int, ...]) -> list[tuple[int, int]] | None:
+    """What a resampling adds before and after each axis of this size, if that is all it does."""
+    axes, margins, stride = [own for own in pad.samples if len(own) > 1], [], 1
+    if [len(own) for own in axes] != [size for size in sizes if size > 1]:
+        return None
+    for size in reversed(sizes):
+        own = axes.pop() if size > 1 else Samples.taking(np.zeros(1))
+        inside = np.flatnonzero(own.offsets[:, 0] >= 0)
+        if not len(inside):
+            return None
+        margins.append(margin := (int(inside[0]), size - 1 - int(inside[-1])))
+        plain = np.pad(np.arange(size - sum(margin)) * stride, margin, constant_values=PADDING)
+        if own != Samples.taking(plain):
+            return None
+        stride *= size - sum(margin)
+    is_idle = all(own == Samples.taking(np.zeros(1)) for own in pad.samples if len(own) == 1)
+    return margins[::-1] if is_idle and pad.input and stride == pad.input.pixels else None
+
+
+def _with_padding(stage: Stage, pad: Stage | None) -> Stage:
+    window = stage.window
+    if not (pad and window and window.edge == "constant" and max(window.input_dilation) == 1):
+        return stage
+    may_change_fill = not stage.product and not np.any(window.padding)
+    margins = _margins(pad, window.sizes) if pad.fill == stage.fill or may_change_fill else None
+    if not margins:
+        return stage
+    window = window._replace(
+        sizes=tuple(size - sum(own) for size, own in zip(window.sizes, margins, strict=True)),
+        padding=tuple(
+            (a + c, b + d) for (a, b), (c, d) in zip(window.padding, margins, strict=True)
+        ),
+    )
+    changes = {"input": pad.input, "window": window, "margins": tuple(margins), "fill": pad.fill}
+    return dataclasses.replace(stage, **changes)  # type: ignore[arg-type]
+
+
+def fold_padding(program: Program) -> Program:
+    """Padding in front of a convolution or a pool becomes that of its window."""
+    pads = {stage.out: stage for stage in program.stages if stage.head is Head.RESAMPLE}
+    return program.with_stages(_with_padding(s, pads.get(s.input)) for s in program.stages)
+
+
+class _Phase(NamedTuple):
+    """The outputs along one axis that meet inputs under the same taps."""
+
+    taps: list[int]
+    dilation: int
+    padding: tuple[int, int]
+
+
+def _phases(window: Window, axis: int) -> Iterator[_Phase]:
+    size, taps, _, dilation, spread, (before, _) = window.by_axis()[axis]
+    outputs, step = -(-window.outputs[axis] // spread), dilation // math.gcd(spread, dilation)
+    for phase in range(spread):
+        live = [tap for tap in range(taps) if (phase + tap * dilation - before) % spread == 0]
+        # A phase that meets no input has one tap, which lies in the padding.
+        own_before = (before - phase - live[0] * dilation) // spread if live else outputs
+        span = (max(len(live), 1) - 1) * step + 1
+        yield _Phase(live or [0], step, (own_before, outputs - 1 + span - size - own_before))
+
+
+def _interleaving(window: Window) -> Iterator[Samples]:
+    """From `[*outputs of a phase, *phases]` to the window's outputs."""
+    spreads = window.input_dilation
+    each = [-(-size // spread) for size, spread in zip(window.outputs, spreads, strict=True)]
+    for axis, size in enumerate(window.outputs):
+        place, phase = np.divmod(np.arange(size), spreads[axis])
+        place_stride = math.prod(each[axis + 1 :]) * math.prod(spreads)
+        yield Samples.taking(place * place_stride + phase * math.prod(spreads[axis + 1 :]))
+
+
+def _by_phase(stage: Stage, numbers: Iterator[int]) -> Iterator[Stage]:
+    window, out = stage.window, stage.out
+    assert window and out
+    count, ones, whole = math.prod(window.input_dilation), (1,) * len(window.taps), None
+    for at, axes in enumerate(itertools.product(*(_phases(window, n) for n in range(len(ones))))):
+        taps, dilation, padding = zip(*axes, strict=True)
+        own = Window(window.sizes, tuple(map(len, taps)), ones, dilation, ones, padding)
+        part = new_buffer(numbers, math.prod(own.outputs), out.width)
+        whole = whole or new_buffer(numbers, part.pixels, count * out.width)
+        kept = tuple(map(int, np.ravel_multi_index(np.ix_(*taps), window.taps).ravel()))
+        yield dataclasses.replace(stage, out=part, window=own, taps=kept)
+        yield one_step(PLACE, whole.channels(at * out.width, out.width), part)
+    assert whole
+    pixels = whole._replace(pixels=whole.pixels * count, width=out.width)
+    yield Stage(Head.RESAMPLE, pixels, out, samples=tuple(_interleaving(window)))
+
+
+def _has_phases(stage: Stage) -> bool:
+    """The weights of a tap can be copied as they lie only for a multiple of eight channels."""
+    window, product = stage.window, stage.product
+    if not (stage.head is Head.CONV and window and product and stage.input):
+        return False
+    is_transposed = max(window.input_dilation) > 1 and max(window.strides) == 1
+    is_plain = window.edge == "constant" and stage.final.storage.dtype == "float32"
+    return is_transposed and is_plain and stage.input.width // product.groups % 8 == 0
+
+
+def split_phases(program: Program) -> Program:
+    """A transposed convolution becomes one for each set of taps that meet its inputs together."""
+    numbers = program.unused_numbers()
+    parts = (_by_phase(s, numbers) if _has_phases(s) else [s] for s in program.stages)
+    return program.with_stages(itertools.chain(*parts))

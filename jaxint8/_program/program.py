@@ -1,0 +1,245 @@
+"""The types of a program. xla_ffi/program/program.h describes how one runs.
+
+An array holds `pixels` rows of `width` channels for each item. An item is an image or a sequence,
+and a dense layer's row is an image of one pixel. As it is first read, a program has a stage for
+each head and each step, and writes each value once. The passes then join and place them.
+"""
+
+import dataclasses
+import enum
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxint8._numerics.window import Window
+from jaxint8._program.ops import OPS, Reach
+from jaxint8._program.samples import Samples
+
+# These four are numbered as in xla_ffi/program/program.h.
+DTYPES = ("float32", "bfloat16", "float16", "uint8", "int32")
+Home = enum.IntEnum("Home", "OPERAND RESULT CONSTANT CALL ITEM BLOCK TILE", start=0)
+Head = enum.IntEnum("Head", "NONE PRODUCT CONV DEPTHWISE MAX SUM RESAMPLE COPY", start=0)
+Joins = enum.IntEnum("Joins", "NOTHING SECTION SEGMENT INPUT", start=0)
+
+# A copy into part of a concatenation, or into a result, which a pass tries to make needless.
+PLACE = "place"
+
+
+def float_bits(number: Any) -> int:
+    """A float32 as an int32, which is what a call's attributes hold."""
+    with np.errstate(over="ignore"):
+        return int(np.float32(number).view(np.int32))
+
+
+class Storage(NamedTuple):
+    """An array of `size` values for each item, or for all of them if it is `shared`."""
+
+    number: int  # Or the bits of a constant.
+    size: int
+    dtype: str = "float32"
+    shared: bool = False
+    is_constant: bool = False
+
+
+class Buffer(NamedTuple):
+    """Some channels of a storage, which is read as so many pixels."""
+
+    storage: Storage
+    pixels: int
+    width: int
+    first: int = 0
+
+    @property
+    def stride(self) -> int:
+        return self.storage.size // self.pixels
+
+    @property
+    def is_whole(self) -> bool:
+        return self.width == self.stride
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.pixels, self.width
+
+    @property
+    def constant(self) -> float | None:
+        bits = np.int32(self.storage.number)
+        return float(bits.view(np.float32)) if self.storage.is_constant else None
+
+    def channels(self, first: int, width: int) -> "Buffer":
+        return Buffer(self.storage, self.pixels, width, self.first + first)
+
+    def moved_to(self, view: "Buffer") -> "Buffer":
+        """The same part, once its whole storage has become `view`."""
+        if view.is_whole:
+            return self._replace(storage=view.storage)
+        return view.channels(self.first, self.width)
+
+
+def constant(number: Any) -> Buffer:
+    return Buffer(Storage(float_bits(number), 1, shared=True, is_constant=True), 1, 1)
+
+
+def new_buffer(numbers: Iterator[int], pixels: int, width: int, **options: Any) -> Buffer:
+    return Buffer(Storage(next(numbers), pixels * width, **options), pixels, width)
+
+
+class Step(NamedTuple):
+    """`op` is a name in `OPS`, or `PLACE`. An operand with one pixel or one channel repeats."""
+
+    op: str
+    out: Buffer
+    operands: tuple[Buffer, ...]
+
+    @property
+    def reach(self) -> Reach:
+        return Reach.ELEMENT if self.op == PLACE else OPS[self.op].reach
+
+    @property
+    def pixels(self) -> int:
+        return self.operands[0].pixels if self.reach is Reach.ITEM else self.out.pixels
+
+
+class Multiplier(NamedTuple):
+    """What the passes know of a product's weights. `number` says which product it is."""
+
+    number: int
+    depth: int
+    columns: int
+    groups: int = 1
+    has_range: bool = False  # A static one.
+    has_usual_range: bool = False
+    is_int8: bool = True
+
+
+@dataclasses.dataclass(frozen=True)
+class Epilogue:
+    """`clip(activation(affine(x) + residual), low, high)`, or with the residual added last."""
+
+    affine: tuple[tuple[str, Buffer], ...] = ()
+    residual: Buffer | None = None
+    activation: str | None = None
+    slope: float = 0.0
+    low: float = -math.inf
+    high: float = math.inf
+    residual_last: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Stage:
+    """A head from `input` to `out`, with its epilogue, and then a tail of steps. Or only a tail.
+
+    Attributes:
+        margins: The part of the window's padding that was a layer of its own.
+        fill: The value of the padding.
+        samples: What a resampling takes along each axis of the image.
+        taps: Those of the kernel that the window has, if not all.
+        codes: The input in uint8, which a convolution reads if the image suits its range.
+        writes: The first channel and the place of each part of the result that becomes codes.
+    """
+
+    head: Head = Head.NONE
+    input: Buffer | None = None
+    out: Buffer | None = None
+    window: Window | None = None
+    margins: tuple[tuple[int, int], ...] = ()
+    fill: float = 0.0
+    samples: tuple[Samples, ...] = ()
+    product: Multiplier | None = None
+    taps: tuple[int, ...] = ()
+    epilogue: Epilogue = Epilogue()
+    tail: tuple[Step, ...] = ()
+    codes: Buffer | None = None
+    writes: tuple[tuple[int, Buffer], ...] = ()
+    joins: Joins = Joins.NOTHING
+
+    @property
+    def pixels(self) -> int:
+        return self.out.pixels if self.out else self.tail[0].pixels
+
+    @property
+    def final(self) -> Buffer:
+        """What the last step writes, or else the epilogue."""
+        return self.tail[-1].out if self.tail or not self.out else self.out
+
+    @property
+    def step(self) -> Step | None:
+        """The step, if that is all it is."""
+        return self.tail[0] if not self.head and len(self.tail) == 1 else None
+
+    @property
+    def runs_by_rows(self) -> bool:
+        return self.head in (Head.NONE, Head.PRODUCT)
+
+    @property
+    def totals(self) -> bool:
+        return any(step.reach is Reach.ITEM for step in self.tail)
+
+    def read(self) -> list[Buffer]:
+        vectors = (vector for _, vector in self.epilogue.affine)
+        operands = (operand for step in self.tail for operand in step.operands)
+        return [b for b in (self.input, *vectors, self.epilogue.residual, *operands) if b]
+
+    def written(self) -> list[Buffer]:
+        return [b for b in (self.out, *(step.out for step in self.tail)) if b]
+
+    def mapped(self, change: Callable[[Buffer], Buffer]) -> "Stage":
+        """With each buffer of floats changed."""
+        affine = tuple((op, change(vector)) for op, vector in self.epilogue.affine)
+        residual = self.epilogue.residual and change(self.epilogue.residual)
+        return dataclasses.replace(
+            self,
+            input=self.input and change(self.input),
+            out=self.out and change(self.out),
+            epilogue=dataclasses.replace(self.epilogue, affine=affine, residual=residual),
+            tail=tuple(
+                Step(s.op, change(s.out), tuple(map(change, s.operands))) for s in self.tail
+            ),
+        )
+
+
+def one_step(op: str, out: Buffer, *operands: Buffer) -> Stage:
+    return Stage(tail=(Step(op, out, operands),))
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    """What one call computes for each item.
+
+    Attributes:
+        places: The home of each storage and its place there, once memory has been planned.
+    """
+
+    stages: tuple[Stage, ...]
+    results: tuple[Storage, ...]
+    places: Mapping[Storage, tuple[Home, int]] = dataclasses.field(default_factory=dict)
+
+    @property
+    def operands(self) -> list[Storage]:
+        """The storages that it only reads. Those with a row for each item come first."""
+        written = {b.storage for stage in self.stages for b in stage.written()}
+        read = dict.fromkeys(b.storage for stage in self.stages for b in stage.read())
+        given = (s for s in read if s not in written and not s.is_constant)
+        return sorted(given, key=lambda storage: storage.shared)
+
+    def with_stages(self, stages: Iterable[Stage]) -> "Program":
+        return dataclasses.replace(self, stages=tuple(stages))
+
+    def readers(self) -> dict[Storage, list[tuple[int, Buffer]]]:
+        """The number of the stage and the buffer, for each time that a storage is read."""
+        found: dict[Storage, list[tuple[int, Buffer]]] = {}
+        for at, stage in enumerate(self.stages):
+            for buffer in stage.read():
+                found.setdefault(buffer.storage, []).append((at, buffer))
+        return found
+
+    def unused_numbers(self) -> Iterator[int]:
+        storages = (b.storage for stage in self.stages for b in (*stage.read(), *stage.written()))
+        return iter(range(1 + max(s.number for s in storages if not s.is_constant), 2**31))
+
+    def __str__(self) -> str:
+        from jaxint8._program.text import as_text
+
+        return as_text(self)

@@ -1,0 +1,97 @@
+// Every step that a program can hold. jaxint8/_program/ops.py says which primitives each one is.
+// In an element-wise line, a, b and c are the operands, as `Several` vectors.
+
+constexpr int32_t CodeOf(const char* name) {
+  uint32_t hash = 2166136261;
+  for (; *name; ++name) hash = (hash ^ *name) * 16777619;
+  return hash >> 1;
+}
+
+inline Several Larger(const Several& a, const Several& b) { return Where(a == a, Max(a, b), a); }
+
+// clang-format off
+#define JAXINT8_ON_ROWS(loop, expression)                                    \
+  [](const RowJob& job) {                                                    \
+    loop(job, [](const Several& a, [[maybe_unused]] const Several& b,        \
+                 [[maybe_unused]] const Several& c = 0.0f) -> Several { return expression; }); }
+#define ELEMENT(name, operands, expression) \
+  {name, CodeOf(name), operands, Reach::kElement, JAXINT8_ON_ROWS(MapElements<operands>, expression)}
+#define BUILT_IN(name, activation, operands, expression)                     \
+  {name, CodeOf(name), operands, Reach::kElement,                            \
+   JAXINT8_ON_ROWS(MapElements<operands>, expression), Activation::activation}
+#define ACTIVATION(name, activation) \
+  BUILT_IN(name, activation, 1, Activate<Activation::activation>(a))
+#define PIXEL(name, reach, run) {name, CodeOf(name), 1, Reach::reach, run}
+#define ITEM(name, expression) \
+  {name, CodeOf(name), 1, Reach::kItem, JAXINT8_ON_ROWS(CombineRows, expression)}
+
+constexpr Operation kOperations[] = {
+    ELEMENT("copy", 1, a),  // It must be the first.
+    ELEMENT("add", 2, a + b),
+    ELEMENT("sub", 2, a - b),
+    ELEMENT("mul", 2, a * b),
+    ELEMENT("div", 2, a / b),
+    ELEMENT("max", 2, Larger(a, b)),
+    ELEMENT("min", 2, Where(a == a, Min(a, b), a)),
+    ELEMENT("abs", 1, Absolute(a)),
+    ELEMENT("sign", 1, Where(0.0f < Absolute(a), WithSignOf(1.0f, a), a)),
+    ELEMENT("floor", 1, Floor(a)),
+    ELEMENT("ceil", 1, -Floor(-a)),
+    ELEMENT("round", 1, RoundToEven(a)),
+    ELEMENT("round_away", 1, RoundAway(a)),
+    ELEMENT("as_bfloat16", 1, AsBfloat16(a)),
+    ELEMENT("as_float16", 1, AsFloat16(a)),
+    ELEMENT("sqrt", 1, Root(a)),
+    ELEMENT("rsqrt", 1, 1.0f / Root(a)),
+    ELEMENT("pow", 2, Power(a, b)),
+    ELEMENT("exp", 1, WholeExp(a)),
+    ELEMENT("exp2", 1, WholeExp(a * 0.693147181f)),
+    ELEMENT("expm1", 1, ExpMinusOne(a)),
+    ELEMENT("log", 1, Log(a)),
+    ELEMENT("log1p", 1, LogOnePlus(a)),
+    ELEMENT("erf", 1, Erf(a)),
+    ELEMENT("erfc", 1, Erfc(a)),
+    ELEMENT("sin", 1, Sine<false>(a)),
+    ELEMENT("cos", 1, Sine<true>(a)),
+    ELEMENT("tan", 1, Sine<false>(a) / Sine<true>(a)),
+    ELEMENT("asin", 1, JAXINT8_BY_LANE(__builtin_asinf(x))),
+    ELEMENT("acos", 1, JAXINT8_BY_LANE(__builtin_acosf(x))),
+    ELEMENT("atan", 1, JAXINT8_BY_LANE(__builtin_atanf(x))),
+    ELEMENT("atan2", 2, JAXINT8_BY_LANE(__builtin_atan2f(x, y))),
+    ELEMENT("sinh", 1, JAXINT8_BY_LANE(__builtin_sinhf(x))),
+    ELEMENT("cosh", 1, JAXINT8_BY_LANE(__builtin_coshf(x))),
+    ELEMENT("asinh", 1, JAXINT8_BY_LANE(__builtin_asinhf(x))),
+    ELEMENT("acosh", 1, JAXINT8_BY_LANE(__builtin_acoshf(x))),
+    ELEMENT("atanh", 1, JAXINT8_BY_LANE(__builtin_atanhf(x))),
+    ELEMENT("cbrt", 1, JAXINT8_BY_LANE(__builtin_cbrtf(x))),
+    ELEMENT("rem", 2, JAXINT8_BY_LANE(__builtin_fmodf(x, y))),
+    ELEMENT("lt", 2, Truth(a < b)),
+    ELEMENT("le", 2, Truth(a <= b)),
+    ELEMENT("gt", 2, Truth(b < a)),
+    ELEMENT("ge", 2, Truth(b <= a)),
+    ELEMENT("eq", 2, Truth(a == b)),
+    ELEMENT("ne", 2, Truth(a != b)),
+    ELEMENT("is_finite", 1, Truth(Absolute(a) < kInfinity)),
+    ELEMENT("not", 1, 1.0f - a),
+    ELEMENT("select", 3, Where(a == 0.0f, b, c)),
+    ACTIVATION("relu", kRelu),
+    ACTIVATION("gelu", kGelu),
+    ACTIVATION("exact_gelu", kExactGelu),
+    ACTIVATION("tanh", kTanh),
+    ACTIVATION("sigmoid", kSigmoid),
+    ACTIVATION("silu", kSilu),
+    ACTIVATION("hard_swish", kHardSwish),
+    BUILT_IN("leaky_relu", kLeakyRelu, 2, Where(a < 0.0f, a * b, a)),
+    PIXEL("sum_channels", kPixel, ReduceChannels<SumOf>),
+    PIXEL("max_channels", kPixel, ReduceChannels<Maximum>),
+    PIXEL("repeat_channels", kRepeat, RepeatChannels),
+    ITEM("sum_pixels", a + b),
+    ITEM("max_pixels", Larger(a, b)),
+};
+// clang-format on
+
+#undef ELEMENT
+#undef BUILT_IN
+#undef ACTIVATION
+#undef PIXEL
+#undef ITEM

@@ -1,0 +1,242 @@
+// Takes items through the sections of a program, and decides between codes and floats as it goes.
+#include <cmath>
+#include <memory>
+
+#include "base/pages.h"
+#include "base/profile.h"
+#include "base/require.h"
+#include "gemm/machine.h"
+#include "program/by_pixels.h"
+#include "program/by_rows.h"
+#include "program/taps.h"
+
+namespace jaxint8 {
+namespace {
+
+// Small images go through the stages together, until they have about this many pixels.
+constexpr int64_t kPixelsAtOnce = 384;
+constexpr int64_t kWaryStages = 4;
+
+// The stages from `first` on that join at least so closely.
+Stages Joined(const Stage* first, const Stage* end, Joins joins) {
+  return {first, std::find_if(first + 1, end, [&](const Stage& s) { return s.joins < joins; })};
+}
+
+// Some items, taken through every stage of a section.
+class SectionRun {
+ public:
+  SectionRun(Stages section, const Frame& frame, bool has_scratch, Backend backend, Team& team)
+      : section_(section),
+        frame_(frame),
+        backend_(backend),
+        team_(team),
+        bytes_(has_scratch ? frame.program->item_lines * kLineBytes * frame.items + kRowSlack : 0),
+        memory_(bytes_),
+        inputs_(has_scratch ? frame.program->stages.size() : 0) {
+    frame_.item = memory_.data();
+    PreferHugePages(memory_.data(), bytes_);
+  }
+
+  // `seconds` has an entry for each stage of the program.
+  void Run(double* seconds) {
+    for (const Stage* stage = section_.first; stage < section_.last;) {
+      const Stages segment = Joined(stage, section_.last, Joins::kSegment);
+      double* const own = seconds + (stage - frame_.program->stages.data());
+      if (stage->RunsByRows() && !stage->totals) {
+        RunByRows(segment, frame_, backend_, team_, own);
+      } else {
+        Stopwatch stopwatch;
+        stage->totals ? RunTotals(*stage, frame_, team_) : Compute(*stage);
+        *own += stopwatch.Lap();
+      }
+      stage = segment.last;
+    }
+  }
+
+ private:
+  using Floats = std::shared_ptr<const Scratch<float>>;
+
+  // What is known of the codes that a stage reads.
+  struct Input {
+    Extent extent{};
+    std::optional<bool> accepted;
+    Floats floats;  // If the codes were declined, and the program does not store their floats.
+  };
+
+  uint8_t* CodesOf(const Stage& reader) const {
+    const float* const codes = frame_.At(*reader.codes, reader.codes->pixels, 0).data;
+    return reinterpret_cast<uint8_t*>(const_cast<float*>(codes));
+  }
+
+  // On its static or its usual range.
+  RowScale ScaleOf(const Stage& reader) const {
+    return reader.product.range
+               ? kernels_.scale_of_fixed_range(reader.product.range)
+               : kernels_.scale_of_range(reader.usual_range->low, reader.usual_range->high);
+  }
+
+  bool Accepts(const Stage& reader) {
+    Input& input = inputs_[reader.codes_of];
+    if (input.accepted) return *input.accepted;
+    const ImageCodes image{CodesOf(reader), reader.window, reader.input->width, ScaleOf(reader),
+                           input.extent};
+    return input.accepted.emplace(!std::isnan(input.extent.fault) &&
+                                  (reader.product.range || Suits(*reader.usual_range, image)));
+  }
+
+  HeadInput InputOf(const Stage& stage) {
+    if (stage.codes && Accepts(stage)) return {CodesOf(stage), ScaleOf(stage), {}};
+    const Buffer& x = *stage.input;
+    if (x.home != Home::kTile) return {nullptr, {}, frame_.At(x, x.pixels, 0)};
+    const Floats& floats = inputs_[stage.codes_of].floats;
+    Require(floats != nullptr, "a stage of the program has no input");
+    return {nullptr, {}, {floats->data(), x.width, false}};
+  }
+
+  void Compute(const Stage& stage) {
+    const std::vector<Stage>& stages = frame_.program->stages;
+    const HeadInput input = InputOf(stage);
+    targets_.clear();
+    for (const auto& [at, first, count, to] : stage.writes) {
+      const Stage& reader = stages[at];
+      const float* const smoothing = reader.Smoothing();
+      targets_.push_back(
+          {first,
+           count,
+           {CodesOf(reader) + to, smoothing ? smoothing + to : nullptr, ScaleOf(reader),
+            ReadsInDepthOrder(reader), &inputs_[at].extent, reader.codes->width}});
+    }
+    const auto lacks_floats = [&](const CodeWrite& write) {
+      const Buffer& x = *stages[write.reader].input;
+      return stage.Final().home == Home::kTile && x.home == Home::kTile &&
+             x.width == stage.out->width;
+    };
+    const bool may_keep = std::any_of(stage.writes.begin(), stage.writes.end(), lacks_floats);
+    Floats kept;
+    const auto keep = [&] {
+      kept = std::make_shared<const Scratch<float>>(stage.pixels * stage.out->width);
+      return kept->data();
+    };
+    // An image that was unusual a moment ago is likely to be so again. Its floats cost far less
+    // than running the stage twice.
+    wary_stages_ = stage.codes && !input.codes ? kWaryStages : wary_stages_ - 1;
+    RunByPixels(stage, frame_, input, targets_, may_keep && wary_stages_ > 0 ? keep() : nullptr,
+                backend_, team_);
+    for (const CodeWrite& write : stage.writes) {
+      if (!lacks_floats(write) || Accepts(stages[write.reader])) continue;
+      if (!kept) RunByPixels(stage, frame_, input, {}, keep(), backend_, team_);
+      inputs_[write.reader].floats = kept;
+    }
+    const Stage* const next = &stage + 1;
+    if (stage.codes && (next == section_.last || next->codes != stage.codes)) {
+      inputs_[stage.codes_of].floats.reset();
+    }
+  }
+
+  const Kernels& kernels_ = *ThisMachine().kernels;
+  const Stages section_;
+  Frame frame_;
+  const Backend backend_;
+  Team& team_;
+  const int64_t bytes_;
+  const Scratch<char> memory_;
+  std::vector<Input> inputs_;
+  std::vector<CodeTarget> targets_;
+  int64_t wary_stages_ = 0;
+};
+
+// A segment of rows that keeps nothing for its items takes them all, a block at a time.
+bool NeedsItemScratch(Stages section) {
+  const auto is_there = [](const Buffer* b) { return b && b->home == Home::kItem; };
+  for (const Stage& s : section) {
+    const bool is_segment =
+        s.RunsByRows() && !s.totals && (&s == section.first || s.joins >= Joins::kSegment);
+    if (!is_segment || is_there(s.input) || is_there(s.out) || is_there(s.epilogue.residual)) {
+      return true;
+    }
+    for (const Step& step : s.tail) {
+      if (is_there(step.out) || std::any_of(step.operands, step.operands + 3, is_there))
+        return true;
+    }
+  }
+  return false;
+}
+
+// That changes no result, since a stage that shares a range across an image takes only one.
+int64_t ItemsAtOnce(Stages section, int64_t items) {
+  int64_t pixels = 1;
+  for (const Stage& stage : section) {
+    const WindowAxis& outer = stage.window.axes[0];
+    const bool is_idle = outer.size * outer.outputs * outer.taps * outer.stride == 1 &&
+                         outer.input_dilation == 1 && outer.before == 0;
+    if (!is_idle || stage.codes || !stage.writes.empty()) return 1;
+    pixels = std::max({pixels, stage.pixels, stage.input ? stage.input->pixels : 1});
+  }
+  return std::clamp<int64_t>(kPixelsAtOnce / pixels, 1, items);
+}
+
+// `seconds` has an entry for each stage of each member.
+void RunSection(Stages section, const Frame& whole, Backend backend, Team& team, double* seconds) {
+  const Program& program = *whole.program;
+  const bool has_scratch = NeedsItemScratch(section);
+  const int64_t items = section.first->once ? 1 : program.items;
+  const int64_t size = has_scratch ? ItemsAtOnce(section, items) : items;
+  const auto run = [&](int64_t group, Team& own, int member) {
+    Frame frame = whole;
+    frame.first_item = group * size, frame.items = std::min(size, items - group * size);
+    SectionRun(section, frame, has_scratch, backend, own)
+        .Run(seconds + member * program.stages.size());
+  };
+  // Threads that have items of their own never meet. They share the stages of those left over.
+  const int64_t groups = CeilDiv(items, size), even = groups / team.size() * team.size();
+  team.Run(even, [&](int64_t group, int member) {
+    Team alone;
+    run(group, alone, member);
+  });
+  for (int64_t group = even; group < groups; ++group) run(group, team, 0);
+}
+
+void MarkColdWeights(Program& program) {
+  int64_t bytes = 0;
+  for (const Stage& stage : program.stages) {
+    bytes += stage.product.weights.depth * stage.product.weights.columns;
+  }
+  for (Stage& stage : program.stages) {
+    stage.product.weights.cold = stage.head == Head::kProduct && !StaysInL2({1, 1, bytes});
+  }
+}
+
+}  // namespace
+
+void RunProgram(Program program, Backend backend, Pool& pool) {
+  if (program.items == 0 || program.stages.empty()) return;
+  Stopwatch stopwatch;
+  backend = ForColdWeights(backend);
+  MarkColdWeights(program);
+  const Stages all{program.stages.data(), program.stages.data() + program.stages.size()};
+  std::vector<ProductShape> shapes;
+  AddShapes(all, program.items, shapes);
+  Team team(pool, ChooseRowSplit(Backend::kNative, shapes, pool.Threads()).threads), alone;
+  for (const Buffer& b : program.buffers) {
+    if (b.home != Home::kResult || b.first) continue;
+    PreferHugePages(b.data, program.items * b.pixels * b.stride * b.ElementBytes());
+  }
+  const TapWeights taps(program, team);
+  const Scratch<char> shared(program.shared_lines * kLineBytes);
+  const Scratch<char> call(program.call_lines * kLineBytes * program.items);
+  std::vector<double> seconds(team.size() * program.stages.size());
+  for (const Stage* stage = all.first; stage < all.last;) {
+    const Stages section = Joined(stage, all.last, Joins::kSection);
+    RunSection(section, {&program, shared.data(), call.data()}, backend, stage->once ? alone : team,
+               seconds.data());
+    stage = section.last;
+  }
+  ShareOut(stopwatch.Lap(), seconds, [&](size_t part, double share) {
+    const Stage& stage = program.stages[part % program.stages.size()];
+    if (share == 0) return;
+    const std::string_view other = stage.RunsByRows() ? "steps" : "pixels";
+    AddToProfile(stage.product.weights.depth ? ProfileKey(stage.product.weights) : other, share);
+  });
+}
+
+}  // namespace jaxint8
