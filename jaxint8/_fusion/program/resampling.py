@@ -75,7 +75,8 @@ class Resamplings:
     def of(self, value: Value) -> Resampled | None:
         """None unless it takes some samples and leaves the axes in their order."""
         own = self._follow(value)
-        return own if any(own.samples) and own.axes == tuple(sorted(own.axes)) else None
+        order = [axis for axis, size in zip(own.axes, value.shape, strict=True) if size != 1]
+        return own if any(own.samples) and order == sorted(order) else None
 
     def _follow(self, value: Value) -> Resampled:
         if value not in self._known:
@@ -88,7 +89,8 @@ class Resamplings:
 
     def _moved(self, node: Node, value: Value) -> Resampled:
         x = node.passes or node.inputs[0]
-        move: Move | None = None if node.passes else node.moves[node.outputs.index(value)]
+        is_copy = node.passes and node.name != "transpose"
+        move: Move | None = None if is_copy else node.moves[node.outputs.index(value)]
         if not move and x.shape == value.shape:
             return self._follow(x)
         if not move or move.repeats:
@@ -108,7 +110,7 @@ class Resamplings:
         origin = View(value, atoms(*dimensions)).origin(transposes=False)
         kept = [[a if a in origin.axes else None for a in atoms(own)] for own in dimensions]
         sizes = [[a.size if a else 1 for a in own] for own in kept]
-        require(len(origin.axes) < len(atoms(*dimensions)))
+        require(origin.value is not value)
         require(origin.value.shape == tuple(math.prod(own) for own in sizes))
         own = self._follow(origin.value)
         for axis, (every, given) in enumerate(zip(dimensions, sizes, strict=True)):
