@@ -40,7 +40,7 @@ struct Fenced {
 };
 
 template <typename T>
-using Buffer = std::vector<T, Fenced<T>>;
+using Array = std::vector<T, Fenced<T>>;
 
 inline std::vector<Backend> Backends() {
   if (!ThisMachine().onednn) return {Backend::kNative};
@@ -52,8 +52,8 @@ inline std::minstd_rand generator;
 inline int64_t Between(int64_t low, int64_t high) { return low + generator() % (high - low + 1); }
 
 template <typename T>
-Buffer<T> Random(int64_t count, int low, int high, T unit = 1) {
-  Buffer<T> values(count);
+Array<T> Random(int64_t count, int low, int high, T unit = 1) {
+  Array<T> values(count);
   for (T& value : values) value = Between(low, high) * unit;
   return values;
 }
@@ -150,10 +150,10 @@ class Layer {
 
   const WeightShape shape_;
   const int64_t columns_, stored_columns_;
-  const Buffer<int8_t> values_;
-  const Buffer<float> scales_, bias_;
-  Buffer<int8_t> packed_;
-  Buffer<float> floats_;
+  const Array<int8_t> values_;
+  const Array<float> scales_, bias_;
+  Array<int8_t> packed_;
+  Array<float> floats_;
 };
 
 }  // namespace jaxint8

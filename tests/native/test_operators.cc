@@ -23,11 +23,11 @@ struct Case {
 };
 
 template <typename T>
-Rows RowsOf(const Buffer<T>& values, ProductShape shape, Rows::Type type = Rows::Type::kFloat) {
+Rows RowsOf(const Array<T>& values, ProductShape shape, Rows::Type type = Rows::Type::kFloat) {
   return {type, values.data(), shape.rows, nullptr, nullptr, nullptr, shape.depth};
 }
 
-Buffer<float> RandomInputs(int64_t count) { return Random<float>(count, -128, 127, kStep); }
+Array<float> RandomInputs(int64_t count) { return Random<float>(count, -128, 127, kStep); }
 
 bool Near(double actual, double expected, double tolerance = 1e-3) {
   return std::abs(actual - expected) <= tolerance * (1 + std::abs(expected));
@@ -55,7 +55,7 @@ void TestMatmul(const Case& c, Rows::Type type) {
   const auto zero_points = Random<int32_t>(rows, most - 255, most);
   Rows input = RowsOf(codes, c.shape, type);
   input.zero_points = zero_points.data();
-  Buffer<int32_t> out(rows * columns);
+  Array<int32_t> out(rows * columns);
   Matmul(input, layer.product.weights, out.data(), c.backend, c.pool);
   for (int64_t m = 0; m < rows; ++m) {
     for (int64_t n = 0; n < columns; ++n) {
@@ -73,14 +73,14 @@ void TestDense(const Case& c) {
   } else {
     layer.product.range = kRange;
   }
-  Buffer<float> smoothing(2 * depth);
+  Array<float> smoothing(2 * depth);
   std::fill_n(&smoothing[depth], depth, 1);
   if (Between(0, 1)) layer.product.smoothing = smoothing.data();
   if (rows > 1) x[depth - 1] = Between(0, 1) ? kNaN : INFINITY;
 
   const Activation activation{static_cast<int32_t>(Between(0, 5))};
   const auto residual = RandomInputs(Between(0, 1) * rows * columns);
-  Buffer<float> out(rows * columns);
+  Array<float> out(rows * columns);
   Dense(RowsOf(x, c.shape), layer.product, activation, residual.data(), out.data(), c.backend,
         c.pool);
   for (int64_t m = 0; m < rows; ++m) {
@@ -99,8 +99,8 @@ void TestHeads(const Case& c) {
   const int64_t k = Between(0, 1) ? columns : Between(1, std::min<int64_t>(columns, 5));
   const auto x = RandomInputs(rows * depth);
   const auto targets = Random<int32_t>(rows, -1, columns);
-  Buffer<float> log_probs(rows), values(rows * k);
-  Buffer<int32_t> indices(rows * k);
+  Array<float> log_probs(rows), values(rows * k);
+  Array<int32_t> indices(rows * k);
   const Rows input = RowsOf(x, c.shape);
   DenseLogProb(input, layer.product, targets.data(), log_probs.data(), c.backend, c.pool);
   DenseTopK(input, layer.product, k, values.data(), indices.data(), c.backend, c.pool);
@@ -148,7 +148,7 @@ void TestRecurrent(const Case& c, Cell cell, int64_t steps) {
   const auto x = RandomInputs(batch * steps * depth);
   const auto initial_h = RandomInputs(batch * units), initial_c = RandomInputs(cells);
   auto lengths = Random<int32_t>(steps ? Between(0, 1) * batch : 0, 1, steps);
-  Buffer<float> y(batch * steps * units), final_h(batch * units), final_c(cells);
+  Array<float> y(batch * steps * units), final_h(batch * units), final_c(cells);
   Recurrence r{cell,           input.product,    hidden.product,   batch,          steps,
                units,          !Between(0, 1),   !Between(0, 1),   !Between(0, 1), x.data(),
                lengths.data(), initial_h.data(), initial_c.data(), y.data(),       final_h.data(),
@@ -188,7 +188,7 @@ void TestOverlappingCalls(Backend backend, Pool& pool) {
   const Layer layer({kDepth, kColumns, 1}, Kind::kHeadroom);
   const auto x = RandomInputs(kRows * kDepth);
   const auto run = [&](int64_t rows) {
-    Buffer<float> out(rows * kColumns);
+    Array<float> out(rows * kColumns);
     Dense(RowsOf(x, {rows, kDepth, kColumns}), layer.product, Activation::kGelu, nullptr,
           out.data(), backend, pool);
     return out;

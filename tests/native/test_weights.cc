@@ -11,7 +11,7 @@ void LookUpsReadTheColumns(Pool& pool) {
     const int64_t depth = Between(1, 300), entries = Between(1, 150), count = Between(0, 300);
     const Layer table({depth, entries, 1}, Kind::kFullRange);
     const auto ids = Random<int32_t>(count, -entries - 2, entries + 1);
-    Buffer<float> out(count * depth);
+    Array<float> out(count * depth);
     LookUp(table.product, ids.data(), count, out.data(), pool);
     for (int64_t i = 0; i < count * depth; ++i) {
       const int64_t id = ids[i / depth];
@@ -27,9 +27,9 @@ void FeedbackCarriesTheErrors(Pool& pool) {
   for (int round = 0; round < 20; ++round) {
     const int64_t depth = Between(1, 70), columns = Between(1, 150);
     const auto exact = Random<float>(depth * columns, -2000, 2000, 0.01f);
-    Buffer<float> feedback(depth * depth);
+    Array<float> feedback(depth * depth);
     for (int64_t i = 0; i < depth * depth; ++i) feedback[i] = i % depth < i / depth;
-    Buffer<int8_t> out(depth * columns);
+    Array<int8_t> out(depth * columns);
     RoundWithFeedback({exact.data(), depth, columns, {feedback.data()}, out.data()}, pool);
     for (int64_t n = 0; n < columns; ++n) {
       double error = 0;
@@ -52,7 +52,7 @@ void TilesSuitAmx() {
     const ProductShape shape{rows, 768, 768};
     CHECK(ChooseTiling(Backend::kAuto, shape, 64, 2).rows % 16 == 0);
     CHECK(ChooseWindowTiling(Backend::kAuto, shape, 1, 2).rows % 16 == 0);
-    CHECK(ChooseChainSplit(Backend::kAuto, {shape}, 2).block_rows % 16 == 0);
+    CHECK(ChooseRowSplit(Backend::kAuto, {shape}, 2).block_rows % 16 == 0);
   }
   const_cast<Machine&>(ThisMachine()).onednn = own;
 }

@@ -1,8 +1,6 @@
-// Attention and chains on fenced buffers, against scalar arithmetic and the plain dense operator.
+// Attention on fenced buffers, against scalar arithmetic.
 #include "fixtures.h"
 #include "operators/attention.h"
-#include "operators/chain.h"
-#include "operators/dense.h"
 
 namespace jaxint8 {
 namespace {
@@ -66,9 +64,9 @@ void AttentionMatchesScalarArithmetic(Pool& pool) {
     const auto v = Random<float>(heads * keys * value_depth, -8, 8, 0.25f);
     const auto bias = Random<float>(heads * queries * keys, -8, 8, 0.25f);
     const auto mask = Random<uint8_t>(heads * queries * keys, 0, 1);
-    Buffer<int32_t> positions(std::max(queries, keys));
+    Array<int32_t> positions(std::max(queries, keys));
     for (size_t i = 0; i < positions.size(); ++i) positions[i] = i;
-    Buffer<float> out(heads * queries * value_depth);
+    Array<float> out(heads * queries * value_depth);
     a.queries = in_any_order(q.data(), kQueryAxis, kDepthAxis);
     a.keys = in_any_order(k.data(), kKeyAxis, kDepthAxis);
     a.values = in_any_order(v.data(), kKeyAxis, kValueAxis);
@@ -89,60 +87,6 @@ void AttentionMatchesScalarArithmetic(Pool& pool) {
   }
 }
 
-// y = down(gelu(gate(x)) * up(x)) + x, and then y less the sum of its row.
-void AChainMatchesItsStepsAlone(Backend backend, Pool& pool) {
-  using SlotKind = Slot::Kind;
-  using Op = RowOperation;
-  constexpr Activation kNone = Activation::kNone, kGelu = Activation::kExactGelu;
-  for (int round = 0; round < 30; ++round) {
-    std::snprintf(current_case, sizeof current_case, "chain %d", round);
-    const int64_t rows = Between(1, round % 2 ? 20 : 330), width = Between(2, 90);
-    const int64_t wide = Between(2, 300);
-    const Layer gate({width, wide, 1}, Kind::kHeadroom), up({width, wide, 1}, Kind::kHeadroom);
-    const Layer down({wide, width, 1}, Kind::kHeadroom);
-    auto x = Random<float>(rows * width, -99, 99, 0.01f);
-    Buffer<float> y(rows * width), centred(rows * width);
-    const Chain chain{rows,
-                      {{SlotKind::kInput, width, x.data()},
-                       {SlotKind::kBlock, wide},
-                       {SlotKind::kBlock, wide},
-                       {SlotKind::kOutput, width, y.data()},
-                       {SlotKind::kPassing, 1},
-                       {SlotKind::kOutput, width, centred.data()}},
-                      {{0, Op::kAdd, kGelu, 1, 0, -1, 0},
-                       {1, Op::kAdd, kNone, 2, 0, -1, 0},
-                       {-1, Op::kMultiply, kNone, 1, 1, 2, 0},
-                       {2, Op::kAdd, kNone, 3, 1, 0, 0},
-                       {-1, Op::kSum, kNone, 4, 3, -1, 0},
-                       {-1, Op::kSubtract, kNone, 5, 3, 4, 0}},
-                      {gate.product, up.product, down.product}};
-    for (const Step& step : chain.steps) CheckStep(chain, step);
-    RunChain(chain, backend, pool);
-
-    const auto dense = [&](const Buffer<float>& input, int product, Activation activation,
-                           const float* residual) {
-      const Product& own = chain.products[product];
-      Rows all;
-      all.data = input.data();
-      all.count = rows;
-      all.stride = own.weights.depth;
-      Buffer<float> result(rows * own.weights.columns);
-      Dense(all, own, activation, residual, result.data(), backend, pool);
-      return result;
-    };
-    Buffer<float> gated = dense(x, 0, kGelu, nullptr);
-    const Buffer<float> linear = dense(x, 1, kNone, nullptr);
-    for (size_t i = 0; i < gated.size(); ++i) gated[i] *= linear[i];
-    CHECK(y == dense(gated, 2, kNone, x.data()));
-    for (int64_t at = 0; at < rows * width; at += width) {
-      double sum = 0, size = 1e-30;
-      for (int64_t n = 0; n < width; ++n) sum += y[at + n], size += std::abs(y[at + n]);
-      for (int64_t n = 0; n < width; ++n)
-        CHECK(std::abs(centred[at + n] - (y[at + n] - sum)) < 1e-5 * size);
-    }
-  }
-}
-
 }  // namespace
 }  // namespace jaxint8
 
@@ -151,6 +95,5 @@ int main() {
   CHECK(ThisMachine().kernels != nullptr);
   ThreadPool pool(3);
   AttentionMatchesScalarArithmetic(pool);
-  for (const Backend backend : Backends()) AChainMatchesItsStepsAlone(backend, pool);
-  std::printf("ok: attention and chains on %s\n", ThisMachine().kernels->name);
+  std::printf("ok: attention on %s\n", ThisMachine().kernels->name);
 }
