@@ -165,7 +165,7 @@ def attention_node(a: Attention, value: View, value_axes: Layout, out: View, bac
         description += out_axes if at == 2 else []
 
     def run(*arrays: Array) -> list[Array]:
-        given, pending = [], iter(arrays)
+        given, pending = list[Array | Shared](), iter(arrays)
         for at, (operand, own) in enumerate(zip(operands, axes, strict=True)):
             array = next(pending)
             if cache := in_place.get(at):

@@ -7,6 +7,7 @@ which then cannot be done in place.
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 
 from jaxint8._fusion.replacement import clamped
@@ -42,7 +43,7 @@ class Stored(NamedTuple):
     def offset(self, indices: Sequence[Array]) -> Array:
         pairs = zip(self.starts, indices, strict=True)
         moved = (clamped(at, own.highest) * own.stride for own, at in pairs)
-        return sum(moved, np.int32(self.view.offset))
+        return jnp.asarray(sum(moved, np.int32(self.view.offset)))
 
 
 def _rearranger(value: Value) -> Node | None:

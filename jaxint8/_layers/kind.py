@@ -2,21 +2,21 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple
 
 import numpy as np
 
 from jaxint8._graph.strided import Strided
-from jaxint8._numerics.arrays import Array
+from jaxint8._numerics.arrays import Array, ArrayT
 from jaxint8._numerics.filters import Filters, geometry_of
 
 Path = tuple[str, ...]
 Params = Mapping[str, Any]
 
 
-class Matrix(NamedTuple):
-    kernel: Array  # [K, N]
-    bias: Array | None
+class Matrix(NamedTuple, Generic[ArrayT]):
+    kernel: ArrayT  # [K, N]
+    bias: ArrayT | None
 
 
 class Arrangement(NamedTuple):
@@ -65,7 +65,7 @@ class Kind:
     inputs: tuple[str, ...]
     gates: int
     parameters: tuple[str, ...]
-    matrices: Callable[[Params, Any], tuple[Matrix, ...]]
+    matrices: Callable[[Params, Any], tuple[Matrix[Array], ...]]
     looks_up_weights: bool = False
 
     def __post_init__(self) -> None:

@@ -96,7 +96,7 @@ def checked_products(spec: LayerSpec, state: State) -> Products:
         if not is_int8(product.weights):
             fits = companions_of(product).keys() <= {"bias"}
         else:
-            fits = is_traced(packed) or has_its_companions(product, np.asarray(packed))
+            fits = is_traced(packed) or bool(has_its_companions(product, np.asarray(packed)))
         if not fits:
             raise ValueError(
                 f"The weights of layer '{spec.name}' were made for other arrays than those beside "
@@ -158,7 +158,7 @@ class Layer:
         if jnp.iscomplexobj(x):
             raise TypeError(f"{self.title} is in INT8 and takes real inputs, but got complex ones.")
 
-    def float_input(self, x: Array) -> Array:
+    def float_input(self, x: Array) -> jax.Array:
         """`x` in float32, once it is known to fit the first product."""
         self.check_real(x)
         if jnp.shape(x)[-1:] != (self.depth,):

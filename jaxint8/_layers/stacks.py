@@ -41,7 +41,7 @@ def stacked_product(
     return stacked([stamped(one, bundled) for one in uniform], stack)
 
 
-def float_matrices(spec: LayerSpec, params: Params) -> list[tuple[Matrix, ...]]:
+def float_matrices(spec: LayerSpec, params: Params) -> list[tuple[Matrix[np.ndarray], ...]]:
     """For each product, its matrix in each slice. All but a plain layer's kernel are float32."""
     kept = {n: own for n, own in params.items() if spec.is_plain and n in ("kernel", "embedding")}
     others = {name: own for name, own in params.items() if name not in kept}
@@ -50,7 +50,7 @@ def float_matrices(spec: LayerSpec, params: Params) -> list[tuple[Matrix, ...]]:
     return list(zip(*by_slice, strict=True))
 
 
-def float_product(spec: LayerSpec, matrices: Sequence[Matrix]) -> Product:
+def float_product(spec: LayerSpec, matrices: Sequence[Matrix[np.ndarray]]) -> Product:
     by_slice = [
         Product(float_weights(kernel, spec.kind.gates, spec.filters), bias)
         for kernel, bias in matrices

@@ -1,20 +1,20 @@
 """Activations to 8 bits. xla_ffi/kernels/quantize.h does the same uint8 arithmetic."""
 
-from typing import NamedTuple
+from typing import Generic, NamedTuple
 
 import numpy as np
 
-from jaxint8._numerics.arrays import Array, namespace
+from jaxint8._numerics.arrays import Array, ArrayT, namespace
 
 _SMALLEST_SCALE = np.float32(1e-36)  # Keeps the reciprocal finite.
 
 
-class Codes(NamedTuple):
+class Codes(NamedTuple, Generic[ArrayT]):
     """`value = scale * (code - zero_point)`, with a scale and a zero point for each row."""
 
-    values: Array
-    scale: Array
-    zero_point: Array
+    values: ArrayT
+    scale: ArrayT
+    zero_point: ArrayT
 
 
 def _row_ranges(x: Array, input_range: Array | None) -> tuple[Array, Array, Array]:
@@ -29,7 +29,7 @@ def _row_ranges(x: Array, input_range: Array | None) -> tuple[Array, Array, Arra
     return xp.minimum(low, 0), xp.maximum(high, 0), usable
 
 
-def to_uint8(x: Array, input_range: Array | None) -> Codes:
+def to_uint8(x: ArrayT, input_range: Array | None) -> Codes[ArrayT]:
     """Asymmetric codes. A row with a NaN or an infinity gets a NaN scale."""
     xp = namespace(x)
     low, high, usable = _row_ranges(x, input_range)
@@ -43,7 +43,7 @@ def to_uint8(x: Array, input_range: Array | None) -> Codes:
     )
 
 
-def to_int8(x: Array, input_range: Array | None) -> Codes:
+def to_int8(x: ArrayT, input_range: Array | None) -> Codes[ArrayT]:
     """Symmetric codes in [-127, 127]."""
     xp = namespace(x)
     low, high, usable = _row_ranges(x, input_range)
@@ -54,7 +54,7 @@ def to_int8(x: Array, input_range: Array | None) -> Codes:
     )
 
 
-def to_float(codes: Codes) -> Array:
+def to_float(codes: Codes[ArrayT]) -> ArrayT:
     return (codes.values.astype(np.int32) - codes.zero_point).astype(np.float32) * codes.scale
 
 

@@ -1,13 +1,21 @@
 """Lets one formula serve traced arrays and host arrays."""
 
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-# A NumPy array or a JAX array.
-Array: TypeAlias = Any
+Array: TypeAlias = jax.Array | np.ndarray
+# For a function whose results are NumPy's if its arguments are, and JAX's if they are JAX's.
+ArrayT = TypeVar("ArrayT", jax.Array, np.ndarray, Array)
+
+
+class Typed(Protocol):
+    """An array, or anything that stands for one."""
+
+    @property
+    def dtype(self) -> np.dtype: ...
 
 
 def is_traced(*values: object) -> bool:
@@ -19,7 +27,7 @@ def namespace(*arrays: Array) -> Any:
     return np if all(isinstance(a, np.ndarray | np.generic) for a in arrays) else jnp
 
 
-def is_float(array: Array) -> bool:
+def is_float(array: Typed) -> bool:
     return bool(jnp.issubdtype(array.dtype, jnp.floating))
 
 
@@ -27,7 +35,7 @@ def round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
 
 
-def pad_axis(array: Array, axis: int, size: int) -> Array:
+def pad_axis(array: ArrayT, axis: int, size: int) -> ArrayT:
     """Pads one axis with zeros, up to `size`."""
     widths = [(0, 0)] * array.ndim
     widths[axis] = (0, size - array.shape[axis])

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from jaxint8._numerics.arrays import Array, namespace
+from jaxint8._numerics.arrays import ArrayT, namespace
 
 
 class Filters(NamedTuple):
@@ -40,26 +40,26 @@ class Filters(NamedTuple):
         """The values under one window, in all groups."""
         return math.prod(self.taps) * self.channels
 
-    def by_window(self, by_channel: Array) -> Array:
+    def by_window(self, by_channel: ArrayT) -> ArrayT:
         """From `[..., channels]` to `[..., channel_groups, K]`."""
         grouped = by_channel.reshape(*by_channel.shape[:-1], self.channel_groups, -1)
         return namespace(grouped).tile(grouped, math.prod(self.taps))
 
-    def by_channel(self, by_window: Array) -> Array:
+    def by_channel(self, by_window: ArrayT) -> ArrayT:
         """From `[channel_groups, K]`, or that flattened, to `[taps, channels]`."""
         by_tap = by_window.reshape(self.channel_groups, math.prod(self.taps), -1).swapaxes(0, 1)
         return by_tap.reshape(len(by_tap), -1)
 
-    def by_weight(self, by_channel: Array) -> Array:
+    def by_weight(self, by_channel: ArrayT) -> ArrayT:
         """From `[channels]` to a shape that broadcasts to the matrix's."""
         by_group, groups = self.by_window(by_channel).T, self.channel_groups
         return by_group.repeat(self.features // groups, 1) if groups > 1 else by_group
 
-    def by_group(self, matrix: Array) -> Array:
+    def by_group(self, matrix: ArrayT) -> ArrayT:
         """From `[K, N]` to `[channel_groups, K, N / channel_groups]`."""
         return matrix.reshape(len(matrix), self.channel_groups, -1).swapaxes(0, 1)
 
-    def multiply(self, windows: Array, matrix: Array) -> Array:
+    def multiply(self, windows: ArrayT, matrix: ArrayT) -> ArrayT:
         """From `[M, window_size]` to `[M, N]`, each group with its own columns."""
         outputs = self.by_group(windows) @ self.by_group(matrix)
         return outputs.swapaxes(0, 1).reshape(len(windows), -1)

@@ -7,7 +7,7 @@ input can overflow it. That costs less precision than giving up a whole bit.
 
 import numpy as np
 
-from jaxint8._numerics.arrays import Array, namespace, pad_axis, round_up
+from jaxint8._numerics.arrays import Array, ArrayT, namespace, pad_axis, round_up
 
 GROUP = 4
 # Rounding can raise each of the four by a half.
@@ -22,7 +22,7 @@ def _one_sided_sums(weights: Array) -> Array:
     return xp.maximum(xp.maximum(groups, 0).sum(1), -xp.minimum(groups, 0).sum(1)).max(0)
 
 
-def quantize_columns(kernel: Array, headroom: bool = True) -> tuple[Array, Array]:
+def quantize_columns(kernel: ArrayT, headroom: bool = True) -> tuple[ArrayT, ArrayT]:
     """Float32 `[K, N]` to int8 values and a scale for each column.
 
     Depthwise kernels widen before they add, and so need no headroom.

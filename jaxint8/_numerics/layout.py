@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxint8._numerics.arrays import Array, namespace, pad_axis, round_up
+from jaxint8._numerics.arrays import Array, ArrayT, namespace, pad_axis, round_up
 from jaxint8._numerics.headroom import GROUP
 from jaxint8._runtime.threads import own_threads
 
@@ -81,7 +81,7 @@ def _to_stored_columns(matrix: Array, layout: Layout) -> Array:
     return pad_axis(matrix, -1, layout.stored_columns)
 
 
-def from_stored_columns(matrix: Array, layout: Layout) -> Array:
+def from_stored_columns(matrix: ArrayT, layout: Layout) -> ArrayT:
     lead = matrix.shape[:-1]
     matrix = matrix[..., : layout.gate_columns]
     if layout.gates == 1:
@@ -92,7 +92,7 @@ def from_stored_columns(matrix: Array, layout: Layout) -> Array:
     return by_gate[..., : layout.units].reshape(*lead, layout.gates * layout.units)
 
 
-def swap_depth_order(rows: Array, layout: Layout) -> Array:
+def swap_depth_order(rows: ArrayT, layout: Layout) -> ArrayT:
     """Between natural and stored order along the last axis. It is its own inverse."""
     lead = rows.shape[:-1]
     eights = pad_axis(rows, -1, layout.stored_depth).reshape(
@@ -144,7 +144,7 @@ def pack_int8(values: Array, scales: Array, layout: Layout) -> Array:
     return xp.concatenate([s.ravel().view(np.int8) for s in sections]).reshape(layout.int8_shape)
 
 
-def stored_columns(packed: Array, layout: Layout) -> Array:
+def stored_columns(packed: ArrayT, layout: Layout) -> ArrayT:
     """The int8 values as `[stored columns, stored depth]`."""
     panels = packed.ravel()[_HEADER_BYTES:][: layout.stored_columns * layout.stored_depth]
     if layout.panel_width == DEPTHWISE:
@@ -157,7 +157,7 @@ def _scales_at(layout: Layout) -> int:
     return layout.int8_bytes - 8 * layout.stored_columns
 
 
-def scales_and_sums(packed: Array, layout: Layout) -> tuple[Array, Array]:
+def scales_and_sums(packed: ArrayT, layout: Layout) -> tuple[ArrayT, ArrayT]:
     scales, sums = packed.ravel()[_scales_at(layout) : layout.int8_bytes].reshape(2, -1)
     return (
         from_stored_columns(scales.view(np.float32), layout),
@@ -171,7 +171,7 @@ def profile_key(packed: np.ndarray, layout: Layout) -> bytes:
     return packed.ravel()[first:][:64].tobytes()[:64]
 
 
-def unpack_int8(packed: Array, layout: Layout) -> tuple[Array, Array]:
+def unpack_int8(packed: ArrayT, layout: Layout) -> tuple[ArrayT, ArrayT]:
     columns = stored_columns(packed, layout)
     if layout.panel_width != DEPTHWISE:
         columns = swap_depth_order(columns, layout)[:, : layout.depth]
@@ -189,9 +189,7 @@ def stamp_of(packed: Array) -> Array:
     return packed[..., _STAMP_AT // packed.shape[-1], _STAMP_AT % packed.shape[-1]]
 
 
-def stamped(
-    packed: np.ndarray, layout: Layout, stamp: int, bundle: Mapping[str, np.ndarray]
-) -> np.ndarray:
+def stamped(packed: Array, layout: Layout, stamp: int, bundle: Mapping[str, Array]) -> np.ndarray:
     """A copy, with these arrays bundled."""
     sections = [np.asarray(packed).ravel()[: layout.int8_bytes]]
     for name, size in layout.bundle_bytes.items():

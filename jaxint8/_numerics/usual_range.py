@@ -17,10 +17,10 @@ class UsualRange(NamedTuple):
     Format version 2 has only the first two.
     """
 
-    low: Array
-    high: Array
-    least_detail: Array = 0  # Of the mean difference between neighbouring pixels.
-    faint_peak: Array = 0  # A pixel is faint if all of its values are smaller.
+    low: Array | float
+    high: Array | float
+    least_detail: Array | float = 0  # Of the mean difference between neighbouring pixels.
+    faint_peak: Array | float = 0  # A pixel is faint if all of its values are smaller.
 
 
 def is_image(sizes: tuple[int, ...]) -> bool:

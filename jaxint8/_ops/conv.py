@@ -37,7 +37,9 @@ class Conv:
     def results(self, rows: Any, shared: Products) -> list[Result]:
         return [Result((*self.window.outputs, shared[0].weights.shape[1]), self.dtype)]
 
-    def native(self, rows: Any, shared: Products, backend: str) -> Sequence[Array]:
+    def native(
+        self, rows: tuple[Array, Array | None], shared: Products, backend: str
+    ) -> Sequence[Array]:
         (x, residual), (product,), (result,) = rows, shared, self.results(rows, shared)
         numbers, batch = itertools.count(), x.shape[: -len(result.row_shape)]
         shape = math.prod(self.window.outputs), result.row_shape[-1]
@@ -46,20 +48,24 @@ class Conv:
         out = new_buffer(numbers, *shape, dtype=np.dtype(self.dtype).name)
         made = made if self.dtype == np.float32 else out
         stages = [multiplication(0, product, image, made, self.window)]
+        arrays = {image.storage: x}
         if self.activation:
             stages.append(one_step(self.activation, active, made))
         if residual is not None:
             stages.append(one_step("add", total, stages[-1].final, added))
+            arrays[added.storage] = residual
         if made != out:
             stages.append(one_step(PLACE, out, stages[-1].final))
         program = prepared(Program(tuple(stages), (out.storage,)))
-        arrays = {image.storage: x, added.storage: residual}
         (y,) = run_program(program, arrays, {0: product}, batch, backend)
         return [y.reshape(*batch, *result.row_shape)]
 
-    def reference(self, rows: Any, shared: Products, differentiable: bool) -> list[Array]:
+    def reference(
+        self, rows: tuple[Array, Array | None], shared: Products, differentiable: bool
+    ) -> list[Array]:
         (x, residual), (product,) = rows, shared
         if self.dtype == np.int32:
+            assert product.input_range is not None
             return [exact_sums(x, product, self.window, product.input_range)[0]]
         if is_int8(product.weights):
             y = int8_conv(x, product, self.window, differentiable)

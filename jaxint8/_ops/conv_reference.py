@@ -1,5 +1,6 @@
 """The arithmetic of a convolution in `jax.lax`, on `[batch, *sizes, filters.channels]` inputs."""
 
+import functools
 import itertools
 import math
 
@@ -23,13 +24,13 @@ def filters_of_product(product: Product) -> Filters:
     return filters
 
 
-def float_conv(x: Array, matrix: Array, window: Window, filters: Filters) -> Array:
+def float_conv(x: Array, matrix: Array, window: Window, filters: Filters) -> jax.Array:
     axes, padding = "DHW"[-len(window.taps) :], window.padding
     if window.edge != "constant":
         x, padding = jnp.pad(x, [(0, 0), *padding, (0, 0)], window.edge), ((0, 0),) * len(axes)
     return jax.lax.conv_general_dilated(
-        x,
-        matrix.reshape(filters.shape),
+        jnp.asarray(x),
+        jnp.reshape(matrix, filters.shape),
         window.strides,
         padding,
         window.input_dilation,
@@ -55,10 +56,12 @@ def exact_sums(
     )
     bits = min(int(math.log2(2**24 / 128 / len(matrix))), 8)
     signs, sizes = jnp.sign(centred), jnp.abs(centred)
-    sums: Array = 0
-    for shift in range(0, 8, bits):
+
+    def sums_of_digit(shift: int) -> jax.Array:
         digits = (signs * (sizes >> shift & 2**bits - 1)).astype(np.float32)
-        sums += jnp.round(float_conv(digits, matrix, window, filters)).astype(np.int32) << shift
+        return jnp.round(float_conv(digits, matrix, window, filters)).astype(np.int32) << shift
+
+    sums = functools.reduce(jnp.add, map(sums_of_digit, range(0, 8, bits)))
     return sums, activations.to_uint8(shared_range, shared_range).scale
 
 
@@ -78,7 +81,7 @@ def _windows(x: Array, window: Window, groups: int) -> Array:
     return jnp.concatenate([x[:, *tap] for tap in itertools.product(*spans)], -1)
 
 
-def _by_window(x: Array, product: Product, window: Window) -> Array:
+def _by_window(x: Array, product: Product, window: Window) -> jax.Array:
     """Each window has a range of its own, unless the product's is static."""
     filters, values = filters_of_product(product), unpack_matrix(product.weights)[0]
     if filters.is_depthwise:
@@ -94,7 +97,8 @@ def _by_window(x: Array, product: Product, window: Window) -> Array:
     return (sums.astype(np.float32) * codes.scale).reshape(*sums.shape[:-2], filters.features)
 
 
-def _in_steps_of_the_weights(x: Array, product: Product, window: Window) -> Array:
+def _in_steps_of_the_weights(x: Array, product: Product, window: Window) -> jax.Array:
+    shares: Array
     pixels = x.reshape(x.shape[0], math.prod(window.sizes), x.shape[-1])
     if product.input_range is not None:
         shared_range, shares = product.input_range, jnp.isfinite(pixels).all((1, 2))
@@ -110,7 +114,7 @@ def _in_steps_of_the_weights(x: Array, product: Product, window: Window) -> Arra
     )
 
 
-def int8_conv(x: Array, product: Product, window: Window, differentiable: bool) -> Array:
+def int8_conv(x: Array, product: Product, window: Window, differentiable: bool) -> jax.Array:
     """Without the bias. `differentiable` adds the straight-through gradient."""
     fixed = jax.lax.stop_gradient
     if product.smoothing is not None:

@@ -57,7 +57,9 @@ class Dense:
     def results(self, rows: Any, shared: Products) -> list[Result]:
         return [Result(shared[0].weights.shape[1:])]
 
-    def native(self, rows: Any, shared: Products, backend: str) -> Sequence[Array]:
+    def native(
+        self, rows: tuple[Rows, Array | None], shared: Products, backend: str
+    ) -> Sequence[Array]:
         x, residual = rows
         return custom_call(
             "dense",
@@ -67,7 +69,9 @@ class Dense:
             activation=np.int32(activation_number(self.activation)),
         )
 
-    def reference(self, rows: Any, shared: Products, differentiable: bool) -> list[Array]:
+    def reference(
+        self, rows: tuple[Rows, Array | None], shared: Products, differentiable: bool
+    ) -> list[Array]:
         x, residual = rows
         y = ACTIVATIONS[self.activation](reference_product(x, shared[0], differentiable))
         return [y if residual is None else y + residual]

@@ -1,6 +1,7 @@
 """Products over a vocabulary whose logits are reduced as they are made, and never stored."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -21,7 +22,7 @@ class LogProb:
     def results(self, rows: Any, shared: Products) -> list[Result]:
         return [Result(())]
 
-    def native(self, rows: tuple[Rows, Array], shared: Products, backend: str) -> Any:
+    def native(self, rows: tuple[Rows, Array], shared: Products, backend: str) -> Sequence[Array]:
         (x, targets), (product,) = rows, shared
         operands = [x.values, x.scale, x.zero_point, product, targets]
         columns = np.int32(product.weights.shape[1])
@@ -29,7 +30,9 @@ class LogProb:
             "log_prob", operands, self.results(rows, shared), backend, columns=columns
         )
 
-    def reference(self, rows: tuple[Rows, Array], shared: Products, differentiable: bool) -> Any:
+    def reference(
+        self, rows: tuple[Rows, Array], shared: Products, differentiable: bool
+    ) -> Sequence[Array]:
         x, targets = rows
         log_probs = jax.nn.log_softmax(reference_product(x, shared[0], differentiable))
         picked = jnp.take_along_axis(log_probs, targets[:, None], 1, mode="clip")[:, 0]
@@ -43,12 +46,12 @@ class TopK:
     def results(self, rows: Any, shared: Products) -> list[Result]:
         return [Result((self.k,)), Result((self.k,), np.int32)]
 
-    def native(self, rows: Rows, shared: Products, backend: str) -> Any:
+    def native(self, rows: Rows, shared: Products, backend: str) -> Sequence[Array]:
         operands = [rows.values, rows.scale, rows.zero_point, shared[0]]
         columns = np.int32(shared[0].weights.shape[1])
         return custom_call("top_k", operands, self.results(rows, shared), backend, columns=columns)
 
-    def reference(self, rows: Rows, shared: Products, differentiable: bool) -> Any:
+    def reference(self, rows: Rows, shared: Products, differentiable: bool) -> Sequence[Array]:
         logits = reference_product(rows, shared[0], differentiable)
         logits = jnp.where(jnp.isnan(logits), np.nan, logits)  # XLA ranks a NaN by its sign.
         return tuple(jax.lax.top_k(logits, self.k))

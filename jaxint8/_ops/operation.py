@@ -6,7 +6,7 @@ In a traced program it is one equation, which the fusion pass can read.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -56,20 +56,22 @@ operation_p = Primitive("jaxint8")
 operation_p.multiple_results = True
 
 
-def run(operation: Operation, rows: Any, shared: Products, axes: int) -> Sequence[Array]:
+def run(operation: Operation, rows: Any, shared: Products, axes: int) -> Sequence[jax.Array]:
     """Applies `operation` to `rows`, whose first `axes` axes are the batch."""
     for product in shared:
         warn_if_foreign(product)
     return run_as_packed(operation, rows, shared, axes)
 
 
-def run_as_packed(operation: Operation, rows: Any, shared: Products, axes: int) -> Sequence[Array]:
+def run_as_packed(
+    operation: Operation, rows: Any, shared: Products, axes: int
+) -> Sequence[jax.Array]:
     """For an operation that reads any CPU's layout."""
     return _run(Use(operation, active_backend(), axes), rows, shared)
 
 
 @functools.partial(jax.jit, static_argnums=0, inline=True)
-def _run(use: Use, rows: Any, shared: Products) -> Sequence[Array]:
+def _run(use: Use, rows: Any, shared: Products) -> Sequence[jax.Array]:
     def local(rows: Any, shared: Products) -> Sequence[Array]:
         operands, structure = jax.tree.flatten((rows, shared))
         own = use._replace(structure=structure)
@@ -179,7 +181,7 @@ def _mapped(operands: Sequence[Array], axes: Sequence[int | None], *, use: Use, 
         if axis is not None or at < row_count
     }
 
-    def call(use: Use, own: dict[int, Array]) -> Sequence[Array]:
+    def call(use: Use, own: Mapping[int, Array]) -> Sequence[Array]:
         return _run(use, *use.unflatten([own.get(*pair) for pair in enumerate(operands)]))
 
     if len(mapped) > row_count:

@@ -83,7 +83,8 @@ def unbundled(product: Product) -> Product:
     if not bundled_names(weights):
         return product
     packed = weights.packed if is_traced(weights.packed) else np.asarray(weights.packed)
-    return product._replace(**layouts.read_bundle(packed, named_layout(weights)))
+    bundle = layouts.read_bundle(packed, named_layout(weights))
+    return with_companions(weights, companions_of(product) | bundle)._replace(source=product.source)
 
 
 def stamped(product: Product, bundled: Collection[str] = ()) -> Product:
@@ -195,7 +196,7 @@ def warn_if_foreign(product: Product) -> None:
         )
 
 
-def integer_product(codes: Array, zero_point: Array | int, weights: Weights) -> Array:
+def integer_product(codes: Array, zero_point: Array | int, weights: Weights) -> jax.Array:
     """The exact `(codes - zero_point) @ values`."""
     layout = layout_of(weights)
     if codes.dtype == np.uint8:  # Accelerators multiply signed by signed.
@@ -210,7 +211,7 @@ def integer_product(codes: Array, zero_point: Array | int, weights: Weights) -> 
     return layouts.from_stored_columns(sums, layout) - zero_point * column_sums[None]
 
 
-def checked_scales(product: Product) -> Array:
+def checked_scales(product: Product) -> jax.Array:
     """Weights restored into the wrong layer show as NaN. The handlers raise an error instead."""
     packed, layout = product.weights.packed, layout_of(product.weights)
     fits = layouts.header_matches(packed, layout) & has_its_companions(product, packed)
@@ -222,13 +223,14 @@ def differentiable_matrix(product: Product) -> Array:
     return matrix if source is None else matrix + (source - jax.lax.stop_gradient(source))
 
 
-def reference_product(rows: Rows, product: Product, differentiable: bool) -> Array:
+def reference_product(rows: Rows, product: Product, differentiable: bool) -> jax.Array:
     """The product in `jax.lax`. `differentiable` adds the straight-through gradient."""
     weights, product = product.weights, unbundled(product)
     if not is_int8(weights):
         y = jnp.where(jnp.isfinite(rows.values), rows.values, np.nan) @ to_matrix(weights)
         return y if product.bias is None else y + product.bias[None]
 
+    source: Array | None
     if rows.scale is None or rows.zero_point is None:
         source = activations.smooth(rows.values, jax.lax.stop_gradient(product.smoothing))
         codes = activations.to_uint8(*jax.lax.stop_gradient((source, product.input_range)))

@@ -30,13 +30,13 @@ class Quantized:
     """
 
     values: Array
-    scale: Array
-    zero_point: Array
+    scale: Array | float
+    zero_point: Array | int
     # The traced floats that this was made from, which receive the straight-through gradient.
     _source: Array | None = dataclasses.field(default=None, repr=False)
 
 
-def codes_of(x: Quantized) -> activations.Codes:
+def codes_of(x: Quantized) -> activations.Codes[jax.Array]:
     """The fields, checked and broadcast to a scale and a zero point for each row."""
     values = checks.as_array("values", x.values)
     if values.dtype not in (np.uint8, np.int8):
@@ -62,11 +62,11 @@ def codes_of(x: Quantized) -> activations.Codes:
     )
 
 
-def straight_through(rounded: Array, source: Array, step: Array) -> Array:
+def straight_through(rounded: Array, source: Array, step: Array) -> jax.Array:
     """`rounded`, with the gradient of `source` wherever that was not clipped."""
     rounded = jax.lax.stop_gradient(rounded)
     kept = jnp.abs(jax.lax.stop_gradient(source) - rounded) <= step
-    return rounded + jnp.where(kept, source - jax.lax.stop_gradient(source), 0)
+    return jnp.add(rounded, jnp.where(kept, source - jax.lax.stop_gradient(source), 0))
 
 
 _CONVERTERS = {"uint8": jax.jit(activations.to_uint8), "int8": jax.jit(activations.to_int8)}

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -50,13 +51,15 @@ class Recurrence:
     reverse: bool = False
     keep_order: bool = False
 
-    def results(self, rows: tuple[Array, Array, Carry], shared: Products) -> list[Result]:
+    def results(self, rows: tuple[Array, Array | None, Carry], shared: Products) -> list[Result]:
         """The outputs, and then the state."""
         x, _, state = rows
         units = shared[1].weights.shape[0]
         return [Result((x.shape[-2], units)), *[Result((units,))] * len(state)]
 
-    def native(self, rows: tuple[Array, Array, Carry], shared: Products, backend: str) -> Any:
+    def native(
+        self, rows: tuple[Array, Array | None, Carry], shared: Products, backend: str
+    ) -> Sequence[Array]:
         x, lengths, state = rows
         return custom_call(
             self.cell,
@@ -71,8 +74,8 @@ class Recurrence:
         )
 
     def reference(
-        self, rows: tuple[Array, Array, Carry], shared: Products, differentiable: bool
-    ) -> Any:
+        self, rows: tuple[Array, Array | None, Carry], shared: Products, differentiable: bool
+    ) -> Sequence[Array]:
         x, lengths, initial = rows
         batch, steps, depth = x.shape
         if steps == 0:

@@ -162,7 +162,7 @@ def pack_matrix(
         packed = layouts.pack_int8(jnp.asarray(values), jnp.asarray(scales), layout)
     else:
         packed = _on_device(layouts.pack_int8(np.asarray(values), scales, layout), is_ours=True)
-    return of_layer(packed, values.shape, gates, filters)
+    return of_layer(packed, (layout.depth, values.shape[1]), gates, filters)
 
 
 def pack(values: Any, scales: Any, *, gates: int = 1, groups: int = 1) -> Weights:
@@ -206,7 +206,7 @@ def quantize_weights(kernel: Any, *, gates: int = 1, groups: int = 1) -> Weights
 def unpack_matrix(weights: Weights) -> tuple[jax.Array, jax.Array]:
     layout = layout_of(weights)
     if is_traced(weights.packed):
-        return layouts.unpack_int8(weights.packed, layout)
+        return layouts.unpack_int8(jnp.asarray(weights.packed), layout)
     packed = np.asarray(weights.packed)
     if not layouts.header_matches(packed, layout):
         raise ValueError(
@@ -227,7 +227,7 @@ def float_weights(kernel: Array, gates: int, filters: Filters | None = None) -> 
     """Packs a kernel that stays in float, so that it can share a fused call with INT8 ones."""
     layout = _new_layout("kernel", kernel, gates)
     packed = _on_device(layouts.pack_float(_as_float32(kernel), layout))
-    return of_layer(packed, kernel.shape, gates, filters)
+    return of_layer(packed, (layout.depth, kernel.shape[1]), gates, filters)
 
 
 def to_matrix(weights: Weights) -> Array:

@@ -41,7 +41,7 @@ class Site(NamedTuple):
 
     spec: LayerSpec
     number: int
-    matrices: Sequence[Matrix]
+    matrices: Sequence[Matrix[np.ndarray]]
 
     @property
     def geometry(self) -> Filters:
@@ -110,5 +110,5 @@ class ProductPlan:
         for at in float_slices:
             kernel, bias = self.site.matrices[at]
             weights = quantize_matrix(kernel, self.spec.kind.gates, self.spec.filters)
-            by_slice[at] = Product(weights, bias, in_float=np.float32(1))
+            by_slice[at] = Product(weights, bias, in_float=np.ones((), np.float32))
         return stacks.stacked_product(by_slice, self.spec.stack)

@@ -121,7 +121,11 @@ class Remedies:
 
 
 def build_product(
-    site: Site, matrix: Matrix, seen: InputStatistics, bounds: Bounds | None, choice: Choice
+    site: Site,
+    matrix: Matrix[np.ndarray],
+    seen: InputStatistics,
+    bounds: Bounds | None,
+    choice: Choice,
 ) -> Product:
     rounded, bias = choice.rounding.of(matrix.kernel), matrix.bias
     if (offset := rounded.offset(choice.corrects_bias)).any():

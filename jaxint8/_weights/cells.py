@@ -18,6 +18,7 @@ from jaxint8._layers.layer import Layer, State
 from jaxint8._layers.recurrent.kind import GRU, LSTM, recur
 from jaxint8._numerics.arrays import Array
 from jaxint8._ops.operation import Products
+from jaxint8._ops.product import Product
 from jaxint8._ops.recurrent import Recurrence
 from jaxint8._weights import formulas
 from jaxint8._weights.formulas import (
@@ -96,12 +97,16 @@ def _matrix(gates: Sequence[_GateInput]) -> Operand:
 
 
 def _bias(gates: Sequence[_GateInput], vector: Callable[[Value], Array], units: int) -> Array:
-    def term(factors: frozenset[BiasBlock], coefficient: float) -> Array:
+    def term(factors: frozenset[BiasBlock], coefficient: float) -> Array | np.float32:
         blocks = (vector(own.value).reshape(-1, units)[own.block] for own in factors)
         return math.prod(blocks, start=np.float32(coefficient))
 
     zeros = np.zeros(units, np.float32)
     return jnp.concatenate([sum(itertools.starmap(term, gate.bias), zeros) for gate in gates])
+
+
+def _with_added_bias(product: Product, bias: Array) -> Product:
+    return product._replace(bias=bias if product.bias is None else product.bias + bias)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,7 +119,7 @@ class _Biased:
     def run(self, compute: Callable[[Products], Any], seen: Any) -> Any:
         def biased(products: Products) -> Any:
             pairs = zip(products, self.biases, strict=True)
-            return compute(tuple(own._replace(bias=own.bias + bias) for own, bias in pairs))
+            return compute(tuple(itertools.starmap(_with_added_bias, pairs)))
 
         return self.layer.run(biased, seen)
 

@@ -63,7 +63,7 @@ def merged(held: Sequence[Any], arrays: Sequence[Any]) -> list[Any]:
     return [weight or array for weight, array in zip(held, arrays, strict=True)]
 
 
-def _slice_of(evaluator: Evaluator, weight: Reference, aval: Any, index: Array) -> Any:
+def _slice_of(evaluator: Evaluator, weight: Reference, aval: Any, index: Array | None) -> Any:
     def take(stack: Array, index: Array) -> Array:
         return jax.lax.dynamic_index_in_dim(stack, index, 0, False, allow_negative_indices=False)
 
@@ -80,7 +80,7 @@ def run_scan(evaluator: Evaluator, scan: Scan) -> list[Any]:
     # NNX's scan returns the parameters that it was given.
     held += [dict(enumerate(stacks, first + count)).get(at) for at in returned[count:]]  # type: ignore[arg-type]
 
-    def step(carry: list[Any], sliced: tuple[Array, list[Any]]) -> Any:
+    def step(carry: list[Any], sliced: tuple[Array | None, list[Any]]) -> Any:
         xs = [
             _slice_of(evaluator, weight, value.aval, sliced[0]) if weight else own
             for weight, value, own in zip(

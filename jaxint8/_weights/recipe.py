@@ -82,7 +82,7 @@ class _Ingredient(NamedTuple):
         return view.regrouped(*([axis] for axis in range(self.stacked_axes, len(view.axes))))
 
 
-def _uniform(indices: np.ndarray, seed: int) -> np.ndarray:
+def _uniform(indices: Array, seed: int) -> np.ndarray:
     """Numbers in [0, 1) from a hash of the indices. Files depend on it, so it must never change."""
     bits = np.atleast_1d(indices).astype(np.uint32) + np.uint32((seed + 1) * 0x9E3779B9 % 2**32)
     for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):

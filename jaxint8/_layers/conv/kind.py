@@ -18,7 +18,7 @@ from jaxint8._ops.conv import Conv, apply_conv, as_channels, spatial_sizes
 from jaxint8._ops.dense import as_matrix
 
 
-def _matrices(params: Params, described: ConvKernel) -> tuple[Matrix]:
+def _matrices(params: Params, described: ConvKernel) -> tuple[Matrix[Array]]:
     kernel = params["kernel"]
     if described.mask:
         kernel = kernel * np.frombuffer(described.mask, np.float32).reshape(described.shape)
@@ -84,7 +84,7 @@ def _window(module: Any, sizes: tuple[int, ...], taps: tuple[int, ...]) -> Windo
     return window_of(sizes, taps, 1, padding, strides, dilation)
 
 
-def slide(layer: Layer, inputs: Array, window: Window) -> Array:
+def slide(layer: Layer, inputs: Array, window: Window) -> jax.Array:
     """With channels last, to float32."""
     assert isinstance(layer.arrangement, ConvKernel)
     x = as_channels(inputs, layer.arrangement.filters)
@@ -94,7 +94,7 @@ def slide(layer: Layer, inputs: Array, window: Window) -> Array:
     )
 
 
-def convolve(module: Any, layer: Layer, inputs: Array) -> Array:
+def convolve(module: Any, layer: Layer, inputs: Array) -> jax.Array:
     assert isinstance(layer.arrangement, ConvKernel)
     filters = layer.arrangement.filters
     layer.check_real(inputs)

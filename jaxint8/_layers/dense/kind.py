@@ -4,11 +4,12 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxint8._layers.kind import Arrangement, Kind, Matrix, Params
-from jaxint8._layers.layer import Layer, Seen
+from jaxint8._layers.layer import Layer, Seen, T
 from jaxint8._numerics.arrays import Array
 from jaxint8._ops.dense import apply_dense, as_matrix
 from jaxint8._ops.heads import apply_log_prob, apply_top_k
@@ -19,7 +20,7 @@ from jaxint8._ops.sharding import unsharded
 from jaxint8._ops.weights import is_int8
 
 
-def _matrices(params: Params, arrangement: Arrangement) -> tuple[Matrix]:
+def _matrices(params: Params, arrangement: Arrangement) -> tuple[Matrix[Array]]:
     kernel, bias = params.get("kernel", params.get("embedding")), params.get("bias")
     depth = math.prod(arrangement.shape[axis] for axis in arrangement.contracted)
     matrix = kernel.transpose(arrangement.contracted + arrangement.features).reshape(depth, -1)
@@ -60,10 +61,10 @@ def general(x: Array, axis: Any, features: Any) -> Contraction:
     return Contraction(axes, leading_axes([x.shape[a] for a in axes], as_tuple(features)))
 
 
-def _run(layer: Layer, x: Array, compute: Callable[[Array, Product], Any]) -> Any:
+def _run(layer: Layer, x: Array, compute: Callable[[Array, Product], T]) -> T:
     x = layer.float_input(x)
 
-    def run(products: Products) -> Any:
+    def run(products: Products) -> T:
         if not (layer.only_looked_up and is_int8(products[0].weights)):
             return compute(x, products[0])
         layer.warn_of_unpacking("multiplied by, which it was not in calibration")
@@ -72,12 +73,12 @@ def _run(layer: Layer, x: Array, compute: Callable[[Array, Product], Any]) -> An
     return layer.run(run, lambda _: Seen(((as_matrix(x), None),), math.prod(x.shape[:-1])))
 
 
-def multiply(layer: Layer, x: Array) -> Array:
+def multiply(layer: Layer, x: Array) -> jax.Array:
     """From `[..., K]` to float32 `[..., N]`."""
     return _run(layer, x, apply_dense)
 
 
-def contract(layer: Layer, x: Array, contraction: Contraction, dtype: Any) -> Array:
+def contract(layer: Layer, x: Array, contraction: Contraction, dtype: Any) -> jax.Array:
     x_axes, arrangement, output_order = contraction
     sizes = tuple(x.shape[axis] for axis in x_axes)
     assert isinstance(layer.arrangement, Arrangement)
@@ -96,33 +97,33 @@ def contract(layer: Layer, x: Array, contraction: Contraction, dtype: Any) -> Ar
     return y.astype(layer.output_dtype(dtype, x))
 
 
-def log_prob(module: Any, layer: Layer, inputs: Array, targets: Array) -> Array:
+def log_prob(module: Any, layer: Layer, inputs: Array, targets: Array) -> jax.Array:
     result = _run(layer, inputs, lambda x, product: apply_log_prob(x, product, targets))
     return result.astype(layer.output_dtype(module.dtype, inputs))
 
 
-def top_k(module: Any, layer: Layer, inputs: Array, k: int) -> tuple[Array, Array]:
+def top_k(module: Any, layer: Layer, inputs: Array, k: int) -> tuple[jax.Array, jax.Array]:
     values, indices = _run(layer, inputs, lambda x, product: apply_top_k(x, product, k))
     return values.astype(layer.output_dtype(module.dtype, inputs)), indices
 
 
-def attend(module: Any, layer: Layer, query: Array) -> Array:
+def attend(module: Any, layer: Layer, query: Array) -> jax.Array:
     arrangement = table(module.num_embeddings, module.features)
     return contract(layer, query, Contraction((query.ndim - 1,), arrangement), module.dtype)
 
 
-def table_rows(layer: Layer, ids: Array) -> Array:
+def table_rows(layer: Layer, ids: Array) -> jax.Array:
     """Reads embeddings out of the table that `attend` multiplies by, so there is only one."""
     return layer.run(lambda products: apply_look_up(ids, products[0]), lambda _: Seen((), ids.size))
 
 
-def whole_table(layer: Layer) -> Array:
+def whole_table(layer: Layer) -> jax.Array:
     """For code that reads the parameter itself, which the calibrated call did not."""
     layer.warn_of_unpacking("read as an array")
-    return layer.run(lambda products: unsmoothed_matrix(products[0]).T.astype(layer.dtype))
+    return layer.run(lambda products: jnp.asarray(unsmoothed_matrix(products[0]).T, layer.dtype))
 
 
-def look_up(module: Any, layer: Layer, inputs: Array) -> Array:
+def look_up(module: Any, layer: Layer, inputs: Array) -> jax.Array:
     if not jnp.issubdtype(inputs.dtype, jnp.integer):
         raise ValueError(f"An embedding needs integer ids, but got {inputs.dtype}.")
     rows = table_rows(layer, inputs if module.num_embeddings > 1 else jnp.zeros_like(inputs))

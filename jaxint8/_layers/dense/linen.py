@@ -60,7 +60,7 @@ def _set_up_embed(module: Any, layer: Layer) -> None:
         module.embedding = _LazyTable(layer, (module.num_embeddings, module.features))
 
 
-def _call(module: Any, layer: Layer, inputs: Array, einsum_str: str | None = None) -> Array:
+def _call(module: Any, layer: Layer, inputs: Array, einsum_str: str | None = None) -> jax.Array:
     return kind.contract(layer, inputs, _contraction(module, inputs, einsum_str), module.dtype)
 
 

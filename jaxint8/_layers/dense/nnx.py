@@ -41,7 +41,7 @@ def _layer(module: nnx.Module) -> Layer:
     return layer_of(module, EMBED if isinstance(module, nnx.Embed) else DENSE, arrangement)
 
 
-def placed(y: Array, out_sharding: Any) -> jax.Array:
+def placed(y: jax.Array, out_sharding: Any) -> jax.Array:
     return y if out_sharding is None else jax.reshard(y, out_sharding)
 
 

@@ -19,11 +19,11 @@ from jaxint8._ops.recurrent import Recurrence, apply_recurrence
 GATES = {"lstm": "ifgo", "gru": "rzn"}
 
 
-def _matrices(gates: str, params: Params, _: None) -> tuple[Matrix, ...]:
+def _matrices(gates: str, params: Params, _: None) -> tuple[Matrix[Array], ...]:
     """Reads any of Flax's trees: a child for each gate, or NNX's fused `dense_i` and `dense_h`."""
     params = params.get("cell", params)
 
-    def side(name: str) -> Matrix:
+    def side(name: str) -> Matrix[Array]:
         if f"dense_{name}" in params:
             parts = [params[f"dense_{name}"]]
         else:
@@ -73,7 +73,7 @@ def check_size(drop_in: Any, size: Any) -> None:
 
 def recur(
     layer: Layer, recurrence: Recurrence, dtype: Any, x: Array, carry: Any, lengths: Array | None
-) -> tuple[Any, Array]:
+) -> tuple[Any, jax.Array]:
     state = jax.tree.leaves(carry)
     # The gates have the cell's dtype, and the state that they update may be wider.
     dtype = jnp.result_type(layer.output_dtype(dtype, x, state[-1]), state[0])
@@ -96,7 +96,7 @@ def recur(
     return jax.tree.map(lambda part: part.astype(dtype), layer.run(compute, seen))
 
 
-def step(kind: Kind, cell: Any, layer: Layer, carry: Any, inputs: Array) -> tuple[Any, Array]:
+def step(kind: Kind, cell: Any, layer: Layer, carry: Any, inputs: Array) -> tuple[Any, jax.Array]:
     """One step of a cell, as a sequence of one. The carry and the input broadcast, as in Flax."""
     layer.float_input(inputs)  # So that an error shows the caller's shape.
     batch = jnp.broadcast_shapes(*(jnp.shape(a)[:-1] for a in jax.tree.leaves((carry, inputs))))
