@@ -12,7 +12,7 @@ from jaxint8._calibration.findings import Findings, Workload
 from jaxint8._calibration.hard_batches import HardBatches
 from jaxint8._calibration.observers.protocol import Observer
 from jaxint8._calibration.reader import Reader
-from jaxint8._calibration.sample import BatchSample, Split, load_of
+from jaxint8._calibration.sample import BatchSample, Partition, load_of
 from jaxint8._models.host import Host
 from jaxint8._running.batches import Batch
 from jaxint8._running.probe import Probed, Probing
@@ -35,7 +35,9 @@ def _count_work(workload: Workload, batch: Batch, probed: Probed) -> int:
     return total
 
 
-def _feed_the_sample(collector: Collector, reader: Reader, split: Split, hard: HardBatches) -> None:
+def _feed_the_sample(
+    collector: Collector, reader: Reader, split: Partition, hard: HardBatches
+) -> None:
     # Where no example can be held out, remedies are still chosen on rows of their own.
     fit = Fed.fit if split.held_out else Fed.hold_out_the_last_rows
     parts = (split.fitted, fit), (split.unmeasured, fit), (split.held_out, Fed.hold_out)

@@ -27,7 +27,7 @@ class Entry(NamedTuple):
     batch: Batch
 
 
-class Split(NamedTuple):
+class Partition(NamedTuple):
     held_out: list[Entry]
     fitted: list[Entry]  # Measured on too, since a rare fault may not be in the part held out.
     unmeasured: list[Entry]
@@ -76,7 +76,7 @@ class BatchSample:
             left.append(self._kept.pop())
         return left
 
-    def split(self, cut: Callable[[Batch, int], Sequence[Batch]], layers: int) -> Split:
+    def split(self, cut: Callable[[Batch, int], Sequence[Batch]], layers: int) -> Partition:
         """`cut(batch, pieces)` gives at most so many pieces, and just the batch if it cannot."""
         entries = []
         for entry in self._kept:
@@ -86,7 +86,7 @@ class BatchSample:
             pieces = cut(entry.batch, wanted) if wanted > 1 else [entry.batch]
             entries += [Entry(b.fingerprint(), entry.load / len(pieces), b) for b in pieces]
 
-        split = Split([], [], [])
+        split = Partition([], [], [])
         load = held_load = 0.0
         examples, shapes = 0, set[object]()
         affordable = min(max(_LAYERS_COMPILED // layers, _FEW_SHAPES), _MOST_SHAPES)

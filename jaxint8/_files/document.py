@@ -35,7 +35,7 @@ from jaxint8._layers.kind import LayerSpec
 from jaxint8._layers.layer import State, state_keys
 from jaxint8._models.record import Record, Row, decode_record
 from jaxint8._models.saved import Saved
-from jaxint8._numerics.arena import Arena
+from jaxint8._numerics.arena import WeightArena
 from jaxint8._weights.quantized import is_quantized, map_quantized
 
 _PLAIN = (bool, int, float, str)
@@ -125,7 +125,7 @@ def _states(
     require(not lone, f"{lone[:3]} must be in both 'layers' and 'weights'")
     require(len(names) == len(specs) == len(weights), "two layers have one name")
     require(len(bundles) == len(specs), "'bundled' must have an entry for each layer")
-    states, arena = {}, Arena()
+    states, arena = {}, WeightArena()
     # The largest first, as packing it takes several times its size for a moment.
     pairs = sorted(zip(specs, bundles, strict=True), key=lambda own: -math.prod(own[0].shapes[0]))
     for spec, bundled in pairs:

@@ -14,7 +14,7 @@ from jaxint8._fusion.masks import Relation, Truth, varying_axes
 from jaxint8._fusion.replacement import typed_as
 from jaxint8._graph.graph import Node, Value
 from jaxint8._graph.identities import is_unsharded
-from jaxint8._graph.views import Axis, Layout, NoMatch, View, arranged, atoms, require
+from jaxint8._graph.views import Axis, AxisLayout, NoMatch, View, arranged, atoms, require
 from jaxint8._numerics.arrays import Array
 from jaxint8._ops.custom_call import Result, Shared, custom_call
 from jaxint8._ops.sharding import has_several_cpus
@@ -38,8 +38,8 @@ class Attention:
     product: Node
     query: View
     key: View
-    key_axes: Layout
-    depth_axes: Layout
+    key_axes: AxisLayout
+    depth_axes: AxisLayout
     scale: float
     cap: float = 0.0
     biases: tuple[Bias, ...] = ()
@@ -49,7 +49,7 @@ class Attention:
     rounded_from: int | None = None
 
 
-class _Operand(NamedTuple):
+class _HandlerInput(NamedTuple):
     view: View
     axes: list[Axis]  # Those that the handler is given.
     convert: Callable[[Array], Array] = lambda array: array.astype(np.float32)
@@ -59,7 +59,7 @@ class _Operand(NamedTuple):
 class _Roles:
     """The handler's axes. Each stands for a run of the graph's: query, key, depth, value, batch."""
 
-    def __init__(self, a: Attention, value: View, value_axes: Layout, out: View) -> None:
+    def __init__(self, a: Attention, value: View, value_axes: AxisLayout, out: View) -> None:
         others = [axis for axis in out.axes if axis not in atoms(value_axes)]
         own = [axis for axis in others if axis not in a.key.axes + value.axes]
         # Any other axis that the keys lack, such as a group of heads, is a batch axis.
@@ -72,7 +72,7 @@ class _Roles:
         self.runs += [[axis] for axis in others if axis not in query]
         require(len(self.runs) < _MOST_AXES)
 
-    def numbers(self, axes: Layout) -> list[int]:
+    def numbers(self, axes: AxisLayout) -> list[int]:
         """In the order of their first appearance, so that most arrays need no copy."""
         found = (next(n for n, run in enumerate(self.runs) if axis in run) for axis in axes)
         return list(dict.fromkeys(found))
@@ -84,17 +84,17 @@ class _Roles:
         return [math.prod(axis.size for axis in self.runs[number]) for number in numbers]
 
 
-def _condition(condition: Truth | Relation, roles: _Roles) -> Iterator[_Operand]:
+def _condition(condition: Truth | Relation, roles: _Roles) -> Iterator[_HandlerInput]:
     if isinstance(condition, Relation):
         for own in (condition, condition.mirrored()):
             left, right = varying_axes(own.left), varying_axes(own.right)
             if set(left).isdisjoint(roles.runs[1]) and set(right).isdisjoint(roles.runs[0]):
-                yield _Operand(own.left, left, _as_int32, (_COMPARISON, own.relations))
-                yield _Operand(own.right, right, _as_int32)
+                yield _HandlerInput(own.left, left, _as_int32, (_COMPARISON, own.relations))
+                yield _HandlerInput(own.right, right, _as_int32)
                 return
         condition = condition.whole
     view, wanted = condition
-    yield _Operand(view, view.axes, lambda x: x.astype(bool) if wanted else x == 0, (_MASK,))
+    yield _HandlerInput(view, view.axes, lambda x: x.astype(bool) if wanted else x == 0, (_MASK,))
 
 
 def _as_int32(array: Array) -> Array:
@@ -108,16 +108,16 @@ def _counted_now(value: Value) -> Value:
     return value
 
 
-def _operands(a: Attention, value: View, roles: _Roles) -> list[_Operand]:
-    operands = [_Operand(view, view.axes) for view in (a.query, a.key, value)]
+def _operands(a: Attention, value: View, roles: _Roles) -> list[_HandlerInput]:
+    operands = [_HandlerInput(view, view.axes) for view in (a.query, a.key, value)]
     for view, factor, after_mask in a.biases:
         heading = (_BIAS_AFTER_MASK if after_mask else _BIAS, float_bits(factor))
-        operands.append(_Operand(view, view.axes, heading=heading))
+        operands.append(_HandlerInput(view, view.axes, heading=heading))
     return operands + [one for condition in a.conditions for one in _condition(condition, roles)]
 
 
 def _in_place(
-    operands: Sequence[_Operand], axes: Any, roles: _Roles, lead: int
+    operands: Sequence[_HandlerInput], axes: Any, roles: _Roles, lead: int
 ) -> dict[int, Stored]:
     """By their numbers, those of the keys and values that are caches and can be read so."""
     found = {}
@@ -129,7 +129,9 @@ def _in_place(
     return found
 
 
-def attention_node(a: Attention, value: View, value_axes: Layout, out: View, backend: str) -> Node:
+def attention_node(
+    a: Attention, value: View, value_axes: AxisLayout, out: View, backend: str
+) -> Node:
     # Reading a comparison may split an axis, which must happen before the roles are given out.
     for condition in a.conditions:
         if isinstance(condition, Relation):

@@ -14,7 +14,7 @@ from jaxint8._fusion.replacement import clamped
 from jaxint8._graph.axes import PLACEMENTS
 from jaxint8._graph.graph import Node, Value
 from jaxint8._graph.strided import Strided
-from jaxint8._graph.views import Layout, View, atoms, require
+from jaxint8._graph.views import AxisLayout, View, atoms, require
 from jaxint8._numerics.arrays import Array
 
 _UPDATES = ("dynamic_update_slice", "scatter")
@@ -79,7 +79,7 @@ def _located(value: Value) -> Stored:
     return Stored(array, view.moved(move._replace(cuts=tuple(cuts))).reshaped(value.shape), starts)
 
 
-def stored(view: View, runs: Sequence[Layout]) -> Stored:
+def stored(view: View, runs: Sequence[AxisLayout]) -> Stored:
     """Each of the `runs` of axes becomes one. Raises `NoMatch` unless strides describe that."""
     found, own = _located(view.value), view.axes
     require(runs and set(atoms(*runs)) == set(own))

@@ -8,7 +8,7 @@ import functools
 from typing import Any
 
 import jax
-from jax.extend.core import take_current_trace
+from jax.extend.core import JaxprEqn, take_current_trace
 
 from jaxint8._graph.bodies import all_equations, opened
 from jaxint8._graph.graph import bind
@@ -22,7 +22,7 @@ def _is_differentiating() -> bool:
         return trace is not None
 
 
-def _rule_holds_a_tracer(equation: Any) -> bool:
+def _rule_holds_a_tracer(equation: JaxprEqn) -> bool:
     def there_and_back(*operands: Any) -> Any:
         results, back = jax.vjp(functools.partial(bind, equation, equation.params), *operands)
         return back(results)

@@ -13,7 +13,7 @@ from jaxint8._fusion.masks import two_valued
 from jaxint8._fusion.replacement import dense_operands, typed_as
 from jaxint8._fusion.softmax import node_of, reduced_axes, unshifted
 from jaxint8._graph.graph import Graph, Node, Value, feeds_only
-from jaxint8._graph.views import Layout, NoMatch, View, atoms, new_axes, require
+from jaxint8._graph.views import AxisLayout, NoMatch, View, atoms, new_axes, require
 from jaxint8._numerics.arrays import Array
 from jaxint8._ops import checks
 from jaxint8._ops.heads import apply_log_prob, apply_top_k
@@ -74,7 +74,7 @@ def _picks_one_in_each_row(gather: Node) -> bool:
     )
 
 
-def _summed_logits(total: View, rows: Layout, columns: Layout) -> Value:
+def _summed_logits(total: View, rows: AxisLayout, columns: AxisLayout) -> Value:
     """Reads `logsumexp(x)` along the columns as x."""
     total, shift = total.origin(), None
     if total.value.made_by("add"):
@@ -96,7 +96,12 @@ def _summed_logits(total: View, rows: Layout, columns: Layout) -> Value:
 
 
 def _replace_log_prob(
-    graph: Graph, last: Node, x: View, columns: Layout, targets: Value, pick: Callable[..., Array]
+    graph: Graph,
+    last: Node,
+    x: View,
+    columns: AxisLayout,
+    targets: Value,
+    pick: Callable[..., Array],
 ) -> None:
     """`pick(log_prob, targets)` has a function from targets to their log-probabilities."""
     if x.value.source.made_by("sub"):  # A shift changes no log-softmax.
@@ -111,7 +116,7 @@ def _replace_log_prob(
     _replace(graph, last, x.value, width, "log_prob", head, targets)
 
 
-def _log_softmax_input(table: View, rows: Layout, columns: Layout) -> View:
+def _log_softmax_input(table: View, rows: AxisLayout, columns: AxisLayout) -> View:
     node_of(table, "sub")
     x, total = table.operands()
     require(x.axes == table.axes and _summed_logits(total, rows, columns) is x.value.source)
@@ -142,7 +147,7 @@ def fuse_log_prob(graph: Graph, gather: Node, backend: str) -> None:
     _replace_log_prob(graph, last, x, columns, gather.inputs[1], pick)
 
 
-def _hot_targets(labels: View, rows: Layout, columns: Layout) -> Value:
+def _hot_targets(labels: View, rows: AxisLayout, columns: AxisLayout) -> Value:
     """Reads `one_hot(targets)` as the targets."""
     known = two_valued(labels)
     if not (known and known[1:] == (0, 1) and known.condition.value.made_by("eq")):

@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 from jax.extend import source_info_util
-from jax.extend.core import Primitive, Var
+from jax.extend.core import JaxprEqn, Primitive, Var
 from jax.interpreters import ad, batching, mlir
 
 from jaxint8._fusion.precision import Permits, keeping
@@ -29,7 +29,7 @@ _BODIES = {
 }
 
 
-class _Fused(Primitive):
+class _FusedPrimitive(Primitive):
     multiple_results = True
 
     def bind(self, *operands: Any, **params: Any) -> Any:
@@ -43,7 +43,7 @@ class _Fused(Primitive):
         return False
 
 
-fused_p = _Fused("jaxint8_fused")
+fused_p = _FusedPrimitive("jaxint8_fused")
 
 
 def _fuse_call(function: Callable[[], Any], params: Any) -> list[Array]:
@@ -54,7 +54,7 @@ def _variables(atoms: Sequence[Any]) -> list[Var]:
     return [atom for atom in atoms if isinstance(atom, Var)]
 
 
-def _takes_arrays(equation: Any) -> bool:
+def _takes_arrays(equation: JaxprEqn) -> bool:
     """JAX has no way to give a Ref, or a high-level type, to a primitive that is not its own."""
     atoms = *equation.invars, *equation.outvars
     return all(isinstance(atom.aval, jax.core.ShapedArray) for atom in atoms)
@@ -68,12 +68,12 @@ class _Stretch:
         self.made: dict[Var, None] = {}
         self.effects: set[Any] = set()
 
-    def add(self, equation: Any) -> None:
+    def add(self, equation: JaxprEqn) -> None:
         self.equations.append(equation)
         self.made |= dict.fromkeys(equation.outvars)
         self.effects |= equation.effects
 
-    def must_precede(self, equation: Any) -> bool:
+    def must_precede(self, equation: JaxprEqn) -> bool:
         return bool(self.effects) or any(own in self.made for own in _variables(equation.invars))
 
     def run(self, jaxpr: Any, values: dict[Var, Any], later: Sequence[Any], options: Any) -> None:
@@ -92,7 +92,7 @@ class _Stretch:
         values.update(zip(outputs, results, strict=True))
 
 
-def _run_outside(equation: Any, operands: Sequence[Any], options: Any) -> Sequence[Any]:
+def _run_outside(equation: JaxprEqn, operands: Sequence[Any], options: Any) -> Sequence[Any]:
     """Its bodies, if it has any, are fused by themselves."""
 
     def fused(body: Any) -> Any:

@@ -19,13 +19,13 @@ from jaxint8._numerics.arrays import Array
 
 
 @dataclasses.dataclass(frozen=True)
-class _Layout:
+class _OwnTranspose:
     """Marks the result of a transpose that we added, and the model did not ask for."""
 
 
 def transposed(x: Array, order: Sequence[int]) -> Array:
     """A transpose that fusion will try to cancel."""
-    return x if list(order) == sorted(order) else marked(jnp.transpose(x, order), _Layout())
+    return x if list(order) == sorted(order) else marked(jnp.transpose(x, order), _OwnTranspose())
 
 
 class _Pending:
@@ -80,11 +80,11 @@ def _on_bases(node: Node, inputs: Sequence[Any]) -> list[Any] | None:
 def _is_ours(node: Node) -> bool:
     if node.name != "transpose" or not is_unsharded(node.inputs[0]):
         return False
-    return any(label_of(user.equation, _Layout) for user in node.outputs[0].users)
+    return any(label_of(user.equation, _OwnTranspose) for user in node.outputs[0].users)
 
 
 def _step(node: Node, inputs: Sequence[Any]) -> Sequence[Any]:
-    if label_of(node.equation, _Layout):
+    if label_of(node.equation, _OwnTranspose):
         return inputs
     if _is_ours(node):
         return [_transpose(inputs[0], node.params["permutation"])]

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import Jaxpr
+from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 
 def opened(program: Any) -> Any:
@@ -12,7 +12,16 @@ def opened(program: Any) -> Any:
     return program if isinstance(program, Jaxpr) else getattr(program, "jaxpr", None)
 
 
-def bodies(equation: Any) -> Iterator[tuple[Any, Sequence[Any]]]:
+def shape_of(atom: Any) -> tuple[int, ...]:
+    """Of a variable or a literal that stands for an array. JAX's annotations also allow tokens."""
+    return atom.aval.shape
+
+
+def size_of(atom: Any) -> int:
+    return atom.aval.size
+
+
+def bodies(equation: JaxprEqn) -> Iterator[tuple[Jaxpr, Sequence[Any]]]:
     """Each inner jaxpr, with the equation's operands that become its last inputs."""
     params = equation.params
     for name, value in params.items():
@@ -28,19 +37,31 @@ def bodies(equation: Any) -> Iterator[tuple[Any, Sequence[Any]]]:
             yield body, operands[max(len(operands) - len(body.invars), 0) :]
 
 
-def passed(body: Any, operands: Sequence[Any]) -> Iterator[tuple[Any, Any]]:
+def passed(body: Jaxpr, operands: Sequence[Any]) -> Iterator[tuple[Any, Var]]:
     """Each operand with the body's variable for it."""
     return zip(operands[::-1], body.invars[::-1], strict=False)
 
 
-def all_equations(jaxpr: Any) -> Iterator[Any]:
+def carry_of_scan(inputs: Sequence[Any], outputs: Sequence[Any], body: Jaxpr) -> slice:
+    """Which of a scan's inputs are its carry. Its constants come before, and its stacks after.
+
+    They are told apart by their ranks, as the parameters differ between versions of JAX.
+    """
+    fixed, carried = (
+        sum(len(shape_of(outer)) == len(shape_of(own)) for outer, own in zip(*end, strict=True))
+        for end in ((inputs, body.invars), (outputs, body.outvars))
+    )
+    return slice(fixed - carried, fixed)
+
+
+def all_equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
     for equation in jaxpr.eqns:
         yield equation
         for body, _ in bodies(equation):
             yield from all_equations(body)
 
 
-def called_program(equation: Any) -> Any:
+def called_program(equation: JaxprEqn) -> Any:
     """The program that the equation does nothing but call, or None."""
     name, params = equation.primitive.name, equation.params
     if name == "jit":

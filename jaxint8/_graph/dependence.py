@@ -6,9 +6,9 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax.extend.core import Var
+from jax.extend.core import JaxprEqn, Var
 
-from jaxint8._graph.bodies import bodies, called_program, opened
+from jaxint8._graph.bodies import bodies, called_program, carry_of_scan, opened, shape_of, size_of
 from jaxint8._graph.marks import label_of
 
 _CHOICES = ("argmax", "argmin", "top_k", "approx_top_k", "sort")
@@ -36,16 +36,16 @@ def _has_type(atom: Any, kind: Any) -> bool:
     return hasattr(atom.aval, "dtype") and jnp.issubdtype(atom.aval.dtype, kind)
 
 
-def _same(equation: Any, flows: Sequence[_Flow]) -> int:
-    name, out = equation.primitive.name, equation.outvars[0].aval
-    if name in _KEEP_ROWS and equation.invars[0].aval.shape[-1:] == out.shape[-1:]:
-        return flows[0].same * _has_type(equation.outvars[0], jnp.floating)
-    if name == "add" and not flows[1].upstream and equation.invars[1].aval.size < out.size:
+def _same(equation: JaxprEqn, flows: Sequence[_Flow]) -> int:
+    name, operands, out = equation.primitive.name, equation.invars, equation.outvars[0]
+    if name in _KEEP_ROWS and shape_of(operands[0])[-1:] == shape_of(out)[-1:]:
+        return flows[0].same * _has_type(out, jnp.floating)
+    if name == "add" and not flows[1].upstream and size_of(operands[1]) < size_of(out):
         return flows[0].same
     return 0
 
 
-def _after(equation: Any, inputs: Sequence[_Flow]) -> list[_Flow]:
+def _after(equation: JaxprEqn, inputs: Sequence[_Flow]) -> list[_Flow]:
     """For an equation with no program inside."""
     name, flow = equation.primitive.name, _joined(inputs)
     integers = [_has_type(atom, jnp.integer) for atom in equation.invars]
@@ -116,7 +116,7 @@ class Dependence:
             flows.update(zip(equation.outvars, outputs, strict=True))
         return read(jaxpr.outvars)
 
-    def _step(self, equation: Any, inputs: list[_Flow]) -> list[_Flow]:
+    def _step(self, equation: JaxprEqn, inputs: list[_Flow]) -> list[_Flow]:
         name, params = equation.primitive.name, equation.params
         if label := label_of(equation, str):
             return [self._mark(label, inputs[0])]
@@ -149,14 +149,9 @@ class Dependence:
             if inputs[carry] == before:
                 return results
 
-    def _scan(self, equation: Any, inputs: list[_Flow]) -> list[_Flow]:
+    def _scan(self, equation: JaxprEqn, inputs: list[_Flow]) -> list[_Flow]:
         body = opened(equation.params["jaxpr"])
-        ends = (equation.invars, body.invars), (equation.outvars, body.outvars)
-        fixed, carried = (
-            sum(outer.aval.ndim == own.aval.ndim for outer, own in zip(*end, strict=True))
-            for end in ends
-        )
-        return self._settled(body, inputs, slice(fixed - carried, fixed))
+        return self._settled(body, inputs, carry_of_scan(equation.invars, equation.outvars, body))
 
     def _while(self, params: Any, inputs: list[_Flow]) -> list[_Flow]:
         outside, self._visited = self._visited, 0

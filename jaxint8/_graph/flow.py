@@ -3,16 +3,16 @@
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
-from jax.extend.core import Var
+from jax.extend.core import Jaxpr, Var
 
 from jaxint8._graph.axes import COPIES, PLACEMENTS
-from jaxint8._graph.bodies import bodies, passed
+from jaxint8._graph.bodies import bodies, passed, shape_of
 from jaxint8._graph.marks import label_of
 
 T = TypeVar("T")
 
 
-def derived_labels(jaxpr: Any, kind: type[T], derived_inputs: Iterable[Any] = ()) -> Iterator[T]:
+def derived_labels(jaxpr: Jaxpr, kind: type[T], derived_inputs: Iterable[Var] = ()) -> Iterator[T]:
     """The labels of this class on arrays that do not come unchanged from the program's inputs."""
     derived = set(derived_inputs)
 
@@ -27,12 +27,12 @@ def derived_labels(jaxpr: Any, kind: type[T], derived_inputs: Iterable[Any] = ()
             inner = [own for atom, own in passed(body, operands) if is_derived(atom)]
             yield from derived_labels(body, kind, inner)
         # A vmap around a scan swaps the two leading axes of a stack.
-        swaps_stack = name == "transpose" and equation.outvars[0].aval.ndim > 2
+        swaps_stack = name == "transpose" and len(shape_of(equation.outvars[0])) > 2
         if changed or not (name in (*COPIES, *PLACEMENTS) or swaps_stack):
             derived.update(equation.outvars)
 
 
-def read_variables(jaxpr: Any) -> set[Any]:
+def read_variables(jaxpr: Jaxpr) -> set[Var]:
     """Those that some equation computes with. Passing one to a body that ignores it is no use."""
     read = {atom for atom in jaxpr.outvars if isinstance(atom, Var)}
     for equation in jaxpr.eqns:

@@ -13,7 +13,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.extend import source_info_util
-from jax.extend.core import Literal
+from jax.extend.core import JaxprEqn, Literal
 
 from jaxint8._graph import identities
 from jaxint8._graph.axes import Move
@@ -122,7 +122,7 @@ class Node:
             value.users.remove(self)
 
 
-def bind(equation: Any, params: Any, *inputs: Any) -> Sequence[Any]:
+def bind(equation: JaxprEqn, params: Any, *inputs: Any) -> Sequence[Any]:
     primitive = equation.primitive
     with equation.ctx.manager:
         results = primitive.bind(*inputs, **primitive.get_bind_params(params))

@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from typing import Any, TypeVar
 
 import jax
-from jax.extend.core import Primitive
+from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir
 
 T = TypeVar("T")
@@ -15,7 +15,7 @@ def marked(arrays: Any, label: Hashable) -> Any:
     return jax.tree.map(lambda array: mark_p.bind(array, label=label), arrays)
 
 
-def label_of(equation: Any, kind: type[T]) -> T | None:
+def label_of(equation: JaxprEqn, kind: type[T]) -> T | None:
     """The equation's label, if it is a mark with one of that class. Each reader has its own."""
     label = equation.params["label"] if equation and equation.primitive is mark_p else None
     return label if isinstance(label, kind) else None

@@ -29,7 +29,7 @@ class Axis:
         self.parts: tuple[Axis, ...] = ()
 
 
-Layout = Sequence[Axis]
+AxisLayout = Sequence[Axis]
 
 
 def new_axes(*sizes: Any) -> list[Axis]:
@@ -43,7 +43,7 @@ def atoms(*layouts: Iterable[Axis]) -> list[Axis]:
     return [atom for axis in axes for atom in (atoms(axis.parts) if axis.parts else (axis,))]
 
 
-def dimensions(layout: Layout, shape: Sequence[Any]) -> list[list[Axis]]:
+def dimensions(layout: AxisLayout, shape: Sequence[Any]) -> list[list[Axis]]:
     """The axes that make up each dimension of an array of this shape."""
     pending, found = atoms(layout)[::-1], []
     for size in shape:
@@ -64,7 +64,7 @@ def dimensions(layout: Layout, shape: Sequence[Any]) -> list[list[Axis]]:
 
 class View(NamedTuple):
     value: Value
-    layout: Layout
+    layout: AxisLayout
 
     @property
     def axes(self) -> list[Axis]:
@@ -124,7 +124,7 @@ def is_view(node: Node) -> bool:
     return bool(node.passes or (node.move and node.move.repeats))
 
 
-def arranged(array: Array, layout: Layout, wanted: Layout) -> Array:
+def arranged(array: Array, layout: AxisLayout, wanted: AxisLayout) -> Array:
     """With one dimension for each wanted axis. It repeats along new ones, and drops the others."""
     own, axes = atoms(layout), atoms(wanted)
     array = jnp.reshape(array, [axis.size for axis in own])

@@ -2,25 +2,26 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
 
-from jaxint8._graph.bodies import all_equations, bodies
+from jax.extend.core import Jaxpr, JaxprEqn
+
+from jaxint8._graph.bodies import all_equations, bodies, shape_of, size_of
 
 
-def own_multiply_adds(equation: Any) -> int:
+def own_multiply_adds(equation: JaxprEqn) -> int:
     name, params = equation.primitive.name, equation.params
     if name == "dot_general":
-        left = equation.invars[0].aval.shape
+        left = shape_of(equation.invars[0])
         depth = math.prod(left[axis] for axis in params["dimension_numbers"][0][0])
-        return equation.outvars[0].aval.size * depth
+        return size_of(equation.outvars[0]) * depth
     if name == "conv_general_dilated":
-        kernel = equation.invars[1].aval
-        features = kernel.shape[params["dimension_numbers"].rhs_spec[0]]
-        return equation.outvars[0].aval.size * kernel.size // max(features, 1)
+        kernel = equation.invars[1]
+        features = shape_of(kernel)[params["dimension_numbers"].rhs_spec[0]]
+        return size_of(equation.outvars[0]) * size_of(kernel) // max(features, 1)
     return 0
 
 
-def multiply_adds(jaxpr: Any) -> int:
+def multiply_adds(jaxpr: Jaxpr) -> int:
     """A `while_loop` counts once, as its length is unknown."""
     total = 0
     for equation in jaxpr.eqns:
@@ -29,7 +30,7 @@ def multiply_adds(jaxpr: Any) -> int:
     return total
 
 
-def repeated_equations(jaxpr: Any, repeats: int = 1) -> Iterator[tuple[Any, int]]:
+def repeated_equations(jaxpr: Jaxpr, repeats: int = 1) -> Iterator[tuple[JaxprEqn, int]]:
     """Each with how often the scans around it run it."""
     for equation in jaxpr.eqns:
         yield equation, repeats
@@ -37,7 +38,7 @@ def repeated_equations(jaxpr: Any, repeats: int = 1) -> Iterator[tuple[Any, int]
             yield from repeated_equations(body, repeats * equation.params.get("length", 1))
 
 
-def optional_equations(jaxpr: Any) -> Iterator[Any]:
+def optional_equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
     """Those in a branch or a `while_loop`, which a run may never reach."""
     for equation in jaxpr.eqns:
         is_optional = equation.primitive.name in ("cond", "while")

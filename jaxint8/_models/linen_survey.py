@@ -24,7 +24,7 @@ from jaxint8._numerics.arrays import is_traced
 _NOT_RUN = "calibration did not run it"
 
 
-class _Stored(NamedTuple):
+class _StoredAt(NamedTuple):
     """Marks where a dictionary of parameters is stored."""
 
     survey: object  # A new one each time, so that an `nn.jit` inside must trace again.
@@ -35,7 +35,7 @@ def _placed(params: Any, survey: object, path: Path = ()) -> Any:
     if not isinstance(params, Mapping):
         return params
     children = {name: _placed(value, survey, (*path, name)) for name, value in params.items()}
-    return children | {MARK: Mark(_Stored(survey, path))}
+    return children | {MARK: Mark(_StoredAt(survey, path))}
 
 
 def params_at(variables: Any, path: Path, names: Sequence[str]) -> Params:
@@ -77,7 +77,7 @@ class _ModuleSurveyor:
         arrangement = adapter.describe(module, *call[0], **call[1])
         params, names = without_marks(own_params(module)), adapter.kind.parameters
         params = {name: params[name] for name in names if name in params}
-        marked(params, _Stored(self, path))
+        marked(params, _StoredAt(self, path))
         inner, outer = abstract(params), without_marks(params_at(self._variables, path, names))
         if not inner or len({jax.tree.structure(inner), jax.tree.structure(outer)}) > 1:
             raise Unsupported("its parameters are not stored at its own path")
@@ -91,7 +91,7 @@ class _ModuleSurveyor:
         # A layer without a mark runs on parameters that were put together for a nested `apply`.
         if adapter and name in adapter.methods and name != "setup":
             place = mark_of(module)
-            if isinstance(place, _Stored) and place.path not in survey.off_limits:
+            if isinstance(place, _StoredAt) and place.path not in survey.off_limits:
                 # Noted before the call, so the plain class inside a lifted one has the last word.
                 try:
                     spec = self._spec(module, place.path, adapter, args, kwargs)
@@ -106,7 +106,7 @@ class _ModuleSurveyor:
         for module in _declared(model):
             adapter, place = adapter_for(module), mark_of(module)
             known = self.survey.layers.keys() | self.survey.refused.keys()
-            if adapter and isinstance(place, _Stored) and place.path not in known:
+            if adapter and isinstance(place, _StoredAt) and place.path not in known:
                 self.survey.refuse(place.path, adapter.kind.name, _NOT_RUN)
                 if adapter.on_the_fly:
                     self.survey.on_the_fly.add(place.path)
@@ -143,7 +143,7 @@ def _survey(
     params = _placed(variables["params"], object())
     program = opened(jax.make_jaxpr(run)(params, variables | {"params": None}))
     survey = surveyor.survey
-    for path in {own.path for own in derived_labels(program, _Stored)} & {*survey.layers}:
+    for path in {own.path for own in derived_labels(program, _StoredAt)} & {*survey.layers}:
         survey.refuse(path, survey.layers[path].kind.name, Transformed())
     read = read_variables(program)
     leaves = zip(jax.tree.leaves_with_path(nn.unbox(params)), program.invars, strict=False)

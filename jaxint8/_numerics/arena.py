@@ -15,7 +15,7 @@ _FEWEST_BYTES, _BLOCK_BYTES = 1 << 16, 1 << 25
 _HUGE_PAGE, _ALIGNMENT = 1 << 21, 64  # JAX uses an aligned array's memory without a copy.
 
 
-class Arena:
+class WeightArena:
     def __init__(self) -> None:
         self._free = np.zeros(0, np.int8)
 

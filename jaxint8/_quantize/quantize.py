@@ -19,7 +19,7 @@ from jaxint8._guard import attention
 from jaxint8._guard.judge import Judge, Metric, check_goal
 from jaxint8._guard.last_layers import Watcher
 from jaxint8._guard.settle import settle
-from jaxint8._numerics.arena import Arena
+from jaxint8._numerics.arena import WeightArena
 from jaxint8._quantize import account, cautions
 from jaxint8._quantize.coverage import keep_calibrated_layers, surveyed_again
 from jaxint8._quantize.fusion_check import FusionCheck
@@ -142,7 +142,7 @@ def quantize(
     elif host.frozen:
         caveats.append("The error leaves out that of the layers that were quantized earlier.")
     record = account.with_verdict(record, judge, candidate, caveats)
-    return host.build(specs, Arena().holding(states), record.dumps())
+    return host.build(specs, WeightArena().holding(states), record.dumps())
 
 
 def _findings_in(calibration: Any, model: Any, method: Any, unwanted: Sequence[Any]) -> Findings:

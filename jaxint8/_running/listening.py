@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import JaxprEqn
 
 from jaxint8._graph.marks import label_of, marked
 from jaxint8._layers.kind import LayerSpec
@@ -32,7 +33,7 @@ class Call(NamedTuple):
     site: int  # Numbers the places in the traced programs that call a layer.
 
 
-class _Site(NamedTuple):
+class _CallMark(NamedTuple):
     """Marks the place in a traced program that sends a `Call`."""
 
     number: int
@@ -84,9 +85,9 @@ class Log:
         calls, self._calls = self._calls, []
         return sorted(calls, key=lambda call: call.site)
 
-    def site_of(self, equation: Any) -> Call | None:
+    def site_of(self, equation: JaxprEqn) -> Call | None:
         """The call that is sent where the equation stands, without its values."""
-        site = label_of(equation, _Site)
+        site = label_of(equation, _CallMark)
         return self.sites[site.number] if site else None
 
 
@@ -131,7 +132,7 @@ class Probe:
 
         @jax.custom_batching.custom_vmap
         def send(position: Any, inputs: Any) -> Any:
-            position = marked(position, _Site(call.site))
+            position = marked(position, _CallMark(call.site))
             if self.log.pure:
                 return jax.pure_callback(receive, np.True_, position, inputs)
             jax.debug.callback(receive, position, inputs)

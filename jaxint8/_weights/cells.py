@@ -25,8 +25,8 @@ from jaxint8._weights.formulas import (
     BiasBlock,
     Formula,
     Gate,
-    Given,
     Projection,
+    StepInput,
     polynomial,
     symbol,
 )
@@ -41,7 +41,7 @@ class _GateInput(NamedTuple):
     bias: Formula
 
 
-def _affine(terms: Formula, *inputs: Given) -> list[_GateInput]:
+def _affine(terms: Formula, *inputs: StepInput) -> list[_GateInput]:
     """Reads the sum of a projection of each input and a bias, which goes with the first."""
     bias = polynomial(*(term for term in terms if all(isinstance(f, BiasBlock) for f in term[0])))
     found = {f.given: f for factors, _ in terms for f in factors if isinstance(f, Projection)}
@@ -61,7 +61,7 @@ def _the(candidates: Iterator[Any]) -> Any:
     return found
 
 
-def _lstm(x: Given, c: Given, h: Given, new_c: Formula, new_h: Formula) -> list[Any]:
+def _lstm(x: StepInput, c: StepInput, h: StepInput, new_c: Formula, new_h: Formula) -> list[Any]:
     """For each gate, the `_GateInput` of the input and that of the hidden state."""
     squashed = Gate("tanh", new_c)
     o = _the(o for o in _gates(new_h, "logistic") if new_h == polynomial(([o, squashed], 1)))
@@ -74,7 +74,7 @@ def _lstm(x: Given, c: Given, h: Given, new_c: Formula, new_h: Formula) -> list[
     return [_affine(gate.argument, x, h) for gate in (i, f, g, o)]
 
 
-def _gru(x: Given, h: Given, new_h: Formula) -> list[Any]:
+def _gru(x: StepInput, h: StepInput, new_h: Formula) -> list[Any]:
     z, n = _the(
         (z, n)
         for z, n in itertools.product(_gates(new_h, "logistic"), _gates(new_h, "tanh"))
@@ -131,7 +131,7 @@ def _new_state(scan: Scan, body: Graph, units: int) -> list[Formula]:
         formulas.given_vector(value, units) or constant
         for value, constant in zip(body.inputs, scan.constants, strict=False)
     ]
-    symbols += [formulas.given_rows(value, symbol(Given(value))) for value in varying]
+    symbols += [formulas.given_rows(value, symbol(StepInput(value))) for value in varying]
     results = body.run(*symbols, step=functools.partial(formulas.evaluate, units))
     require(all(isinstance(own, formulas.Blocks) for own in results))
     require(all(own == formulas.given_rows(varying[0], own.items[0]) for own in results))
@@ -148,7 +148,7 @@ def recurrence_in(scan: Scan, values: Values) -> LayerCall:
     """Raises `NoMatch` for any other scan."""
     count, body = len(scan.carry), scan.body
     require(count in (1, 2) and len(scan.xs) == 1 and scan.node.params["length"] != 0)
-    *state, x = map(Given, body.inputs[len(scan.constants) :])
+    *state, x = map(StepInput, body.inputs[len(scan.constants) :])
     shape = state[0].value.shape
     require(shape and isinstance(shape[-1], int) and shape[-1] > 1)
     require(all(own.value.shape == shape for own in state))

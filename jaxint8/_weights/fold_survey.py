@@ -42,7 +42,7 @@ class Ingredients(NamedTuple):
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(eq=False)
-class _Candidate:
+class _PossibleFold:
     result: Deferred
     shape: tuple[int, ...]
     has_values = True
@@ -78,7 +78,7 @@ class _Explorer(Folder):
         return node.name == "dot_general" and is_vector and (len(state), len(references)) == (1, 2)
 
     def weight_for(self, result: Deferred) -> Any:
-        return _Candidate(result, (*result.work.stack, *result.shape))
+        return _PossibleFold(result, (*result.work.stack, *result.shape))
 
 
 def _is_an_activation(recipe: Recipe, node: Node) -> bool:
@@ -104,7 +104,7 @@ class _CandidateSurveyor(Surveyor):
         for weight, blocks in use.matrices if use.kind is not EMBED else ():
             with contextlib.suppress(NoMatch):
                 own = weight.leaf
-                require(isinstance(own, _Candidate) and is_wide(own.result))
+                require(isinstance(own, _PossibleFold) and is_wide(own.result))
                 require(not _is_an_activation(own.recipe, node))
                 self.multiplied.setdefault(own.key, (own.recipe, []))[1].extend(blocks)
         return [Leaf(None, out.shape, out.dtype).unpacked() for out in node.outputs]
@@ -128,7 +128,7 @@ def _leaves_as_it_is(written: Any, key: Any, home: Path, arrays: Mapping[Path, A
     NNX's `WeightNorm` and `SpectralNorm` write so.
     """
     own = written.leaf if is_reference(written) and written.is_in_order else None
-    if not (isinstance(own, _Candidate) and own.key == key):
+    if not (isinstance(own, _PossibleFold) and own.key == key):
         return False
     once = own.recipe.values(arrays)
     twice = own.recipe.values({**arrays, home: once}).astype(np.float32)

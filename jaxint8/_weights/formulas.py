@@ -15,14 +15,14 @@ from jaxint8._graph.views import require
 from jaxint8._weights.reference import Reference, follow, is_reference
 
 
-class Given(NamedTuple):
+class StepInput(NamedTuple):
     """A carry or an input of the step."""
 
     value: Value
 
 
 class Projection(NamedTuple):
-    given: Given
+    given: StepInput
     weight: Reference
     block: Strided
 
@@ -122,7 +122,7 @@ def _projected(node: Node, inputs: Sequence[Any], units: int) -> Blocks:
     require(view.shape[1] % units == 0)
     parts = []
     for at, item in enumerate(x.items):
-        given = next((own for term, _ in item for own in term if isinstance(own, Given)), None)
+        given = next((own for term, _ in item for own in term if isinstance(own, StepInput)), None)
         require(given and item == symbol(given))
         parts.append((given, view.sliced(0, sum(x.widths[:at]), x.widths[at])))
     items = tuple(

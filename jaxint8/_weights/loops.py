@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxint8._graph.bodies import opened
+from jaxint8._graph.bodies import carry_of_scan, opened
 from jaxint8._graph.graph import Graph, Node
 from jaxint8._numerics.arrays import Array
 from jaxint8._weights.reference import Reference, is_reference
@@ -22,18 +22,13 @@ class Evaluator(Protocol):
 
 
 class Scan:
-    """Its operands are told apart by their ranks, as the parameters differ between versions."""
+    """A scan's node, with its operands told apart."""
 
     def __init__(self, node: Node, inputs: Sequence[Any]) -> None:
         self.node, self.program = node, node.params["jaxpr"]
-        inner = opened(self.program)
-        ends = (node.inputs, inner.invars), (node.outputs, inner.outvars)
-        fixed, carried = (
-            sum(outer.aval.ndim == own.aval.ndim for outer, own in zip(*end, strict=True))
-            for end in ends
-        )
-        self.constants, self.carry = inputs[: fixed - carried], inputs[fixed - carried : fixed]
-        self.xs, self.wanted = inputs[fixed:], [True] * carried + node.wanted[carried:]
+        at = carry_of_scan(node.inputs, node.outputs, opened(self.program))
+        self.constants, self.carry, self.xs = inputs[: at.start], inputs[at], inputs[at.stop :]
+        self.wanted = [True] * len(self.carry) + node.wanted[len(self.carry) :]
 
     @functools.cached_property
     def body(self) -> Graph:

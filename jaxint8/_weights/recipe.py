@@ -55,7 +55,7 @@ def _digests(node: Node, inputs: Sequence[Any]) -> list[str]:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Function:
+class _Digested:
     """A program that equals any other with its digest, so repeated layers compile it once."""
 
     digest: str
@@ -63,7 +63,7 @@ class _Function:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _computed(function: _Function, arrays: Sequence[Array]) -> Array:
+def _computed(function: _Digested, arrays: Sequence[Array]) -> Array:
     return jax.core.eval_jaxpr(opened(function.program), function.program.consts, *arrays)[0]
 
 
@@ -120,7 +120,7 @@ class Recipe:
             jax.ShapeDtypeStruct(own.view.shape[own.stacked_axes :], own.dtype) for own in places
         ]
         program = jax.make_jaxpr(compute)(types)
-        self._function = _Function(_hashed(_described(program)), program)
+        self._function = _Digested(_hashed(_described(program)), program)
         views = [(self.paths.index(own.path), *own[1:]) for own in places]
         self.digest = _hashed(self._function.digest, views)
 
@@ -153,7 +153,8 @@ class Recipe:
         """For each of two probes, some projections of the result and then how far they may move."""
         if self.digest not in _signatures:
             equations = all_equations(opened(self._function.program))
-            floats = (out.aval for own in equations for out in own.outvars if is_float(out.aval))
+            types: list[Any] = [out.aval for own in equations for out in own.outvars]
+            floats = filter(is_float, types)
             slack = max([_LEAST_SLACK, *(3 * float(jnp.finfo(own.dtype).eps) for own in floats)])
             numbers = []
             # Small weights of both signs, and positive ones, whose roots and logarithms exist.
