@@ -116,7 +116,7 @@ def load() -> Example:
     shape = (_CALIBRATION_BATCHES + _EVAL_BATCHES, _BATCH_SIZE)
     groups = np.random.default_rng(0).choice(sorted(dictionary), shape, replace=False)
     batches = [encode(group.tolist(), _MAX_LETTERS + 1) for group in groups]
-    words = groups[:_EVAL_BATCHES].ravel()
+    words = [str(word) for word in groups[:_EVAL_BATCHES].ravel()]
 
     def metric_fn(outputs: Sequence[Any]) -> dict[str, float]:
         spoken = decode(np.concatenate(outputs))

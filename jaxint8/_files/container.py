@@ -14,6 +14,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
+from numpy.typing import DTypeLike
 
 from jaxint8._files.atomic import replace_file
 from jaxint8._files.classes import UnknownClass
@@ -23,7 +24,7 @@ NEWEST_VERSION = 3
 FilePath = str | os.PathLike[str]
 _WORTH_OVERLAPPING = 1 << 20
 _BLANK_CHECKSUM = b"0" * 64
-_DTYPES = {
+_DTYPES: dict[str, DTypeLike] = {
     "BOOL": np.bool_,
     "BF16": jnp.bfloat16,
     "C64": np.complex64,
