@@ -5,7 +5,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxint8._graph.axes import is_array
 from jaxint8._graph.graph import Node, Value
+from jaxint8._graph.views import require
 
 
 def _makers(value: Value) -> list[Node]:
@@ -19,10 +21,13 @@ def _makers(value: Value) -> list[Node]:
 
 def static_array(value: Value) -> np.ndarray:
     """XLA computes it, so that it is rounded as it would be in the original program."""
+    makers = _makers(value)
+    shapes = (own.shape for node in makers for own in node.outputs if is_array(own))
+    require(all(isinstance(size, int) for shape in shapes for size in shape))
 
     def compute() -> Any:
         arrays: dict[Value, Any] = {}
-        for node in _makers(value):
+        for node in makers:
             inputs = (arrays.get(own, own.constant) for own in node.inputs)
             arrays.update(zip(node.outputs, node.run(*inputs), strict=True))
         return arrays.get(value, value.constant)

@@ -1,5 +1,6 @@
 #include "program/stage.h"
 
+#include <cmath>
 #include <functional>
 #include <utility>
 
@@ -136,8 +137,31 @@ void Finisher::FoldAffine(const Frame& frame) {
         case Kind::kDivide: each([&](int64_t n, float x) { scale(n, 1 / x); });
       }
     }
+    unfolded_.push_back(
+        std::any_of(factors, factors + width_, [](float x) { return std::isinf(x); }));
     Repeat(factors, width_, joined_), Repeat(shifts, width_, joined_);
   }
+}
+
+// Takes the sums through the affine steps one by one, and gives the job that finishes `values`.
+PixelJob Finisher::Unfolded(const Frame& frame, Area area, PixelJob job, float* values) const {
+  PixelJob plain = job;
+  plain.factors = plain.shifts = plain.residual = nullptr, plain.activation = Activation::kNone;
+  plain.low = -__builtin_inff(), plain.high = __builtin_inff();
+  plain.out = values, plain.out_stride = area.columns;
+  kernels_.finish_pixels(plain);
+  for (const auto& [kind, vector] : stage_.epilogue.affine) {
+    const float* const operand = OperandOf(stage_, *vector, frame, area).data;
+    for (int64_t i = 0; i < area.rows * area.columns; ++i) {
+      const float x = values[i], y = operand[vector->width == 1 ? 0 : i % area.columns];
+      const float results[] = {x + y, x - y, x * y, x / y};
+      values[i] = results[static_cast<int>(kind)];
+    }
+  }
+  job.sums = values, job.sums_stride = area.columns, job.input = {1, 0};
+  job.row_scales = nullptr, job.column_sums = nullptr;
+  job.column_scales = job.bias = job.factors = job.shifts = nullptr;
+  return job;
 }
 
 // Where the stage's final floats go, if anywhere.
@@ -236,7 +260,12 @@ void Finisher::RunEpilogue(const Frame& frame, Area area, const Sums& sums, RowO
                      floats,
                      out.stride,
                      {}};
-  stage_.tail.empty() ? Emit(job, area, extents) : kernels_.finish_pixels(job);
+  const auto run = [&](const PixelJob& own) {
+    stage_.tail.empty() ? Emit(own, area, extents) : kernels_.finish_pixels(own);
+  };
+  if (!factors || !unfolded_[item]) return run(job);
+  const Scratch<float> values(area.rows * area.columns);
+  run(Unfolded(frame, area, job, values.data()));
 }
 
 void Finisher::Finish(const Frame& frame, Area whole, const Sums& all, Extent* extents) const {

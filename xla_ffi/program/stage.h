@@ -47,6 +47,7 @@ class Finisher {
 
  private:
   void FoldAffine(const Frame& frame);
+  PixelJob Unfolded(const Frame& frame, Area area, PixelJob job, float* values) const;
   RowOperand Floats(const Frame& frame, const Buffer& buffer, Area area) const;
   void RunEpilogue(const Frame& frame, Area area, const Sums& sums, RowOperand out,
                    Extent* extents) const;
@@ -62,6 +63,7 @@ class Finisher {
   // Factors and then shifts, for each item if they differ. Or a product's shifted bias.
   std::vector<float> affine_;
   int64_t affine_stride_ = 0;
+  std::vector<bool> unfolded_;  // Beside those: an infinite factor does not distribute over a sum.
   std::vector<float> joined_smoothing_;
 };
 

@@ -26,7 +26,7 @@ _REDUCTIONS = {"reduce_max": Head.MAX, "reduce_sum": Head.SUM}
 _OTHER_AXES = "it works along other axes than an image's or a row's own"
 
 
-class Layer(NamedTuple):
+class LayerNode(NamedTuple):
     """A product or a convolution on floats, whose arrays are values of the graph."""
 
     x: Value
@@ -37,7 +37,7 @@ class Layer(NamedTuple):
     batch: tuple[Any, ...]
 
 
-def layer_of(node: Node) -> Layer:
+def layer_of(node: Node) -> LayerNode:
     require(node.name == operation_p.name)
     use, out = node.params["use"], node.outputs[0]
     require(isinstance(use.operation, Conv | Dense), "it is a call of its own")
@@ -50,7 +50,7 @@ def layer_of(node: Node) -> Layer:
         require(x.scale is None and x.values.size != 0, "its input is already quantized")
         x = x.values
     own = product._replace(source=None)
-    return Layer(x, residual, own, use.operation.activation, window, x.shape[: use.axes])
+    return LayerNode(x, residual, own, use.operation.activation, window, x.shape[: use.axes])
 
 
 def _layer(p: Operands, node: Node) -> Buffer:
@@ -115,6 +115,7 @@ def _cast(p: Operands, node: Node) -> Buffer:
 
 def _pool(p: Operands, node: Node) -> Buffer:
     (x,), params = node.inputs, node.params
+    require(x.dtype in FLOATS, "it is not on floats")
     leads = [n for n in range(len(x.shape)) if math.prod(x.shape[:n]) == p.items]
     require(leads and all(isinstance(size, int) for size in x.shape[leads[0] :]), _OTHER_AXES)
     if node.name in _REDUCTIONS:
@@ -189,6 +190,7 @@ def _concatenation(p: Operands, node: Node) -> Buffer:
 
 
 def _padded_channels(p: Operands, node: Node) -> Buffer:
+    require(node.outputs[0].shape)
     (x, fill), (*others, (before, after, between)) = node.inputs, node.params["padding_config"]
     require(not np.any(others) and between == 0 and min(before, after) >= 0)
     require(fill.scalar is not None, "its padding is not a constant")

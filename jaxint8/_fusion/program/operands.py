@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxint8._fusion.program.elements import element_steps, is_element_wise
-from jaxint8._fusion.program.resampling import Resampled, Resamplings
+from jaxint8._fusion.program.resampling import Resamplings
 from jaxint8._graph.casts import FLOATS, plain, uncast
 from jaxint8._graph.graph import Value
 from jaxint8._graph.identities import has_numbers, is_unsharded
@@ -154,27 +154,27 @@ class Operands:
         self.stages.append(Stage(Head.RESAMPLE, x, out, fill=fill, samples=tuple(axes)))
         return out
 
-    def _resampled(self, own: Resampled) -> Buffer:
+    def _resampled(self, value: Value) -> Buffer | None:
+        """Samples of each item's pixels. XLA is left to slice or crop what it made itself."""
+        if not (own := self.resamplings.of(value)):
+            return None
         shape, first = own.source.shape, next(at for at, s in enumerate(own.samples) if s)
         leads = [n for n in range(first + 1) if math.prod(shape[:n]) == self.items]
-        require(leads and all(isinstance(size, int) for size in shape[first:]), _ACROSS_ITEMS)
+        if not (leads and all(isinstance(size, int) for size in shape[leads[-1] :])):
+            return None
+        if not self._is_within_reach(own.source) and value.size < own.source.size:
+            return None
         spatial = range(leads[-1], len(shape) - 1)
         axes = [own.along(axis).spaced(math.prod(shape[axis + 1 : -1])) for axis in spatial]
         x = self.whole(own.source, (math.prod(shape[leads[-1] : -1]), shape[-1]))
         return self._resample(x, axes, own.fill or 0.0)
 
     def floats(self, value: Value, shape: Shape) -> Buffer:
-        """The value's own elements. XLA is left to slice or crop what it made itself."""
+        """The value's own elements."""
         if value in self.made:
             self.read.append(value)
             return Buffer(self.made[value].storage, *shape)
-        buffer = self._sliced(value)
-        own = None if buffer else self.resamplings.of(value)
-        if own and (
-            self._is_within_reach(own.source)
-            or self.item_size(value) * self.items >= own.source.size
-        ):
-            buffer = self._resampled(own)
+        buffer = self._sliced(value) or self._resampled(value)
         return Buffer(buffer.storage, *shape) if buffer else self._operand(value, shape, False)
 
     def _is_within_reach(self, value: Value) -> bool:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxint8._graph.axes import PLACEMENTS, Move
-from jaxint8._graph.casts import is_idle_cast
+from jaxint8._graph.casts import FLOATS, is_idle_cast
 from jaxint8._graph.graph import Node, Value
 from jaxint8._graph.static import static_array
 from jaxint8._graph.views import NoMatch, View, atoms, new_axes, require
@@ -147,6 +147,7 @@ class Resamplings:
         side = int(node.inputs[1].is_static)
         matrix, x = node.inputs[side], node.inputs[1 - side]
         require(not batch and len(contracted[0]) == 1 and len(matrix.shape) == 2)
+        require(value.dtype in FLOATS)
         require(isinstance(matrix.size, int) and 0 < matrix.size <= _LARGEST_MATRIX)
         (axis,), own = contracted[1 - side], self._follow(x)
         require(own.axes[axis] != len(own.axes) - 1)

@@ -27,10 +27,10 @@ from jaxint8._ops.program_call import run_program
 from jaxint8._program.passes import prepared
 from jaxint8._program.program import PLACE, Program, new_buffer, one_step
 
-Batch = tuple[Any, ...]
+BatchShape = tuple[Any, ...]
 
 
-def _batches(graph: Graph, seed: Node) -> Iterator[Batch]:
+def _batches(graph: Graph, seed: Node) -> Iterator[BatchShape]:
     """A dense layer's rows may be the pixels of fewer items, which later steps treat as wholes."""
     layer = layer_of(seed)
     yield layer.batch
@@ -43,7 +43,7 @@ def _batches(graph: Graph, seed: Node) -> Iterator[Batch]:
                 yield later.batch
 
 
-def _grown(graph: Graph, seed: Node, batch: Batch, resamplings: Resamplings) -> Region:
+def _grown(graph: Graph, seed: Node, batch: BatchShape, resamplings: Resamplings) -> Region:
     layer, items = layer_of(seed), math.prod(batch)
     by_rows = not layer.window and items == math.prod(layer.batch)
     region, scout, alone = (
@@ -69,7 +69,7 @@ def _program(region: Region, results: list[Value]) -> Program:
     return prepared(Program(tuple(stages), tuple(storages)))
 
 
-def _call(region: Region, results: list[Value], batch: Batch, backend: str) -> Node:
+def _call(region: Region, results: list[Value], batch: BatchShape, backend: str) -> Node:
     program = _program(region, results)
     require(any(not storage.shared for storage in program.operands))
     given = {storage: region.operands.given[storage] for storage in program.operands}

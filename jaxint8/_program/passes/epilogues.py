@@ -35,10 +35,11 @@ def _with_step(e: Epilogue, step: Step, x: Buffer, is_product: bool) -> Epilogue
     op, number = ("max", 0.0) if op == "relu" else (op, other.constant)
     is_unclamped = e.high == math.inf and not e.residual_last
     is_inactive = is_unclamped and e.low == -math.inf and not e.activation
-    if op in ("add", "sub", "mul", "div") and other.pixels == 1 and is_inactive and not e.residual:
-        is_safe = number is None or (math.isfinite(number) and (number != 0 or op != "div"))
+    # Images of one pixel share a tile, which has one factor for each channel.
+    is_by_channel = other.pixels == 1 and (x.pixels > 1 or other.storage.shared)
+    if op in ("add", "sub", "mul", "div") and is_by_channel and is_inactive and not e.residual:
         is_shift = op == "add" and other.storage.shared and other.width == x.width and not e.affine
-        if is_safe and (is_shift or not is_product):
+        if is_shift or not is_product:
             return dataclasses.replace(e, affine=(*e.affine, (op, other)))
     if op == "add" and other.shape == x.shape and not e.residual:
         return dataclasses.replace(e, residual=other, residual_last=is_product or not is_inactive)

@@ -12,6 +12,8 @@ from jaxint8._numerics.window import Window
 from jaxint8._program.program import PLACE, Head, Program, Stage, new_buffer, one_step
 from jaxint8._program.samples import PADDING, Samples
 
+_MOST_PHASES = 1024  # Each is a stage. A 2-D stride of 32 has this many.
+
 
 def _margins(pad: Stage, sizes: tuple[int, ...]) -> list[tuple[int, int]] | None:
     """What a resampling adds before and after each axis of this size, if that is all it does."""
@@ -107,7 +109,8 @@ def _has_phases(stage: Stage) -> bool:
     window, product = stage.window, stage.product
     if not (stage.head is Head.CONV and window and product and stage.input):
         return False
-    is_transposed = max(window.input_dilation) > 1 and max(window.strides) == 1
+    is_transposed = 1 < math.prod(window.input_dilation) <= _MOST_PHASES
+    is_transposed &= max(window.strides) == 1
     is_plain = window.edge == "constant" and stage.final.storage.dtype == "float32"
     return is_transposed and is_plain and stage.input.width // product.groups % 8 == 0
 
