@@ -1,23 +1,21 @@
 """Random plain functions, quantized, and then fused against unfused.
 
 Sizes are few and often equal, so that an axis that is mistaken for another still fits.
-`FUZZ_SEEDS=100:600 pytest tests/fusion/test_fuzz.py` tries other programs.
 """
 
 import contextlib
 import math
-import os
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from jax.sharding import AxisType, PartitionSpec
 
 import jaxint8
 
-SEEDS = range(*map(int, os.environ.get("FUZZ_SEEDS", "0:8").split(":")))
+from .fuzzing import Chooser, seeds, transformed, with_parameters
+
 ACTIVATIONS = [
     *(jax.nn.relu, jax.nn.relu6, jax.nn.gelu, jax.nn.silu, jax.nn.hard_swish, jax.nn.sigmoid),
     *(jnp.tanh, jnp.abs, jnp.negative, jnp.sin, jax.nn.leaky_relu, lax.stop_gradient),
@@ -37,15 +35,12 @@ PAIRS = [
 ]
 
 
-class Program:
-    """One run of a random function. The same seed makes the same choices."""
+class Program(Chooser):
+    """One run of a random function."""
 
     def __init__(self, seed, parameter, number, index):
-        self.rng, self.parameter = np.random.default_rng(seed), parameter
-        self.number, self.index, self.values = number, index, []
-
-    def pick(self, *choices):
-        return choices[self.rng.integers(len(choices))]
+        super().__init__(seed)
+        self.parameter, self.number, self.index, self.values = parameter, number, index, []
 
     def axis(self, x):
         return self.pick(x.ndim - 1, *range(x.ndim))
@@ -273,44 +268,14 @@ def random_case(family, seed):
     index = rng.choice([0, 1, -1])
     index = index.astype(rng.choice(["int32", "uint32", "uint8"]))
     args = rng.standard_normal(shape, np.float32), np.array(0.7, np.float32), np.array(index)
-    params = []
-
-    def new(*shape):
-        scale = math.prod(shape[:-1]) ** -0.5
-        params.append(rng.standard_normal(shape, np.float32) * np.float32(scale))
-        return jnp.asarray(params[-1])
 
     def run(parameter, x, *others):
         return getattr(Program(seed, parameter, *others), family)(x)
 
-    def function(params, *args):
-        given = iter(params)
-        return run(lambda *_: next(given), *args)
-
-    jax.eval_shape(lambda *args: run(new, *args), *args)
-    return function, params, args
+    return *with_parameters(run, args, rng), args
 
 
-def transformed(function, args, seed):
-    """Under `vmap`, `scan` or `shard_map`, or as it is."""
-    x, *others = args
-    way = np.random.default_rng([seed, 2]).integers(8)
-    if way < 2:
-        axis = int(way * x.ndim)
-        return jax.vmap(function, (None, axis, None, None)), (np.stack([x, -x], axis), *others)
-    if way == 2:
-        mapped = lambda p, xs, *rest: lax.map(lambda x: function(p, x, *rest), xs)  # noqa: E731
-        return mapped, (np.stack([x, -x]), *others)
-    if way == 3:
-        mesh = jax.make_mesh((1,), ("d",), (AxisType.Auto,))
-        whole, split = PartitionSpec(), PartitionSpec("d")
-        mapped = jax.vmap(function, (None, 0, None, None))
-        specs = {"in_specs": (whole, split, whole, whole), "out_specs": split}
-        return jax.shard_map(mapped, mesh=mesh, **specs), (x[None], *others)
-    return function, args
-
-
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", seeds(8))
 @pytest.mark.parametrize("family", ["rows", "images", "attention", "heads"])
 @pytest.mark.filterwarnings("ignore::jaxint8.QuantizationWarning")
 def test_a_random_function_keeps_its_values(check, family, seed):
