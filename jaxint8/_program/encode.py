@@ -1,4 +1,4 @@
-"""Writes a planned program as the numbers that xla_ffi/handlers/program.cc reads."""
+"""Writes a planned program as the numbers that xla_ffi/program/read.cc reads."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any

@@ -12,7 +12,7 @@ build() { # NAME SANITIZERS
 echo "== AddressSanitizer and UndefinedBehaviorSanitizer"
 build address address,undefined,float-cast-overflow
 build/address/test_base
-for name in operators attention weights; do
+for name in attention operators programs steps weights; do
   build/address/test_$name &
   JAXINT8_ISA=avx2 ONEDNN_MAX_CPU_ISA=AVX2 build/address/test_$name
   wait $!
@@ -25,5 +25,5 @@ wait $!
 echo "== ThreadSanitizer"
 build thread thread
 build/thread/test_operators &
-for name in base attention weights; do build/thread/test_$name; done
+for name in attention base programs weights; do build/thread/test_$name; done
 wait $!

@@ -8,6 +8,7 @@
 // is negative, the next operand holds it.
 #include "operators/attention.h"
 
+#include "base/numbers.h"
 #include "base/profile.h"
 #include "handlers/call.h"
 #include "handlers/handlers.h"
@@ -86,7 +87,7 @@ class Reader {
 
 void HandleAttention(Call& call, ffi::Span<const int32_t> numbers) {
   Stopwatch stopwatch;
-  Numbers description(numbers);
+  Numbers description(numbers.begin(), numbers.end());
   Attention a;
   a.scoring = {description.Float(), description.Float(), description.Float(), !!description.Int()};
   a.rounded_from = description.Int();

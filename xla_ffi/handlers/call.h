@@ -3,7 +3,6 @@
 #pragma once
 
 #include <cstdint>
-#include <cstring>
 #include <initializer_list>
 #include <new>
 #include <string>
@@ -60,37 +59,6 @@ class Call final : public Pool {
   size_t next_ = 0;
   Stopwatch stopwatch_;
   std::string_view profile_key_;
-};
-
-// An attribute that describes a call, read from front to back.
-class Numbers {
- public:
-  explicit Numbers(ffi::Span<const int32_t> numbers) : numbers_(numbers) {}
-  bool empty() const { return next_ == numbers_.size(); }
-
-  int32_t Int() {
-    Require(!empty(), "the description of the call is cut short");
-    return numbers_[next_++];
-  }
-
-  // The length of a list that follows.
-  int64_t Count() {
-    const int64_t count = Int();
-    Require(count >= 0 && count <= static_cast<int64_t>(numbers_.size() - next_),
-            "the description of the call is cut short");
-    return count;
-  }
-
-  float Float() {
-    const int32_t bits = Int();
-    float value;
-    std::memcpy(&value, &bits, sizeof value);
-    return value;
-  }
-
- private:
-  ffi::Span<const int32_t> numbers_;
-  size_t next_ = 0;
 };
 
 inline auto BindCall() {

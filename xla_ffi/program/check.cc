@@ -1,4 +1,6 @@
 // A program that passes reads and writes only within its buffers, however it was made.
+#include <cstdlib>
+
 #include "base/require.h"
 #include "gemm/machine.h"
 #include "program/program.h"
@@ -17,8 +19,10 @@ void CheckBuffer(const Buffer& b, Program& program) {
               (b.data || b.home >= Home::kCall) && (b.home != Home::kItem || !b.shared),
           "a buffer of the program is malformed");
   const double bytes = 1.0 * b.pixels * b.stride * b.ElementBytes();
+  // So that no size or offset that follows from these can overflow.
+  if (bytes + 1.0 * b.place * kLineBytes > 1e15 / (b.shared ? 1 : program.items))
+    throw std::bad_alloc();
   if (b.home == Home::kCall || b.home == Home::kItem) {
-    if (bytes + 1.0 * b.place * kLineBytes > 1e15 / program.items) throw std::bad_alloc();
     int64_t& lines = b.home == Home::kItem ? program.item_lines
                      : b.shared            ? program.shared_lines
                                            : program.call_lines;
@@ -87,7 +91,7 @@ class StageCheck {
     }
     if (operation.reach == Reach::kItem) {
       s_.totals = true;
-      Fits(a->width == out.width && out.home < Home::kBlock && !s_.once);
+      Fits(a->pixels == s_.pixels && a->width == out.width && out.home < Home::kBlock && !s_.once);
     }
     if (s_.head != Head::kNone) Fits(operation.reach == Reach::kElement && out.width == Width());
   }
@@ -116,14 +120,26 @@ class StageCheck {
       s_.resampling.Check(input.pixels);
       Fits(s_.resampling.Outputs() == s_.pixels && input.home < Home::kBlock);
     } else {
-      s_.window.Check();
-      Fits(s_.window.Inputs() == input.pixels && s_.window.Outputs() == s_.pixels &&
-           (input.home < Home::kBlock || (s_.codes && input.home == Home::kTile)));
+      CheckWindow();
+      Fits(input.home < Home::kBlock || (s_.codes && input.home == Home::kTile));
       if (s_.head == Head::kDepthwise) depth = s_.window.Taps();
       if (s_.head == Head::kConvolution) depth = s_.window.Taps() * (input.width / s_.groups);
     }
     CheckWeights(depth);
     CheckCodes();
+  }
+
+  // No array bounds a pool's taps or its padding, yet each tap takes memory and has an offset.
+  void CheckWindow() const {
+    const Window& window = s_.window;
+    window.Check();
+    Fits(window.Inputs() == s_.input->pixels && window.Outputs() == s_.pixels &&
+         window.Taps() <= 8 * window.Inputs() + (1 << 20));
+    for (const WindowAxis& a : window.axes) {
+      const double reach =
+          1.0 * a.outputs * a.stride + 1.0 * a.taps * a.dilation + std::abs(a.before);
+      Fits(reach * s_.input->stride < 1e17);
+    }
   }
 
   void CheckWeights(int64_t depth) const {
@@ -164,6 +180,7 @@ class StageCheck {
     const Epilogue& e = s_.epilogue;
     for (const AffineStep& step : e.affine) {
       Reads(step.vector);
+      s_.by_item |= !step.vector->shared;  // A tile has one set of factors, even with one pixel.
       Fits(Within(step.kind, AffineStep::Kind::kDivide) && step.vector->pixels == 1 &&
            step.vector->home < Home::kBlock &&
            (step.vector->width == Width() || step.vector->width == 1));

@@ -167,8 +167,9 @@ int64_t ItemsAtOnce(Stages section, int64_t items) {
   int64_t pixels = 1;
   for (const Stage& stage : section) {
     const WindowAxis& outer = stage.window.axes[0];
-    const bool is_idle = outer.size * outer.outputs * outer.taps * outer.stride == 1 &&
-                         outer.input_dilation == 1 && outer.before == 0;
+    const bool is_idle = std::max({outer.size, outer.outputs, outer.taps, outer.stride,
+                                   outer.input_dilation}) == 1 &&
+                         outer.before == 0;
     if (!is_idle || stage.codes || !stage.writes.empty()) return 1;
     pixels = std::max({pixels, stage.pixels, stage.input ? stage.input->pixels : 1});
   }

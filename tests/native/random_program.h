@@ -1,0 +1,376 @@
+// Random programs, with every head and each way for a step to get its operands.
+// Until program_call.h gives it a home, a buffer's `place` is the number of its storage.
+#pragma once
+
+#include <deque>
+#include <string_view>
+
+#include "fixtures.h"
+#include "program/program.h"
+
+namespace jaxint8 {
+
+inline bool OneIn(int64_t count) { return Between(1, count) == 1; }
+
+template <typename T>
+T Any(std::initializer_list<T> choices) {
+  return choices.begin()[Between(0, choices.size() - 1)];
+}
+
+struct Storage {
+  Buffer whole;                   // Its home is kCall if there is a choice.
+  int64_t first = -1, last = -1;  // Of the stages that use it.
+  int reads = 0;                  // As floats.
+  bool is_total = false, is_coded = false;
+  Array<char> given;  // An operand's or a constant's values.
+};
+
+class RandomProgram {
+ public:
+  // `scale` is the most pixels along an axis. Large ones also get many rows.
+  explicit RandomProgram(int64_t scale) : scale_(scale) {
+    const bool is_flat = OneIn(4);
+    items = is_flat ? Between(1, Any<int64_t>({9, 13 * scale})) : Between(1, 7);
+    const Sizes sizes{OneIn(6) ? 3 : 1, OneIn(4) ? 1 : Between(2, scale / 2), Between(1, scale)};
+    images_.push_back({nullptr, is_flat ? Sizes{1, 1, 1} : sizes});
+    images_[0].buffer = Given(images_[0].Pixels(), RandomWidth(), false);
+    if (OneIn(3)) AddSharedSteps();
+    for (int64_t left = Between(1, 6); left > 0; --left) {
+      Image x = OneIn(4) ? images_[Between(0, images_.size() - 1)] : images_.back();
+      if (OneIn(5)) x.buffer = SomeChannels(*x.buffer);
+      const int64_t kind = Between(0, is_flat ? 5 : 9);
+      kind < 2 ? AddSteps(x) : kind < 4 ? AddProducts(x) : AddImageStages(x);
+    }
+  }
+
+  int64_t items;
+  std::deque<Storage> storages;
+  std::deque<Buffer> buffers;
+  std::vector<Stage> stages;
+  std::vector<const Layer*> layers;  // Of each stage, or null.
+
+ private:
+  using Sizes = std::array<int64_t, 3>;
+  struct Image {
+    const Buffer* buffer;
+    Sizes sizes;
+    int64_t Pixels() const { return sizes[0] * sizes[1] * sizes[2]; }
+  };
+
+  int64_t RandomWidth() const { return OneIn(2) ? Between(1, 20) : 8 * Between(1, scale_ / 2); }
+
+  const Buffer* Channels(Buffer b, int64_t first, int64_t width) {
+    b.first += first, b.width = width;
+    return &buffers.emplace_back(b);
+  }
+
+  const Buffer* SomeChannels(const Buffer& b) {
+    const int64_t unit = b.width % 8 ? 1 : 8, first = unit * Between(0, b.width / unit - 1);
+    return Channels(b, first, unit * Between(1, (b.width - first) / unit));
+  }
+
+  const Buffer* New(int64_t pixels, int64_t width, Home home = Home::kCall, bool shared = false,
+                    Type type = Type::kFloat32) {
+    const int64_t spare = home <= Home::kCall && home != Home::kConstant && OneIn(5) ? 3 : 0;
+    const int64_t number = storages.size();
+    storages.emplace_back().whole = {home,   type,  shared,        number,
+                                     pixels, width, width + spare, Between(0, spare)};
+    return &buffers.emplace_back(storages.back().whole);
+  }
+
+  // None of its values is zero, so it can divide.
+  const Buffer* Given(int64_t pixels, int64_t width, bool shared, Type type = Type::kFloat32) {
+    const bool is_constant = shared && pixels * width == 1 && type == Type::kFloat32 && OneIn(2);
+    const Buffer* b =
+        New(pixels, width, is_constant ? Home::kConstant : Home::kOperand, shared, type);
+    Array<char>& given = storages.back().given;
+    given.resize((shared ? 1 : items) * pixels * b->stride * b->ElementBytes());
+    for (size_t at = 0; at < given.size(); at += b->ElementBytes()) {
+      const float value = Between(-99, 99) / 50.0f + 0.01f;
+      const uint16_t half = Between(0x3c00, 0x4000) | Between(0, 1) << 15;
+      type == Type::kFloat32 ? std::memcpy(&given[at], &value, 4)
+                             : std::memcpy(&given[at], &half, 2);
+    }
+    return b;
+  }
+
+  // It may have one row for all the pixels or all the items, and one channel unless `is_wide`.
+  const Buffer* Operand(int64_t pixels, int64_t width, bool is_wide = false, bool shared = false) {
+    for (const Image& own : images_) {
+      const Buffer& b = *own.buffer;
+      if ((b.pixels == pixels || b.pixels == 1) && b.width == width && !shared && OneIn(2))
+        return &b;
+    }
+    if (once_ && once_->pixels == pixels && once_->width == width && OneIn(2)) return once_;
+    return Given(OneIn(2) ? pixels : 1, is_wide || !OneIn(3) ? width : 1, shared || OneIn(2));
+  }
+
+  static const Operation* Named(std::string_view name) {
+    const Operation* own = ThisMachine().kernels->operations;
+    while (own->name != name) ++own;
+    return own;
+  }
+
+  const Buffer* AddStep(Stage& stage, const char* name, const Buffer* x, const Buffer* out) {
+    Step step{Named(name), out, {x}};
+    const int count = step.operation->operands;
+    for (int i = 1; i < count; ++i) {
+      step.operands[i] =
+          count == 2 && OneIn(6) ? x : Operand(x->pixels, x->width, false, x->shared);
+    }
+    // `x` is never a condition, which the least rounding error could turn.
+    if (count == 3 || OneIn(2)) std::swap(step.operands[0], step.operands[count - 1]);
+    storages[out->place].is_total = step.operation->reach == Reach::kItem;
+    stage.tail.push_back(step);
+    return out;
+  }
+
+  const Buffer* AddElementWise(Stage& stage, const Buffer* x, const Buffer* out = nullptr) {
+    return AddStep(stage, Any({"add", "sub", "mul", "max", "min", "select", "tanh", "abs", "copy"}),
+                   x, out ? out : New(x->pixels, x->width, Home::kCall, x->shared));
+  }
+
+  void AddHalfResult(Stage& stage, const Buffer* x) {
+    const Type half = Any({Type::kBfloat16, Type::kFloat16});
+    AddStep(stage, "copy", x, New(x->pixels, x->width, Home::kResult, false, half));
+  }
+
+  void Use(const Buffer* b, bool reads) {
+    if (!b) return;
+    Storage& own = storages[b->place];
+    if (own.first < 0) own.first = stages.size();
+    own.last = stages.size(), own.reads += reads;
+  }
+
+  // It joins the stage before as closely as it can, unless it was told how, or by chance.
+  void Add(Stage stage, const Layer* layer = nullptr) {
+    const auto is_in_blocks = [](const Stage& s) { return s.RunsByRows() && !s.totals; };
+    if (stage.joins == Joins::kNothing && !stages.empty() && !stages.back().once && !OneIn(7)) {
+      const Stage& before = stages.back();
+      const bool goes_on =
+          is_in_blocks(stage) && is_in_blocks(before) && before.pixels == stage.pixels;
+      stage.joins = goes_on && !OneIn(7) ? Joins::kSegment : Joins::kSection;
+    }
+    if (stage.joins == Joins::kNothing) section_ = stages.size();
+    Use(stage.input, !stage.codes), Use(stage.out, false), Use(stage.epilogue.residual, true);
+    for (const AffineStep& step : stage.epilogue.affine) Use(step.vector, true);
+    for (const Step& step : stage.tail) {
+      Use(step.out, false);
+      for (const Buffer* operand : step.operands) Use(operand, true);
+    }
+    stages.push_back(std::move(stage)), layers.push_back(layer);
+  }
+
+  void AddSharedSteps() {
+    Stage stage;
+    stage.once = true, stage.pixels = OneIn(2) ? images_[0].Pixels() : 1;
+    const Buffer* x = Given(stage.pixels, images_[0].buffer->width, true);
+    for (int64_t left = Between(1, 3); left > 0; --left) x = AddElementWise(stage, x);
+    Add(stage), once_ = x;
+  }
+
+  void AddSteps(Image image) {
+    Stage stage;
+    const int64_t pixels = stage.pixels = image.Pixels();
+    const Buffer* x = image.buffer;
+    std::vector<Image> totals;
+    if (OneIn(4)) {
+      const Buffer* const half =
+          Given(OneIn(2) ? pixels : 1, x->width, OneIn(3), Any({Type::kBfloat16, Type::kFloat16}));
+      x = AddStep(stage, "copy", half, New(pixels, x->width));
+    }
+    for (int64_t left = Between(1, 5); left > 0; --left) {
+      const int64_t kind = Between(0, 9), groups = x->width % 4 || OneIn(2) ? 1 : 4;
+      if (kind == 0) {
+        x = AddStep(stage, Any({"sum_channels", "max_channels"}), x, New(pixels, groups));
+        if (OneIn(2))
+          x = AddStep(stage, "repeat_channels", x, New(pixels, groups * Between(1, 19)));
+      } else if (kind == 1) {
+        const Buffer* total =
+            AddStep(stage, Any({"sum_pixels", "max_pixels"}), x, New(1, x->width));
+        totals.push_back({total, {1, 1, 1}}), stage.totals = true;
+      } else if (kind == 2) {
+        AddHalfResult(stage, x);
+      } else {
+        x = AddElementWise(stage, x);
+      }
+    }
+    Add(stage);
+    images_.insert(images_.end(), totals.begin(), totals.end());
+    images_.push_back({x, image.sizes});
+  }
+
+  // Gives a head its result, its epilogue and its tail.
+  void AddEnding(Stage& stage, const Buffer* out) {
+    const bool is_product = stage.head == Head::kProduct;
+    const int64_t width = out->width;
+    Epilogue& e = stage.epilogue;
+    for (int64_t left = OneIn(2) ? 0 : Between(1, is_product ? 1 : 3); left > 0; --left) {
+      const AffineStep::Kind kind = AffineStep::Kind(is_product ? 0 : Between(0, 3));
+      const bool divides = kind == AffineStep::Kind::kDivide;
+      e.affine.push_back(
+          {kind, divides ? Given(1, width, OneIn(2)) : Operand(1, width, is_product, is_product)});
+    }
+    if (OneIn(3)) e.residual = Operand(stage.pixels, width, true);
+    e.residual_last = is_product || OneIn(2);
+    if (OneIn(2)) e.activation = Activation(Between(1, is_product ? 7 : 8)), e.slope = 0.25f;
+    if (!is_product && OneIn(3)) e.low = Any({-1.0f, 0.0f}), e.high = 1.25f;
+    const Buffer* x = stage.out = OneIn(3) ? New(stage.pixels, width, Home::kTile) : out;
+    while (x != out) {
+      if (OneIn(6)) AddHalfResult(stage, x);
+      x = AddElementWise(stage, x, OneIn(2) ? out : nullptr);
+    }
+  }
+
+  const Layer* AddWeights(Stage& stage, WeightShape shape, Kind kind) {
+    static const float kRange[] = {-1.5f, 2.5f};
+    const Layer& layer = layers_.emplace_back(shape, kind, stage.head == Head::kDepthwise);
+    stage.product = layer.product;
+    if (kind != Kind::kFloat && OneIn(4)) stage.product.range = kRange;
+    if (kind != Kind::kFloat && OneIn(3)) {
+      smoothings_.push_back(Random<float>(2 * stage.input->width, 5, 15, 0.1f));
+      stage.product.smoothing = smoothings_.back().data();
+    }
+    return &layer;
+  }
+
+  void AddProducts(Image x) {
+    std::vector<Image> made;
+    do {
+      Stage stage;
+      stage.head = Head::kProduct, stage.input = x.buffer, stage.pixels = x.Pixels();
+      if (!made.empty()) stage.joins = Joins::kInput;
+      const int64_t width = OneIn(3) ? x.buffer->width : Between(1, 8 * scale_);
+      const Layer* layer = AddWeights(stage, {x.buffer->width, width, 1}, Kind(OneIn(4)));
+      made.push_back({New(stage.pixels, width), x.sizes});
+      AddEnding(stage, made.back().buffer);
+      Add(stage, layer);
+    } while (OneIn(3));
+    images_.insert(images_.end(), made.begin(), made.end());
+  }
+
+  static Sizes ChooseWindow(Stage& stage, Sizes sizes, bool keeps_shape) {
+    Window& window = stage.window;
+    window.edge = Edge(OneIn(4) ? Between(1, 2) : 0);
+    const bool is_global = stage.head == Head::kSum && !keeps_shape && OneIn(3);
+    for (int i = 0; i < 3; ++i) {
+      WindowAxis& axis = window.axes[i];
+      axis.size = axis.outputs = sizes[i];
+      if (is_global) axis.taps = sizes[i] + (i ? 9 : 0), axis.outputs = 1;
+      if (!is_global && !OneIn(5) && (sizes[i] > 1 || OneIn(9))) {
+        axis.taps = Between(1, 4), axis.dilation = Between(1, 2), axis.before = Between(-1, 3);
+        if (!keeps_shape) axis.stride = Between(1, 3), axis.outputs = Between(1, sizes[i] + 1);
+        if (window.edge == Edge::kZeros && OneIn(6)) axis.input_dilation = 2;
+        if (OneIn(5)) axis.margin_before = Between(0, 2), axis.margin_after = Between(0, 2);
+      }
+      sizes[i] = axis.outputs;
+    }
+    return sizes;
+  }
+
+  static Sizes ChooseSamples(Stage& stage, Sizes sizes, bool keeps_shape) {
+    const int64_t inputs[] = {sizes[0] * sizes[1], sizes[2]};
+    for (int i = 0; i < 2; ++i) {
+      ResampledAxis& axis = stage.resampling.axes[i];
+      axis.outputs = keeps_shape ? inputs[i] : Between(1, inputs[i] + 2), axis.taps = Between(1, 3);
+      for (int64_t left = axis.outputs * axis.taps; left > 0; --left) {
+        axis.offsets.push_back(OneIn(9) ? -1 : Between(0, inputs[i] - 1) * (i ? 1 : sizes[2]));
+        axis.weights.push_back(Between(-2, 8) / 8.0f);
+      }
+    }
+    return {1, stage.resampling.axes[0].outputs, stage.resampling.axes[1].outputs};
+  }
+
+  const Layer* ChooseFilters(Stage& stage, int64_t features) {
+    const int64_t channels = stage.head == Head::kDepthwise ? 1 : stage.input->width / stage.groups;
+    int64_t taps = stage.window.Taps();
+    if (channels % 8 == 0 && OneIn(3)) {
+      for (int64_t tap = 0; tap < taps; ++tap) stage.taps.push_back(2 * tap + Between(0, 1));
+      taps *= 2;
+    }
+    const Layer* layer =
+        AddWeights(stage, {taps * channels, features, 1}, Kind(OneIn(2) ? 0 : Between(0, 3)));
+    if (stage.IsInt8() && !stage.product.range && !OneIn(5)) {
+      stage.usual_range = Any<UsualRange>({{-0.1f, 0.1f, 0, 0},
+                                           {-2, 2, 0, 0},
+                                           {-1.5f, 1.5f, 0, 0},
+                                           {-4, 4, 0, 0},
+                                           {-99, 99, 1e9f, 0}});
+    }
+    if (stage.usual_range || stage.product.range) AddCodes(stage);
+    return layer;
+  }
+
+  // The stages that make the input write its codes if they can, and otherwise a copy does.
+  void AddCodes(Stage& reader) {
+    const Buffer& x = *reader.input;
+    std::vector<std::pair<size_t, CodeWrite>> parts;
+    int64_t covered = 0;
+    for (size_t at = section_; at < stages.size(); ++at) {
+      const Buffer& made = stages[at].Final();
+      const int64_t first = std::max(x.first, made.first);
+      const CodeWrite part{0, first - made.first,
+                           std::min(x.first + x.width, made.first + made.width) - first,
+                           first - x.first};
+      const bool is_aligned = &made == &x || (part.first | part.count | part.to) % 8 == 0;
+      if (stages[at].RunsByRows() || made.place != x.place || part.count <= 0 || !is_aligned)
+        continue;
+      parts.push_back({at, part}), covered += part.count;
+      storages[x.place].reads += &made != &x;
+    }
+    if (covered < x.width) {
+      Stage copy;
+      copy.head = Head::kCopy, copy.pixels = x.pixels;
+      copy.input = &x, copy.out = New(x.pixels, x.width, Home::kTile);
+      Add(copy), parts = {{stages.size() - 1, {0, 0, x.width, 0}}};
+    }
+    storages[x.place].is_coded = true;
+    reader.codes = New(x.pixels, x.width, Home::kItem, false, Type::kCodes);
+    reader.codes_of = stages.size(), reader.joins = Joins::kSection;
+    for (auto [at, part] : parts) part.reader = reader.codes_of, stages[at].writes.push_back(part);
+  }
+
+  // With `into`, it keeps the image's shape.
+  Image AddImageStage(Image x, const Buffer* into) {
+    Stage stage;
+    stage.head = OneIn(3) ? Head::kConvolution : Head(Between(2, 7)), stage.input = x.buffer;
+    if (stage.head >= Head::kMaximum) stage.fill = Any({0.0f, -0.5f});
+    if (stage.head <= Head::kSum) x.sizes = ChooseWindow(stage, x.sizes, into || OneIn(2));
+    if (stage.head == Head::kResampling) x.sizes = ChooseSamples(stage, x.sizes, into);
+    int64_t width = x.buffer->width;
+    if (stage.head == Head::kConvolution) {
+      stage.groups = width % 2 == 0 && OneIn(3) ? 2 : 1;
+      if (!into && OneIn(2)) width = stage.groups * RandomWidth();
+    }
+    stage.pixels = x.Pixels();
+    const Layer* layer = stage.head <= Head::kDepthwise ? ChooseFilters(stage, width) : nullptr;
+    const Stage bare = stage;
+    AddEnding(stage, x.buffer = into ? into : New(stage.pixels, width));
+    Add(stage, layer);
+    if (bare.codes && OneIn(4)) {  // A second reader of the same codes.
+      stage = bare;
+      const Type type = stage.product.range && OneIn(2) ? Type::kSums : Type::kFloat32;
+      stage.out = New(stage.pixels, width, Home::kResult, false, type);
+      Add(stage, layer);
+    }
+    return x;
+  }
+
+  // One stage, or two whose results lie side by side.
+  void AddImageStages(Image x) {
+    const int64_t width = x.buffer->width;
+    if (width > 40 || !OneIn(4)) return images_.push_back(AddImageStage(x, nullptr));
+    const Buffer* const both = New(x.Pixels(), 2 * width);
+    for (const int64_t first : {int64_t{0}, width}) AddImageStage(x, Channels(*both, first, width));
+    images_.push_back({both, x.sizes});
+  }
+
+  const int64_t scale_;
+  std::vector<Image> images_;
+  const Buffer* once_ = nullptr;
+  size_t section_ = 0;
+  std::deque<Layer> layers_;
+  std::deque<Array<float>> smoothings_;
+};
+
+}  // namespace jaxint8

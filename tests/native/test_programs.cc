@@ -1,0 +1,159 @@
+// Programs on fenced buffers: against scalar arithmetic, in every home, and damaged at random.
+// An argument multiplies the number of programs.
+#include "scalar_program.h"
+
+// A damaged program may ask for any amount of memory, and must then get std::bad_alloc.
+extern "C" const char* __asan_default_options() {
+  return "allocator_may_return_null=1:max_allocation_size_mb=64";
+}
+
+namespace jaxint8 {
+namespace {
+
+// How often the random programs reached what they are meant to.
+int64_t homes[7], accepted, declined, part_writes;
+
+void Name(const char* test, int round) {
+  std::snprintf(current_case, sizeof current_case, "%s %d", test, round);
+  generator.seed(round * 7919 + 1), generator.discard(3);
+}
+
+template <typename Expected>
+void CheckSomeValues(const RandomProgram& program, ScalarStage& scalar, const Buffer& b,
+                     const Expected& expected) {
+  const int64_t count = program.items * b.pixels * b.width;
+  for (int64_t i = count - 1; i >= 0; i -= Between(1, 1 + count / 12)) {
+    const Position at{i / b.width / b.pixels, i / b.width % b.pixels, i % b.width};
+    scalar.size = 1;
+    const double wanted = expected(at), got = scalar.Read(b, at);
+    const double error = b.type == Type::kFloat32    ? 2e-5
+                         : b.type == Type::kBfloat16 ? 0x1p-8 + 2e-5
+                         : b.type == Type::kFloat16  ? 0x1p-11 + 2e-5
+                                                     : 0;
+    const bool overflows = b.type == Type::kFloat16 && std::abs(wanted) > 65504;
+    if (overflows || std::abs(got - wanted) <= error * std::max(scalar.size, std::abs(wanted)))
+      continue;
+    std::fprintf(stderr, "storage %d [%d, %d, %d] is %g, not %g\n", int(b.place), int(at.item),
+                 int(at.pixel), int(at.channel), got, wanted);
+    CHECK(false);
+  }
+}
+
+void CheckStages(const RandomProgram& program, const ProgramCall& call) {
+  for (size_t i = 0; i < program.stages.size(); ++i) {
+    const Stage& stage = program.stages[i];
+    ScalarStage scalar(program, call, i);
+    if (stage.out && stage.out->home != Home::kTile) {
+      CheckSomeValues(program, scalar, *stage.out,
+                      [&](Position at) { return scalar.OfEpilogue(at); });
+    }
+    for (const Step& step : stage.tail) {
+      CheckSomeValues(program, scalar, *step.out,
+                      [&](Position at) { return scalar.OfStep(step, at); });
+    }
+    for (const bool own : scalar.accepted) ++(own ? accepted : declined);
+    for (const CodeWrite& write : stage.writes) part_writes += write.to > 0 || write.first > 0;
+  }
+}
+
+// Each result has all its channels written, and none of those beside them.
+void CheckWhatIsWritten(const ProgramCall& call) {
+  for (size_t i = 0; i < call.placed.size(); ++i) {
+    const Buffer& b = call.placed[i];
+    const char unwritten[] = {call.kUnwritten, call.kUnwritten, call.kUnwritten, call.kUnwritten};
+    const int64_t bytes = b.ElementBytes(), count = call.arrays[i].size() / bytes;
+    for (int64_t at = 0; at < count && b.type != Type::kSums; ++at) {
+      const bool is_inside = at % b.stride >= b.first && at % b.stride < b.first + b.width;
+      CHECK(is_inside == (std::memcmp(b.data + at * bytes, unwritten, bytes) != 0));
+    }
+  }
+}
+
+void ProgramsMatchScalarArithmetic(int first, int count, Backend backend, Pool& pool) {
+  ThreadPool one(1);
+  int inexact = 0;
+  for (int round = first; round < first + count; ++round) {
+    Name("program", round);
+    const RandomProgram program(round % 3 ? 10 : 24);
+    ProgramCall stored(program, true), planned(program, false);
+    stored.Run(stored.numbers, backend, round % 2 ? pool : one);
+    CheckWhatIsWritten(stored);
+    CheckStages(program, stored);
+
+    // Homes and threads change no bit. But an epilogue that writes only codes joins two factors,
+    // whose rounding now and then moves a code by one.
+    planned.Run(planned.numbers, backend, pool);
+    bool only_codes = false, differs = false;
+    for (size_t i = 0; i < program.storages.size(); ++i) {
+      const Storage& own = program.storages[i];
+      const Home home = planned.placed[i].home;
+      ++homes[static_cast<int>(home)];
+      only_codes |= own.is_coded && home == Home::kTile;
+      differs |= home == Home::kResult && planned.arrays[i] != stored.arrays[i];
+    }
+    CHECK(only_codes || !differs);
+    inexact += differs;
+  }
+  CHECK(inexact <= 1 + count / 200);
+}
+
+void Damage(std::vector<int32_t>& numbers) {
+  const int32_t other = numbers[Between(0, numbers.size() - 1)];
+  const auto at = numbers.begin() + Between(0, numbers.size() - 1);
+  const int32_t old = *at, small = Between(-1, 9);
+  const int32_t near = old + Any<int64_t>({-8, -1, 1, 8});
+  const int32_t value =
+      Any<int32_t>({small, small, near, near, other, Any({INT32_MAX, INT32_MIN, 1 << 30})});
+  switch (Between(0, 19)) {
+    case 0: numbers.erase(at); break;
+    case 1: numbers.insert(at, value); break;
+    // A size that is changed wherever it occurs may still agree with itself.
+    case 2:
+    case 3: std::replace(numbers.begin(), numbers.end(), old, value); break;
+    default: *at = value;
+  }
+}
+
+[[maybe_unused]] void DamagedProgramsAreRefusedOrRun(int programs, Pool& pool) {
+  int ran = 0, refused = 0;
+  for (int round = 0; round < programs; ++round) {
+    Name("damaged program", round);
+    const RandomProgram program(4);
+    ProgramCall call(program, false);
+    for (int trial = 0; trial < 100; ++trial) {
+      std::vector<int32_t> numbers = call.numbers;
+      do Damage(numbers);
+      while (OneIn(2));
+      try {
+        call.Run(numbers, Backend::kNative, pool);
+        ++ran;
+        if (OneIn(2)) call.numbers = numbers;  // So that harmless changes add up.
+      } catch (const std::invalid_argument&) {
+        ++refused;
+      } catch (const std::bad_alloc&) {
+        ++refused;
+      }
+    }
+  }
+  CHECK(ran > 5 * programs && refused > 5 * programs);
+}
+
+}  // namespace
+}  // namespace jaxint8
+
+int main(int arguments, char** values) {
+  using namespace jaxint8;
+  CHECK(ThisMachine().kernels != nullptr);
+  const int times = arguments > 1 ? std::atoi(values[1]) : 1;
+  ThreadPool pool(3);
+  ProgramsMatchScalarArithmetic(0, 300 * times, Backend::kNative, pool);
+  if (ThisMachine().onednn)
+    ProgramsMatchScalarArithmetic(300 * times, 60 * times, Backend::kOneDnn, pool);
+  CHECK(*std::min_element(homes, homes + 7) > 20 &&
+        std::min({accepted, declined, part_writes}) > 5);
+  CHECK(HelpedLoops() > 0);
+#if !defined(__SANITIZE_THREAD__)  // The buffers of a damaged program may overlap.
+  DamagedProgramsAreRefusedOrRun(200 * times, pool);
+#endif
+  std::printf("ok: programs on %s\n", ThisMachine().kernels->name);
+}

@@ -1,0 +1,39 @@
+// An attribute that describes a call, read from front to back.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#include "base/require.h"
+
+namespace jaxint8 {
+
+class Numbers {
+ public:
+  Numbers(const int32_t* first, const int32_t* end) : next_(first), end_(end) {}
+  bool empty() const { return next_ == end_; }
+
+  int32_t Int() {
+    Require(!empty(), "the description of the call is cut short");
+    return *next_++;
+  }
+
+  // The length of a list that follows.
+  int64_t Count() {
+    const int64_t count = Int();
+    Require(count >= 0 && count <= end_ - next_, "the description of the call is cut short");
+    return count;
+  }
+
+  float Float() {
+    const int32_t bits = Int();
+    float value;
+    std::memcpy(&value, &bits, sizeof value);
+    return value;
+  }
+
+ private:
+  const int32_t *next_, *end_;
+};
+
+}  // namespace jaxint8
