@@ -9,3 +9,9 @@ foreach(name attention base operators programs steps weights)
   add_executable(test_${name} test_${name}.cc)
   target_link_libraries(test_${name} PRIVATE core)
 endforeach()
+
+# Kernels take most of the time to compile, so those that will not run get no sanitizer.
+foreach(isa ${IDLE_ISAS})
+  set_property(SOURCE ../../xla_ffi/kernels/${isa}.cc TARGET_DIRECTORY core APPEND PROPERTY
+    COMPILE_OPTIONS -O0 -g0 -fno-sanitize=all)
+endforeach()

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from jaxint8 import ops
+from jaxint8._program.ops import native_ops
 from jaxint8._runtime.extension import target
 
 ABSENT = np.zeros(0, np.float32)
@@ -24,6 +25,19 @@ def packed(depth, columns, gates=1):
 
 def description(result=(0, 3), *terms, keys=(0, 1, 2)):
     return np.int32([0, 0, 0, 0, 128, 0, 0, 2, *keys, 0, 1, 3, *result, *terms])
+
+
+def program(x=(0, 0, 0, 0, 1, 8, 8, 0), activation=0, step="exp", reads=1, more=()):
+    """Encodes exp(x @ weights). A buffer is its home, type, sharing, place, pixels, width, stride
+    and first channel.
+    """
+    buffers = [*x, *(6, 0, 0, 0, 1, 4, 4, 0), *(1, 0, 0, 0, 1, 4, 4, 0)]
+    infinity = int(np.float32(np.inf).view(np.int32))
+    product = [0, 1, 0, 0, 1, 0, -1, 0]
+    epilogue = [0, -1, 0, activation, 0, infinity - 2**31, infinity]
+    code = native_ops()[step].code if step in native_ops() else 0
+    stage = [1, 0, 1, *product, *epilogue, 1, code, 2, reads, 0]
+    return np.int32([1, 3, *buffers, 1, 8, 4, 8, 0, 0, 1, *stage, *more])
 
 
 def call(name, **changes):
@@ -54,6 +68,7 @@ def call(name, **changes):
             [floats(3, 2)],
             {"description": description()},
         ),
+        "program": ({"x": floats(2, 8)} | product, [floats(2, 4)], {"program": program()}),
         "gru": (recurrent, [floats(2, 3, 4), floats(2, 4)], flags),
     }[name]
     attributes["backend"] = np.int32(0)
@@ -101,6 +116,24 @@ BAD_CALLS = [
     ),
     ("attention", "lacks an axis", {"description": description((0,)), "results": [floats(3)]}),
     ("attention", "'mask' is missing", {"description": description((0, 3), 2)}),
+    ("program", "wrong dtype or shape", {"x": floats(2, 7)}),
+    ("program", "wrong dtype or shape", {"x": floats(1, 8)}),
+    ("program", "wrong dtype or shape", {"x": np.ones((2, 8), np.float16)}),
+    ("program", "wrong dtype or shape", {"results": [ints(2, 4)]}),
+    ("program", "the call needs", {"weights": packed(9, 4)}),
+    ("program", "stage 0 .* does not fit", {"weights": floats(8, 64)}),
+    ("program", "is missing", {"smoothing": None}),
+    ("program", "cut short", {"program": program()[:-1]}),
+    ("program", "too long.* export it again", {"program": program(more=[0])}),
+    ("program", "unknown operation.* export it again", {"program": program(step="other")}),
+    ("program", "has no entry 3", {"program": program(reads=3)}),
+    ("program", "has no entry 1", {"program": program(x=(0, 0, 0, 1, 1, 8, 8, 0))}),
+    ("program", "malformed", {"program": program(x=(0, 0, 0, 0, 1, 8, 8, 1))}),
+    ("program", "malformed", {"program": program(x=(7, 0, 0, 0, 1, 8, 8, 0))}),
+    ("program", "out of memory", {"program": program(x=(3, 0, 0, 0, 2**30, 8, 2**30, 0))}),
+    ("program", "stage 0 .* does not fit", {"program": program(reads=-1)}),
+    ("program", "stage 0 .* does not fit", {"program": program(reads=0)}),
+    ("program", "stage 0 .* does not fit", {"program": program(activation=8)}),
     ("gru", "x must be float32", {"x": ints(2, 3, 8)}),
     ("gru", "lengths must have shape", {"lengths": ints(1)}),
     ("gru", "h must have shape", {"h": floats(1, 4)}),
@@ -122,3 +155,4 @@ def test_cut_and_foreign_weights_are_rejected_and_the_next_call_works(native, mo
         with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match=message):
             call("dense", weights=weights)
     np.testing.assert_allclose(call("dense")[0], 8, rtol=0.02)
+    np.testing.assert_allclose(call("program")[0], np.exp(call("dense")[0]), rtol=1e-5)

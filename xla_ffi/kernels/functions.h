@@ -9,6 +9,7 @@ JAXINT8_EACH(operator<=(const Several & a, const Several & b), (Floats)(a[i] <= 
 JAXINT8_EACH(operator==(const Several & a, const Several & b), (Floats)(a[i] == b[i]))
 JAXINT8_EACH(operator!=(const Several & a, const Several & b), (Floats)(a[i] != b[i]))
 JAXINT8_EACH(operator&(const Several & a, const Several & b), (Floats)((Bits)a[i] & (Bits)b[i]))
+JAXINT8_EACH(operator|(const Several & a, const Several & b), (Floats)((Bits)a[i] | (Bits)b[i]))
 JAXINT8_EACH(operator^(const Several & a, const Several & b), (Floats)((Bits)a[i] ^ (Bits)b[i]))
 JAXINT8_EACH(Where(const Several& holds, const Several& a, const Several& b),
              (Ints)holds[i] < 0 ? a[i] : b[i])
@@ -18,6 +19,15 @@ JAXINT8_EACH(LowBitAsSign(const Several& a), (Floats)((Bits)a[i] << 31))
 // A program holds booleans as 0 and 1.
 inline Several Truth(const Several& holds) { return holds & 1.0f; }
 inline Several WithSignOf(const Several& size, const Several& x) { return size ^ (x & -0.0f); }
+// For a function whose value at a zero is that zero.
+inline Several KeepingZeros(const Several& x, const Several& y) { return Where(x == 0.0f, x, y); }
+
+// The two orders differ only at a NaN or at unlike zeros. Their bits together keep NaN and -0.
+inline Several Smaller(const Several& a, const Several& b) { return Min(a, b) | Min(b, a); }
+inline Several Larger(const Several& a, const Several& b) {
+  const Several one = Max(a, b), other = Max(b, a);
+  return WithSignOf(one | other, one ^ other);
+}
 
 // The C library's value in the lanes that need it, one at a time.
 [[gnu::noinline]] void MendLanes(float* y, const float* needs, const float* a, const float* b,
@@ -36,10 +46,6 @@ inline Several Mended(const Several& y, const Several& needs, const Several& a, 
   return LoadSeveral(lanes[0]);
 }
 
-// For functions that are too rare in models to be worth vector code.
-#define JAXINT8_BY_LANE(expression) \
-  Mended(a, 1.0f, a, b, [](float x, [[maybe_unused]] float y) { return expression; })
-
 inline Several RoundToEven(const Several& x) {
   constexpr float kWhole = 8388608;  // From here on, every float is an integer.
   const Several size = Absolute(x);
@@ -57,15 +63,25 @@ inline Several RoundAway(const Several& x) {
 }
 
 constexpr float kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
+constexpr float kToWhole = 12582912;  // Adding this rounds to an integer, left in the low bits.
 
-// The power of two is applied in two halves, so that it may overflow or vanish.
-inline Several WholeExp(const Several& unclamped) {
-  constexpr float kRounder = 12582912, kBias = kRounder + 127;
-  const Several x = Clamp(unclamped, -104.0f, 89.0f);
-  const Several n = MulAdd(x, kLog2E, kRounder) - kRounder, half = MulAdd(n, 0.5f, kBias);
-  const Exp2Parts<Several> e = SplitExp2(MulAdd(n, -kLn2Low, MulAdd(n, -kLn2High, x)) * kLog2E);
+// 2^(n + fraction). The integer n is applied in two halves, so that it may overflow or vanish.
+inline Several PowerOfTwo(const Several& n, const Several& fraction) {
+  constexpr float kBias = kToWhole + 127;
+  const Several half = MulAdd(n, 0.5f, kBias);
+  const Exp2Parts<Several> e = SplitExp2(fraction);
   return MulAdd(e.power, e.rest, e.power) * LowBitsAsExponent(half) *
          LowBitsAsExponent(n - (half - kBias) + kBias);
+}
+
+inline Several WholeExp2(const Several& unclamped) {
+  const Several x = Clamp(unclamped, -151.0f, 129.0f), n = x + kToWhole - kToWhole;
+  return PowerOfTwo(n, x - n);
+}
+
+inline Several WholeExp(const Several& unclamped) {
+  const Several x = Clamp(unclamped, -104.0f, 89.0f), n = MulAdd(x, kLog2E, kToWhole) - kToWhole;
+  return PowerOfTwo(n, MulAdd(n, -kLn2Low, MulAdd(n, -kLn2High, x)) * kLog2E);
 }
 
 inline Several ExpMinusOne(const Several& x) {
@@ -95,7 +111,8 @@ inline Several LogOnePlus(const Several& x) {
 
 inline Several Power(const Several& a, const Several& b) {
   const Several y = WholeExp(b * Log(a));
-  return Mended(y, y != y, a, b, [](float x, float power) { return __builtin_powf(x, power); });
+  const Several needs = (y != y) | (WithSignOf(1.0f, a) < 0.0f);
+  return Mended(y, needs, a, b, [](float x, float power) { return __builtin_powf(x, power); });
 }
 
 // erfc x = t exp(p(2t - 1) - x^2) for t = 2 / (2 + x), with p fitted for x from 0 to 10.
@@ -122,10 +139,10 @@ inline Several Erf(const Several& x) {
 // x less the nearest zero of the function is within a quarter turn, where the series is short.
 template <bool kCosine>
 inline Several Sine(const Several& x) {
-  constexpr float kRounder = 12582912, kPi[] = {3.14159274f, -8.74227766e-8f, -3.43024902e-15f};
+  constexpr float kPi[] = {3.14159274f, -8.74227766e-8f, -3.43024902e-15f};
   constexpr float kTerms[] = {-1.0f / 39916800, 1.0f / 362880, -1.0f / 5040, 1.0f / 120, -1.0f / 6};
-  const Several rounded = MulAdd(x, 0.318309886f, kCosine ? 0.5f : 0.0f) + kRounder;
-  const Several half_turns = rounded - kRounder - (kCosine ? 0.5f : 0.0f);
+  const Several rounded = MulAdd(x, 0.318309886f, kCosine ? 0.5f : 0.0f) + kToWhole;
+  const Several half_turns = rounded - kToWhole - (kCosine ? 0.5f : 0.0f);
   Several r = x, p = 1.0f / 6227020800;
   for (const float part : kPi) r = MulAdd(half_turns, -part, r);
   for (const float term : kTerms) p = MulAdd(p, r * r, term);

@@ -1,5 +1,6 @@
 // Every step that a program can hold. jaxint8/_program/ops.py says which primitives each one is.
-// In an element-wise line, a, b and c are the operands, as `Several` vectors.
+// In an element-wise line, a, b and c are the operands, as `Several` vectors, or as floats
+// in a scalar one.
 
 constexpr int32_t CodeOf(const char* name) {
   uint32_t hash = 2166136261;
@@ -7,7 +8,18 @@ constexpr int32_t CodeOf(const char* name) {
   return hash >> 1;
 }
 
-inline Several Larger(const Several& a, const Several& b) { return Where(a == a, Max(a, b), a); }
+// For functions that are too rare in models to be worth vector code.
+void MapOneByOne(const RowJob& job, int operands, float (*function)(float, float)) {
+  for (int64_t row = 0; row < job.rows; ++row) {
+    for (int64_t n = 0; n < job.columns; ++n) {
+      const auto read = [&](const RowOperand& x) {
+        return x.data[row * x.stride + n * !x.repeats];
+      };
+      job.out[row * job.out_stride + n] =
+          function(read(job.operands[0]), read(job.operands[operands - 1]));
+    }
+  }
+}
 
 // clang-format off
 #define JAXINT8_ON_ROWS(loop, expression)                                    \
@@ -16,6 +28,9 @@ inline Several Larger(const Several& a, const Several& b) { return Where(a == a,
                  [[maybe_unused]] const Several& c = 0.0f) -> Several { return expression; }); }
 #define ELEMENT(name, operands, expression) \
   {name, CodeOf(name), operands, Reach::kElement, JAXINT8_ON_ROWS(MapElements<operands>, expression)}
+#define SCALAR(name, operands, expression)                                   \
+  {name, CodeOf(name), operands, Reach::kElement, [](const RowJob& job) {    \
+    MapOneByOne(job, operands, [](float a, [[maybe_unused]] float b) { return expression; }); }}
 #define BUILT_IN(name, activation, operands, expression)                     \
   {name, CodeOf(name), operands, Reach::kElement,                            \
    JAXINT8_ON_ROWS(MapElements<operands>, expression), Activation::activation}
@@ -32,7 +47,7 @@ constexpr Operation kOperations[] = {
     ELEMENT("mul", 2, a * b),
     ELEMENT("div", 2, a / b),
     ELEMENT("max", 2, Larger(a, b)),
-    ELEMENT("min", 2, Where(a == a, Min(a, b), a)),
+    ELEMENT("min", 2, Smaller(a, b)),
     ELEMENT("abs", 1, Absolute(a)),
     ELEMENT("sign", 1, Where(0.0f < Absolute(a), WithSignOf(1.0f, a), a)),
     ELEMENT("floor", 1, Floor(a)),
@@ -45,26 +60,26 @@ constexpr Operation kOperations[] = {
     ELEMENT("rsqrt", 1, 1.0f / Root(a)),
     ELEMENT("pow", 2, Power(a, b)),
     ELEMENT("exp", 1, WholeExp(a)),
-    ELEMENT("exp2", 1, WholeExp(a * 0.693147181f)),
-    ELEMENT("expm1", 1, ExpMinusOne(a)),
+    ELEMENT("exp2", 1, WholeExp2(a)),
+    ELEMENT("expm1", 1, KeepingZeros(a, ExpMinusOne(a))),
     ELEMENT("log", 1, Log(a)),
-    ELEMENT("log1p", 1, LogOnePlus(a)),
+    ELEMENT("log1p", 1, KeepingZeros(a, LogOnePlus(a))),
     ELEMENT("erf", 1, Erf(a)),
     ELEMENT("erfc", 1, Erfc(a)),
-    ELEMENT("sin", 1, Sine<false>(a)),
+    ELEMENT("sin", 1, KeepingZeros(a, Sine<false>(a))),
     ELEMENT("cos", 1, Sine<true>(a)),
-    ELEMENT("tan", 1, Sine<false>(a) / Sine<true>(a)),
-    ELEMENT("asin", 1, JAXINT8_BY_LANE(__builtin_asinf(x))),
-    ELEMENT("acos", 1, JAXINT8_BY_LANE(__builtin_acosf(x))),
-    ELEMENT("atan", 1, JAXINT8_BY_LANE(__builtin_atanf(x))),
-    ELEMENT("atan2", 2, JAXINT8_BY_LANE(__builtin_atan2f(x, y))),
-    ELEMENT("sinh", 1, JAXINT8_BY_LANE(__builtin_sinhf(x))),
-    ELEMENT("cosh", 1, JAXINT8_BY_LANE(__builtin_coshf(x))),
-    ELEMENT("asinh", 1, JAXINT8_BY_LANE(__builtin_asinhf(x))),
-    ELEMENT("acosh", 1, JAXINT8_BY_LANE(__builtin_acoshf(x))),
-    ELEMENT("atanh", 1, JAXINT8_BY_LANE(__builtin_atanhf(x))),
-    ELEMENT("cbrt", 1, JAXINT8_BY_LANE(__builtin_cbrtf(x))),
-    ELEMENT("rem", 2, JAXINT8_BY_LANE(__builtin_fmodf(x, y))),
+    ELEMENT("tan", 1, KeepingZeros(a, Sine<false>(a)) / Sine<true>(a)),
+    SCALAR("asin", 1, __builtin_asinf(a)),
+    SCALAR("acos", 1, __builtin_acosf(a)),
+    SCALAR("atan", 1, __builtin_atanf(a)),
+    SCALAR("atan2", 2, __builtin_atan2f(a, b)),
+    SCALAR("sinh", 1, __builtin_sinhf(a)),
+    SCALAR("cosh", 1, __builtin_coshf(a)),
+    SCALAR("asinh", 1, __builtin_asinhf(a)),
+    SCALAR("acosh", 1, __builtin_acoshf(a)),
+    SCALAR("atanh", 1, __builtin_atanhf(a)),
+    SCALAR("cbrt", 1, __builtin_cbrtf(a)),
+    SCALAR("rem", 2, __builtin_fmodf(a, b)),
     ELEMENT("lt", 2, Truth(a < b)),
     ELEMENT("le", 2, Truth(a <= b)),
     ELEMENT("gt", 2, Truth(b < a)),
@@ -91,6 +106,7 @@ constexpr Operation kOperations[] = {
 // clang-format on
 
 #undef ELEMENT
+#undef SCALAR
 #undef BUILT_IN
 #undef ACTIVATION
 #undef PIXEL
