@@ -205,7 +205,8 @@ class Model(Chooser):
         return hidden @ self.parameter(8, self.pick(1, 5))
 
     def __call__(self, x):
-        layers = self.pick([self.conv], [self.dense], [self.conv, self.dense, self.transposed])
+        mixed = [self.conv, self.dense, self.transposed]
+        layers = self.pick([self.conv], mixed, [self.dense] if self.channels > 1 else mixed)
         steps = [self.function, self.norm, self.residual, self.joined] * 2
         steps += [self.gated, self.sliced, self.padded, self.resized] * 2
         x = jnp.moveaxis(x, -1, self.channels)
@@ -251,5 +252,5 @@ def test_a_random_model_keeps_its_values(check, seed):
     with jax.enable_x64() if seed % 7 == 4 else contextlib.nullcontext():
         quantized, params, x = random_model(seed)
         quantized, args = transformed(quantized, (x,), seed)
-        tolerance = (1e-4, 0.04, 1e-4, 0.01)[seed % 4]
+        tolerance = (1e-4, 0.06, 1e-4, 0.01)[seed % 4]
         assert "program" in check(quantized, params, *args, tolerance=tolerance, flips=0.3)

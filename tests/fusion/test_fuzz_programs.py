@@ -52,7 +52,12 @@ class Builder(Chooser):
         self.numbers = itertools.count()
         self.stages, self.images, self.arrays, self.products = [], [], {}, {}
         self.items = self.pick(1, 2, 3, 5, 5, 19)
+        self.sizes = self.pick((1,), (1, 1), (7,), (40,), (4, 4), (5, 6), (13, 11), (2, 3, 4))
         self.widths = self.pick((8, 16), (8, 16, 24), (1, 3, 8), (4, 20), (32, 72), (1, 65))
+        if self.pick(False, False, False, True):  # Enough for several blocks, tiles and threads.
+            self.items, self.sizes, self.widths = self.pick(
+                (301, (1,), (64, 130)), (3, (33, 31), (8, 24)), (5, (2,), (8, 1601))
+            )
 
     def normal(self, *shape):
         return self.rng.standard_normal(shape, np.float32)
@@ -196,7 +201,7 @@ class Builder(Chooser):
             return size, taps, stride, dilation, spread, self.pick(same, same, (0, 0), odd)
 
         window = Window(*zip(*map(axis, sizes), strict=True))
-        fits = 0 < math.prod(window.outputs) < 600 and math.prod(window.taps) < 19
+        fits = 0 < math.prod(window.outputs) < 1200 and math.prod(window.taps) < 19
         return window if fits else self.window(sizes, (1,))
 
     def conv(self, image, spreads=(1,)):
@@ -244,8 +249,8 @@ class Builder(Chooser):
         )
 
     def program(self):
-        sizes = self.pick((1,), (1, 1), (7,), (40,), (4, 4), (5, 6), (13, 11), (2, 3, 4))
-        self.images = [Image(self.given(math.prod(sizes), self.pick(*self.widths), False), sizes)]
+        x = self.given(math.prod(self.sizes), self.pick(*self.widths), shared=False)
+        self.images = [Image(x, self.sizes)]
         windows = [self.conv] * 3 + [self.transposed, self.pool, self.resampled]
         kinds = [self.element_wise] * 6 + [self.sliced, self.joined] * 2
         kinds += [self.dense] * self.pick(0, 1, 4) + windows * self.pick(0, 1, 1, 2)

@@ -111,3 +111,40 @@ def test_a_resize_is_read_on_the_shards_of_a_mesh(check, normal, conv, method, k
     with jax.set_mesh(mesh):
         x = jax.device_put(normal(2, 4, 4, 8), split)
         assert check(model, x, tolerance=0.01) == {"program": 1}
+
+
+def in_groups(x):
+    groups = x.reshape(*x.shape[:-1], 2, 4)
+    return (groups - groups.mean((1, 2, 4), keepdims=True)).reshape(x.shape)
+
+
+def twice(x):
+    return jnp.concatenate([x, jnp.tanh(x)], -1)
+
+
+SPELLINGS = {
+    "groups of images side by side": lambda x: in_groups(jnp.concatenate([x, jnp.tanh(x)], 2)),
+    "GLU after a resize": lambda x: jax.nn.glu(jax.image.resize(twice(x), (2, 6, 9, 16), "linear")),
+    "a slice of a slice": lambda x: twice(x)[..., :12][..., 4:],
+    "one channel with a stride": lambda x: x * x[..., 2:4:2],
+    "one pixel resized": lambda x: (
+        x + jax.image.resize(x.mean((1, 2), keepdims=True), x.shape, "linear")
+    ),
+    "integers for booleans": lambda x: x * jnp.where(x > 0, 1, -2) + x * (x < 0).astype(np.int8),
+}
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_steps_in_a_row_stay_in_the_call(check, normal, conv, name):
+    first, second, x = conv(), conv(), normal(2, 4, 5, 8)
+    assert check(lambda x: second(SPELLINGS[name](first(x))), x, flips=True) == {"program": 1}
+
+
+def test_integers_that_float32_lacks_stay_exact(check, normal, conv):
+    layer = conv()
+
+    def model(x):
+        is_high = jnp.tanh(layer(x)) > 0
+        return jnp.where(is_high, 2**24 + 1, 2**24) % 2, jnp.where(is_high, 7, -1)
+
+    check(model, normal(2, 4, 5, 8))

@@ -6,7 +6,7 @@ import numpy as np
 from jax import lax
 
 from jaxint8._graph.casts import FLOATS
-from jaxint8._graph.graph import Node
+from jaxint8._graph.graph import Node, Value
 from jaxint8._graph.identities import has_numbers
 from jaxint8._program.ops import OP_OF_PRIMITIVE
 from jaxint8._program.program import Buffer, constant
@@ -21,16 +21,27 @@ _SPELLED_OUT = (
     "clamp",
     "round",
 )
-_HIGHEST_MULTIPLIED = 16
+_HIGHEST_MULTIPLIED, _LARGEST_EXACT = 16, 2**24
+
+
+def fits_float32(value: Value) -> bool:
+    """Integers are left to XLA, but for those that stand for booleans, as `where(x, 1, -1)`."""
+    if not has_numbers(value) or value.dtype.kind not in "iu":
+        return has_numbers(value) and value.dtype in (*FLOATS, np.bool_)
+    if value.scalar is not None:
+        return abs(int(value.scalar)) <= _LARGEST_EXACT
+    if value.node and value.node.move:
+        return fits_float32(value.node.inputs[0])
+    node = value.made_by("select_n", "convert_element_type")
+    return bool(node and node.inputs[0].dtype == np.bool_ and all(map(fits_float32, node.inputs)))
 
 
 def is_element_wise(node: Node) -> bool:
-    """Integers are left to XLA, since float32 does not hold them all."""
     if node.name not in (*OP_OF_PRIMITIVE, *_SPELLED_OUT) or len(node.inputs) > 3:
         return False
     values = (*node.outputs, *(own for own in node.inputs if own.scalar is None))
-    is_plain = all(has_numbers(own) and own.dtype in (*FLOATS, np.bool_) for own in values)
-    return is_plain and not (node.name == "select_n" and len(node.inputs) != 3)
+    is_choice_of_two = len(node.inputs) == 3 and node.inputs[0].dtype == np.bool_
+    return all(map(fits_float32, values)) and (node.name != "select_n" or is_choice_of_two)
 
 
 def _power(x: Buffer, power: int, emit: Emit) -> Buffer:
@@ -57,7 +68,7 @@ def element_steps(node: Node, operands: Sequence[Buffer], emit: Emit) -> Buffer:
     if name == "convert_element_type":
         if dtype == np.bool_:
             return emit("ne", x, constant(0))
-        return emit("copy" if dtype == np.float32 else f"as_{dtype.name}", x)
+        return emit(f"as_{dtype.name}" if dtype in FLOATS[1:] else "copy", x)
     if name == "neg":
         return emit("mul", x, constant(-1))
     if name == "clamp":

@@ -95,7 +95,7 @@ def _element_wise(p: Operands, node: Node) -> Buffer:
     else:
         shapes = [shape for own in whole for shape in p.shapes_of(own)]
         shapes += [(pixels, size // pixels) for pixels, _ in made if size % pixels == 0]
-        shapes += p.shapes_of(out)
+    shapes += p.shapes_of(out)
 
     def read(shape: Shape) -> Buffer:
         split = p.split(shape)

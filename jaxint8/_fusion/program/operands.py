@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxint8._fusion.program.elements import element_steps, is_element_wise
+from jaxint8._fusion.program.elements import element_steps, fits_float32, is_element_wise
 from jaxint8._fusion.program.resampling import Resamplings
 from jaxint8._graph.casts import FLOATS, plain, uncast
 from jaxint8._graph.graph import Value
-from jaxint8._graph.identities import has_numbers, is_unsharded
+from jaxint8._graph.identities import is_unsharded
 from jaxint8._graph.views import Axis, NoMatch, View, arranged, atoms, new_axes, require
 from jaxint8._numerics.arrays import Array
 from jaxint8._program.program import Buffer, Head, Stage, Storage, constant, new_buffer, one_step
@@ -90,7 +90,7 @@ class Operands:
         return out
 
     def item_size(self, value: Value) -> int:
-        require(has_numbers(value) and value.dtype in (*FLOATS, np.bool_), "it is not on floats")
+        require(fits_float32(value), "it is not on floats")
         require(is_unsharded(value), "it is sharded on an explicit mesh axis")
         size, rest = divmod(value.size, self.items)
         require(rest == 0 and isinstance(size, int) and size > 0, _ACROSS_ITEMS)
@@ -103,16 +103,16 @@ class Operands:
     def shapes_of(self, value: Value) -> list[Shape]:
         """How its items might be divided into pixels, the likeliest first."""
         size, source = self.item_size(value), uncast(value)
-        if source in self.made:
-            return [self.made[source].shape]
         widths = [own.shape[-1] for own in (source, value) if own.shape]
         widths = [size, *widths] if self.by_rows else [*widths, size]
+        widths = [self.made[source].width] if source in self.made else widths
+        widths += [math.prod(value.shape[axis:]) for axis in range(len(value.shape))]
         return [
             (size // n, n) for n in dict.fromkeys(widths) if isinstance(n, int) and size % n == 0
         ]
 
     def _operand(self, value: Value, shape: Shape, shared: bool, expand: Any = None) -> Buffer:
-        require(has_numbers(value) and value.dtype in (*FLOATS, np.bool_), "it is not on floats")
+        require(fits_float32(value), "it is not on floats")
         require(is_unsharded(value), "it is sharded on an explicit mesh axis")
         dtype = value.dtype.name if value.dtype in FLOATS else "float32"
         storage = new_buffer(self.numbers, *shape, dtype=dtype, shared=shared).storage
@@ -125,26 +125,22 @@ class Operands:
         return self.step("copy", shape, buffer, shared=shared and shape[0] == 1)
 
     def _sliced(self, value: Value) -> Buffer | None:
-        """Some channels of what the program makes."""
+        """Some channels of what the program makes, or of samples or slices of that."""
         node = value.node
-        if not (node and node.moves) or (whole := uncast(node.inputs[0])) not in self.made:
+        move = node.moves[node.outputs.index(value)] if node and node.moves else None
+        if not (node and move and len(move.cuts) == 1) or move.flips or move.reorders:
             return None
-        move, shape = node.moves[node.outputs.index(value)], node.inputs[0].shape
-        if len(move.cuts) != 1 or move.flips or move.reorders:
+        (axis, start, count, step), whole = move.cuts[0], node.inputs[0]
+        inner, made = math.prod(whole.shape[axis + 1 :]), self.made.get(uncast(whole))
+        width = whole.shape[axis] * inner
+        is_last = axis == len(whole.shape) - 1 and not (made and self.by_rows)
+        is_channels = is_last or (made and width == made.width)
+        if not (is_channels and isinstance(start, int | np.integer) and self._reaches(whole)):
             return None
-        axis, start, count, step = move.cuts[0]
-        inner = math.prod(shape[axis + 1 :])
-        width = shape[axis] * inner
-        is_channels = width == self.made[whole].width or (
-            axis == len(shape) - 1 and not self.by_rows
-        )
-        if (
-            not (is_channels and isinstance(start, int | np.integer))
-            or self.item_size(whole) % width
-        ):
+        if self.item_size(whole) % width:
             return None
-        x = self.floats(whole, (self.item_size(whole) // width, width))
-        require(step == 1, "it takes channels that are not neighbours")
+        x = self.whole(whole, (self.item_size(whole) // width, width))
+        require(step == 1 or count == 1, "it takes channels that are not neighbours")
         part = x.channels(int(start) * inner, int(count) * inner)
         return self.step("copy", part.shape, part)
 
@@ -162,7 +158,7 @@ class Operands:
         leads = [n for n in range(first + 1) if math.prod(shape[:n]) == self.items]
         if not (leads and all(isinstance(size, int) for size in shape[leads[-1] :])):
             return None
-        if not self._is_within_reach(own.source) and value.size < own.source.size:
+        if not self._reaches(own.source) and value.size < own.source.size:
             return None
         spatial = range(leads[-1], len(shape) - 1)
         axes = [own.along(axis).spaced(math.prod(shape[axis + 1 : -1])) for axis in spatial]
@@ -177,11 +173,13 @@ class Operands:
         buffer = self._sliced(value) or self._resampled(value)
         return Buffer(buffer.storage, *shape) if buffer else self._operand(value, shape, False)
 
-    def _is_within_reach(self, value: Value) -> bool:
-        node = (value := uncast(value)).node
-        return value in self.made or bool(
-            node and node.moves and self._is_within_reach(node.inputs[0])
-        )
+    def _reaches(self, value: Value) -> bool:
+        """Whether it only rearranges or resamples what the program makes."""
+        if (value := uncast(value)) in self.made:
+            return True
+        if own := self.resamplings.of(value):
+            return self._reaches(own.source)
+        return bool(value.node and value.node.moves and self._reaches(value.node.inputs[0]))
 
     def _shared(self, view: View, split: Split, depth: int = _DEEPEST) -> Buffer:
         """A BatchNorm's factors are computed in the call, since XLA would run a kernel for each."""

@@ -146,14 +146,22 @@ class Resamplings:
         contracted, (batch, _) = node.params["dimension_numbers"]
         side = int(node.inputs[1].is_static)
         matrix, x = node.inputs[side], node.inputs[1 - side]
-        require(not batch and len(contracted[0]) == 1 and len(matrix.shape) == 2)
-        require(value.dtype in FLOATS)
-        require(isinstance(matrix.size, int) and 0 < matrix.size <= _LARGEST_MATRIX)
-        (axis,), own = contracted[1 - side], self._follow(x)
-        require(own.axes[axis] != len(own.axes) - 1)
-        weights = np.moveaxis(static_array(matrix).astype(np.float32), contracted[side][0], 1)
-        rest = [other for other in range(len(x.shape)) if other != axis]
-        return own.then(axis, _sparse(weights)).transposed([*rest, axis] if side else [axis, *rest])
+        pairs = sorted(zip(contracted[side], contracted[1 - side], strict=True))
+        require(pairs and not batch and len(matrix.shape) == 2 * len(pairs))
+        require(value.dtype in FLOATS and isinstance(matrix.size, int))
+        own, axes = self._follow(x), [axis for _, axis in pairs]
+        require(0 < matrix.size <= _LARGEST_MATRIX)
+        require(all(own.axes[axis] != len(own.axes) - 1 for axis in axes))
+        # To resize one pixel, JAX first multiplies the axes' matrices, which hold only ones.
+        require(len(pairs) == 1 or all(x.shape[axis] == 1 for axis in axes))
+        weights = static_array(matrix).astype(np.float32)
+        require(len(pairs) == 1 or (weights == 1).all())
+        free = (axis for axis in range(weights.ndim) if axis not in contracted[side])
+        for (inner, axis), outer in zip(pairs, free, strict=True):
+            alone = np.moveaxis(weights, (outer, inner), (-2, -1))[(0,) * (weights.ndim - 2)]
+            own = own.then(axis, _sparse(alone))
+        rest = [other for other in range(len(x.shape)) if other not in axes]
+        return own.transposed([*rest, *axes] if side else [*axes, *rest])
 
     def _concatenated(self, node: Node, value: Value) -> Resampled:
         require(value.size != 0)
