@@ -107,7 +107,7 @@ def test_the_step_stays_in_the_call(name):
         assert graph.inputs[0] in call.inputs and graph.results == call.outputs, (kinds, x)
 
 
-@pytest.mark.parametrize(("at", "name"), enumerate(STEPS))
+@pytest.mark.parametrize(("at", "name"), list(enumerate(STEPS)))
 def test_the_step_keeps_its_values(check, normal, at, name):
     x = normal(1 + at % 3, *SHAPE[1:])
     assert check(model(name, LAYERS[at % 4]), x, flips=True) == {"program": 1}
