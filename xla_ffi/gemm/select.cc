@@ -88,7 +88,8 @@ Tiling ChooseWindowTiling(Backend backend, ProductShape shape, int64_t taps, int
           ? ChooseEngine(backend, {std::min(shape.rows, kMostTileRows), shape.depth, kColumns})
           : Engine::kNative;
   // The sums stay in L1, unless that would not hide oneDNN's cost for each call.
-  int64_t most = engine == Engine::kOneDnn || shape.columns <= kColumns / 2 ? kMostTileRows : kRows;
+  int64_t most = kRows * kColumns / std::clamp<int64_t>(RoundUp(shape.columns, 16), 16, kColumns);
+  if (engine == Engine::kOneDnn) most = kMostTileRows;
   most =
       std::min(most, shape.depth ? std::max<int64_t>(ThisMachine().l2_bytes / 3 / shape.depth, 12)
                                  : std::max<int64_t>(kMostPointers / taps, 1));

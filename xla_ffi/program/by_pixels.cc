@@ -1,6 +1,7 @@
 #include "program/by_pixels.h"
 
 #include <cstring>
+#include <utility>
 
 #include "base/require.h"
 #include "gemm/machine.h"
@@ -11,7 +12,7 @@ namespace jaxint8 {
 namespace {
 
 // How a tile gets at its windows.
-enum class Access { kDirect, kTable, kGathered };
+enum class Access { kDirect, kTable, kTableOfLines, kGathered };
 
 // A float32 total of more values would lose the low bits of each.
 constexpr int64_t kMostTapsInOneSum = 256;
@@ -59,7 +60,7 @@ class StageRun {
         tile_bytes_(stage.tail.empty() ? 0 : frame.program->tiles * kTileSlot * sizeof(float)),
         member_bytes_(sizeof(Loaded) + source_bytes_ + 2 * sums_bytes_ + tile_bytes_ +
                       RoundUp(targets.size() * sizeof(Extent), 64)),
-        memory_(team.size() * member_bytes_ + channels_ * element_bytes_ + kRowSlack),
+        memory_(team.size() * member_bytes_ + PaddingValues() * element_bytes_ + kRowSlack),
         image_{input.codes ? reinterpret_cast<const char*>(input.codes)
                            : reinterpret_cast<const char*>(input.floats.data),
                &memory_[team.size() * member_bytes_],
@@ -128,7 +129,10 @@ class StageRun {
     return tiling;
   }
 
+  int64_t PaddingValues() const { return channels_ * window_.axes[2].taps; }
+
   int64_t SourceBytesOfARow() const {
+    if (access_ == Access::kTableOfLines) return window_.Lines() * sizeof(char*) + row_bytes_;
     if (access_ != Access::kTable) return access_ == Access::kGathered ? row_bytes_ : 0;
     return taps_ * (sizeof(char*) + (stage_.head == Head::kResampling ? sizeof(float) : 0));
   }
@@ -149,15 +153,20 @@ class StageRun {
     }
     const bool in_place = ReadsInDepthOrder(stage_) && tiling_.engine == Engine::kNative &&
                           IsExactInOnePass(Engine::kNative, weights_);
-    return in_place ? Access::kTable : Access::kGathered;
+    if (!in_place) return Access::kGathered;
+    // With few channels, a tile would spend much of its time going from tap to tap.
+    const WindowAxis& width = window_.axes[2];
+    const bool taps_touch = stage_.groups == 1 && width.dilation * width.input_dilation == 1;
+    const bool by_lines = taps_touch && width.taps > 1 && channels_ <= 128 && width.size >= 16;
+    return by_lines ? Access::kTableOfLines : Access::kTable;
   }
 
   void FillPadding() const {
     char* const padding = const_cast<char*>(image_.padding);
     if (input_.codes) {
-      std::memset(padding, input_.scale.zero_point, channels_);
+      std::memset(padding, input_.scale.zero_point, PaddingValues());
     } else {
-      std::fill_n(reinterpret_cast<float*>(padding), channels_, stage_.fill);
+      std::fill_n(reinterpret_cast<float*>(padding), PaddingValues(), stage_.fill);
     }
   }
 
@@ -168,14 +177,19 @@ class StageRun {
   Windows TableOf(const Block& area, int64_t channel, int64_t channels,
                   const Workspace& own) const {
     const char** const table = reinterpret_cast<const char**>(own.source);
-    if (own.loaded->block != area.block && stage_.head == Head::kResampling) {
+    const bool is_loaded = std::exchange(own.loaded->block, area.block) == area.block;
+    const char* const zeros = input_.scale.zero_point == 0 ? image_.padding : nullptr;
+    if (access_ == Access::kTableOfLines) {
+      char* const copies = own.source + tiling_.rows * window_.Lines() * sizeof(char*);
+      if (!is_loaded) FindLines(window_, image_, area.row, area.rows, table, copies);
+      return {table, window_.Lines(), area.rows, 0, PaddingValues(), zeros};
+    }
+    if (!is_loaded && stage_.head == Head::kResampling) {
       FindSamples(stage_.resampling, image_, stage_.input->pixels, area.row, area.rows, table,
                   SampleWeights(own));
-    } else if (own.loaded->block != area.block) {
+    } else if (!is_loaded) {
       FindPixels(window_, image_, area.row, area.rows, table);
     }
-    own.loaded->block = area.block;
-    const char* const zeros = input_.scale.zero_point == 0 ? image_.padding : nullptr;
     return {table, taps_, area.rows, channel * element_bytes_, channels, zeros};
   }
 
@@ -207,7 +221,7 @@ class StageRun {
                                  first % kFloatPanel;
       kernels_.multiply_float({reinterpret_cast<const float*>(RowsOf(area, group, own)), panel,
                                area.rows, weights_.depth, count, reinterpret_cast<float*>(sums)});
-    } else if (access_ == Access::kTable) {
+    } else if (access_ == Access::kTable || access_ == Access::kTableOfLines) {
       const int64_t channels = channels_ / stage_.groups;
       kernels_.multiply_windows(
           TileOf(nullptr, area.rows, weights_, first, count, sums, destination),

@@ -57,6 +57,15 @@ int64_t JoinedPixels(const Stage& stage, const std::vector<CodeTarget>& targets)
   return joins ? kJoined : 1;
 }
 
+PixelJob Skipping(PixelJob job, int64_t columns) {
+  job.sums = static_cast<const float*>(job.sums) + columns;
+  job.column_sums = From(job.column_sums, columns);
+  for (auto* array : {&job.column_scales, &job.bias, &job.factors, &job.shifts, &job.residual}) {
+    *array = From(*array, columns);
+  }
+  return job;
+}
+
 void Repeat(float* values, int64_t count, int64_t times) {
   for (int64_t i = count; i < count * times; ++i) values[i] = values[i - count];
 }
@@ -178,48 +187,47 @@ Destination Finisher::DestinationOf(const Frame& frame, int64_t row, int64_t col
   return {out.data, added.data, out.stride, added.stride};
 }
 
+void Finisher::RunKernel(const PixelJob& job) const {
+  if (joined_ == 1) return kernels_.finish_pixels(job);
+  PixelJob own = job;
+  const int64_t step = job.columns * joined_, rest = job.rows % joined_ * job.columns;
+  own.rows /= joined_;
+  own.columns = own.sums_stride = own.out_stride = own.next.stride = step;
+  if (own.rows) kernels_.finish_pixels(own);
+  const int64_t done = own.rows * step;
+  own.sums = static_cast<const float*>(own.sums) + done;
+  own.out = From(own.out, done), own.next.codes = From(own.next.codes, done);
+  own.rows = 1, own.columns = rest;
+  if (rest) kernels_.finish_pixels(own);
+}
+
 // One pass for each target. The floats go last, since they may overwrite the residual.
-void Finisher::Emit(PixelJob job, Area area, Extent* extents) const {
-  float* out = std::exchange(job.out, nullptr);
-  const auto run = [&](PixelJob own) {
-    if (joined_ == 1) return kernels_.finish_pixels(own);
-    const int64_t step = own.columns * joined_, rest = own.rows % joined_ * own.columns;
-    own.rows /= joined_;
-    own.columns = own.sums_stride = own.out_stride = own.next.stride = step;
-    if (own.rows) kernels_.finish_pixels(own);
-    const int64_t done = own.rows * step;
-    own.sums = static_cast<const float*>(own.sums) + done;
-    own.out = From(own.out, done), own.next.codes = From(own.next.codes, done);
-    own.rows = 1, own.columns = rest;
-    if (rest) kernels_.finish_pixels(own);
+void Finisher::Emit(PixelJob& job, Area area, Extent* extents) const {
+  float* const out = std::exchange(job.out, nullptr);
+  const auto codes_from = [&](size_t i, int64_t column) {
+    CodeOutput codes = targets_[i].output;
+    codes.codes += area.row * codes.stride + column - targets_[i].first;
+    codes.factors = From(codes.factors, column - targets_[i].first);
+    codes.extent = extents + i;
+    return codes;
   };
-  std::optional<PixelJob> whole;
+  int64_t last = -1;  // A target that takes all the columns shares its pass with the floats.
   for (size_t i = 0; i < targets_.size(); ++i) {
-    const CodeTarget& target = targets_[i];
-    const int64_t first = std::max(area.column, target.first), skipped = first - area.column;
-    PixelJob own = job;
-    own.columns = std::min(area.column + area.columns, target.first + target.count) - first;
-    if (own.columns <= 0) continue;
-    own.sums = static_cast<const float*>(own.sums) + skipped;
-    own.column_sums = From(own.column_sums, skipped);
-    for (const float** array :
-         {&own.column_scales, &own.bias, &own.factors, &own.shifts, &own.residual}) {
-      *array = From(*array, skipped);
+    const int64_t first = std::max(area.column, targets_[i].first);
+    const int64_t count =
+        std::min(area.column + area.columns, targets_[i].first + targets_[i].count) - first;
+    if (count <= 0) continue;
+    if (last < 0 && count == area.columns) {
+      last = i;
+      continue;
     }
-    own.next = target.output;
-    own.next.codes += area.row * own.next.stride + first - target.first;
-    own.next.factors = From(own.next.factors, first - target.first);
-    own.next.extent = extents + i;
-    if (out && !whole && own.columns == area.columns) {
-      whole = own;
-    } else {
-      run(own);
-    }
+    PixelJob part = Skipping(job, first - area.column);
+    part.columns = count, part.next = codes_from(i, first);
+    RunKernel(part);
   }
-  if (!out) return;
-  if (whole) job = *whole;
   job.out = out;
-  run(job);
+  if (last >= 0) job.next = codes_from(last, area.column);
+  if (out || last >= 0) RunKernel(job);
 }
 
 void Finisher::RunEpilogue(const Frame& frame, Area area, const Sums& sums, RowOperand out,
@@ -239,33 +247,32 @@ void Finisher::RunEpilogue(const Frame& frame, Area area, const Sums& sums, RowO
   const int64_t item = affine_stride_ ? area.row / stage_.pixels : 0;
   const float* const factors =
       affine_.empty() ? nullptr : &affine_[item * affine_stride_ + area.column];
-  const PixelJob job{sums.data,
-                     sums.stride,
-                     area.rows,
-                     area.columns,
-                     sums.scale,
-                     sums.scales,
-                     scales,
-                     column_sums,
-                     From(bias_, area.column),
-                     factors,
-                     From(factors, width_ * joined_),
-                     residual.data,
-                     residual.stride,
-                     e.residual_last,
-                     e.activation,
-                     e.slope,
-                     e.low,
-                     e.high,
-                     floats,
-                     out.stride,
-                     {}};
-  const auto run = [&](const PixelJob& own) {
-    stage_.tail.empty() ? Emit(own, area, extents) : kernels_.finish_pixels(own);
-  };
-  if (!factors || !unfolded_[item]) return run(job);
-  const Scratch<float> values(area.rows * area.columns);
-  run(Unfolded(frame, area, job, values.data()));
+  PixelJob job{sums.data,
+               sums.stride,
+               area.rows,
+               area.columns,
+               sums.scale,
+               sums.scales,
+               scales,
+               column_sums,
+               From(bias_, area.column),
+               factors,
+               From(factors, width_ * joined_),
+               residual.data,
+               residual.stride,
+               e.residual_last,
+               e.activation,
+               e.slope,
+               e.low,
+               e.high,
+               floats,
+               out.stride,
+               {}};
+  std::optional<Scratch<float>> values;
+  if (factors && unfolded_[item]) {
+    job = Unfolded(frame, area, job, values.emplace(area.rows * area.columns).data());
+  }
+  stage_.tail.empty() ? Emit(job, area, extents) : kernels_.finish_pixels(job);
 }
 
 void Finisher::Finish(const Frame& frame, Area whole, const Sums& all, Extent* extents) const {

@@ -51,7 +51,8 @@ class Finisher {
   RowOperand Floats(const Frame& frame, const Buffer& buffer, Area area) const;
   void RunEpilogue(const Frame& frame, Area area, const Sums& sums, RowOperand out,
                    Extent* extents) const;
-  void Emit(PixelJob job, Area area, Extent* extents) const;
+  void RunKernel(const PixelJob& job) const;
+  void Emit(PixelJob& job, Area area, Extent* extents) const;
 
   const Stage& stage_;
   const Kernels& kernels_;

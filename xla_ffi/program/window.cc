@@ -5,6 +5,7 @@
 
 #include "base/arithmetic.h"
 #include "base/require.h"
+#include "base/scratch.h"
 
 namespace jaxint8 {
 namespace {
@@ -26,25 +27,27 @@ inline int64_t InputAt(const WindowAxis& axis, Edge edge, int64_t output, int64_
   return at < axis.size ? at : 2 * axis.size - 2 - at;
 }
 
-// Calls body(done, x, count, tap, line) for each run of outputs along the last axis and each tap of
-// the other axes. `tap` is the first of the last axis, and `line` is null in the padding.
+// Calls body(done, x, count, lines) for each run of outputs along the last axis. `lines` has the
+// start of the line under each tap of the other axes, or null in the padding.
 template <typename Body>
-void ForEachLine(const Window& window, const Pixels& image, int64_t first, int64_t count,
-                 const Body& body) {
+void ForEachRun(const Window& window, const Pixels& image, int64_t first, int64_t count,
+                const Body& body) {
   const auto& [depth, height, width] = window.axes;
   int64_t x = first % width.outputs, y = first / width.outputs % height.outputs;
   int64_t z = first / width.outputs / height.outputs;
+  const Scratch<const char*> lines(window.Lines());
   for (int64_t done = 0; done < count; x = 0) {
     const int64_t run = std::min(width.outputs - x, count - done);
-    for (int64_t i = 0, tap = 0; i < depth.taps; ++i) {
+    for (int64_t i = 0; i < depth.taps; ++i) {
       const int64_t plane = InputAt(depth, window.edge, z, i);
-      for (int64_t j = 0; j < height.taps; ++j, tap += width.taps) {
+      for (int64_t j = 0; j < height.taps; ++j) {
         const int64_t line = InputAt(height, window.edge, y, j);
         const int64_t pixel = (plane * height.size + line) * width.size;
-        body(done, x, run, tap,
-             plane < 0 || line < 0 ? nullptr : image.data + pixel * image.stride);
+        lines[i * height.taps + j] =
+            plane < 0 || line < 0 ? nullptr : image.data + pixel * image.stride;
       }
     }
+    body(done, x, run, lines.data());
     done += run;
     if (++y == height.outputs) y = 0, ++z;
   }
@@ -61,7 +64,21 @@ std::pair<int64_t, int64_t> Interior(const WindowAxis& axis, int64_t x, int64_t 
 
 inline void Copy(char* to, const char* from, int64_t bytes, bool has_slack) {
   if (!has_slack) return static_cast<void>(std::memcpy(to, from, bytes));
-  for (int64_t at = 0; at < bytes; at += 32) std::memcpy(to + at, from + at, 32);
+  int64_t at = 0;
+  do {
+    std::memcpy(to + at, from + at, 32);
+  } while ((at += 32) < bytes);
+}
+
+inline const char* PixelAt(const Window& window, const Pixels& image, const char* line,
+                           int64_t output, int64_t tap) {
+  const int64_t input = line ? InputAt(window.axes[2], window.edge, output, tap) : kPadding;
+  return input < 0 ? image.padding : line + input * image.stride;
+}
+
+// own[i] = first + i * step, in a loop that vectorizes.
+inline void Count(const char** own, int64_t count, const char* first, int64_t step) {
+  for (int64_t i = 0; i < count; ++i) own[i] = first + i * step;
 }
 
 }  // namespace
@@ -89,59 +106,93 @@ void Window::Check() const {
 void FindPixels(const Window& window, const Pixels& image, int64_t first, int64_t count,
                 const char** table) {
   const WindowAxis width = window.axes[2];
-  const int64_t step = width.stride * image.stride;
-  ForEachLine(window, image, first, count,
-              [&](int64_t done, int64_t x, int64_t run, int64_t first_tap, const char* line) {
-                for (int64_t tap = 0; tap < width.taps; ++tap) {
-                  const char** const own = table + (first_tap + tap) * count + done;
-                  if (!line) {
-                    std::fill_n(own, run, image.padding);
-                    continue;
-                  }
-                  const auto at_an_edge = [&](int64_t i) {
-                    const int64_t input = InputAt(width, window.edge, x + i, tap);
-                    own[i] = input < 0 ? image.padding : line + input * image.stride;
-                  };
-                  const auto [begin, end] = Interior(width, x, run, tap, tap);
-                  for (int64_t i = 0; i < begin; ++i) at_an_edge(i);
-                  int64_t offset = Place(width, x + begin, tap) * image.stride;
-                  for (int64_t i = begin; i < end; ++i, offset += step) own[i] = line + offset;
-                  for (int64_t i = end; i < run; ++i) at_an_edge(i);
-                }
-              });
+  const auto find = [&](int64_t done, int64_t x, int64_t run, const char* const* lines) {
+    for (int64_t tap = 0; tap < width.taps; ++tap) {
+      const auto [begin, end] = Interior(width, x, run, tap, tap);
+      for (int64_t n = 0; n < window.Lines(); ++n) {
+        const char** const own = table + (n * width.taps + tap) * count + done;
+        if (!lines[n]) {
+          std::fill_n(own, run, image.padding);
+          continue;
+        }
+        for (int64_t i = 0; i < begin; ++i) own[i] = PixelAt(window, image, lines[n], x + i, tap);
+        for (int64_t i = end; i < run; ++i) own[i] = PixelAt(window, image, lines[n], x + i, tap);
+        if (begin == end) continue;
+        Count(own + begin, end - begin, lines[n] + Place(width, x + begin, tap) * image.stride,
+              width.stride * image.stride);
+      }
+    }
+  };
+  ForEachRun(window, image, first, count, find);
 }
 
+void FindLines(const Window& window, const Pixels& image, int64_t first, int64_t count,
+               const char** table, char* copies) {
+  const WindowAxis width = window.axes[2];
+  const auto find = [&](int64_t done, int64_t x, int64_t run, const char* const* lines) {
+    const auto [begin, end] = Interior(width, x, run, 0, width.taps - 1);
+    for (int64_t n = 0; n < window.Lines(); ++n) {
+      const char** const own = table + n * count + done;
+      if (!lines[n]) {
+        std::fill_n(own, run, image.padding);
+        continue;
+      }
+      const auto copy = [&](int64_t i) {
+        own[i] = copies;
+        for (int64_t tap = 0; tap < width.taps; ++tap, copies += image.stride) {
+          Copy(copies, PixelAt(window, image, lines[n], x + i, tap), image.stride, true);
+        }
+      };
+      for (int64_t i = 0; i < begin; ++i) copy(i);
+      for (int64_t i = end; i < run; ++i) copy(i);
+      if (begin == end) continue;
+      Count(own + begin, end - begin, lines[n] + Place(width, x + begin, 0) * image.stride,
+            width.stride * image.stride);
+    }
+  };
+  ForEachRun(window, image, first, count, find);
+}
+
+// Bytes are written in order, so what spills over is soon overwritten.
 void GatherWindows(const Window& window, const Pixels& image, int64_t first, int64_t count,
                    const Gather& shared) {
   const WindowAxis width = window.axes[2];
-  const Gather gather = shared;  // So that the copies cannot alias its fields.
-  const bool taps_touch = gather.bytes == image.stride && (width.dilation == 1 || width.taps == 1);
-  const int64_t step = width.stride * image.stride, whole_line = width.taps * gather.bytes;
-  ForEachLine(window, image, first, count,
-              [&](int64_t done, int64_t x, int64_t run, int64_t first_tap, const char* line) {
-                char* const rows = gather.rows + done * gather.stride + first_tap * gather.bytes;
-                // Spilling over is harmless only where later taps of the same row are still to
-                // come.
-                const bool spills =
-                    gather.has_slack && first_tap * gather.bytes + whole_line + 32 <= gather.stride;
-                const auto by_tap = [&](int64_t i) {
-                  for (int64_t tap = 0; tap < width.taps; ++tap) {
-                    const int64_t input = line ? InputAt(width, window.edge, x + i, tap) : kPadding;
-                    const char* const pixel =
-                        input < 0 ? image.padding : line + input * image.stride;
-                    Copy(rows + i * gather.stride + tap * gather.bytes, pixel + gather.offset,
-                         gather.bytes, spills);
-                  }
-                };
-                const auto [begin, end] =
-                    Interior(width, x, line && taps_touch ? run : 0, 0, width.taps - 1);
-                for (int64_t i = 0; i < begin; ++i) by_tap(i);
-                int64_t offset = Place(width, x + begin, 0) * image.stride;
-                for (int64_t i = begin; i < end; ++i, offset += step) {
-                  Copy(rows + i * gather.stride, line + offset, whole_line, spills);
-                }
-                for (int64_t i = end; i < run; ++i) by_tap(i);
-              });
+  const bool taps_touch = shared.bytes == image.stride && (width.dilation == 1 || width.taps == 1);
+  const auto copy = [&](int64_t done, int64_t x, int64_t run, const char* const* lines) {
+    // So that the copies cannot alias them.
+    const Gather gather = shared;
+    const char* const padding = image.padding;
+    const int64_t line_count = window.Lines(), line_bytes = width.taps * gather.bytes;
+    const int64_t step = width.stride * image.stride;
+    char* const rows = gather.rows + done * gather.stride;
+    const auto by_tap = [&](int64_t i) {
+      char* to = rows + i * gather.stride;
+      for (int64_t n = 0; n < line_count; ++n) {
+        for (int64_t tap = 0; tap < width.taps; ++tap, to += gather.bytes) {
+          const char* const pixel = PixelAt(window, image, lines[n], x + i, tap);
+          Copy(to, pixel + gather.offset, gather.bytes, gather.has_slack);
+        }
+      }
+    };
+    const auto [begin, end] = Interior(width, x, taps_touch ? run : 0, 0, width.taps - 1);
+    for (int64_t i = 0; i < begin; ++i) by_tap(i);
+    const auto by_line = [&, begin = begin, end = end](const auto& copy_line) {
+      int64_t offset = Place(width, x + begin, 0) * image.stride;
+      for (int64_t i = begin; i < end; ++i, offset += step) {
+        char* to = rows + i * gather.stride;
+        for (int64_t n = 0; n < line_count; ++n, to += line_bytes) {
+          copy_line(to, lines[n] ? lines[n] + offset : padding);
+        }
+      }
+    };
+    if (gather.has_slack && line_bytes <= 16) {
+      by_line([](char* to, const char* from) { std::memcpy(to, from, 16); });
+    } else {
+      by_line([&](char* to, const char* from) { Copy(to, from, line_bytes, gather.has_slack); });
+    }
+    for (int64_t i = end; i < run; ++i) by_tap(i);
+  };
+  ForEachRun(window, image, first, count, copy);
 }
 
 }  // namespace jaxint8

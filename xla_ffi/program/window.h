@@ -24,13 +24,14 @@ struct Window {
   int64_t Inputs() const { return axes[0].size * axes[1].size * axes[2].size; }
   int64_t Outputs() const { return axes[0].outputs * axes[1].outputs * axes[2].outputs; }
   int64_t Taps() const { return axes[0].taps * axes[1].taps * axes[2].taps; }
+  int64_t Lines() const { return axes[0].taps * axes[1].taps; }
   // Whether each output reads just the pixel in its own place.
   bool IsPointwise() const;
   // Throws unless every count is positive and none of the products above can overflow.
   void Check() const;
 };
 
-// One image with its channels last, and the pixel that stands for padding.
+// One image with its channels last, and its padding, which is as long as a line of the window.
 struct Pixels {
   const char* data;
   const char* padding;
@@ -40,6 +41,11 @@ struct Pixels {
 // table[tap][i] = the pixel under that tap, for outputs [first, first + count).
 void FindPixels(const Window& window, const Pixels& image, int64_t first, int64_t count,
                 const char** table);
+
+// The same for each line of the window, whose pixels must touch. A line that crosses an edge is
+// put together in `copies`, which needs room for all the windows and kRowSlack bytes.
+void FindLines(const Window& window, const Pixels& image, int64_t first, int64_t count,
+               const char** table, char* copies);
 
 // Copies `bytes` from `offset` of each of those pixels, a window to a row. With `has_slack`, it
 // may read and write kRowSlack bytes too many.
