@@ -73,7 +73,7 @@ class _Planner:
     def __init__(self, program: Program) -> None:
         self._stages, self.uses = program.stages, _uses(program)
         self._together = {
-            Home.BLOCK: _spans(program.stages, Joins.INPUT),
+            Home.BLOCK: _spans(program.stages, Joins.LOOP),
             Home.ITEM: _spans(program.stages, Joins.SEGMENT),
             Home.CALL: _spans(program.stages, Joins.SECTION),
         }
@@ -91,7 +91,7 @@ class _Planner:
         is_total = any(s.out.storage == storage and s.reach is Reach.ITEM for s in stage.tail)
         if first == last and not is_total:
             return Home.TILE
-        if self._together[Home.ITEM][first][1] >= last > first:
+        if stage.runs_by_rows and self._together[Home.ITEM][first][1] >= last > first:
             return Home.BLOCK
         return Home.ITEM if self._together[Home.CALL][first][1] >= last else Home.CALL
 
@@ -114,7 +114,12 @@ class _Planner:
         if not (added and out.storage == storage and out.is_whole and added.is_whole):
             return None
         is_last = [own for own, _ in self.uses[added.storage] if own >= at] == [at]
-        is_alone = self._together[home][at] == (at, at) and self.homes[added.storage] is home
+        begin, end = self._together[home][at]
+        is_alone = (
+            begin == at
+            and (end == at or not stage.runs_by_rows)
+            and self.homes[added.storage] is home
+        )
         return (
             self.places[added.storage][1]
             if is_last and is_alone and not added.storage.shared

@@ -21,7 +21,7 @@ from jaxint8._program.samples import Samples
 DTYPES = ("float32", "bfloat16", "float16", "uint8", "int32")
 Home = enum.IntEnum("Home", "OPERAND RESULT CONSTANT CALL ITEM BLOCK TILE", start=0)
 Head = enum.IntEnum("Head", "NONE PRODUCT CONV DEPTHWISE MAX SUM RESAMPLE COPY", start=0)
-Joins = enum.IntEnum("Joins", "NOTHING SECTION SEGMENT INPUT", start=0)
+Joins = enum.IntEnum("Joins", "NOTHING SECTION SEGMENT LOOP", start=0)
 
 # A copy into part of a concatenation, or into a result, which a pass tries to make needless.
 PLACE = "place"

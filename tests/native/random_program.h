@@ -239,7 +239,7 @@ class RandomProgram {
     do {
       Stage stage;
       stage.head = Head::kProduct, stage.input = x.buffer, stage.pixels = x.Pixels();
-      if (!made.empty()) stage.joins = Joins::kInput;
+      if (!made.empty()) stage.joins = Joins::kLoop;
       const int64_t width = OneIn(3) ? x.buffer->width : Between(1, 8 * scale_);
       const Layer* layer = AddWeights(stage, {x.buffer->width, width, 1}, Kind(OneIn(4)));
       made.push_back({New(stage.pixels, width), x.sizes});

@@ -104,12 +104,14 @@ void MultiplyPanels(const Int8Tile& tile, const Windows& windows) {
     // The first two groups of rows each fetch half of the next strip as they work.
     const int8_t* const strip = tile.weights + column * (tile.panel_bytes / kPanelWidth);
     const int8_t* const next = strip + 16 * (tile.panel_bytes / kPanelWidth);
+    const int64_t later = tile.rows >= 9 ? tile.rows / 3 - 2 : 0, first = tile.rows - 3 * later;
     int64_t group = 0;
-    ForEachRowGroup<3>(tile.rows, [&](auto height, int64_t row) {
+    ForEachRowGroup<3>(first, [&](auto height, int64_t row) {
       const int8_t* const upcoming = group < 2 ? next + group++ * 8 * tile.depth : strip;
       Int8Block<decltype(height)::value, 2, kPanelWidth, kInPlace>(tile, windows, row, column,
                                                                    upcoming);
     });
+    if (later) Int8Block<3, 2, kPanelWidth, kInPlace>(tile, windows, first, column, strip, later);
   }
 }
 

@@ -3,13 +3,13 @@
 // Eight steps of depth cost five instructions, not six: the two vpmaddubsw results hold halves of
 // the same groups of four weights, and headroom lets them be added before they are widened.
 template <int kRows, int kVectors, int kWidth, bool kInPlace>
-[[gnu::noinline]] void Int8Block(const Int8Tile& tile, const Windows& windows, int64_t row,
-                                 int64_t column, const int8_t* upcoming) {
+[[gnu::always_inline]] inline void Int8Rows(const Int8Tile& tile, const Windows& windows,
+                                            int64_t row, uint64_t column, const int8_t* upcoming) {
   constexpr int64_t kQuadBytes = 4 * kWidth;
   const int64_t depth = windows.channels, taps = kInPlace ? windows.taps : 1;
   const int8_t* weights[kVectors];
   for (int v = 0; v < kVectors; ++v) {
-    const int64_t at = column + v * kLanes;
+    const uint64_t at = column + v * kLanes;
     weights[v] = tile.weights + at / kWidth * tile.panel_bytes + at % kWidth * 4;
   }
   Ints sums[kRows][kVectors] = {};
@@ -57,5 +57,17 @@ template <int kRows, int kVectors, int kWidth, bool kInPlace>
   for (int r = 0; r < kRows; ++r) {
 #pragma GCC unroll 4
     for (int v = 0; v < kVectors; ++v) Store(out + r * stride + v * kLanes, (Floats)sums[r][v]);
+  }
+}
+
+// Several groups of rows in one call, whose cost would otherwise show at a small depth.
+template <int kRows, int kVectors, int kWidth, bool kInPlace>
+[[gnu::noinline]] void Int8Block(const Int8Tile& shared_tile, const Windows& shared_windows,
+                                 int64_t row, int64_t column, const int8_t* upcoming,
+                                 int64_t groups = 1) {
+  const Int8Tile tile = shared_tile;  // So that stores cannot alias their fields.
+  const Windows windows = shared_windows;
+  for (; groups > 0; --groups, row += kRows) {
+    Int8Rows<kRows, kVectors, kWidth, kInPlace>(tile, windows, row, column, upcoming);
   }
 }

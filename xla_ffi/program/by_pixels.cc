@@ -36,15 +36,17 @@ Window WindowOver(const Stage& stage, int64_t items) {
 
 class StageRun {
  public:
-  StageRun(const Stage& stage, const Weights& weights, const Frame& frame, const HeadInput& input,
-           const std::vector<CodeTarget>& targets, float* kept, Backend backend, Team& team)
+  StageRun(const Stage& stage, const Weights& weights, const Finisher& finisher,
+           const Finisher* follower, const Frame& frame, const HeadInput& input, Backend backend,
+           Team& team)
       : stage_(stage),
         weights_(weights),
         frame_(frame),
         input_(input),
-        targets_(targets),
         team_(team),
-        finisher_(stage, frame, targets, kept),
+        finisher_(finisher),
+        follower_(follower),
+        targets_(finisher.targets().size() + (follower ? follower->targets().size() : 0)),
         window_(WindowOver(stage, frame.items)),
         pixels_(frame.items * stage.pixels),
         taps_(stage.head == Head::kResampling ? stage.resampling.Taps() : window_.Taps()),
@@ -57,9 +59,10 @@ class StageRun {
         source_bytes_(RoundUp(kRowSlack + tiling_.rows * SourceBytesOfARow(), 64)),
         sums_bytes_(stage.head == Head::kCopy ? 0
                                               : tiling_.rows * tiling_.columns * sizeof(int32_t)),
-        tile_bytes_(stage.tail.empty() ? 0 : frame.program->tiles * kTileSlot * sizeof(float)),
+        tile_bytes_(
+            stage.tail.empty() && !follower ? 0 : frame.program->tiles * kTileSlot * sizeof(float)),
         member_bytes_(sizeof(Loaded) + source_bytes_ + 2 * sums_bytes_ + tile_bytes_ +
-                      RoundUp(targets.size() * sizeof(Extent), 64)),
+                      RoundUp(targets_ * sizeof(Extent), 64)),
         memory_(team.size() * member_bytes_ + PaddingValues() * element_bytes_ + kRowSlack),
         image_{input.codes ? reinterpret_cast<const char*>(input.codes)
                            : reinterpret_cast<const char*>(input.floats.data),
@@ -73,7 +76,7 @@ class StageRun {
     if (access_ != Access::kDirect) FillPadding();
     for (int member = 0; member < team_.size(); ++member) {
       *Of(member).loaded = {-1, -1};
-      std::fill_n(Of(member).extents, targets_.size(), Extent{});
+      std::fill_n(Of(member).extents, targets_, Extent{});
     }
     const int64_t blocks = CeilDiv(pixels_, tiling_.rows),
                   strips = CeilDiv(features_, tiling_.columns);
@@ -85,11 +88,8 @@ class StageRun {
                 : RunTile(task / strips, task % strips, Of(member));
     });
     for (int member = 0; member < team_.size(); ++member) {
-      for (size_t i = 0; i < targets_.size(); ++i) {
-        Extent &whole = *targets_[i].output.extent, &own = Of(member).extents[i];
-        whole = {std::min(whole.low, own.low), std::max(whole.high, own.high),
-                 whole.fault + own.fault};
-      }
+      const Extent* const rest = Widen(finisher_, Of(member).extents);
+      if (follower_) Widen(*follower_, rest);
     }
   }
 
@@ -107,6 +107,16 @@ class StageRun {
   struct Block : Area {
     int64_t block, stride;
   };
+
+  static const Extent* Widen(const Finisher& finisher, const Extent* own) {
+    for (const CodeTarget& target : finisher.targets()) {
+      Extent& whole = *target.output.extent;
+      whole = {std::min(whole.low, own->low), std::max(whole.high, own->high),
+               whole.fault + own->fault};
+      ++own;
+    }
+    return own;
+  }
 
   Workspace Of(int member) const {
     char* const loaded = &memory_[member * member_bytes_];
@@ -329,6 +339,10 @@ class StageRun {
     Frame frame = frame_;
     frame.tiles = own.tiles, frame.tile_floats = kTileSlot;
     finisher_.Finish(frame, area, sums, own.extents);
+    if (!follower_) return;
+    const RowOperand made = frame.At(stage_.Final(), stage_.pixels, row);
+    follower_->Finish(frame, area, {made.data + column, made.stride},
+                      own.extents + finisher_.targets().size());
   }
 
   const Kernels& kernels_ = *ThisMachine().kernels;
@@ -336,9 +350,10 @@ class StageRun {
   const Weights& weights_;
   const Frame& frame_;
   const HeadInput input_;
-  const std::vector<CodeTarget>& targets_;
   Team& team_;
-  const Finisher finisher_;
+  const Finisher& finisher_;
+  const Finisher* const follower_;
+  const int64_t targets_;
   const Window window_;
   const int64_t pixels_, taps_, channels_, features_, element_bytes_, row_bytes_;
   const Tiling tiling_;
@@ -356,13 +371,14 @@ bool ReadsInDepthOrder(const Stage& stage) {
          stage.input->width / stage.groups % 8 == 0;
 }
 
-void RunByPixels(const Stage& stage, const Frame& frame, const HeadInput& input,
-                 const std::vector<CodeTarget>& targets, float* kept, Backend backend, Team& team) {
+void RunByPixels(const Finisher& finisher, const Finisher* follower, const Frame& frame,
+                 const HeadInput& input, Backend backend, Team& team) {
+  const Stage& stage = finisher.stage();
   Require(input.codes || stage.out->type != Type::kSums, "exact sums need finite inputs");
   std::optional<InFloat> in_float;
   if (stage.head == Head::kDepthwise && stage.IsInt8() && !input.codes) in_float.emplace(stage);
   const Weights& weights = in_float ? in_float->weights : stage.product.weights;
-  StageRun(stage, weights, frame, input, targets, kept, backend, team).Run();
+  StageRun(stage, weights, finisher, follower, frame, input, backend, team).Run();
 }
 
 }  // namespace jaxint8

@@ -15,8 +15,9 @@ struct HeadInput {
 // Whether the stage reads its codes in depth order.
 bool ReadsInDepthOrder(const Stage& stage);
 
-// Each target's extent is widened by what the stage makes. See Finisher for `kept`.
-void RunByPixels(const Stage& stage, const Frame& frame, const HeadInput& input,
-                 const std::vector<CodeTarget>& targets, float* kept, Backend backend, Team& team);
+// `follower` is null, or finishes a copy that reads what `finisher` stores. The extents of their
+// targets are widened.
+void RunByPixels(const Finisher& finisher, const Finisher* follower, const Frame& frame,
+                 const HeadInput& input, Backend backend, Team& team);
 
 }  // namespace jaxint8

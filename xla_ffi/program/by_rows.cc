@@ -21,7 +21,7 @@ bool SameFloats(const float* a, const float* b, int64_t count) {
 
 bool SharesCodes(const Stage& stage, const Stage& before) {
   const Product &a = stage.product, &b = before.product;
-  return stage.joins == Joins::kInput && SameFloats(a.range, b.range, 2) &&
+  return stage.joins == Joins::kLoop && SameFloats(a.range, b.range, 2) &&
          SameFloats(a.smoothing, b.smoothing, 2 * a.weights.depth);
 }
 

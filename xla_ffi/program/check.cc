@@ -41,7 +41,7 @@ class StageCheck {
   StageCheck(Program& program, size_t at) : program_(program), at_(at), s_(program.stages[at]) {}
 
   void Run() {
-    Fits(Within(s_.head, Head::kCopy) && Within(s_.joins, Joins::kInput) && s_.pixels > 0);
+    Fits(Within(s_.head, Head::kCopy) && Within(s_.joins, Joins::kLoop) && s_.pixels > 0);
     Fits(s_.head != Head::kNone || (!s_.tail.empty() && s_.writes.empty() && !s_.codes));
     s_.once = s_.head == Head::kNone && s_.tail[0].out && s_.tail[0].out->shared;
     if (s_.head != Head::kNone) CheckHead(), CheckEpilogue();
@@ -206,6 +206,10 @@ class StageCheck {
     const Stage& before = program_.stages[at_ - 1];
     Fits(!s_.once && !before.once);
     if (s_.joins == Joins::kSection) return;
+    if (s_.head == Head::kCopy) {
+      return Fits(s_.joins == Joins::kLoop && !before.RunsByRows() &&
+                  before.joins != Joins::kLoop && s_.input == &before.Final());
+    }
     Fits(s_.RunsByRows() && before.RunsByRows() && !s_.totals && !before.totals &&
          s_.pixels == before.pixels);
     if (s_.joins == Joins::kSegment) return;

@@ -49,7 +49,7 @@ enum class Joins : int32_t {
   kNothing,
   kSection,  // An item goes through a whole section at a time.
   kSegment,  // A block of rows goes through a whole segment at a time.
-  kInput     // It multiplies the same rows, and neither needs the other's result.
+  kLoop      // Products of the same rows, or a copy that takes each tile of a head as it is made.
 };
 
 constexpr int64_t kLineBytes = 64;

@@ -46,7 +46,8 @@ class SectionRun {
         RunByRows(segment, frame_, backend_, team_, own);
       } else {
         Stopwatch stopwatch;
-        stage->totals ? RunTotals(*stage, frame_, team_) : Compute(*stage);
+        stage->totals ? RunTotals(*stage, frame_, team_)
+                      : Compute(*stage, segment.last > stage + 1 ? stage + 1 : nullptr);
         *own += stopwatch.Lap();
       }
       stage = segment.last;
@@ -93,40 +94,57 @@ class SectionRun {
     return {nullptr, {}, {floats->data(), x.width, false}};
   }
 
-  void Compute(const Stage& stage) {
-    const std::vector<Stage>& stages = frame_.program->stages;
-    const HeadInput input = InputOf(stage);
-    targets_.clear();
-    for (const auto& [at, first, count, to] : stage.writes) {
-      const Stage& reader = stages[at];
+  bool LacksFloats(const Stage& maker, const CodeWrite& write) const {
+    const Buffer& x = *frame_.program->stages[write.reader].input;
+    return maker.Final().home == Home::kTile && x.home == Home::kTile &&
+           x.width == maker.out->width;
+  }
+
+  static float* Keep(const Stage& stage, Floats& kept) {
+    kept = std::make_shared<const Scratch<float>>(stage.pixels * stage.out->width);
+    return kept->data();
+  }
+
+  Finisher FinisherOf(const Stage& stage, Floats& kept) {
+    std::vector<CodeTarget> targets;
+    for (const CodeWrite& write : stage.writes) {
+      const Stage& reader = frame_.program->stages[write.reader];
       const float* const smoothing = reader.Smoothing();
-      targets_.push_back(
-          {first,
-           count,
-           {CodesOf(reader) + to, smoothing ? smoothing + to : nullptr, ScaleOf(reader),
-            ReadsInDepthOrder(reader), &inputs_[at].extent, reader.codes->width}});
+      const CodeOutput output{CodesOf(reader) + write.to,
+                              smoothing ? smoothing + write.to : nullptr,
+                              ScaleOf(reader),
+                              ReadsInDepthOrder(reader),
+                              &inputs_[write.reader].extent,
+                              reader.codes->width};
+      targets.push_back({write.first, write.count, output});
+      if (wary_stages_ > 0 && !kept && LacksFloats(stage, write)) Keep(stage, kept);
     }
-    const auto lacks_floats = [&](const CodeWrite& write) {
-      const Buffer& x = *stages[write.reader].input;
-      return stage.Final().home == Home::kTile && x.home == Home::kTile &&
-             x.width == stage.out->width;
-    };
-    const bool may_keep = std::any_of(stage.writes.begin(), stage.writes.end(), lacks_floats);
-    Floats kept;
-    const auto keep = [&] {
-      kept = std::make_shared<const Scratch<float>>(stage.pixels * stage.out->width);
-      return kept->data();
-    };
+    return {stage, frame_, std::move(targets), kept ? kept->data() : nullptr};
+  }
+
+  // Runs the stage again if a reader declines its codes, and its floats were not kept.
+  void ServeReaders(const Stage& stage, const HeadInput& input, Floats& kept) {
+    for (const CodeWrite& write : stage.writes) {
+      if (!LacksFloats(stage, write) || Accepts(frame_.program->stages[write.reader])) continue;
+      if (!kept)
+        RunByPixels({stage, frame_, {}, Keep(stage, kept)}, nullptr, frame_, input, backend_,
+                    team_);
+      inputs_[write.reader].floats = kept;
+    }
+  }
+
+  void Compute(const Stage& stage, const Stage* copy) {
+    const HeadInput input = InputOf(stage);
     // An image that was unusual a moment ago is likely to be so again. Its floats cost far less
     // than running the stage twice.
     wary_stages_ = stage.codes && !input.codes ? kWaryStages : wary_stages_ - 1;
-    RunByPixels(stage, frame_, input, targets_, may_keep && wary_stages_ > 0 ? keep() : nullptr,
-                backend_, team_);
-    for (const CodeWrite& write : stage.writes) {
-      if (!lacks_floats(write) || Accepts(stages[write.reader])) continue;
-      if (!kept) RunByPixels(stage, frame_, input, {}, keep(), backend_, team_);
-      inputs_[write.reader].floats = kept;
-    }
+    Floats kept, copy_kept;
+    const Finisher finisher = FinisherOf(stage, kept);
+    std::optional<Finisher> follower;
+    if (copy) follower.emplace(FinisherOf(*copy, copy_kept));
+    RunByPixels(finisher, copy ? &*follower : nullptr, frame_, input, backend_, team_);
+    ServeReaders(stage, input, kept);
+    if (copy) ServeReaders(*copy, InputOf(*copy), copy_kept);
     const Stage* const next = &stage + 1;
     if (stage.codes && (next == section_.last || next->codes != stage.codes)) {
       inputs_[stage.codes_of].floats.reset();
@@ -141,7 +159,6 @@ class SectionRun {
   const int64_t bytes_;
   const Scratch<char> memory_;
   std::vector<Input> inputs_;
-  std::vector<CodeTarget> targets_;
   int64_t wary_stages_ = 0;
 };
 

@@ -44,6 +44,8 @@ class Finisher {
   void Finish(const Frame& frame, Area area, const Sums& sums, Extent* extents = nullptr) const;
   // How many pixels it takes as one row. Those of a few channels would not fill the vectors.
   int64_t joined() const { return joined_; }
+  const Stage& stage() const { return stage_; }
+  const std::vector<CodeTarget>& targets() const { return targets_; }
 
  private:
   void FoldAffine(const Frame& frame);

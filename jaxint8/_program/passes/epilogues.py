@@ -14,7 +14,7 @@ def group_siblings(program: Program) -> Program:
     by_input: dict[Buffer | None, list[Stage]] = {}
     for stage in program.stages:
         if stage.head is Head.PRODUCT and stage.input in by_input:
-            by_input[stage.input].append(dataclasses.replace(stage, joins=Joins.INPUT))
+            by_input[stage.input].append(dataclasses.replace(stage, joins=Joins.LOOP))
             continue
         runs.append([stage])
         if stage.head is Head.PRODUCT:
@@ -138,7 +138,7 @@ class _Folding:
         for at in range(len(self.stages)):
             if not (stage := self.stages[at]):
                 continue
-            before = before if stage.joins is Joins.INPUT else at
+            before = before if stage.joins is Joins.LOOP else at
             if stage.head and stage.final.storage.dtype == "float32":
                 self._settle(at, *self._absorbing(stage, self._uses(stage.final), before))
             elif (step := stage.step) and step.op != PLACE and step.reach is Reach.ELEMENT:

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from jaxint8._program.ops import Reach
-from jaxint8._program.program import Joins, Program, Stage, Step, Storage
+from jaxint8._program.program import Head, Joins, Program, Stage, Step, Storage
 
 
 def hoist(program: Program) -> Program:
@@ -77,6 +77,14 @@ def _section_starts(program: Program) -> set[int]:
     return starts
 
 
+def _follows(copy: Stage, head: Stage) -> bool:
+    """Whether it can take each tile of the head's result while that is in cache."""
+    is_copy = copy.head is Head.COPY and not head.runs_by_rows and head.joins is not Joins.LOOP
+    return is_copy and [b for b in copy.read() if b.storage == head.final.storage] == [
+        head.final
+    ] == [copy.input]
+
+
 def divide(program: Program) -> Program:
     """Marks the sections, and within them the segments that a block of rows goes through whole."""
     starts, stages, rows = _section_starts(program), list[Stage](), set[Storage]()
@@ -85,6 +93,7 @@ def divide(program: Program) -> Program:
         goes_on = all(s.runs_by_rows and not s.totals and s.pixels == stage.pixels for s in pair)
         reshapes = any(b.storage in rows and b.pixels != stage.pixels for b in stage.read())
         joins = max(stage.joins, Joins.SEGMENT) if goes_on and not reshapes else Joins.SECTION
+        joins = Joins.LOOP if stages and _follows(stage, stages[-1]) else joins
         joins = Joins.NOTHING if at in starts else joins
         rows = rows if joins >= Joins.SEGMENT else set()
         rows.update(buffer.storage for buffer in stage.written())
