@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxint8._numerics.arrays import Array
 from jaxint8._runtime import extension
 
 
@@ -39,6 +40,11 @@ def _primitive(name: str) -> Op:
     return Op(name, getattr(lax, name), (name,))
 
 
+def _largest(x: Array, axis: int) -> Array:
+    """XLA's own maximum of a large array can drop a NaN."""
+    return jnp.where(jnp.isnan(x).any(axis), jnp.nan, x.max(axis))
+
+
 def _in_groups(reduce: Callable[..., Any]) -> Callable[..., Any]:
     return lambda x, width: reduce(x.reshape(*x.shape[:2], width, -1), -1)
 
@@ -67,10 +73,10 @@ _TABLE = (
     Op("silu", jax.nn.silu, ()),
     Op("hard_swish", jax.nn.hard_swish, ()),
     Op("sum_channels", _in_groups(jnp.sum), (), Reach.PIXEL),
-    Op("max_channels", _in_groups(jnp.max), (), Reach.PIXEL),
+    Op("max_channels", _in_groups(_largest), (), Reach.PIXEL),
     Op("repeat_channels", lambda x, width: x.repeat(width // x.shape[2], 2), (), Reach.PIXEL),
     Op("sum_pixels", lambda x, _: x.sum(1, keepdims=True), (), Reach.ITEM),
-    Op("max_pixels", lambda x, _: x.max(1, keepdims=True), (), Reach.ITEM),
+    Op("max_pixels", lambda x, _: _largest(x, 1)[:, None], (), Reach.ITEM),
 )
 OPS = {op.name: op for op in _TABLE}
 OP_OF_PRIMITIVE = {primitive: op.name for op in _TABLE for primitive in op.primitives}

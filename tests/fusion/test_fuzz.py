@@ -25,7 +25,7 @@ ACTIVATIONS = [
     lambda x: 1 / jnp.sqrt(2 + jnp.abs(x)),
     lambda x: jnp.clip(x, -0.5, 1),
     lambda x: jnp.where(True, x, 0) - 0,
-    lambda x: x.astype(np.float16).astype(x.dtype),
+    lambda x: (x + x.astype(np.float16).astype(x.dtype)) / 2,  # Alone, it would not be rounded.
 ]
 PAIRS = [
     *(jnp.add, jnp.add, jnp.subtract, jnp.maximum, jnp.minimum),

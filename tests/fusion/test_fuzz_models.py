@@ -243,7 +243,9 @@ def random_model(seed):
 
     function, params = with_parameters(run, (x,), chooser.rng, dtype)
     data = [seen if seed % 3 == 0 else jax.eval_shape(lambda: seen)]
-    return *jaxint8.quantize(function, params, data=data, tolerance=None, remedies=False), x
+    options = {"activations": "static"} if seed % 15 == 0 else {}
+    options |= {"data": data, "tolerance": None, "remedies": seed % 9 == 3}
+    return *jaxint8.quantize(function, params, **options), x
 
 
 @pytest.mark.parametrize("seed", seeds(6))

@@ -289,6 +289,8 @@ def test_a_random_program_keeps_its_values(agrees, seed):
         return evaluate(program, typed(arrays), products, items)
 
     arrays, products = list(builder.arrays.values()), builder.products
+    if seed % 3 == 2:
+        arrays[0][0, -1] = np.nan
     agrees(native, reference, (arrays, products), tolerance=1e-4, flips=0.5)
     alone = native([x[-1:] for x in arrays], products)
     for among_others, by_itself in zip(native(arrays, products), alone, strict=True):
