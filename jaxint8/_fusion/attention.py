@@ -4,26 +4,25 @@ import contextlib
 import dataclasses
 from collections.abc import Iterator
 
-import jax.numpy as jnp
 import numpy as np
 
 from jaxint8._fusion.attention_call import Attention, Bias, attention_node
 from jaxint8._fusion.masks import conditions, two_valued
 from jaxint8._fusion.softmax import node_of, softmax_input
+from jaxint8._graph.casts import FLOATS, origin_through_casts
 from jaxint8._graph.graph import Graph, Node, feeds_only
 from jaxint8._graph.identities import is_unsharded
 from jaxint8._graph.views import Axis, NoMatch, View, atoms, new_axes, require
 
-_FLOATS = (np.float32, jnp.bfloat16, np.float16)
 _MOST_STEPS = 16
 
 
 def _uncast(view: View) -> View:
     """Half-precision attention is computed in float32, so casts between its steps mean nothing."""
     view = view.origin(broadcasts=False)
-    require(view.value.dtype in _FLOATS and is_unsharded(view.value))
+    require(view.value.dtype in FLOATS and is_unsharded(view.value))
     node = view.value.made_by("convert_element_type")
-    if node and node.inputs[0].dtype in _FLOATS:
+    if node and node.inputs[0].dtype in FLOATS:
         return _uncast(View(node.inputs[0], view.layout))
     return view
 
@@ -38,10 +37,16 @@ def _scaled(view: View) -> tuple[View, float] | None:
     return None
 
 
+def _widest(view: View) -> View:
+    """Its origin, or the float32 array that it was cast from."""
+    earlier = origin_through_casts(view)
+    return earlier if earlier.value.dtype == np.float32 else view.origin()
+
+
 def _unscaled(view: View) -> tuple[View, float]:
-    view = view.origin()
-    scaled = _scaled(view) if view.value.dtype == np.float32 else None
-    return (scaled[0].origin(), scaled[1]) if scaled else (view, 1.0)
+    view = _widest(view)
+    scaled = _scaled(view) if view.value.dtype in FLOATS else None
+    return (_widest(scaled[0]), scaled[1]) if scaled else (view, 1.0)
 
 
 def _first_product(scores: View, keys: list[Axis]) -> Attention:
@@ -51,7 +56,7 @@ def _first_product(scores: View, keys: list[Axis]) -> Attention:
     depth = [new_axes(dot.inputs[0].shape[at]) for at in contracted[0]]
     sides = []
     for side, value in enumerate(dot.inputs):
-        require(value.dtype in _FLOATS and is_unsharded(value))
+        require(value.dtype in FLOATS and is_unsharded(value))
         known = dict(zip(contracted[side], depth, strict=True))
         known |= zip(batch[side], own, strict=False)
         layout = [known[at] if at in known else next(free) for at in range(len(value.shape))]
@@ -126,7 +131,7 @@ def _fuse_side(graph: Graph, dot: Node, side: int, backend: str) -> None:
     scores, keys = softmax_input(_uncast(View(weights, atoms(*own))))
     contracted, batch = dot.params["dimension_numbers"]
     require(keys and set(atoms(keys)) == set(atoms(*(own[at] for at in contracted[side]))))
-    require(values.dtype in _FLOATS and dot.outputs[0].dtype in _FLOATS and is_unsharded(values))
+    require(values.dtype in FLOATS and dot.outputs[0].dtype in FLOATS and is_unsharded(values))
     a = _read_scores(scores, keys, iter(range(_MOST_STEPS)))
 
     pairs = zip(contracted[1 - side] + batch[1 - side], contracted[side] + batch[side], strict=True)
@@ -140,7 +145,7 @@ def _fuse_side(graph: Graph, dot: Node, side: int, backend: str) -> None:
     assert out.value.node
     require(feeds_only(a.product, dot))
     a = dataclasses.replace(a, rounded_from=dot.permits and dot.permits.rounded_from)
-    new = attention_node(a, value.origin(), atoms(*fresh.values()), out, backend)
+    new = attention_node(a, _widest(value), atoms(*fresh.values()), out, backend)
     graph.replace(out.value.node, new)
 
 

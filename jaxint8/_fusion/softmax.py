@@ -1,5 +1,6 @@
 """The pieces of a softmax, for the rules that look for one."""
 
+from jaxint8._graph.casts import origin_through_casts, uncast
 from jaxint8._graph.graph import Node
 from jaxint8._graph.views import Axis, NoMatch, View, atoms, dimensions, require
 
@@ -12,11 +13,11 @@ def node_of(view: View, *names: str) -> Node:
 
 def reduced_axes(result: View, name: str, whole: View) -> list[Axis]:
     """The axes along which `result` reduces `whole`, and is then repeated."""
-    result = result.origin()
+    result = origin_through_casts(result)  # A half-precision sum is taken in float32.
     node = node_of(result, name)
     # `vmap` may transpose an array for one of its uses and not for another.
-    whole = whole.origin(broadcasts=False, until=node.inputs[0].source)
-    require(node.inputs[0].source is whole.value)
+    whole = origin_through_casts(whole, broadcasts=False, until=uncast(node.inputs[0]))
+    require(uncast(node.inputs[0]) is whole.value)
     own = list(enumerate(dimensions(whole.layout, node.inputs[0].shape)))
     require(atoms(*(axes for at, axes in own if at not in node.params["axes"])) == result.axes)
     return atoms(*(axes for at, axes in own if at in node.params["axes"]))

@@ -1,5 +1,7 @@
 """Sees past the casts of a half-precision model, since a fused call computes in float32."""
 
+from typing import Any
+
 import jax.numpy as jnp
 import numpy as np
 
@@ -35,3 +37,12 @@ def plain(view: View) -> View:
     view = view.unrepeated()
     value = uncast(view.value)
     return view if value is view.value else plain(View(value, view.layout))
+
+
+def origin_through_casts(view: View, **options: Any) -> View:
+    """As `View.origin`, through idle casts as well."""
+    view = view.origin(**options)
+    value = uncast(view.value)
+    return (
+        view if value is view.value else origin_through_casts(View(value, view.layout), **options)
+    )

@@ -122,3 +122,17 @@ def test_half_precision_is_as_close_to_float32_fused_as_unfused(
     fused, exact = jax.jit(jaxint8.fuse(function))(x), jax.jit(function)(x.astype(np.float32))
     assert fused.dtype == dtype
     assert relative_error(fused, exact) <= 1.1 * relative_error(jax.jit(function)(x), exact)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+def test_a_transformer_layer_in_half_precision_is_three_calls(normal, relative_error, dtype):
+    def block(x):
+        normed = STEPS["RMSNorm"](x)
+        q, k, v = (layer("dense", 16)(normed * scale).reshape(2, -1, 2, 8) for scale in (1, 2, -1))
+        mixed = nn.dot_product_attention(q, k, v).reshape(x.shape)
+        return STEPS["LayerNorm"](x + layer("dense", 16)(mixed))
+
+    x = normal(2, 12, 16).astype(dtype)
+    graph = rewrite(jax.make_jaxpr(block)(x), "auto").graph
+    assert [node.name for node in graph.nodes if node.fused] == ["program", "attention", "program"]
+    assert relative_error(jax.jit(jaxint8.fuse(block))(x), jax.jit(block)(x.astype("f"))) < 0.03
