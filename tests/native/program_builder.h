@@ -134,11 +134,18 @@ class ProgramBuilder {
       stage.joins = goes_on && !OneIn(7) ? Joins::kSegment : Joins::kSection;
     }
     if (stage.joins == Joins::kNothing) section_ = stages.size();
+    const int reads = stage.input ? storages[stage.input->place].reads : 0;
     Use(stage.input, !stage.codes), Use(stage.out, false), Use(stage.epilogue.residual, true);
     for (const AffineStep& step : stage.epilogue.affine) Use(step.vector, true);
     for (const Step& step : stage.tail) {
       Use(step.out, false);
       for (const Buffer* operand : step.operands) Use(operand, true);
+    }
+    if (stage.head == Head::kCopy && stage.joins == Joins::kSection) {
+      const Stage& head = stages.back();
+      const bool follows =
+          !head.RunsByRows() && head.joins != Joins::kLoop && stage.input == &head.Final();
+      if (follows && storages[stage.input->place].reads == reads + 1) stage.joins = Joins::kLoop;
     }
     stages.push_back(std::move(stage)), layers.push_back(layer);
   }

@@ -164,7 +164,8 @@ class RandomProgram : public ProgramBuilder {
   // With `into`, it keeps the image's shape.
   Image AddImageStage(Image x, const Buffer* into) {
     Stage stage;
-    stage.head = OneIn(3) ? Head::kConvolution : Head(Between(2, 7)), stage.input = x.buffer;
+    stage.head = OneIn(3) ? Head::kConvolution : Head(std::min<int64_t>(Between(2, 9), 7)),
+    stage.input = x.buffer;
     if (stage.head >= Head::kMaximum) stage.fill = Any({0.0f, -0.5f});
     if (stage.head <= Head::kSum) x.sizes = ChooseWindow(stage, x.sizes, into || OneIn(2));
     if (stage.head == Head::kResampling) x.sizes = ChooseSamples(stage, x.sizes, into);

@@ -11,7 +11,7 @@ namespace jaxint8 {
 namespace {
 
 // How often the random programs reached what they are meant to.
-int64_t homes[7], accepted, declined, part_writes;
+int64_t homes[7], accepted, declined, part_writes, followers;
 
 void Name(const char* test, int round) {
   std::snprintf(current_case, sizeof current_case, "%s %d", test, round);
@@ -51,6 +51,7 @@ void CheckStages(const RandomProgram& program, const ProgramCall& call) {
       CheckSomeValues(program, scalar, *step.out,
                       [&](Position at) { return scalar.OfStep(step, at); });
     }
+    followers += stage.head == Head::kCopy && stage.joins == Joins::kLoop;
     for (const bool own : scalar.accepted) ++(own ? accepted : declined);
     for (const CodeWrite& write : stage.writes) part_writes += write.to > 0 || write.first > 0;
   }
@@ -150,7 +151,7 @@ int main(int arguments, char** values) {
   if (ThisMachine().onednn)
     ProgramsMatchScalarArithmetic(300 * times, 60 * times, Backend::kOneDnn, pool);
   CHECK(*std::min_element(homes, homes + 7) > 20 &&
-        std::min({accepted, declined, part_writes}) > 5);
+        std::min({accepted, declined, part_writes, followers}) > 5);
   CHECK(HelpedLoops() > 0);
 #if !defined(__SANITIZE_THREAD__)  // The buffers of a damaged program may overlap.
   DamagedProgramsAreRefusedOrRun(200 * times, pool);
