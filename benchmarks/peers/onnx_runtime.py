@@ -100,7 +100,8 @@ def quantize_statically(model: Any, feeds: list[Feed], kinds: list[str] | None =
     with tempfile.TemporaryDirectory() as directory, _quiet():
         prepared, path = Path(directory, "prepared.onnx"), Path(directory, "int8.onnx")
         onnx.save(model, prepared)
-        quant_pre_process(prepared, prepared)
+        with contextlib.chdir(directory):  # Where it fails, it leaves the model there.
+            quant_pre_process(prepared, prepared)
         quantize_static(
             prepared,
             path,
