@@ -8,7 +8,7 @@ from jaxint8._program.passes.epilogues import fold_epilogues, group_siblings
 from jaxint8._program.passes.schedule import divide, group_steps, hoist
 from jaxint8._program.passes.simplify import drop_unused, forward_copies, merge_repeats
 from jaxint8._program.passes.views import place_views
-from jaxint8._program.passes.windows import fold_padding, split_phases
+from jaxint8._program.passes.windows import drop_idle_taps, fold_padding, split_phases
 from jaxint8._program.program import Program
 
 PASSES = (
@@ -17,6 +17,7 @@ PASSES = (
     fold_padding,
     drop_unused,
     split_phases,
+    drop_idle_taps,
     hoist,
     group_siblings,
     fold_epilogues,

@@ -104,15 +104,19 @@ def _by_phase(stage: Stage, numbers: Iterator[int]) -> Iterator[Stage]:
     yield Stage(Head.RESAMPLE, pixels, out, samples=tuple(_interleaving(window)))
 
 
-def _has_phases(stage: Stage) -> bool:
+def _divisible_window(stage: Stage) -> Window | None:
     """The weights of a tap can be copied as they lie only for a multiple of eight channels."""
     window, product = stage.window, stage.product
     if not (stage.head is Head.CONV and window and product and stage.input):
-        return False
-    is_transposed = 1 < math.prod(window.input_dilation) <= _MOST_PHASES
-    is_transposed &= max(window.strides) == 1
+        return None
     is_plain = window.edge == "constant" and stage.final.storage.dtype == "float32"
-    return is_transposed and is_plain and stage.input.width // product.groups % 8 == 0
+    return window if is_plain and stage.input.width // product.groups % 8 == 0 else None
+
+
+def _has_phases(stage: Stage) -> bool:
+    window = _divisible_window(stage)
+    is_transposed = window and 1 < math.prod(window.input_dilation) <= _MOST_PHASES
+    return bool(window and is_transposed and max(window.strides) == 1)
 
 
 def split_phases(program: Program) -> Program:
@@ -120,3 +124,28 @@ def split_phases(program: Program) -> Program:
     numbers = program.unused_numbers()
     parts = (_by_phase(s, numbers) if _has_phases(s) else [s] for s in program.stages)
     return program.with_stages(itertools.chain(*parts))
+
+
+def _without_idle_taps(stage: Stage) -> Stage:
+    window = _divisible_window(stage)
+    if not window or stage.taps or max(window.input_dilation) > 1:
+        return stage
+    live, padding = [], []
+    for (size, taps, stride, gap, _, (before, after)), outputs in zip(
+        window.by_axis(), window.outputs, strict=True
+    ):
+        places = np.arange(taps) * gap - before
+        live.append(own := np.flatnonzero((places + (outputs - 1) * stride >= 0) & (places < size)))
+        if not len(own):
+            return stage
+        padding.append((before - int(own[0]) * gap, after - (taps - 1 - int(own[-1])) * gap))
+    kept = tuple(map(int, np.ravel_multi_index(np.ix_(*live), window.taps).ravel()))
+    if 2 * len(kept) > math.prod(window.taps):  # Copying the weights would cost more.
+        return stage
+    window = window._replace(taps=tuple(map(len, live)), padding=tuple(padding))
+    return dataclasses.replace(stage, window=window, taps=kept)
+
+
+def drop_idle_taps(program: Program) -> Program:
+    """On a tiny image, many taps meet nothing but padding."""
+    return program.with_stages(map(_without_idle_taps, program.stages))
