@@ -5,7 +5,7 @@ import logging
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import chdir, contextmanager
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -100,7 +100,7 @@ def quantize_statically(model: Any, feeds: list[Feed], kinds: list[str] | None =
     with tempfile.TemporaryDirectory() as directory, _quiet():
         prepared, path = Path(directory, "prepared.onnx"), Path(directory, "int8.onnx")
         onnx.save(model, prepared)
-        with contextlib.chdir(directory):  # Where it fails, it leaves the model there.
+        with chdir(directory):  # Where it fails, it leaves the model there.
             quant_pre_process(prepared, prepared)
         quantize_static(
             prepared,
