@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend.core import InconclusiveDimensionOperation
 
-from jaxint8._fusion import activations, angles, attention, heads
+from jaxint8._fusion import activations, angles, attention, heads, stacks
 from jaxint8._fusion.precision import Permits, left_out_of
 from jaxint8._fusion.program import rule as program_rule
 from jaxint8._fusion.trace import first_line
@@ -33,6 +33,7 @@ _RULES = (
     ("activations", activations.fuse),
     ("activations", activations.fuse_leaky_relu),
     ("program", program_rule.fuse),
+    ("stacks", stacks.fuse),
 )
 RULE_NAMES = ("transposes", *dict(_RULES))
 _BODIES = {

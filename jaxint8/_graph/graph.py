@@ -7,7 +7,7 @@ derivatives can be inlined too. An equation that is not understood is copied as 
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -76,6 +76,7 @@ class Node:
         permits: Those of the innermost fused call around it that has any.
         traceback: Where it was traced, or the call around it if that lies in a library.
         refusal: Why a fused call that it follows could not take it in.
+        takes_slices: The inputs for which a replacement's `run` also accepts a `Slice`.
     """
 
     def __init__(
@@ -94,6 +95,7 @@ class Node:
         self.permits: Any = None
         self.traceback: Any = None
         self.refusal: str | None = None
+        self.takes_slices: list[Value] = []
         self.moves: list[Move] = []
         self.move: Move | None = None
         self.passes: Value | None = None
@@ -127,6 +129,22 @@ def bind(equation: JaxprEqn, params: Any, *inputs: Any) -> Sequence[Any]:
     with equation.ctx.manager:
         results = primitive.bind(*inputs, **primitive.get_bind_params(params))
     return results if primitive.multiple_results else [results]
+
+
+def evaluate(
+    nodes: Iterable[Node],
+    given: Mapping[Value, Any],
+    step: Callable[[Node, list[Any]], Any] | None = None,
+) -> dict[Value, Any]:
+    """The given arrays, and those that the nodes compute from them."""
+    arrays, outer = dict(given), source_info_util.current_name_stack()
+    for node in nodes:
+        inputs = [arrays.get(value, value.constant) for value in node.inputs]
+        scope = outer + node.scope if node.scope else outer
+        with source_info_util.user_context(node.traceback, name_stack=scope):
+            outputs = step(node, inputs) if step else node.run(*inputs)
+        arrays.update(zip(node.outputs, outputs, strict=True))
+    return arrays
 
 
 class Graph:
@@ -218,14 +236,7 @@ class Graph:
         self, *arguments: Any, step: Callable[[Node, list[Any]], Any] | None = None
     ) -> list[Any]:
         """`step(node, inputs)` computes each node in place of its own `run`."""
-        arrays = dict(zip(self.inputs, arguments, strict=True))
-        outer = source_info_util.current_name_stack()
-        for node in self.nodes[:-1]:
-            inputs = [arrays.get(value, value.constant) for value in node.inputs]
-            scope = outer + node.scope if node.scope else outer
-            with source_info_util.user_context(node.traceback, name_stack=scope):
-                outputs = step(node, inputs) if step else node.run(*inputs)
-            arrays.update(zip(node.outputs, outputs, strict=True))
+        arrays = evaluate(self.nodes[:-1], dict(zip(self.inputs, arguments, strict=True)), step)
         return [arrays.get(value, value.constant) for value in self.results]
 
     def traced(self, run: Callable[..., Any] | None = None) -> Any:

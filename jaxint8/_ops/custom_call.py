@@ -12,6 +12,7 @@ import numpy as np
 from jaxint8._numerics.arrays import Array
 from jaxint8._ops import sharding
 from jaxint8._ops.product import Product, native_operands
+from jaxint8._ops.slices import Slice
 from jaxint8._runtime import extension
 from jaxint8._runtime.backend import BACKEND_CODES
 
@@ -24,7 +25,7 @@ class Result(NamedTuple):
 class Shared(NamedTuple):
     """An operand that is the same for every row."""
 
-    array: Array | None
+    array: Array | Slice | None
 
 
 def custom_call(
@@ -43,10 +44,11 @@ def custom_call(
     """
     flat: list[tuple[Array | None, bool]] = []
     for operand in operands:
-        if isinstance(operand, Product):
-            flat += [(array, False) for array in native_operands(operand)]
-        else:
-            flat.append((operand.array, False) if isinstance(operand, Shared) else (operand, True))
+        if not isinstance(operand, Product | Shared):
+            flat.append((operand, True))
+            continue
+        for own in native_operands(operand) if isinstance(operand, Product) else [operand.array]:
+            flat += [(x, False) for x in (own.operands() if isinstance(own, Slice) else [own])]
     present = {i: array for i, (array, _) in enumerate(flat) if array is not None}
     by_row = [flat[i][1] for i in present]
     axes = present[0].ndim - row_axes

@@ -141,7 +141,7 @@ def _in_lax(*operands: Array, use: Use, differentiable: bool = False, **_: Any) 
     return _by_slice(call, shared)
 
 
-def _on_a_cpu(*operands: Array, use: Use, **_: Any) -> Sequence[Array]:
+def on_a_cpu(*operands: Any, use: Use, **_: Any) -> Sequence[Array]:
     rows, shared = use.unflatten(operands)
     if use.backend == "xla" or isinstance(shared[0].weights, Unpacked):
         return _in_lax(*operands, use=use)
@@ -192,6 +192,6 @@ def _mapped(operands: Sequence[Array], axes: Sequence[int | None], *, use: Use, 
 
 
 mlir.register_lowering(operation_p, mlir.lower_fun(_in_lax))
-mlir.register_lowering(operation_p, sharding.lowering(_on_a_cpu), platform="cpu")
+mlir.register_lowering(operation_p, sharding.lowering(on_a_cpu), platform="cpu")
 ad.primitive_jvps[operation_p] = _straight_through
 batching.primitive_batchers[operation_p] = _mapped

@@ -14,6 +14,7 @@ from jaxint8._numerics.arrays import Array, is_traced
 from jaxint8._numerics.filters import geometry_of
 from jaxint8._ops import checks
 from jaxint8._ops.quantized import straight_through
+from jaxint8._ops.slices import taken
 from jaxint8._ops.weights import (
     Weights,
     bundled_names,
@@ -123,7 +124,7 @@ def unsmoothed_matrix(product: Product) -> Array:
 
 def with_float_weights(product: Product) -> Product:
     """The same INT8 values, multiplied in float by an input that is not quantized."""
-    product = unbundled(product)
+    product = unbundled(jax.tree.map(taken, product))
     matrix, bias, filters = unsmoothed_matrix(product), product.bias, filters_of(product.weights)
     if product.smoothing is not None and not filters:
         bias = (0 if bias is None else bias) - product.smoothing[0] @ matrix
@@ -182,8 +183,8 @@ def _is_foreign(weights: Weights) -> bool:
 def native_operands(product: Product, repacks: bool = True) -> list[Array | None]:
     weights = product.weights
     if repacks and _is_foreign(weights):
-        product = unbundled(product)
-        weights = pack_matrix(*unpack_matrix(weights), weights.gates, filters_of(weights))
+        product = unbundled(jax.tree.map(taken, product))
+        weights = pack_matrix(*unpack_matrix(product.weights), weights.gates, filters_of(weights))
     return [weights.packed, *map(companions_of(product).get, _READ_BY_HANDLERS)]
 
 

@@ -9,6 +9,7 @@ from jaxint8._numerics.arrays import Array
 from jaxint8._numerics.window import Window
 from jaxint8._ops.custom_call import Result, Shared, custom_call
 from jaxint8._ops.product import Product
+from jaxint8._ops.slices import Slice
 from jaxint8._ops.weights import filters_of
 from jaxint8._program.encode import encoded, products_of
 from jaxint8._program.program import Buffer, Head, Multiplier, Program, Stage, Storage
@@ -35,7 +36,8 @@ def _operands(
     program: Program, arrays: Mapping[Storage, Array], products: Any, batch: tuple[Any, ...]
 ) -> Iterator[Array | Shared | Product]:
     for storage in program.operands:
-        array = jnp.asarray(arrays[storage], storage.dtype)
+        array: Any = arrays[storage]
+        array = array if isinstance(array, Slice) else jnp.asarray(array, storage.dtype)
         yield Shared(array.ravel()) if storage.shared else array.reshape(*batch, storage.size)
     for number in products_of(program):
         yield products[number]

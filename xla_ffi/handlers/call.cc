@@ -39,10 +39,43 @@ Call::Call(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets
           "this CPU has no tuned kernels. Compile the program here, or with JAXINT8_BACKEND=xla.");
 }
 
-ffi::AnyBuffer Call::Next(const char* name) {
+ffi::AnyBuffer Call::NextWhole(const char* name) {
   auto buffer = operands_.get<ffi::AnyBuffer>(next_++);
   Require(buffer.has_value(), "the operand '", name, "' is missing");
   return *buffer;
+}
+
+// A uint32 operand announces a slice. For each leading axis of the stack after it, it holds 0 and
+// the index, or 1 and the wrap of an index that follows the stack.
+ffi::AnyBuffer Call::Next(const char* name) {
+  const ffi::AnyBuffer first = NextWhole(name);
+  if (first.element_type() != Type::U32) return first;
+  const ffi::AnyBuffer stack = NextWhole(name);
+  const auto sizes = stack.dimensions();
+  const size_t axes = first.element_count() / 2;
+  Require(axes <= sizes.size(), "the stack of '", name, "' has too few axes");
+  const uint32_t* pair = static_cast<const uint32_t*>(first.untyped_data());
+  char* data = static_cast<char*>(stack.untyped_data());
+  int64_t bytes = stack.size_bytes();
+  for (size_t axis = 0; axis < axes; ++axis, pair += 2) {
+    const int64_t index = pair[0] ? Start(sizes[axis] - 1, pair[1]) : pair[1];
+    Require(index < sizes[axis], "the stack of '", name, "' has no slice ", index);
+    bytes /= sizes[axis];
+    data += index * bytes;
+  }
+  slices_.push_front({XLA_FFI_Buffer_STRUCT_SIZE, nullptr,
+                      static_cast<XLA_FFI_DataType>(stack.element_type()), data,
+                      static_cast<int64_t>(sizes.size() - axes),
+                      const_cast<int64_t*>(sizes.begin() + axes)});
+  return ffi::AnyBuffer(&slices_.front());
+}
+
+int64_t Call::Start(int64_t highest, int64_t wrap) {
+  const char* const name = "an index";
+  const int64_t index =
+      *static_cast<int32_t*>(Checked(NextWhole(name), name, Type::S32, {}, false));
+  Require(highest >= 0, "a slice is larger than its array");
+  return std::clamp<int64_t>(index < 0 ? index + wrap : index, 0, highest);
 }
 
 ffi::AnyBuffer Call::Operand(const char* name, size_t rank) {

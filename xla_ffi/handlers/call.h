@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <forward_list>
 #include <initializer_list>
 #include <new>
 #include <string>
@@ -33,7 +34,10 @@ class Call final : public Pool {
 
   Backend backend() const { return backend_; }
 
+  // Any operand may be a slice of a stack, which jaxint8/_ops/slices.py describes.
   ffi::AnyBuffer Next(const char* name);
+  // A traced index, as `dynamic_slice` clamps it. `wrap` is added to a negative one first.
+  int64_t Start(int64_t highest, int64_t wrap);
   ffi::AnyBuffer Operand(const char* name, size_t rank);
   const float* Floats(const char* name, Dimensions shape, bool optional = false);
   const int32_t* Ints(const char* name, Dimensions shape, bool optional = false);
@@ -52,11 +56,14 @@ class Call final : public Pool {
   int32_t* IntResult(size_t result, Dimensions shape) const;
 
  private:
+  ffi::AnyBuffer NextWhole(const char* name);
+
   ffi::ThreadPool pool_;
   ffi::RemainingArgs operands_;
   ffi::RemainingRets results_;
   Backend backend_;
   size_t next_ = 0;
+  std::forward_list<XLA_FFI_Buffer> slices_;
   Stopwatch stopwatch_;
   std::string_view profile_key_;
 };

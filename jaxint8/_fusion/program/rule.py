@@ -10,11 +10,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from jaxint8._fusion.program.counts import counts_of
 from jaxint8._fusion.program.nodes import layer_of
-from jaxint8._fusion.program.operands import Operands
+from jaxint8._fusion.program.operands import Given, Operands
 from jaxint8._fusion.program.region import Region
 from jaxint8._fusion.program.resampling import Resamplings
 from jaxint8._fusion.replacement import typed_as
@@ -79,12 +78,19 @@ def _call(region: Region, results: list[Value], batch: BatchShape, backend: str)
     )
 
     def run(*operands: Array) -> list[Array]:
-        arrays = dict(zip(values, map(jnp.asarray, operands), strict=True))
+        arrays = dict(zip(values, operands, strict=True))
         inputs = {storage: expand(arrays[value]) for storage, (value, expand) in given.items()}
         outputs = run_program(program, inputs, jax.tree.map(arrays.get, products), batch, backend)
         return list(map(typed_as, results, outputs))
 
-    return Node("program", values, run, {"program": program}, counts_of(program))
+    changed = {
+        own.value
+        for storage, own in given.items()
+        if not storage.shared or own != Given(own.value) or own.value.dtype not in FLOATS
+    }
+    node = Node("program", values, run, {"program": program}, counts_of(program))
+    node.takes_slices = [own for own in values if own not in changed]
+    return node
 
 
 def fuse(graph: Graph, seed: Node, backend: str) -> None:
