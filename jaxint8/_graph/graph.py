@@ -76,6 +76,7 @@ class Node:
         permits: Those of the innermost fused call around it that has any.
         traceback: Where it was traced, or the call around it if that lies in a library.
         refusal: Why a fused call that it follows could not take it in.
+        leaves: What XLA has to compute because of that, such as "attention".
         takes_slices: The inputs for which a replacement's `run` also accepts a `Slice`.
     """
 
@@ -95,6 +96,7 @@ class Node:
         self.permits: Any = None
         self.traceback: Any = None
         self.refusal: str | None = None
+        self.leaves: str | None = None
         self.takes_slices: list[Value] = []
         self.moves: list[Move] = []
         self.move: Move | None = None
