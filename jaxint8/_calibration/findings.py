@@ -36,6 +36,10 @@ class Workload:
     refused: dict[str, str] = dataclasses.field(default_factory=dict)
     partly_run: list[str] = dataclasses.field(default_factory=list)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickle of an earlier release lacks the later fields, which get their defaults."""
+        vars(self).update(vars(Workload()) | state)
+
 
 @dataclasses.dataclass
 class Findings:

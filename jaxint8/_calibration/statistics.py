@@ -2,6 +2,7 @@
 
 import dataclasses
 import zlib
+from typing import Any
 
 import numpy as np
 
@@ -121,6 +122,11 @@ class InputStatistics:
         of_images = RowSample(channels, _IMAGES), RowSample(channels, pixels)
         moments = Moments(depth, covariances and not grouped)
         return cls(Histogram(), Extremes(channels), moments, *samples, *of_images)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickle of an earlier release has no statistics of images."""
+        none = RowSample(len(state["extremes"].lows), 0)
+        vars(self).update({"details": none, "pixels": none} | state)
 
     @property
     def trial_rows(self) -> np.ndarray:

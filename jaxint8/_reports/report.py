@@ -11,7 +11,7 @@ from typing import Any
 from jaxint8._fusion.ends import FusionEnd
 from jaxint8._fusion.fuse import is_enabled
 from jaxint8._models.hosts import record_of
-from jaxint8._models.record import LayerReport, Row
+from jaxint8._models.record import LayerReport, Record, Row
 from jaxint8._runtime.info import kernel_name
 from jaxint8._table import Table, Tabular, grouped_table, range_text, size_text
 
@@ -37,6 +37,11 @@ class Report(Tabular):
     bfloat16_attention_from: int | None
     fusion_left_out: dict[str, str] = dataclasses.field(hash=False)
     fusion_ends: tuple[FusionEnd, ...] = ()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickle of an earlier release lacks the later fields, which get their defaults."""
+        blank = Record(layers=(), int8_share=0, float_bytes=0, bytes=0, output_error=0)
+        vars(self).update(_shown(blank, Report) | state)
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data, as JSON would hold it."""
