@@ -56,6 +56,7 @@ _RECORD = fields_of(
     tolerance=Nullable(ERROR),
     bfloat16_attention_from=Nullable(whole(1, 31)),
     fusion_ends=[fields_of(FusionEnd)],
+    left_to_xla=[fields_of(FusionEnd)],
 )
 _DOCUMENT = {
     "api": one_of(("linen", "nnx", "function")),

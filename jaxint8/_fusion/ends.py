@@ -11,7 +11,7 @@ from jaxint8._ops.operation import operation_p
 
 @dataclasses.dataclass(frozen=True)
 class FusionEnd:
-    """An operation that `count` fused calls could not take in. See docs/api.md."""
+    """An operation that fusion could not take in, `count` times in a call. See docs/api.md."""
 
     operation: str
     line: str | None
@@ -28,30 +28,35 @@ def _name(node: Node) -> str:
     return type(node.params["use"].operation).__name__.lower() if is_layer else node.name
 
 
+def _users(node: Node) -> set[Node]:
+    return {user for value in node.outputs for user in value.users}
+
+
+def _reason(node: Node) -> str | None:
+    if node.name == "attention":
+        return "it is a call of its own"
+    return "its body is fused by itself" if node.inner else node.refusal
+
+
 def _obstacles(call: Node, leads_on: set[Node]) -> Iterator[tuple[Node, str]]:
-    """The first node with a reason on each way from the call to a later one."""
-    pending, seen = [call], set[Node]()
+    """The nodes with a reason between the call and a later one, but for those behind another."""
+    pending, behind = _users(call) & leads_on, set[Node]()
     while pending:
-        users = {user for value in pending.pop().outputs for user in value.users} & leads_on
-        for node in sorted(users - seen, key=lambda node: node.position):
-            seen.add(node)
-            if node.name == "attention":
-                yield node, "it is a call of its own"
-            elif node.inner:
-                yield node, "its body is fused by itself"
-            elif node.refusal:
-                yield node, node.refusal
-            elif not _is_ours(node):
-                pending.append(node)
+        pending.remove(node := min(pending, key=lambda node: node.position))
+        reason = _reason(node)
+        if reason and node not in behind:
+            yield node, reason
+        if not (_is_ours(node) or node.inner):
+            pending |= _users(node) & leads_on
+            behind |= _users(node) if reason or node in behind else set()
 
 
 def ends_of(nodes: Sequence[tuple[Node, int]]) -> tuple[FusionEnd, ...]:
     """Takes every node with how often it runs, and gives the most frequent ends first."""
     leads_on = set[Node]()
     for node, _ in reversed(nodes):
-        onward = (user for value in node.outputs for user in value.users)
         inside = (own for body in node.inner for own in body.nodes)
-        if _is_ours(node) or not leads_on.isdisjoint((*onward, *inside)):
+        if _is_ours(node) or not leads_on.isdisjoint((*_users(node), *inside)):
             leads_on.add(node)
     counts: collections.Counter[tuple[str, str | None, str]] = collections.Counter()
     for node, repeats in nodes:

@@ -14,15 +14,23 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend.core import InconclusiveDimensionOperation
 
-from jaxint8._fusion import activations, angles, attention, heads, stacks
+from jaxint8._fusion import activations, angles, attention, heads, invariants, stacks
+from jaxint8._fusion.loops import is_over_layers, with_stacks_in_place
 from jaxint8._fusion.precision import Permits, left_out_of
 from jaxint8._fusion.program import rule as program_rule
 from jaxint8._fusion.trace import first_line
 from jaxint8._fusion.transposes import without_transposes
+from jaxint8._fusion.updates import with_updates_in_place
 from jaxint8._graph.bodies import opened
 from jaxint8._graph.graph import FUSED_CALL, Graph, Node, bind
 from jaxint8._graph.views import NoMatch
 
+# Each traces the whole program again, in a form that the rules can read.
+_PASSES = (
+    ("transposes", without_transposes),
+    ("updates", with_updates_in_place),
+    ("loops", with_stacks_in_place),
+)
 # Each is tried on every node, in this order. A program takes whatever the others have left.
 _RULES = (
     ("attention", attention.fuse),
@@ -35,7 +43,7 @@ _RULES = (
     ("program", program_rule.fuse),
     ("stacks", stacks.fuse),
 )
-RULE_NAMES = ("transposes", *dict(_RULES))
+RULE_NAMES = tuple(dict((*_PASSES, *_RULES)))
 _BODIES = {
     "scan": ("jaxpr",),
     "while": ("cond_jaxpr", "body_jaxpr"),
@@ -91,6 +99,8 @@ def _run_with_bodies(node: Node, graphs: dict[str, Any], *arrays: Any) -> Sequen
         return graphs["call_jaxpr"].run(*arrays)
     if node.name == "shard_map":
         return _on_shards(node, graphs["jaxpr"].run, params["out_specs"], *arrays)
+    if is_over_layers(node):
+        return invariants.run_scan(node, graphs["jaxpr"].traced(), *arrays)
     # A body keeps its signature, so the equation's other parameters hold whatever they mean.
     return bind(node.equation, params | jax.tree.map(Graph.traced, graphs), *arrays)
 
@@ -118,9 +128,10 @@ class _Rewriter:
 
     def graph(self, program: Any, is_fused: bool, permits: Permits | None) -> Graph:
         graph = Graph(program, permits, enters_fused=is_fused)
-        if is_fused and "transposes" not in self.left_out:
-            with _blaming("transposes"):
-                graph = without_transposes(graph)
+        for name, change in (own for own in _PASSES if is_fused and own[0] not in self.left_out):
+            with _blaming(name):
+                graph, before = change(graph), graph
+            self.changes += graph is not before
         *original, last = graph.nodes
         made = list(self._apply_rules(graph)) if is_fused else []
         self.changes += len(made)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from jaxint8._fusion.ends import FusionEnd, ends_of
+from jaxint8._fusion.leftovers import leftovers_of
 from jaxint8._graph.graph import Graph, Node, Value
 from jaxint8._graph.work import own_multiply_adds
 
@@ -26,6 +27,7 @@ class Summary(NamedTuple):
     most_keys: int
     replacements: int
     ends: tuple[FusionEnd, ...]
+    leftovers: tuple[FusionEnd, ...]
 
     def scaled(self, scale: float) -> "Summary":
         """With its work multiplied."""
@@ -76,7 +78,7 @@ def summarise_fusion(graph: Graph | None) -> Summary:
             work = repeats * own_multiply_adds(node.equation)
             float_work.append(FloatWork(scope, is_attention, work))
     replacements = sum(node.rule is not None for node, _ in nodes)
-    ends = ends_of(nodes)
+    places = ends_of(nodes), leftovers_of(graph)
     return Summary(
-        dict(+counts), float_work, in_attention, max(keys, default=0), replacements, ends
+        dict(+counts), float_work, in_attention, max(keys, default=0), replacements, *places
     )

@@ -105,6 +105,9 @@ class Node:
         self.rule: str | None = None
         self.position = 0
 
+    def __repr__(self) -> str:
+        return self.name
+
     @property
     def has_effects(self) -> bool:
         return self.name == "return" or bool(self.equation and self.equation.effects)

@@ -63,6 +63,7 @@ class Record:
     # The fusion rules that failed on this model or disagreed with it unfused, and why.
     fusion_left_out: dict[str, str] = dataclasses.field(default_factory=dict)
     fusion_ends: tuple[FusionEnd, ...] = ()
+    left_to_xla: tuple[FusionEnd, ...] = ()
 
     @property
     def permits(self) -> Permits:
@@ -83,6 +84,7 @@ _ROW_KEYS = (
     *("name", "input", "kind", "mode", "range", "remedies", "error", "bytes"),
     *("multiply_adds", "product_shape", "reason"),
 )
+_LISTS_OF_ENDS = ("fusion_ends", "left_to_xla")
 _END_KEYS = ("operation", "line", "reason", "count")
 _KEYS = ("int8_share", "float_bytes", "bytes", "output_error", "tolerance", "float_score", "score")
 _NOTE_KEYS = (
@@ -102,15 +104,16 @@ def encode_record(record: Record) -> dict[str, Any]:
     return {
         "record": {"layers": rows, **_values(vars(record), _KEYS), "call": record.call},
         "notes": _values(vars(record), _NOTE_KEYS)
-        | {"fusion_ends": [vars(end) for end in record.fusion_ends]},
+        | {key: list(map(vars, getattr(record, key))) for key in _LISTS_OF_ENDS},
     }
 
 
 def decode_record(document: Mapping[str, Any]) -> Record:
     fields, notes = document["record"], _values(document.get("notes", {}), _NOTE_KEYS)
     rows = tuple(Row(**_values(row, _ROW_KEYS)) for row in fields["layers"])
-    ends = document.get("notes", {}).get("fusion_ends", ())
-    notes["fusion_ends"] = tuple(FusionEnd(**_values(end, _END_KEYS)) for end in ends)
+    for key in _LISTS_OF_ENDS:
+        ends = document.get("notes", {}).get(key, ())
+        notes[key] = tuple(FusionEnd(**_values(end, _END_KEYS)) for end in ends)
     return Record(layers=rows, call=fields["call"], **_values(fields, _KEYS), **notes)
 
 

@@ -11,13 +11,16 @@ from flax import nnx
 
 from jaxint8._calibration.calibrate import float_host, method_name, warn_if_training
 from jaxint8._files import trees
+from jaxint8._fusion.ends import FusionEnd
+from jaxint8._fusion.leftovers import leftovers_of
+from jaxint8._fusion.rules import rewrite
 from jaxint8._guard.last_layers import Observed, Watcher
 from jaxint8._guard.output_error import mean_cosine
 from jaxint8._models.arrays import size_of
 from jaxint8._models.hosts import host_of, record_of
 from jaxint8._reports.clipping import Clipping
 from jaxint8._reports.profile import LayerProfile, profile_layers
-from jaxint8._reports.report import error_summary, size_summary
+from jaxint8._reports.report import error_summary, leftovers_summary, size_summary
 from jaxint8._reports.timing import time_calls
 from jaxint8._running.batches import Batch, read_batches, with_values
 from jaxint8._running.misfit import explaining_failure
@@ -25,6 +28,7 @@ from jaxint8._running.probe import Probing, fitting, float_reference, survey_mod
 from jaxint8._running.progress import track
 from jaxint8._running.runner import Candidate, Runner
 from jaxint8._running.structure import structure_of
+from jaxint8._runtime.backend import active_backend
 from jaxint8._runtime.modes import in_default_modes
 from jaxint8._runtime.warning import warn
 from jaxint8._table import Table, Tabular, grouped_table
@@ -46,6 +50,7 @@ class Comparison(Tabular):
     layers: tuple[LayerProfile, ...]
     worst_output: str | None
     clipped: dict[str, float]
+    left_to_xla: tuple[FusionEnd, ...] = ()
 
     @property
     def speedup(self) -> float:
@@ -64,6 +69,7 @@ class Comparison(Tabular):
             size_summary(self.float_bytes, self.bytes),
             f"Latency: {self.float_seconds * 1e3:.3f} ms to {self.seconds * 1e3:.3f} ms "
             f"({self.speedup:.2f}x)",
+            *leftovers_summary(self.left_to_xla),
         ]
         named = [(layer.name, layer) for layer in self.layers]
         return grouped_table(header, named, _own_row, self._cells, header[1:], summary)
@@ -87,6 +93,11 @@ class Comparison(Tabular):
 def _own_row(layer: LayerProfile) -> str | None:
     """What is not a layer is never grouped."""
     return None if layer.calls else layer.name
+
+
+def _leftovers(model: Candidate, batch: Batch) -> tuple[FusionEnd, ...]:
+    program = model.runner.program(model.states, batch)[0].jaxpr
+    return leftovers_of(rewrite(program, active_backend(), is_fused=False).graph)
 
 
 @in_default_modes
@@ -162,4 +173,5 @@ def compare(
         profile_layers(calls, quantized, prepared[1], totals),
         worst.output,
         clipping.shares(),
+        _leftovers(runs[1], on_device),
     )

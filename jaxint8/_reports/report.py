@@ -37,6 +37,7 @@ class Report(Tabular):
     bfloat16_attention_from: int | None
     fusion_left_out: dict[str, str] = dataclasses.field(hash=False)
     fusion_ends: tuple[FusionEnd, ...] = ()
+    left_to_xla: tuple[FusionEnd, ...] = ()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A pickle of an earlier release lacks the later fields, which get their defaults."""
@@ -63,7 +64,7 @@ class Report(Tabular):
         if self.score is not None:
             summary.append(f"Metric: {self.float_score:.6g} in float, {self.score:.6g} quantized")
         summary.append(_fusion_summary(self.fused))
-        summary += _ends_summary(self.fusion_ends)
+        summary += [*leftovers_summary(self.left_to_xla), *_ends_summary(self.fusion_ends)]
         for rule, reason in self.fusion_left_out.items():
             summary.append(f"The fusion rule '{rule}' is left out: {reason}.")
         if keys := self.bfloat16_attention_from:
@@ -119,10 +120,22 @@ def _fusion_summary(fused: dict[str, int] | None) -> str:
     return f"Fused: {', '.join(parts) or 'nothing'}"
 
 
+def _place(end: FusionEnd) -> str:
+    return f"{end.operation} ({end.line})" if end.line else end.operation
+
+
+def leftovers_summary(leftovers: Sequence[FusionEnd]) -> Iterator[str]:
+    for own in leftovers[:_MOST_ENDS]:
+        times = f", {own.count} times" if own.count > 1 else ""
+        yield f"Slow at {_place(own)}{times}: {own.reason}."
+    if rest := leftovers[_MOST_ENDS:]:
+        yield f"Slow at {_counted(len(rest), 'other place')}: see left_to_xla."
+
+
 def _ends_summary(ends: Sequence[FusionEnd]) -> Iterator[str]:
     for end in ends[:_MOST_ENDS]:
         calls = f"{end.count} fused calls end" if end.count > 1 else "A fused call ends"
-        yield f"{calls} at {end.operation}{f' ({end.line})' if end.line else ''}: {end.reason}."
+        yield f"{calls} at {_place(end)}: {end.reason}."
     if rest := ends[_MOST_ENDS:]:
         yield f"Fused calls end at {_counted(len(rest), 'other place')}: see fusion_ends."
 
@@ -155,7 +168,9 @@ def report(model: Any) -> Report:
     """What was quantized, what stayed in float and why, and how far the outputs moved."""
     record = record_of(model)
     if not is_enabled():  # It may have been quantized, or saved, where fusion was on.
-        record = dataclasses.replace(record, fused={}, fusion_ends=(), bfloat16_attention_from=None)
+        record = dataclasses.replace(
+            record, fused={}, fusion_ends=(), left_to_xla=(), bfloat16_attention_from=None
+        )
     fields = _shown(record, Report)
     fields["layers"] = tuple(
         _layer(row, "product" in (record.fused or ())) for row in record.layers
