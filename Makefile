@@ -38,7 +38,7 @@ lint: $(VENV)/built $(VENV)/dev.txt
 bench: $(VENV)/built $(VENV)/peers.txt
 	$(BIN)/python -m benchmarks.suite $(ARGS)
 
-bench-models: $(VENV)/built $(VENV)/peers.txt $(VENV)/bench-models.txt
+bench-models: $(VENV)/built $(VENV)/peers.txt $(VENV)/bench-models.txt $(VENV)/keras-hub
 	$(BIN)/python -m benchmarks.whole_models $(ARGS)
 
 notebooks: $(VENV)/built $(VENV)/notebooks.txt
@@ -88,6 +88,11 @@ $(VENV)/built: $(BUILD_INPUTS) $(VENV)/created
 $(VENV)/built-strictly: $(BUILD_INPUTS) $(VENV)/created
 	$(PIP) --editable . --config-settings=cmake.define.JAXINT8_WERROR=ON
 	@touch $(VENV)/built $@
+
+# It asks for TensorFlow, which its models do not need. The `bench-models` extra has the rest.
+$(VENV)/keras-hub: $(VENV)/created
+	$(PIP) --no-deps "keras-hub~=0.32.0"
+	@touch $@
 
 # One extra of pyproject.toml. Asking pip for ".[extra]" would build the extension again.
 # OpenVINO and NNCF bring a package that reports their use, and both run without it.

@@ -7,19 +7,29 @@ MiniLM outside Flax, MiniLM and the Flax ResNets in bfloat16, tiny images as a d
 ConvTranspose as a sub-pixel convolution.
 The peers' quantized models are kept in build/peers.
 
-The language models have tables of their own. SmolLM2 races llama.cpp where llama-cpp-python is
-installed. The large Llama has random weights, is only quantized and loaded, and needs 10 GB.
+The rest have tables of their own. `smollm2` races llama.cpp where llama-cpp-python is installed.
+`spellings` is that model with scans and in bfloat16, and `keras-llama` is it in keras-hub.
+`stock-berts` are those of transformers 4 and keras-hub, and `experts` is a mixture of experts.
+`llama-1.3b` has random weights, is only quantized and loaded, and needs 10 GB.
 """
 
 import argparse
 import json
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
 from benchmarks.suite import describe_machine
-from benchmarks.whole_models import convnets, encoders, lone_convolutions, serving
+from benchmarks.whole_models import (
+    convnets,
+    encoders,
+    experts,
+    libraries,
+    lone_convolutions,
+    serving,
+    spellings,
+)
 from benchmarks.whole_models.contestants import CONTESTANTS
 from benchmarks.whole_models.measure import Result, measure
 from benchmarks.whole_models.subject import Subject
@@ -49,7 +59,15 @@ SUBJECTS: dict[str, Callable[[Path | None], Subject]] = {
     "tiny-images-1x1": lambda _: lone_convolutions.tiny_images(window=1),
     "tiny-images-3x3": lambda _: lone_convolutions.tiny_images(window=3),
 }
-LANGUAGE_MODELS = {"smollm2": serving.smollm2, "llama-1.3b": serving.large_llama}
+# Each is given the seconds for a race, and yields paragraphs of Markdown.
+OWN_TABLES: dict[str, Callable[[float], Iterator[str]]] = {
+    "smollm2": serving.smollm2,
+    "spellings": spellings.paragraphs,
+    "stock-berts": libraries.berts,
+    "keras-llama": libraries.keras_llama,
+    "experts": experts.paragraphs,
+    "llama-1.3b": serving.large_llama,
+}
 
 
 def _some_of(choices: Collection[str]) -> Callable[[str], list[str]]:
@@ -65,7 +83,7 @@ def _some_of(choices: Collection[str]) -> Callable[[str], list[str]]:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.whole_models", description=__doc__)
     add = parser.add_argument
-    for flag, choices in (("--only", SUBJECTS | LANGUAGE_MODELS), ("--contestants", CONTESTANTS)):
+    for flag, choices in (("--only", SUBJECTS | OWN_TABLES), ("--contestants", CONTESTANTS)):
         everyone = ",".join(choices)
         add(flag, type=_some_of(choices), default=everyone, metavar="A,B", help=f"of {everyone}")
     add("--seconds", type=float, default=8.0, metavar="S", help="timed seconds for each shape")
@@ -84,8 +102,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     for name in filter(SUBJECTS.__contains__, options.only):
         results += measure(SUBJECTS[name](options.pictures), options.contestants, options.seconds)
     print(markdown(results, machine) if results else f"{machine}.\n", end="", flush=True)
-    for name in filter(LANGUAGE_MODELS.__contains__, options.only):
-        for paragraph in LANGUAGE_MODELS[name](options.seconds):
+    for name in filter(OWN_TABLES.__contains__, options.only):
+        for paragraph in OWN_TABLES[name](options.seconds):
             print(f"\n{paragraph}", flush=True)
     if options.chart:
         from benchmarks.chart import draw

@@ -118,8 +118,7 @@ def _ratios(results: Sequence[Result]) -> list[str]:
 def _cell(result: Result, name: str) -> str:
     if name not in result.seconds:
         return ""
-    milliseconds = result.seconds[name] * 1e3
-    text = f"{milliseconds:,.{(milliseconds < 10) + (milliseconds < 100)}f}"
+    text = milliseconds(result.seconds[name])
     return text if name == "fp32" else f"{text} ({result.scores[name]:.4f})"
 
 
@@ -133,6 +132,11 @@ def _title(result: Result) -> str:
 
 def _names(groups: Iterable[Iterable[str]]) -> list[str]:
     return list(dict.fromkeys(name for group in groups for name in group))
+
+
+def milliseconds(seconds: float) -> str:
+    value = seconds * 1e3
+    return f"{value:,.{(value < 1) + (value < 10) + (value < 100)}f}"
 
 
 def table(header: list[str], rows: list[list[str]]) -> str:
