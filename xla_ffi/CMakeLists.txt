@@ -37,7 +37,7 @@ add_library(core STATIC
   gemm/isa.cc gemm/machine.cc gemm/multiply.cc gemm/select.cc gemm/weights.cc
   operators/attention.cc operators/attention_head.cc operators/attention_mask.cc
   operators/attention_parts.cc operators/dense.cc operators/error_feedback.cc operators/heads.cc
-  operators/look_up.cc operators/product.cc operators/recurrent.cc
+  operators/experts.cc operators/look_up.cc operators/product.cc operators/recurrent.cc
   program/by_pixels.cc program/by_rows.cc program/check.cc program/read.cc program/resampling.cc
   program/run.cc program/stage.cc program/taps.cc program/usual_range.cc program/window.cc
   program/window_codes.cc)
@@ -95,7 +95,7 @@ if(JAXINT8_EXTENSION)
   endif()
   # Not sources of the module, which nanobind optimizes for size.
   target_sources(core PRIVATE
-    handlers/attention.cc handlers/call.cc handlers/handlers.cc handlers/program.cc)
+    handlers/attention.cc handlers/call.cc handlers/experts.cc handlers/handlers.cc handlers/program.cc)
   target_include_directories(core SYSTEM PUBLIC "${jaxlib_dir}/include")
 
   nanobind_add_module(_native NB_SUPPRESS_WARNINGS module.cc)

@@ -28,7 +28,7 @@ nb::dict Handlers() {
       {"top_k", JaxInt8TopK},      {"lstm", JaxInt8Lstm},      {"gru", JaxInt8Gru},
       {"program", JaxInt8Program}, {"chain", JaxInt8Retired},  {"attention", JaxInt8Attention},
       {"network", JaxInt8Retired}, {"look_up", JaxInt8LookUp}, {"hold", JaxInt8Hold},
-      {"threads", JaxInt8Threads}};
+      {"threads", JaxInt8Threads}, {"experts", JaxInt8Experts}};
   nb::dict capsules;
   for (const auto& [name, handler] : handlers) {
     capsules[name] = nb::capsule(reinterpret_cast<void*>(handler));

@@ -135,5 +135,6 @@ def check_views(api: Api, call: Any) -> None:
     # A use that is not recognised any more, or was left in float, contradicts nothing.
     rivals = list(map(outline, without(found.layers, held)))
     for spec in without(held, found.layers):
-        if outline(spec) in rivals:
+        # A table still serves the gather that is now read as a choice of experts.
+        if outline(spec) in rivals and not (spec.only_looked_up and found.experts):
             raise Mismatch(f"the model multiplies by another view of '{spec.name}' than the file")

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxint8._layers.kind import LayerSpec
@@ -27,8 +28,16 @@ class _Switch:
     index: Any
 
     def run(self, compute: Callable[[Products], Any], seen: Any) -> Any:
-        combinations = itertools.product(*self.forms)
-        return jax.lax.switch(self.index, [functools.partial(compute, c) for c in combinations])
+        branches = [functools.partial(compute, own) for own in itertools.product(*self.forms)]
+        if not self.index.ndim:
+            return jax.lax.switch(self.index, branches)
+        # Each expert has an index, so each form that is in use computes the rows of its own.
+        result = jnp.zeros_like(jax.eval_shape(branches[0]))
+        by_row = jnp.take(self.index, seen(result).experts, mode="clip")[..., None]
+        for at, branch in enumerate(branches):
+            own = jax.lax.cond((by_row == at).any(), branch, lambda same=result: same)
+            result = jnp.where(by_row == at, own, result)
+        return result
 
 
 def by_layer(plans: Sequence[ProductPlan]) -> dict[LayerSpec, list[ProductPlan]]:

@@ -35,12 +35,14 @@ class Seen(NamedTuple):
 
     A convolution's rows are the pixels under its `window`, and `rows` counts those of its result.
     A look-up has no inputs, and its `rows` are its ids.
+    `experts` gives the slice of the stack that each row of the result chose, if they all choose.
     """
 
     inputs: tuple[tuple[Array, Array | None], ...]
     rows: int
     steps: int = 1
     window: Window | None = None
+    experts: Array | None = None
 
 
 class Hook(Protocol):
@@ -126,13 +128,18 @@ class Layer:
     only_looked_up: bool = False
 
     @classmethod
-    def frozen(cls, spec: LayerSpec, state: State) -> "Layer":
+    def frozen(cls, spec: LayerSpec, state: State, has_experts: bool = False) -> "Layer":
+        """With `has_experts`, the state keeps one axis of its stack."""
         if HOOK in state:
             products = state[HOOK]
         else:
             products = checked_products(spec, state)
-            for product in products:
-                layout_of(product.weights, f"The variables of layer '{spec.name}'")
+            for weights in (product.weights for product in products):
+                one = jax.ShapeDtypeStruct(weights.packed.shape[has_experts:], weights.packed.dtype)
+                layout_of(
+                    dataclasses.replace(weights, packed=one),
+                    f"The variables of layer '{spec.name}'",
+                )
         title, dtype, depth = f"Layer '{spec.name}'", jnp.dtype(spec.dtype), spec.shapes[0][0]
         return cls(products, dtype, spec.arrangement, depth, title, spec.only_looked_up)
 

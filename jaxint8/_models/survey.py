@@ -38,6 +38,7 @@ class Survey:
         notes: What the report says of a layer in INT8.
         readers: For the layers whose weights are also read as values, what reads them.
         closed_over: The types of the constants that a function multiplies by.
+        experts: The layers in which each row chooses a slice of the stack.
     """
 
     layers: dict[Path, LayerSpec] = dataclasses.field(default_factory=dict)
@@ -50,6 +51,7 @@ class Survey:
     notes: dict[Path, str] = dataclasses.field(default_factory=dict)
     readers: dict[Path, str] = dataclasses.field(default_factory=dict)
     closed_over: list[str] = dataclasses.field(default_factory=list)
+    experts: set[Path] = dataclasses.field(default_factory=set)
 
     def accept(self, spec: LayerSpec, adapter: Adapter) -> None:
         self.layers[spec.path] = spec

@@ -88,6 +88,7 @@ def _add(survey: Survey, found: Found, matrices: Sequence[Path]) -> None:
             reason = f"it is read by {reader}, and is neither multiplied as it is stored nor folded"
             survey.refuse(path, "other", reason)
     survey.notes, survey.closed_over = dict(found.notes), found.closed_over
+    survey.experts = found.experts
     for spec in found.layers:
         survey.layers[spec.path] = spec
         for source in spec.sources:

@@ -116,17 +116,20 @@ def _types(*operands: Any, use: Use, **_: Any) -> list[Any]:
     return [first.update(shape=(*batch, *r.row_shape), dtype=r.dtype, **whole) for r in results]
 
 
-def _by_slice(call: Callable[[Products], Any], shared: Products, done: Products = ()) -> Any:
-    """Branches on each product whose stack has slices that multiply in float."""
+def by_slice(call: Callable[[Products], Any], shared: Products, done: Products = ()) -> Any:
+    """Branches on each product whose stack has slices that multiply in float.
+
+    Experts are left as they are, since each row has a slice of its own.
+    """
     if not shared:
         return call(done)
     product, rest = shared[0], shared[1:]
-    if product.in_float is None:
-        return _by_slice(call, rest, (*done, product))
+    if product.in_float is None or product.in_float.ndim:
+        return by_slice(call, rest, (*done, product))
     return jax.lax.cond(
         product.in_float != 0,
-        lambda: _by_slice(call, rest, (*done, with_float_weights(product))),
-        lambda: _by_slice(call, rest, (*done, product)),
+        lambda: by_slice(call, rest, (*done, with_float_weights(product))),
+        lambda: by_slice(call, rest, (*done, product)),
     )
 
 
@@ -138,14 +141,14 @@ def _in_lax(*operands: Array, use: Use, differentiable: bool = False, **_: Any) 
             lambda rows: list(use.operation.reference(rows, shared, differentiable)), rows, use.axes
         )
 
-    return _by_slice(call, shared)
+    return by_slice(call, shared)
 
 
 def on_a_cpu(*operands: Any, use: Use, **_: Any) -> Sequence[Array]:
     rows, shared = use.unflatten(operands)
     if use.backend == "xla" or isinstance(shared[0].weights, Unpacked):
         return _in_lax(*operands, use=use)
-    return _by_slice(lambda own: use.operation.native(rows, own, use.backend), shared)
+    return by_slice(lambda own: use.operation.native(rows, own, use.backend), shared)
 
 
 def _straight_through(operands: Sequence[Array], tangents: Sequence[Any], **params: Any) -> Any:

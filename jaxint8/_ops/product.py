@@ -173,23 +173,23 @@ def check_depth(x: Array, weights: Weights, name: str = "x") -> None:
         )
 
 
-def _is_foreign(weights: Weights) -> bool:
+def is_foreign(weights: Weights) -> bool:
     if not is_int8(weights):
         return False
-    own = layout_of(weights).panel_width
+    own = named_layout(weights).panel_width
     return own != layouts.DEPTHWISE and panel_width() not in (1, own)
 
 
 def native_operands(product: Product, repacks: bool = True) -> list[Array | None]:
     weights = product.weights
-    if repacks and _is_foreign(weights):
+    if repacks and is_foreign(weights):
         product = unbundled(jax.tree.map(taken, product))
         weights = pack_matrix(*unpack_matrix(product.weights), weights.gates, filters_of(weights))
     return [weights.packed, *map(companions_of(product).get, _READ_BY_HANDLERS)]
 
 
 def warn_if_foreign(product: Product) -> None:
-    if _is_foreign(product.weights):
+    if is_foreign(product.weights):
         warn(
             "These weights were packed for another CPU or backend, so every call repacks them. "
             "Move models with jaxint8.save and jaxint8.load, and single weights with "

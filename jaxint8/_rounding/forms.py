@@ -67,10 +67,12 @@ class Chooser:
         """For each slice of the stack."""
         chosen, site = [], request.site
         others_seen = any(map(is_well_seen, request.seen))
+        others_fed = any(len(seen.trial_rows) for seen in request.seen)
         slices = zip(request.seen, site.matrices, request.settings(level), strict=True)
         for seen, (kernel, _), setting in slices:
             group = self._group(request, seen, kernel)
-            if others_seen and request.remedies and not (setting.remedies or setting.bounds):
+            is_unknown = others_seen or (others_fed and not len(seen.trial_rows))
+            if is_unknown and request.remedies and not (setting.remedies or setting.bounds):
                 smoothing = for_unknown_inputs(kernel, site.geometry)
                 chosen.append(Choice(0.0, 0.0, Rounding(site.geometry, seen.fitted, smoothing)))
                 continue

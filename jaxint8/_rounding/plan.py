@@ -66,6 +66,7 @@ class ProductPlan:
     reason: str | None = None
     skipped: bool = False
     keeps_weights: bool = False
+    has_experts: bool = False
     float_slices: Collection[int] = ()
     fit: Callable[[], Form | None] = lambda: None
 
@@ -85,9 +86,10 @@ class ProductPlan:
 
     @property
     def replaces_its_layer(self) -> bool:
-        """A convolution does even in float, as ours is far faster than XLA's."""
+        """Convolutions and experts do even in float, as ours are far faster than XLA's."""
         untouched = self.skipped or self.keeps_weights
-        return self.form.mode != "float" or bool(self.site.geometry.taps and not untouched)
+        is_faster = bool(self.site.geometry.taps) or self.has_experts
+        return self.form.mode != "float" or (is_faster and not untouched)
 
     @property
     def product(self) -> Product:

@@ -16,6 +16,8 @@ from jaxint8._rounding.rules import Rule, rule_for
 from jaxint8._running.progress import track
 from jaxint8._running.structure import Structure
 
+_EXPERTS_IN_XLA = "XLA copies an expert for each row, or multiplies each row by all of them"
+
 
 class Options(NamedTuple):
     activations: str
@@ -39,6 +41,7 @@ def plan_products(
             site, (depth, columns) = Site(spec, number, matrices), spec.shapes[number]
             work = found.workload.rows[spec.name] * depth * columns
             plans.append(plan := ProductPlan(site, work, [site.float_form()]))
+            plan.has_experts = spec.path in survey.experts
             rule = rules[plan] = rule_for(options.rules, spec, number)
             if rule and rule.skip:
                 plan.reason, plan.skipped = f"skipped by the rule {rule.pattern!r}", True
@@ -52,6 +55,8 @@ def plan_products(
                 )
             elif options.guarded:
                 plan.reason = kept_in_float.for_the_guard(plan, found)
+            if plan.has_experts and not plan.replaces_its_layer:
+                plan.reason = f"{plan.reason}; {_EXPERTS_IN_XLA}"
     multiplied = [plan for plan in plans if not plan.spec.only_looked_up]
     if options.guarded and kept_in_float.gain_nothing(host, found, multiplied):
         for plan in multiplied:

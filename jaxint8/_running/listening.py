@@ -16,9 +16,11 @@ from jaxint8._layers.layer import Hook, Seen
 from jaxint8._numerics.arrays import Array, is_float
 from jaxint8._numerics.window import Window
 from jaxint8._ops.dense import as_matrix
+from jaxint8._ops.experts import Routing
 from jaxint8._ops.operation import Products
 
 _MOST_RESULT_VALUES, _FEWEST_RESULT_ROWS = 1 << 17, 64
+_ROWS_OF_AN_EXPERT = 8
 
 
 class Call(NamedTuple):
@@ -50,6 +52,12 @@ def _result_rows(result: Any) -> Array:
     return rows[:: result_stride(len(rows), max(rows.shape[1], 1))]
 
 
+def _first_rows(y: Array, routing: Routing) -> Array:
+    """Of each expert. If the rows are sorted by expert, one changed choice shifts many others."""
+    kept = jnp.zeros((len(routing.sizes), _ROWS_OF_AN_EXPERT, y.shape[1]), y.dtype)
+    return as_matrix(kept.at[routing.experts, routing.ranks].set(y, mode="drop"))
+
+
 class Log:
     """Receives what the probes send.
 
@@ -71,11 +79,20 @@ class Log:
         return np.array(x) if found is None else found
 
     def receive(self, call: Call, position: Any, inputs: Any) -> Any:
+        if inputs and (m := inputs[0][1]) is not None and m.dtype != bool:
+            return self._receive_experts(call, np.asarray(inputs[0][0]), np.asarray(m))
         kept = [
             self._kept(np.asarray(x)) if m is None else np.asarray(x)[np.asarray(m)]
             for x, m in inputs
         ]
         self._calls.append(call._replace(position=int(np.asarray(position)), inputs=tuple(kept)))
+        return np.True_
+
+    def _receive_experts(self, call: Call, x: np.ndarray, positions: np.ndarray) -> Any:
+        """Each expert that has rows counts as one call."""
+        for position in np.unique(positions[positions >= 0]).tolist():
+            own = x[positions == position]
+            self._calls.append(call._replace(position=position, rows=len(own), inputs=(own,)))
         return np.True_
 
     def take(self, outputs: Any) -> list[Call]:
@@ -115,10 +132,17 @@ class Probe:
         result = compute(own) if isinstance(own, tuple) else own.run(compute, seen)
         if not seen:
             return result
-        inputs, rows, steps, window = seen(result)
-        if inputs and self.log.of_results:
+        (inputs, rows, steps, window, experts), position = seen(result), self.position
+        if experts is not None:
+            routing = Routing.of(experts.ravel(), len(position))
+            if self.log.of_results:
+                inputs = ((_first_rows(as_matrix(result), routing), None),)
+            else:  # In place of a mask, each row's position.
+                inputs = ((inputs[0][0], jnp.append(position, -1)[routing.experts]),)
+            position = position[0]
+        elif inputs and self.log.of_results:
             inputs = ((_result_rows(result), None),)
-        operands = jax.lax.stop_gradient((self.position, inputs))
+        operands = jax.lax.stop_gradient((position, inputs))
         empty = tuple(np.zeros((0, x.shape[1]), np.float32) for x, _ in inputs)
         done = self._sender(Call(self.spec, 0, rows, steps, empty, window, 0))(*operands)
         # A pure callback runs only if something depends on it.

@@ -19,7 +19,7 @@ from jaxint8._runtime import threads
 _MODULE = "jaxint8._runtime._native"
 # Persistent caches and exported programs name the target, so a changed contract needs a new name.
 _TARGET = "jaxint8_{}_v1"
-_OPERATIONS = ("matmul", "dense", "log_prob", "top_k", "look_up", "lstm", "gru")
+_OPERATIONS = ("matmul", "dense", "experts", "log_prob", "top_k", "look_up", "lstm", "gru")
 _FUSED = ("program", "attention", "hold")
 TARGETS = tuple(map(_TARGET.format, _OPERATIONS + _FUSED))
 _NEWEST_TRIED_FFI = (0, 6)

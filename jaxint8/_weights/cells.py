@@ -21,6 +21,7 @@ from jaxint8._ops.operation import Products
 from jaxint8._ops.product import Product
 from jaxint8._ops.recurrent import Recurrence
 from jaxint8._weights import formulas
+from jaxint8._weights.calls import LayerCall, Operand, Values
 from jaxint8._weights.formulas import (
     BiasBlock,
     Formula,
@@ -31,7 +32,6 @@ from jaxint8._weights.formulas import (
     symbol,
 )
 from jaxint8._weights.loops import Scan
-from jaxint8._weights.uses import LayerCall, Operand, Values
 
 
 class _GateInput(NamedTuple):

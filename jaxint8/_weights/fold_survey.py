@@ -16,13 +16,13 @@ from jaxint8._graph.views import NoMatch, require
 from jaxint8._layers.dense.kind import EMBED
 from jaxint8._layers.kind import Fold, Path
 from jaxint8._numerics.arrays import Array, is_float
+from jaxint8._weights.calls import LayerCall
 from jaxint8._weights.deferred import Deferred, is_deferred
 from jaxint8._weights.folding import PRODUCTS, Folder
 from jaxint8._weights.quantized import uncovered
 from jaxint8._weights.recipe import Recipe
 from jaxint8._weights.reference import is_reference, is_wide
 from jaxint8._weights.survey import Found, Leaf, Surveyor, Traced
-from jaxint8._weights.uses import LayerCall
 
 
 class Ingredients(NamedTuple):

@@ -14,13 +14,15 @@ from jaxint8._layers.layer import HOOK
 from jaxint8._numerics.arrays import Array
 from jaxint8._ops.sharding import on_current_mesh
 from jaxint8._runtime.backend import active_backend
+from jaxint8._weights.calls import LayerCall
 from jaxint8._weights.crossing import Parcel, packed
 from jaxint8._weights.deferred import is_deferred
 from jaxint8._weights.folding import Folder
+from jaxint8._weights.gathered import is_gathered
 from jaxint8._weights.interpreter import NO_MATCH, Interpreter
 from jaxint8._weights.quantized import FloatsGone, QuantizedWeight, is_quantized
 from jaxint8._weights.reference import Detached, Reference, is_reference
-from jaxint8._weights.uses import LayerCall, rows_in
+from jaxint8._weights.uses import rows_in
 
 
 def _slice_at(index: Array, stack: Array) -> Array:
@@ -66,7 +68,11 @@ class InInt8(Interpreter):
     def step(self, node: Node, inputs: Sequence[Any]) -> Sequence[Any]:
         is_cut = node.name in ("slice", "dynamic_slice") and is_reference(inputs[0])
         with contextlib.suppress(*NO_MATCH):
-            if is_cut and not is_deferred(inputs[0]) and _is_too_small_for_a_layer(node, inputs[0]):
+            if (
+                is_cut
+                and is_quantized(inputs[0].leaf)
+                and _is_too_small_for_a_layer(node, inputs[0])
+            ):
                 return self.in_place_of(node, rows_in(node, inputs))
         return super().step(node, inputs)
 
@@ -84,7 +90,7 @@ def _compiled(
 ) -> Parcel:
     inputs = [donated.get(at, own) for at, own in enumerate(given.opened(leaves))]
     parcel, held = packed(InInt8(leaves).step(node, inputs), leaves)
-    require(len(held) == len(leaves))  # Deferred work cannot leave a compiled call.
+    require(len(held) == len(leaves))  # Work that is put off cannot leave a compiled call.
     return parcel
 
 
@@ -98,7 +104,7 @@ class Eagerly(InInt8):
         if not (_compiles(node) and self.enters(inputs)):
             return super().step(node, inputs)
         operands = inputs if node.name == "jit" else list(map(self.settled, inputs))
-        if not any(map(is_deferred, operands)):
+        if not any(is_deferred(own) or is_gathered(own) for own in operands):
             # A fold may need a constant that is an operand here, and would be traced.
             with contextlib.suppress(FloatsGone, NoMatch):
                 return self._as_one_call(node, operands)

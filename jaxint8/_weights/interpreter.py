@@ -11,15 +11,17 @@ from jax.extend.core import InconclusiveDimensionOperation
 from jaxint8._graph.bodies import called_program
 from jaxint8._graph.graph import FUSED_CALL, Graph, Node
 from jaxint8._graph.views import NoMatch, require
-from jaxint8._numerics.arrays import Array
+from jaxint8._numerics.arrays import Array, is_float
 from jaxint8._ops.operation import operation_p, show_to_checkify
 from jaxint8._ops.sharding import placed_like
+from jaxint8._weights.calls import LayerCall
 from jaxint8._weights.cells import recurrence_in, steers_derivatives
 from jaxint8._weights.deferred import carry_out, is_deferred
 from jaxint8._weights.folding import Folder
+from jaxint8._weights.gathered import gathered, is_gathered
 from jaxint8._weights.loops import Scan, run_cond, run_scan, run_while
 from jaxint8._weights.reference import Reference, follow, is_reference
-from jaxint8._weights.uses import READERS, LayerCall, use_in
+from jaxint8._weights.uses import READERS, use_in
 from jaxint8._weights.wrappers import (
     followed_through,
     run_jit,
@@ -77,6 +79,8 @@ class Interpreter(abc.ABC):
         return carry_out(operand, execute, self._is_pending)
 
     def values(self, operand: Any, reader: str = "another product") -> Array:
+        if is_gathered(operand):
+            return operand.viewing(self._now(operand.leaf.node, operand.leaf.inputs)[0])
         if not is_reference(operand := self._undeferred(operand)):
             return operand
         self.note_read(operand, reader)
@@ -94,22 +98,34 @@ class Interpreter(abc.ABC):
             with contextlib.suppress(*NO_MATCH):
                 if node.name.startswith("custom_") and (program := called_program(node.equation)):
                     return followed_through(node, program, inputs)
+            if any(map(is_gathered, inputs)) and node.name not in _ENTERED:
+                with contextlib.suppress(*NO_MATCH):
+                    require(node.name == "dot_general")
+                    return self._as_a_layer(node, inputs)
+                return self.step(node, [self.values(x) if is_gathered(x) else x for x in inputs])
             with contextlib.suppress(*NO_MATCH):
                 if self.folder and node.name not in _ENTERED:
                     return self.folder.deferred(node, inputs)
+            with contextlib.suppress(*NO_MATCH):
+                require(node.name == "gather" and is_reference(weight := self.settled(inputs[0])))
+                require(not is_deferred(weight) and is_float(node.outputs[0]))
+                return [gathered(node, weight, inputs[0], self.values(inputs[1], "'gather'"))]
         outputs = self._now(node, inputs)
         if self.folder:
             self.folder.note(node, inputs, outputs)
         return outputs
 
+    def _as_a_layer(self, node: Node, inputs: Sequence[Any]) -> Sequence[Any]:
+        operands = list(map(self.settled, inputs))
+        require(any(map(is_reference, operands)))
+        use = use_in(node, operands, lambda own: jnp.asarray(self.values(own)))
+        return self.in_place_of(node, use)
+
     def _now(self, node: Node, inputs: Sequence[Any]) -> Sequence[Any]:
         if node.name in READERS and any(map(is_reference, inputs)):
             inputs = [self.values(x) if is_deferred(self.settled(x)) else x for x in inputs]
-            operands = list(map(self.settled, inputs))
             with contextlib.suppress(*NO_MATCH):
-                require(any(map(is_reference, operands)))
-                use = use_in(node, operands, lambda own: jnp.asarray(self.values(own)))
-                return self.in_place_of(node, use)
+                return self._as_a_layer(node, inputs)
         if self.enters(inputs):
             with node.equation.ctx.manager:
                 if (outputs := self._inside(node, inputs)) is not None:

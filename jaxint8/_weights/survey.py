@@ -13,11 +13,13 @@ from jaxint8._graph.views import require
 from jaxint8._layers.dense.kind import DENSE, EMBED
 from jaxint8._layers.kind import Fold, LayerSpec, Path, Source
 from jaxint8._numerics.arrays import Array, is_float, is_traced
+from jaxint8._weights.calls import LayerCall
 from jaxint8._weights.folding import Folder
+from jaxint8._weights.gathered import is_gathered
 from jaxint8._weights.interpreter import Interpreter
 from jaxint8._weights.reference import Reference, is_reference
-from jaxint8._weights.uses import LayerCall
 
+_EXPERTS = "each row reads only the expert that it chose"
 _WHOLE_SEQUENCE = "the whole sequence is one call"
 _STEP_BY_STEP = "one call for each step of a scan that was not recognised as an LSTM or GRU"
 # Takes some arrays by path. It gives its results, and the new values of the variables that it sets.
@@ -61,6 +63,7 @@ class Found(NamedTuple):
     readers: dict[tuple[Path, Fold | None], str]
     closed_over: list[str]
     needed: set[Path]  # The arrays whose own values are used.
+    experts: set[Path]  # The layers in which each row chooses a slice of the stack.
 
 
 def could_be_weights(leaf: Any) -> bool:
@@ -73,6 +76,7 @@ class Surveyor(Interpreter):
         super().__init__(folder)
         self._sees_constants, self._constants = sees_constants, dict[int, Leaf]()
         self.layers: dict[LayerSpec, str | None] = {}  # They have no paths yet.
+        self.experts: set[LayerSpec] = set()
         self.look_ups: dict[Source, LayerSpec] = {}
         self.readers: dict[tuple[Path, Fold | None], str] = {}
         self.closed_over: dict[int, Leaf] = {}
@@ -111,6 +115,7 @@ class Surveyor(Interpreter):
             repeats = self.scans > len(use.matrices[0].weight.picks)
             note = _WHOLE_SEQUENCE if len(leaves) > 1 else _STEP_BY_STEP if repeats else None
             self.layers.setdefault(spec, note)
+            self.experts |= {spec} if use.has_experts else set()
         return [jnp.zeros(value.shape, value.dtype) for value in node.outputs]
 
     def found(self, needed: set[Path]) -> Found:
@@ -125,8 +130,11 @@ class Surveyor(Interpreter):
         specs = [*self.layers, *tables.values()]
         used = [source.path for spec in specs for source in spec.sources]
         layers, notes, unserved = [], {}, self.look_ups.keys() - tables.keys()
+        experts = set[Path]()
         for spec, path in zip(specs, _paths(specs, used), strict=True):
-            if note := self.layers.get(spec):
+            if spec in self.experts:
+                experts.add(path)
+            if note := _EXPERTS if path in experts else self.layers.get(spec):
                 notes[path] = note
             if spec.kind is DENSE and spec.sources[0] in unserved:
                 unserved.remove(spec.sources[0])
@@ -134,10 +142,12 @@ class Surveyor(Interpreter):
             layers.append(dataclasses.replace(spec, path=path))
         readers = {source.array: "a look-up" for source in unserved} | self.readers
         closed_over = [f"{own.dtype}{list(own.shape)}" for own in self.closed_over.values()]
-        return Found(layers, notes, readers, closed_over, needed)
+        return Found(layers, notes, readers, closed_over, needed, experts)
 
 
 def _is_parameter(operand: Any) -> bool:
+    if is_gathered(operand):
+        return _is_parameter(operand.leaf.weight)
     return isinstance(operand, Reference) and operand.leaf.path is not None
 
 

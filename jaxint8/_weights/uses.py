@@ -1,7 +1,7 @@
 """Reads a product, a convolution or a look-up of a weight as the call of a layer."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,48 +9,20 @@ import numpy as np
 
 from jaxint8._fusion.transposes import transposed
 from jaxint8._graph.graph import Node
-from jaxint8._graph.strided import Strided
 from jaxint8._graph.views import require
 from jaxint8._layers.conv.kind import CONV, slide
 from jaxint8._layers.dense.kind import DENSE, EMBED, leading_axes, multiply, table_rows
-from jaxint8._layers.kind import ConvKernel, Description, Kind, LayerSpec
+from jaxint8._layers.kind import ConvKernel, Kind, LayerSpec
 from jaxint8._layers.layer import Layer, State
 from jaxint8._numerics.arrays import Array, is_float
 from jaxint8._numerics.filters import Filters
-from jaxint8._numerics.layout import MOST_DEPTH
 from jaxint8._numerics.window import MOST_AXES, window_of
 from jaxint8._ops.operation import show_indices
 from jaxint8._ops.sharding import unsharded
+from jaxint8._weights.calls import LayerCall, Operand, Values
+from jaxint8._weights.experts import gathered_product, ragged_product
+from jaxint8._weights.gathered import is_gathered
 from jaxint8._weights.reference import Reference, is_reference
-
-Values = Callable[[Any], Array]  # Computes an operand that may be a weight itself.
-
-
-class Operand(NamedTuple):
-    """One product's weights, as blocks of columns like those of a `Source`."""
-
-    weight: Reference
-    blocks: tuple[Strided, ...]
-
-    @classmethod
-    def of(cls, weight: Reference, *views: Strided) -> "Operand":
-        blocks = tuple(map(weight.stacked, views))
-        require(all(stride for block in blocks for _, stride in block.runs))
-        require(1 < blocks[0].shape[-2] <= MOST_DEPTH and blocks[0].shape[-1] > 1)
-        return cls(weight, blocks)
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.blocks[0].shape[-2], sum(block.shape[-1] for block in self.blocks)
-
-
-class LayerCall(NamedTuple):
-    """`compute` gives the node's outputs, from the layer's state at the picked indices."""
-
-    kind: Kind
-    matrices: tuple[Operand, ...]
-    arrangement: Description
-    compute: Callable[[LayerSpec, State], list[Array]]
 
 
 def _plain(kind: Kind, matrix: Operand, compute: Callable[..., list[Array]]) -> LayerCall:
@@ -64,6 +36,8 @@ def _by_slice(spec: LayerSpec, state: State, x: Array, axes: int) -> Array:
 
 
 def _product(node: Node, inputs: Sequence[Any], values: Values) -> LayerCall:
+    if any(map(is_gathered, inputs)):
+        return gathered_product(node, inputs, values)
     sizes = [own.view.distinct if is_reference(own) else 0 for own in inputs]
     side = int(sizes[1] >= sizes[0])  # Of two weights, the smaller is the input.
     view, out = inputs[side].view, node.outputs[0]
@@ -161,7 +135,12 @@ def rows_in(node: Node, inputs: Sequence[Any]) -> LayerCall:
     return _plain(EMBED, matrix, compute)
 
 
-READERS = {"dot_general": _product, "conv_general_dilated": _convolution, "gather": _look_up}
+READERS = {
+    "dot_general": _product,
+    "conv_general_dilated": _convolution,
+    "gather": _look_up,
+    "ragged_dot_general": ragged_product,
+}
 
 
 def use_in(node: Node, inputs: Sequence[Any], values: Values) -> LayerCall:

@@ -12,6 +12,7 @@ from jaxint8._graph.views import require
 from jaxint8._numerics.arrays import Array
 from jaxint8._weights.crossing import Parcel, packed
 from jaxint8._weights.deferred import is_deferred
+from jaxint8._weights.gathered import is_gathered
 from jaxint8._weights.loops import Evaluator, merged
 from jaxint8._weights.reference import follow, is_reference
 
@@ -19,12 +20,13 @@ from jaxint8._weights.reference import follow, is_reference
 def run_remat(evaluator: Evaluator, node: Node, inputs: Sequence[Any]) -> list[Any]:
     params, leaves = node.params, list[Any]()
 
+    def is_indexed(result: Any) -> bool:
+        return is_gathered(result) or (is_deferred(result) and bool(result.leaf.work.picks))
+
     def body() -> Parcel:
         results = evaluator.run(params["jaxpr"], inputs, node.wanted)
-        # Deferred work goes round the parcel, so it must hold no index that was traced in here.
-        parcel, leaves[:] = packed(
-            [evaluator.values(y) if is_deferred(y) and y.leaf.work.picks else y for y in results]
-        )
+        # Leaves go round the parcel, so they must hold no index that was traced in here.
+        parcel, leaves[:] = packed([evaluator.values(y) if is_indexed(y) else y for y in results])
         return parcel
 
     prevent_cse = any(jax.tree.leaves(params["prevent_cse"]))  # It may be given for each operand.

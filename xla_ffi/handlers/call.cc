@@ -4,6 +4,7 @@
 
 #include "base/require.h"
 #include "gemm/machine.h"
+#include "operators/companions.h"
 
 namespace jaxint8 {
 namespace {
@@ -130,16 +131,8 @@ Product Call::ProductOperands(WeightShape shape, int64_t channels, Panels panels
   product.bias = Floats("the bias", {shape.gates * shape.units}, true);
   product.range = Floats("the input range", {2}, true);
   product.smoothing = Floats("the smoothing", {2, channels}, true);
-  if (!product.bias) product.bias = product.weights.bias;
-  if (!product.smoothing && channels == shape.depth) product.smoothing = product.weights.smoothing;
-  const int32_t stamp = kStamped | (product.bias ? kWithBias : 0) |
-                        (product.range ? kWithRange : 0) | (product.smoothing ? kWithSmoothing : 0);
-  Require(!product.weights.stamp || product.weights.stamp == stamp,
-          "the weights were made for other arrays than those beside them, as when a checkpoint is "
-          "restored into another quantization's variables. Use jaxint8.save and jaxint8.load, or "
-          "restore without a template.");
   if (profile_key_.empty() && !product.weights.floats) profile_key_ = ProfileKey(product.weights);
-  return product;
+  return WithCompanions(product, channels);
 }
 
 ffi::AnyBuffer Call::Result(size_t result) const {

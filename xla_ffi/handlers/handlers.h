@@ -6,6 +6,7 @@
 extern "C" {
 XLA_FFI_Error* JaxInt8Matmul(XLA_FFI_CallFrame*);
 XLA_FFI_Error* JaxInt8Dense(XLA_FFI_CallFrame*);
+XLA_FFI_Error* JaxInt8Experts(XLA_FFI_CallFrame*);
 XLA_FFI_Error* JaxInt8LogProb(XLA_FFI_CallFrame*);
 XLA_FFI_Error* JaxInt8TopK(XLA_FFI_CallFrame*);
 XLA_FFI_Error* JaxInt8LookUp(XLA_FFI_CallFrame*);

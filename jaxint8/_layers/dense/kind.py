@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxint8._layers.kind import Arrangement, Kind, Matrix, Params
-from jaxint8._layers.layer import Layer, Seen, T
+from jaxint8._layers.kind import Arrangement, Kind, LayerSpec, Matrix, Params
+from jaxint8._layers.layer import Layer, Seen, State, T
 from jaxint8._numerics.arrays import Array
 from jaxint8._ops.dense import apply_dense, as_matrix
+from jaxint8._ops.experts import apply_experts
 from jaxint8._ops.heads import apply_log_prob, apply_top_k
 from jaxint8._ops.look_up import apply_look_up
 from jaxint8._ops.operation import Products
@@ -76,6 +77,19 @@ def _run(layer: Layer, x: Array, compute: Callable[[Array, Product], T]) -> T:
 def multiply(layer: Layer, x: Array) -> jax.Array:
     """From `[..., K]` to float32 `[..., N]`."""
     return _run(layer, x, apply_dense)
+
+
+def multiply_by_experts(spec: LayerSpec, state: State, x: Array, ids: Array, axes: int) -> Array:
+    """As `apply_experts`. The ids count through the `axes` axes of the stack that the state has."""
+    state = jax.tree.map(
+        lambda own: own.reshape(math.prod(own.shape[:axes]), *own.shape[axes:]), state
+    )
+    layer = Layer.frozen(spec, state, has_experts=True)
+    x = layer.float_input(x)
+    return layer.run(
+        lambda products: apply_experts(x, ids, products[0]),
+        lambda _: Seen(((as_matrix(x), None),), ids.size, experts=ids),
+    )
 
 
 def contract(layer: Layer, x: Array, contraction: Contraction, dtype: Any) -> jax.Array:
