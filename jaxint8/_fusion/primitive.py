@@ -15,6 +15,7 @@ from jax.interpreters import ad, batching, mlir
 
 from jaxint8._fusion.precision import Permits, keeping
 from jaxint8._fusion.rules import rewrite
+from jaxint8._fusion.splits import batch_splits
 from jaxint8._graph.bodies import opened
 from jaxint8._graph.graph import bind
 from jaxint8._numerics.arrays import Array
@@ -155,6 +156,10 @@ def _rewritten(*operands: Array, call_jaxpr: Any, backend: str, permits: Any, **
     return rewrite(call_jaxpr, backend, True, left_out, permits=permits).run(*operands)
 
 
+def _splits(*, call_jaxpr: Any, **_: Any) -> Sequence[sharding.Split]:
+    return batch_splits(call_jaxpr)
+
+
 def _derivative(operands: Sequence[Array], tangents: Sequence[Any], **params: Any) -> Any:
     results, changes = jvp_of(functools.partial(_unfused, **params), operands, tangents)
     return keeping(params["permits"], results), changes
@@ -186,6 +191,6 @@ def _mapped(axis: Any, operands: Sequence[Array], axes: Sequence[int | None], **
 fused_p.def_impl(_unfused)
 fused_p.def_effectful_abstract_eval(_types)
 mlir.register_lowering(fused_p, mlir.lower_fun(_unfused))
-mlir.register_lowering(fused_p, sharding.lowering(_rewritten), platform="cpu")
+mlir.register_lowering(fused_p, sharding.lowering(_rewritten, _splits), platform="cpu")
 ad.primitive_jvps[fused_p] = _derivative
 batching.fancy_primitive_batchers[fused_p] = _mapped

@@ -16,6 +16,7 @@ from jax.extend.core import InconclusiveDimensionOperation
 
 from jaxint8._fusion import activations, angles, attention, heads, invariants, stacks
 from jaxint8._fusion.loops import is_over_layers, with_stacks_in_place
+from jaxint8._fusion.placements import has_unfinished_sums, without_placements
 from jaxint8._fusion.precision import Permits, left_out_of
 from jaxint8._fusion.program import rule as program_rule
 from jaxint8._fusion.trace import first_line
@@ -186,14 +187,16 @@ def rewrite(
 
     With an `inspector` the program stays unfused, and the inspector's nodes run at its end.
     """
+    if has_unfinished_sums(program):
+        return Rewritten(program, None, {})
     excluded, faults = {*left_out, *left_out_of(program)}, dict[str, str]()
     while remaining := [name for name in RULE_NAMES if name not in (*excluded, *faults)]:
         try:
             # The user's strictness about promotion is meant for their own code.
             with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
                 rewriter = _Rewriter(backend, {*excluded, *faults}, inspector)
-                graph = rewriter.graph(program, is_fused, permits)
-                return Rewritten(graph.traced(), graph, faults)
+                edit = functools.partial(rewriter.graph, is_fused=is_fused, permits=permits)
+                return Rewritten(*without_placements(program, edit), faults)
         except Exception as error:
             blamed, cause = (error.args, error.__cause__) if type(error) is _Fault else ((), error)
             assert isinstance(cause, Exception)

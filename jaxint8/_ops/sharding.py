@@ -4,16 +4,28 @@ import contextvars
 import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.interpreters import mlir
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 Runnable = Callable[..., Sequence[Any]]
 # How the program that is being lowered shares a call among its devices, if it has several.
 _split: contextvars.ContextVar[Runnable | None] = contextvars.ContextVar("split", default=None)
+
+
+class Split(NamedTuple):
+    """A program divides some array of this shape among devices, by these entries of a spec."""
+
+    shape: tuple[Any, ...]
+    spec: tuple[Any, ...]
+    mesh: Any
+
+
+# Those of the fused call that is being lowered, which no longer holds their constraints.
+_known: contextvars.ContextVar[Sequence[Split]] = contextvars.ContextVar("splits", default=())
 
 
 def _varying_axes(x: Any) -> frozenset[str]:
@@ -146,16 +158,20 @@ def _splitting(context: Any) -> tuple[Any, Runnable | None]:
     return module.replace(axis_context=axes), _split_as_sharded
 
 
-def lowering(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A lowering rule for a function that may call `partitioned`."""
+def lowering(
+    function: Callable[..., Any], splits: Callable[..., Sequence[Split]] | None = None
+) -> Callable[..., Any]:
+    """A lowering rule for a function that may call `partitioned`. `splits` takes its parameters."""
     rule = mlir.lower_fun(function)
 
     def lower(context: Any, *operands: Any, **params: Any) -> Any:
         module, split = _splitting(context)
         inner, token = context.replace(module_context=module), _split.set(split)
+        known = _known.set(splits(**params) if split and splits else _known.get())
         try:
             results = rule(inner, *operands, **params)
         finally:
+            _known.reset(known)
             _split.reset(token)
         context.set_tokens_out(inner.tokens_out)
         return results
@@ -163,18 +179,45 @@ def lowering(function: Callable[..., Any]) -> Callable[..., Any]:
     return lower
 
 
+def is_split() -> bool:
+    """Whether several devices may share the rows of a call that is traced now."""
+    # JAX cannot partition a custom call inside `shard_map`.
+    return _split.get() is not None and not jax.sharding.get_abstract_mesh().manual_axes
+
+
+def _known_split(batch: tuple[Any, ...]) -> Split | None:
+    """The program's first split of an array that begins with most of these batch axes."""
+    for count in range(len(batch), 0, -1):
+        for shape, spec, mesh in _known.get():
+            parts = [math.prod(map(mesh.shape.get, jax.tree.leaves(own))) for own in spec[:count]]
+            is_even = all(size % own == 0 for size, own in zip(batch, parts, strict=False))
+            if shape[:count] == batch[:count] and math.prod(parts) > 1 and is_even:
+                automatic = mesh.update_axis_types(dict.fromkeys(mesh.axis_names, AxisType.Auto))
+                return Split(batch, spec[:count], automatic)
+    return None
+
+
 def partitioned(call: Runnable, operands: Sequence[Any], by_row: Sequence[bool], axes: int) -> Any:
     """Handles automatic sharding, which only the compiler knows. Operand 0 holds rows."""
     mesh, split = jax.typeof(operands[0]).sharding.mesh, _split.get()
-    if (
-        split is None
-        or not (mesh.empty or mesh.auto_axes)
-        # JAX can partition a custom call neither inside `shard_map` nor at an unknown size.
-        or jax.sharding.get_abstract_mesh().manual_axes
-        or any(jax.export.is_symbolic_dim(size) for size in operands[0].shape)
-    ):
+    if not (split and is_split() and (mesh.empty or mesh.auto_axes)):
+        return call(*operands)
+    known = _known_split(operands[0].shape[:axes])
+    if known and (mesh.empty or mesh == known.mesh):
+        return _on_shards(call, operands, by_row, known)
+    # JAX cannot partition a custom call at an unknown size.
+    if any(jax.export.is_symbolic_dim(size) for size in operands[0].shape):
         return call(*operands)
     return split(call, operands, by_row, axes)
+
+
+def _on_shards(
+    call: Runnable, operands: Sequence[Any], by_row: Sequence[bool], split: Split
+) -> Any:
+    rows = PartitionSpec(*split.spec)
+    specs = tuple(rows if flag else PartitionSpec() for flag in by_row)
+    mapped = jax.shard_map(call, mesh=split.mesh, in_specs=specs, out_specs=rows, check_vma=False)
+    return mapped(*operands)
 
 
 def _split_evenly(
@@ -185,11 +228,8 @@ def _split_evenly(
     divided = [] if mesh.empty else [at for at, size in enumerate(batch) if size % mesh.size == 0]
     if mesh.explicit_axes or not divided:
         return call(*operands)
-    rows = PartitionSpec(*[None] * divided[0], mesh.axis_names)
-    specs = tuple(rows if flag else PartitionSpec() for flag in by_row)
-    return jax.shard_map(call, mesh=mesh, in_specs=specs, out_specs=rows, check_vma=False)(
-        *operands
-    )
+    spec = *[None] * divided[0], mesh.axis_names
+    return _on_shards(call, operands, by_row, Split(batch, spec, mesh))
 
 
 def _split_as_sharded(

@@ -221,5 +221,5 @@ def test_several_devices(run_python):
     assert run_python(code, JAX_NUM_CPU_DEVICES="2").splitlines() == [
         "auto attention program",
         "manual attention program",
-        "explicit dense",
+        "explicit attention program",
     ]

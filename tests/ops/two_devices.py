@@ -13,6 +13,7 @@ from jax.sharding import PartitionSpec as P
 import jaxint8
 from jaxint8 import ops
 
+from ..fusion import sharded
 from .operations import (
     DEPTH,
     OPERATIONS,
@@ -86,8 +87,8 @@ def test_eager_with_and_without_a_current_mesh(mesh, rng):
 @pytest.mark.parametrize("axis", [0, 1], ids=["mapped axis", "inner axis"])
 def test_vmap(op, mesh, rng, axis):
     x, weights = op.input(rng, 4, 2), op.weights(rng)
-    sharded = split(mesh, x, *[None] * axis, "data")
-    assert_equal(run_on_local_rows(jax.vmap(op, (0, None)), sharded, weights), op(x, weights))
+    given = split(mesh, x, *[None] * axis, "data")
+    assert_equal(run_on_local_rows(jax.vmap(op, (0, None)), given, weights), op(x, weights))
 
 
 @dense_and_lstm
@@ -324,3 +325,47 @@ def test_the_shardings_of_a_models_own_jit(rng, params, spec):
     q, qparams = quantized(function, params, x)
     for call in (q, jax.jit(q)):
         assert_alike(call(qparams, x), function(params, x))
+
+
+def decoded(style, *sizes, scans=True):
+    """Checks the results against those with no shardings, and gives the compiled program."""
+    model, expected = (
+        sharded.Decoder(style, sharded.mesh_of(style, *sizes), scans),
+        sharded.unsharded(scans)[2],
+    )
+    with jax.set_mesh(model.mesh):
+        params, args = model.arguments()
+        qmodel, qparams = sharded.quantized(model, params, args)
+        compiled = jax.jit(qmodel).lower(qparams, *args).compile()
+        results, floats = compiled(qparams, *args), jax.jit(model)(params, *args)
+    for y, plain, original in zip(*map(jax.tree.leaves, (results, expected, floats)), strict=True):
+        np.testing.assert_allclose(y, plain, atol=0.01)
+        assert jax.typeof(y) == jax.typeof(original)
+        assert y.sharding.is_equivalent_to(original.sharding, y.ndim)
+    return compiled
+
+
+@pytest.mark.parametrize("style", ["constraint", "jit", "out_sharding", "device_put", "shard_map"])
+def test_a_decoder_is_fused_on_each_devices_rows(style):
+    scans = style not in ("jit", "device_put")
+    compiled = decoded(style, 2, 1, scans=scans)
+    assert not sharded.collectives(compiled)
+    assert {"attention", "program", "top_k"} <= set(sharded.custom_calls(compiled.as_text()))
+
+
+@pytest.mark.parametrize("style", ["constraint", "out_sharding"])
+def test_a_tensor_parallel_decoder(style):
+    decoded(style, 1, 2)
+
+
+def test_a_batch_that_only_the_model_splits(mesh, rng, params):
+    def model(params, x):
+        place = jax.reshard if mesh.explicit_axes else jax.lax.with_sharding_constraint
+        h = place(jax.nn.relu(x @ params["up"]), NamedSharding(mesh, P("data")))
+        return h @ params["down"]
+
+    x = rng.standard_normal((8, 16), np.float32)
+    with jax.set_mesh(mesh):
+        q, qparams = quantized(model, params, x)
+        assert_alike(run_on_local_rows(q, qparams, x), jax.jit(model)(params, x))
+        assert len(custom_calls(jax.jit(q).lower(qparams, x).compile().as_text())) == 1
