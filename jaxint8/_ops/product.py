@@ -59,7 +59,7 @@ COMPANIONS = {
     "usual_range": Companion("usual_range", lambda depth, columns: (4,)),
 }
 _READ_BY_HANDLERS = ("bias", "range", "smoothing")
-# A stamp's bits after those of `_READ_BY_HANDLERS`. The handlers accept no float slice.
+# A stamp's bits after those of `_READ_BY_HANDLERS`.
 _STAMPED, _FLOAT_SLICE = 8, 16
 
 

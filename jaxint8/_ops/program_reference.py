@@ -11,8 +11,9 @@ import numpy as np
 from jaxint8._numerics.arrays import Array
 from jaxint8._ops.conv import Conv
 from jaxint8._ops.conv_reference import filters_of_product
-from jaxint8._ops.product import Product, Rows, reference_product
+from jaxint8._ops.product import Product, Rows, reference_product, with_float_weights
 from jaxint8._ops.weights import float_weights, is_int8, pack_matrix, to_matrix, unpack_matrix
+from jaxint8._program.channels import channels_of
 from jaxint8._program.ops import OPS, Reach
 from jaxint8._program.program import PLACE, Buffer, Epilogue, Head, Program, Stage, Storage
 from jaxint8._program.samples import merged
@@ -52,7 +53,12 @@ def _head(stage: Stage, x: Array, product: Product | None) -> Array:
     if stage.window:
         return _slide(stage, x, product)
     if product:
-        return reference_product(Rows(x.reshape(-1, x.shape[-1])), product, False)
+        rows = Rows(x.reshape(-1, x.shape[-1]))
+        y = reference_product(rows, product, False)
+        if product.in_float is None:
+            return y
+        in_float = reference_product(rows, with_float_weights(product), False)
+        return jnp.where(product.in_float != 0, in_float, y)
     if stage.head is Head.COPY:
         return x
     samples = merged(stage.samples)
@@ -105,6 +111,7 @@ def evaluate(
                 map(memory.read, step.operands),
             )
             is_local = op.reach is Reach.ELEMENT
-            arguments = jnp.broadcast_arrays(*operands) if is_local else (*operands, step.out.width)
+            wanted = channels_of(step.runs) if step.runs else step.out.width
+            arguments = jnp.broadcast_arrays(*operands) if is_local else (*operands, wanted)
             memory.write(step.out, op.reference(*arguments))
     return [memory.arrays[storage].reshape(items, -1) for storage in program.results]

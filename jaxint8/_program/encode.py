@@ -60,8 +60,12 @@ class _Encoder:
     def stage(self, stage: Stage) -> list[int]:
         head = list(self._head(stage)) if stage.head else []
         tail = [
-            (native_ops()[op].code, *map(self._buffer, (out, *operands)))
-            for op, out, operands in stage.tail
+            (
+                native_ops()[op].code,
+                *map(self._buffer, (out, *operands)),
+                *(_listed(runs) if runs else ()),
+            )
+            for op, out, operands, runs in stage.tail
         ]
         writes = [(self._first_reader[b.storage], at, b.width, b.first) for at, b in stage.writes]
         return [stage.head, stage.joins, stage.pixels, *head, *_listed(tail), *_listed(writes)]

@@ -26,7 +26,7 @@ class Op(NamedTuple):
 
     Attributes:
         reference: The same in `jax.numpy`. With more than an element's reach, it takes
-            `[items, pixels, width]` and the width of the result.
+            `[items, pixels, width]` and the width of the result, or the channels that it takes.
         primitives: The JAX primitives that are exactly this step, on floats or booleans.
     """
 
@@ -75,6 +75,7 @@ _TABLE = (
     Op("sum_channels", _in_groups(jnp.sum), (), Reach.PIXEL),
     Op("max_channels", _in_groups(_largest), (), Reach.PIXEL),
     Op("repeat_channels", lambda x, width: x.repeat(width // x.shape[2], 2), (), Reach.PIXEL),
+    Op("take_channels", lambda x, channels: x[..., channels], (), Reach.PIXEL),
     Op("sum_pixels", lambda x, _: x.sum(1, keepdims=True), (), Reach.ITEM),
     Op("max_pixels", lambda x, _: _largest(x, 1)[:, None], (), Reach.ITEM),
 )

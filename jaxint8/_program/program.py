@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxint8._numerics.window import Window
+from jaxint8._program.channels import Run, runs_of
 from jaxint8._program.ops import OPS, Reach
 from jaxint8._program.samples import Samples
 
@@ -92,6 +93,7 @@ class Step(NamedTuple):
     op: str
     out: Buffer
     operands: tuple[Buffer, ...]
+    runs: tuple[Run, ...] = ()  # The channels that "take_channels" takes.
 
     @property
     def reach(self) -> Reach:
@@ -195,13 +197,20 @@ class Stage:
             out=self.out and change(self.out),
             epilogue=dataclasses.replace(self.epilogue, affine=affine, residual=residual),
             tail=tuple(
-                Step(s.op, change(s.out), tuple(map(change, s.operands))) for s in self.tail
+                Step(s.op, change(s.out), tuple(map(change, s.operands)), s.runs) for s in self.tail
             ),
         )
 
 
 def one_step(op: str, out: Buffer, *operands: Buffer) -> Stage:
     return Stage(tail=(Step(op, out, operands),))
+
+
+def taking(out: Buffer, x: Buffer, channels: np.ndarray) -> Stage:
+    """Each channel of `out` gets one of `x`. Neighbours are a copy, which a pass makes a view."""
+    if (np.diff(channels) == 1).all():
+        return one_step("copy", out, x.channels(int(channels[0]), len(channels)))
+    return Stage(tail=(Step("take_channels", out, (x,), runs_of(channels)),))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -3,9 +3,16 @@
 import math
 from collections.abc import Iterator
 
+import numpy as np
+
+from jaxint8._program.channels import Run, channels_of
 from jaxint8._program.program import Buffer, Head, Joins, Program, Stage, Storage
 
 _DIVIDERS = {Joins.NOTHING: "section", Joins.SECTION: "segment"}
+
+
+def _taken(runs: tuple[Run, ...]) -> str:
+    return np.array2string(channels_of(runs), threshold=6, formatter={"int": str})
 
 
 class _Printer:
@@ -44,8 +51,9 @@ class _Printer:
         if stage.head is not Head.NONE and stage.out:
             yield f"  {self._made(stage.out)} {' | '.join(self._head(stage))}"
         indent = "    " if stage.head else "  "
-        for op, out, operands in stage.tail:
-            yield f"{indent}{self._made(out)} {op}({', '.join(map(self.name, operands))})"
+        for op, out, operands, runs in stage.tail:
+            arguments = [*map(self.name, operands), *([_taken(runs)] if runs else [])]
+            yield f"{indent}{self._made(out)} {op}({', '.join(arguments)})"
         for first, codes in stage.writes:
             part = stage.final.channels(first, codes.width)
             yield f"{indent}{self._made(codes)} codes({self.name(part)})"

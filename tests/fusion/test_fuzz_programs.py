@@ -14,10 +14,10 @@ import pytest
 
 from jaxint8 import ops
 from jaxint8._numerics.window import Window
-from jaxint8._ops.product import Product
+from jaxint8._ops.product import Product, stamped
 from jaxint8._ops.program_call import multiplication, run_program
 from jaxint8._ops.program_reference import evaluate
-from jaxint8._ops.weights import filters_of, float_weights
+from jaxint8._ops.weights import filters_of, float_weights, is_int8
 from jaxint8._program.passes import prepared
 from jaxint8._program.program import (
     PLACE,
@@ -28,6 +28,7 @@ from jaxint8._program.program import (
     constant,
     new_buffer,
     one_step,
+    taking,
 )
 from jaxint8._program.samples import PADDING, Samples
 
@@ -92,6 +93,8 @@ class Builder(Chooser):
             lambda: self.given(*self.pick(*shapes), shared=self.pick(True, False)),
             lambda: self.given(1, x.width, shared=True),
             lambda: self.step("tanh", (1, x.width), self.given(1, x.width, True), shared=True),
+            lambda: self.take(self.given(1, 3, True), x.width, shared=True),
+            lambda: self.take(self.given(x.pixels, 4, self.pick(True, False)), x.width),
             lambda: constant(self.pick(0, 0.5, -1.5, 2)),
             lambda: self.reduced(Image(x, ())).buffer if x.width < 3 else self.total(x),
         )()
@@ -149,6 +152,18 @@ class Builder(Chooser):
         part = x.channels(self.pick(0, x.width - width, (x.width - width) // 2), width)
         return image._replace(buffer=self.step("copy", part.shape, part))
 
+    def take(self, x, width, **options):
+        """Channels in a pattern with runs, or in none."""
+        counted = np.arange(width)
+        spread = counted // 2, -counted, counted % 2 * 5 + counted // 2, counted // 4 * 8 + counted
+        channels = self.pick(*spread, self.rng.permutation(width)) % x.width
+        out = new_buffer(self.numbers, x.pixels, width, **options)
+        self.stages.append(taking(out, x, channels))
+        return out
+
+    def taken(self, image):
+        return image._replace(buffer=self.take(image.buffer, self.pick(*self.widths)))
+
     def joined(self, image):
         pixels = image.buffer.pixels
         fits = [own for own, _ in self.images[-6:] if own.pixels == pixels and own.width < 100]
@@ -176,14 +191,16 @@ class Builder(Chooser):
         options = self.pick(
             {}, {"input_range": usual[:2]}, *[{"usual_range": usual}] * 3 * bool(channels)
         )
-        if channels and self.pick(*[False] * 5, True):
+        if self.pick(*[False] * 5, True):
             weights, options = float_weights(kernel.reshape(-1, width), 1, filters_of(weights)), {}
         elif self.pick(False, False, True):
             factors = self.rng.uniform(0.5, 1.5, channels or len(kernel))
             options = options | {"smoothing": np.float32([0 * factors, factors])}
-        number = len(self.products)
-        self.products[number] = Product(weights, self.pick(None, self.normal(width)), **options)
-        return number, self.products[number]
+        product = Product(weights, self.pick(None, self.normal(width)), **options)
+        if not channels and is_int8(weights) and self.pick(False, False, True):
+            product = stamped(product._replace(in_float=np.float32(self.pick(0, 1))))
+        self.products[number := len(self.products)] = product
+        return number, product
 
     def dense(self, image):
         x = image.buffer
@@ -252,7 +269,7 @@ class Builder(Chooser):
         x = self.given(math.prod(self.sizes), self.pick(*self.widths), shared=False)
         self.images = [Image(x, self.sizes)]
         windows = [self.conv] * 3 + [self.transposed, self.pool, self.resampled]
-        kinds = [self.element_wise] * 6 + [self.sliced, self.joined] * 2
+        kinds = [self.element_wise] * 6 + [self.sliced, self.joined, self.taken] * 2
         kinds += [self.dense] * self.pick(0, 1, 4) + windows * self.pick(0, 1, 1, 2)
         kinds += [self.centred, self.centred, self.pooled_whole, self.reshaped]
         for _ in range(14):

@@ -56,10 +56,15 @@ AROUND = {
         (g := x.reshape(2, WIDTH, 5, 8)) - g.mean(-1, keepdims=True)
     ).reshape(x.shape),
     "positions": lambda x: x + np.arange(WIDTH, dtype="f")[:, None] / 9,
+    "every other column": lambda x: x[..., ::2],
+    "shuffled columns": lambda x: x.reshape(2, WIDTH, 5, 8).swapaxes(2, 3).reshape(x.shape),
 }
 NEAR_MISSES = {
     "a transposed residual": lambda x: x + x.swapaxes(-1, -2),
-    "every other column": lambda x: x[..., ::2],
+    "columns that trade places with rows": lambda x: (
+        x.reshape(2, WIDTH, 2, -1).swapaxes(1, 2)[..., ::2].reshape(2, WIDTH, -1)
+    ),
+    "the rows backwards": lambda x: x[::-1, :, ::2],
 }
 
 
@@ -105,6 +110,8 @@ def random_program(rng, weights):
         lambda a, b, w: AROUND["LayerNorm"](a),
         lambda a, b, w: a.reshape(-1, 5, 8).reshape(a.shape) / 2,
         lambda a, b, w: jnp.sin(a),
+        lambda a, b, w: jnp.stack([a[..., ::2], b[..., :19:-1]], -1).reshape(a.shape),
+        lambda a, b, w: (a.reshape(-1, 5, 8) * b.reshape(-1, 5, 8)[:, 3:4]).reshape(a.shape),
         lambda a, b, w: a[::-1] + b.sum(0) / b.shape[0],
     ]
     for at in range(1, 15):

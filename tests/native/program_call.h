@@ -183,6 +183,10 @@ class ProgramCall final : public Arguments {
     for (const Step& step : s.tail) {
       Put(step.operation->code, step.out);
       for (int i = 0; i < step.operation->operands; ++i) Put(step.operands[i]);
+      if (!step.runs.empty()) Put(step.runs.size());
+      for (const ChannelRun& run : step.runs) {
+        Put(run.count, run.to, run.to_step, run.from, run.from_step);
+      }
     }
     Put(s.writes.size());
     for (const CodeWrite& write : s.writes) Put(write.reader, write.first, write.count, write.to);

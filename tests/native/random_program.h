@@ -56,6 +56,8 @@ class RandomProgram : public ProgramBuilder {
         totals.push_back({total, {1, 1, 1}}), stage.totals = true;
       } else if (kind == 2) {
         AddHalfResult(stage, x);
+      } else if (kind == 3) {
+        x = AddTaking(stage, x);
       } else {
         x = AddElementWise(stage, x);
       }
@@ -65,6 +67,23 @@ class RandomProgram : public ProgramBuilder {
     images_.push_back({x, image.sizes});
   }
 
+  // Runs one after another, or two that alternate.
+  const Buffer* AddTaking(Stage& stage, const Buffer* x) {
+    const bool alternates = OneIn(3);
+    const int32_t last = x->width - 1;
+    std::vector<ChannelRun> runs;
+    int32_t width = 0, count = 0;
+    for (int32_t at = 0, total = alternates ? 2 : Between(1, 4); at < total; ++at, width += count) {
+      if (!alternates || at == 0) count = Between(1, x->width);
+      const int32_t step = Any<int32_t>({1, 1, 0, -1, last / count}), span = step * (count - 1);
+      const int32_t from = Between(std::max(-span, 0), last - std::max(span, 0));
+      runs.push_back({count, alternates ? at : width, alternates ? 2 : 1, from, step});
+    }
+    x = AddStep(stage, "take_channels", x, New(x->pixels, width));
+    stage.tail.back().runs = runs;
+    return x;
+  }
+
   void AddProducts(Image x) {
     std::vector<Image> made;
     do {
@@ -72,7 +91,9 @@ class RandomProgram : public ProgramBuilder {
       stage.head = Head::kProduct, stage.input = x.buffer, stage.pixels = x.Pixels();
       if (!made.empty()) stage.joins = Joins::kLoop;
       const int64_t width = OneIn(3) ? x.buffer->width : Between(1, 8 * scale_);
-      const Layer* layer = AddWeights(stage, {x.buffer->width, width, 1}, Kind(OneIn(4)));
+      const Layer* layer =
+          AddWeights(stage, {x.buffer->width, width, 1}, OneIn(6) ? Kind::kFloat : Kind(OneIn(4)));
+      if (stage.IsInt8() && OneIn(6)) stage.product.weights.stamp = kFloatSlice;
       made.push_back({New(stage.pixels, width), x.sizes});
       AddEnding(stage, made.back().buffer);
       Add(stage, layer);

@@ -39,6 +39,12 @@ class ScalarStage {
     const Reach reach = step.operation->reach;
     if (reach == Reach::kRepeat)
       return Read(a, {at.item, at.pixel, at.channel * a.width / step.out->width});
+    for (const ChannelRun& run : step.runs) {
+      for (int64_t i = 0; i < run.count; ++i) {
+        if (run.to + i * run.to_step == at.channel)
+          return Read(a, {at.item, at.pixel, run.from + i * run.from_step});
+      }
+    }
     if (reach == Reach::kElement) {
       double x[3] = {};
       for (int i = 0; i < step.operation->operands; ++i) x[i] = Read(*step.operands[i], at);
@@ -161,7 +167,7 @@ class ScalarStage {
         if (is_read) low = std::min(low, row[k]), high = std::max(high, row[k]);
       }
     }
-    if (weights.floats || (is_depthwise && !reads_codes))
+    if (s_.HasFloatInput() || (is_depthwise && !reads_codes))
       return layer_->Apply(row.data(), at.channel);
     if (s_.product.range) low = s_.product.range[0], high = s_.product.range[1];
     if (reads_codes && s_.usual_range) low = s_.usual_range->low, high = s_.usual_range->high;

@@ -31,7 +31,7 @@ inline ScalarStep ScalarStepOf(std::string_view name) {
   STEP(exact_gelu, a / 2 * std::erfc(-a / std::sqrt(2)))
   STEP(hard_swish, a * std::fmin(std::fmax(a + 3, 0), 6) / 6)
   STEP(sum_channels, a + b) STEP(max_channels, std::fmax(a, b)) STEP(repeat_channels, a)
-  STEP(sum_pixels, a + b) STEP(max_pixels, std::fmax(a, b))
+  STEP(take_channels, a) STEP(sum_pixels, a + b) STEP(max_pixels, std::fmax(a, b))
 #undef FROM_C
 #undef STEP
   return nullptr;

@@ -90,6 +90,18 @@ void CheckWiderReach(const Operation& operation, int64_t width) {
   });
 }
 
+// The last channel repeated, then all of them backwards and forwards.
+void CheckTaking(const Operation& operation, int32_t width) {
+  const Spaced x(width, width + Between(0, 2));
+  const ChannelRun runs[] = {
+      {width, 0, 2, width - 1, 0}, {width, 1, 2, width - 1, -1}, {width, 2 * width, 1, 0, 1}};
+  const RowJob job{
+      {{x.values.data(), x.stride, false}}, kRows, 3 * width, nullptr, 0, width, runs, runs + 3};
+  Run(operation, job, kRows, [&](int64_t row, int64_t n) {
+    return x.At(row, n >= 2 * width ? n - 2 * width : width - 1 - n % 2 * (n / 2));
+  });
+}
+
 void HalvesComeBackUnchanged(const HalfKernels& kernels, bool is_bfloat16, int64_t width) {
   const Array<uint16_t> halves = Random<uint16_t>(kRows * width, 0, 0x7bff);
   Array<float> floats(halves.size());
@@ -118,7 +130,9 @@ int main() {
   for (const int64_t width : kWidths) {
     for (const Operation* own = kernels->operations; own < kernels->operations_end; ++own) {
       std::snprintf(current_case, sizeof current_case, "%s of width %d", own->name, int(width));
-      own->reach == Reach::kElement ? CheckElementWise(*own, width) : CheckWiderReach(*own, width);
+      own->reach == Reach::kElement ? CheckElementWise(*own, width)
+      : own->reach == Reach::kTake  ? CheckTaking(*own, width)
+                                    : CheckWiderReach(*own, width);
     }
     HalvesComeBackUnchanged(kernels->bfloat16, true, width);
     HalvesComeBackUnchanged(kernels->float16, false, width);

@@ -14,7 +14,7 @@ import pytest
 from jaxint8._ops.program_call import run_program
 from jaxint8._program.memory import plan_memory
 from jaxint8._program.ops import OPS, Reach, native_ops
-from jaxint8._program.program import Program, Stage, Step, new_buffer
+from jaxint8._program.program import Program, Stage, Step, new_buffer, taking
 from jaxint8._runtime.backend import tuned_extension
 
 pytestmark = pytest.mark.skipif(not native_ops(), reason="needs the tuned kernels")
@@ -163,7 +163,9 @@ def test_zeros_infinities_and_nan(special, name):
         np.testing.assert_array_equal(np.signbit(actual[zeros]), np.signbit(expected[zeros]))
 
 
-@pytest.mark.parametrize("name", [name for name in OPS if name not in ELEMENT_WISE])
+@pytest.mark.parametrize(
+    "name", [name for name in OPS if name not in (*ELEMENT_WISE, "take_channels")]
+)
 def test_steps_over_channels_and_pixels(name):
     x = np.random.default_rng(0).standard_normal((6, 300, 74), np.float32)
     x[1, 299, 73], x[2, 0, 0], x[3, 7, 40], x[4] = np.nan, np.nan, np.inf, -np.inf
@@ -171,6 +173,26 @@ def test_steps_over_channels_and_pixels(name):
     expected = ORACLES.get(name, OPS[name].reference)(np.float64(x), width)
     (actual,) = natively([(name, [0], expected.shape[1:], "float32")], [x])
     np.testing.assert_allclose(actual, expected, atol=3e-5)
+
+
+@pytest.mark.parametrize(
+    ("channels", "runs"),
+    [
+        (np.arange(70).reshape(2, 35)[:, 3:22].ravel(), 2),
+        (np.arange(70).reshape(2, 35).T.ravel(), 2),
+        (np.arange(70)[::-3], 1),
+        (np.arange(35).repeat(2), 2),
+        (np.array([5, 0, 69, 1, 1, 7, 30]), 4),
+    ],
+)
+def test_taking_channels(channels, runs):
+    tuned_extension()
+    x, numbers = np.random.default_rng(0).standard_normal((3, 2, 70), np.float32), itertools.count()
+    given, out = new_buffer(numbers, 2, 70), new_buffer(numbers, 2, len(channels))
+    program = plan_memory(Program((taking(out, given, channels),), (out.storage,)))
+    (actual,) = run_program(program, {given.storage: x}, {}, (3,), "native")
+    np.testing.assert_array_equal(actual.reshape(3, 2, -1), x[..., channels])
+    assert len(program.stages[0].step.runs) == runs
 
 
 @pytest.mark.parametrize("dtype", [np.dtype(jnp.bfloat16), np.dtype(np.float16)], ids=str)

@@ -73,4 +73,16 @@ void MultiplyTile(Engine engine, const uint8_t* codes, int64_t rows, const Weigh
   bits == 8 ? multiply(tile) : MultiplyByDigits(multiply, tile, bits);
 }
 
+void MultiplyFloats(const float* inputs, int64_t rows, const Weights& weights, int64_t first_column,
+                    int64_t columns, float* sums) {
+  const Kernels& kernels = *ThisMachine().kernels;
+  if (weights.floats) {
+    return kernels.multiply_float({inputs, weights.floats + first_column * weights.depth, rows,
+                                   weights.depth, columns, sums});
+  }
+  const Int8Tile own = TileOf(nullptr, rows, weights, first_column, columns, nullptr, {});
+  kernels.multiply_mixed({inputs, own.weights, own.panel_width, own.panel_bytes,
+                          weights.scales + first_column, rows, own.depth, columns, sums});
+}
+
 }  // namespace jaxint8

@@ -21,4 +21,9 @@ Int8Tile TileOf(const uint8_t* codes, int64_t rows, const Weights& weights, int6
                 int64_t columns, int32_t* sums, Destination destination);
 bool IsExactInOnePass(Engine engine, const Weights& weights);
 
+// For inputs that are not quantized. With INT8 weights, their rows are padded to a multiple of 8.
+// The columns begin and end at multiples of kFloatPanel.
+void MultiplyFloats(const float* inputs, int64_t rows, const Weights& weights, int64_t first_column,
+                    int64_t columns, float* sums);
+
 }  // namespace jaxint8

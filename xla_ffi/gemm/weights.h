@@ -15,7 +15,13 @@
 namespace jaxint8 {
 
 // The bits of a header's stamp, which says what its weights were made to be used with.
-enum Stamp : int32_t { kWithBias = 1, kWithRange = 2, kWithSmoothing = 4, kStamped = 8 };
+enum Stamp : int32_t {
+  kWithBias = 1,
+  kWithRange = 2,
+  kWithSmoothing = 4,
+  kStamped = 8,
+  kFloatSlice = 16  // A slice of a stack whose input is not quantized.
+};
 
 struct Weights {
   int64_t depth = 0;

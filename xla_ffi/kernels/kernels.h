@@ -145,6 +145,17 @@ struct FloatTile {
   float* sums;
 };
 
+// A FloatTile whose weights are INT8. Its rows of inputs are padded with zeros to `depth`, which is
+// a multiple of 8.
+struct MixedTile {
+  const float* inputs;
+  const int8_t* weights;  // The first panel.
+  int64_t panel_width, panel_bytes;
+  const float* column_scales;
+  int64_t rows, depth, columns;
+  float* sums;
+};
+
 // out = activation(dequantized sums + bias) + residual. `out` may be `sums`.
 struct FinishJob {
   const void* sums;  // int32, or float when `row_scales` is null.
@@ -181,13 +192,19 @@ struct RowOperand {
   bool repeats;
 };
 
+// out[to + i * to_step] = operand[from + i * from_step], for each i below `count`.
+struct ChannelRun {
+  int32_t count, to, to_step, from, from_step;
+};
+
 // out = operation(operands). An element-wise one may overwrite an operand of its own layout.
 struct RowJob {
   RowOperand operands[3];
   int64_t rows, columns;
   float* out;
   int64_t out_stride;
-  int64_t operand_columns = 0;  // Of an operation that changes the width.
+  int64_t operand_columns = 0;                            // Of an operation that changes the width.
+  const ChannelRun *runs = nullptr, *runs_end = nullptr;  // Of one that takes channels.
 };
 
 // What one value of a result depends on.
@@ -195,6 +212,7 @@ enum class Reach {
   kElement,
   kPixel,   // Neighbouring channels become one.
   kRepeat,  // One channel becomes several.
+  kTake,    // Each channel is any one of the operand's.
   kItem     // All the rows are combined into the second operand, which gives one row.
 };
 
@@ -292,6 +310,7 @@ struct Kernels {
   // Reads `windows` in place of the tile's codes. Their channels are a multiple of 8.
   void (*multiply_windows)(const Int8Tile&, const Windows& windows);
   void (*multiply_float)(const FloatTile&);
+  void (*multiply_mixed)(const MixedTile&);
   void (*finish)(const FinishJob&);
   void (*lstm_gates)(const GateJob&);
   void (*gru_gates)(const GateJob&);

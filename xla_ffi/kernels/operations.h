@@ -100,6 +100,7 @@ constexpr Operation kOperations[] = {
     PIXEL("sum_channels", kPixel, ReduceChannels<SumOf>),
     PIXEL("max_channels", kPixel, ReduceChannels<Maximum>),
     PIXEL("repeat_channels", kRepeat, RepeatChannels),
+    PIXEL("take_channels", kTake, TakeChannels),
     ITEM("sum_pixels", a + b),
     ITEM("max_pixels", Larger(a, b)),
 };

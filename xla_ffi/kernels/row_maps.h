@@ -102,6 +102,23 @@ void RepeatChannels(const RowJob& job) {
   }
 }
 
+void TakeChannels(const RowJob& shared) {
+  const RowJob job = shared;
+  for (int64_t row = 0; row < job.rows; ++row) {
+    for (const ChannelRun* next = job.runs; next < job.runs_end; ++next) {
+      const ChannelRun run = *next;
+      const float* const from = job.operands[0].data + row * job.operands[0].stride + run.from;
+      float* const to = job.out + row * job.out_stride + run.to;
+      int64_t n = 0;
+      if (run.to_step == 1 && run.from_step == 1) {
+        for (; n + kLanes <= run.count; n += kLanes) Store(to + n, Load(from + n));
+      }
+#pragma GCC unroll 4
+      for (; n < run.count; ++n) to[n * run.to_step] = from[n * run.from_step];
+    }
+  }
+}
+
 // Row after row, so that the result does not depend on how the rows are split among calls.
 template <typename Combine>
 [[gnu::flatten]] inline void CombineRows(const RowJob& job, const Combine& combine) {

@@ -14,7 +14,7 @@ inline Product WithCompanions(Product product, int64_t channels) {
   if (!product.smoothing && channels == weights.depth) product.smoothing = weights.smoothing;
   const int32_t stamp = kStamped | (product.bias ? kWithBias : 0) |
                         (product.range ? kWithRange : 0) | (product.smoothing ? kWithSmoothing : 0);
-  Require(!weights.stamp || weights.stamp == stamp,
+  Require(!weights.stamp || (weights.stamp & ~kFloatSlice) == stamp,
           "the weights were made for other arrays than those beside them, as when a checkpoint is "
           "restored into another quantization's variables. Use jaxint8.save and jaxint8.load, or "
           "restore without a template.");

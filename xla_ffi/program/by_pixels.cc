@@ -139,7 +139,10 @@ class StageRun {
     return tiling;
   }
 
-  int64_t PaddingValues() const { return channels_ * window_.axes[2].taps; }
+  // A table points at one pixel of padding. The others copy or read a line of it.
+  int64_t PaddingValues() const {
+    return channels_ * (access_ == Access::kTable ? 1 : window_.axes[2].taps);
+  }
 
   int64_t SourceBytesOfARow() const {
     if (access_ == Access::kTableOfLines) return window_.Lines() * sizeof(char*) + row_bytes_;

@@ -21,11 +21,26 @@ bool SameFloats(const float* a, const float* b, int64_t count) {
 
 bool SharesCodes(const Stage& stage, const Stage& before) {
   const Product &a = stage.product, &b = before.product;
-  return stage.joins == Joins::kLoop && SameFloats(a.range, b.range, 2) &&
+  return stage.joins == Joins::kLoop && stage.HasFloatInput() == before.HasFloatInput() &&
+         stage.IsInt8() == before.IsInt8() && SameFloats(a.range, b.range, 2) &&
          SameFloats(a.smoothing, b.smoothing, 2 * a.weights.depth);
 }
 
-int64_t CodeStride(const Stage& stage) { return RoundUp(stage.product.weights.depth, 8); }
+// The bytes of a row as its product reads it: in codes, or in floats if it is not quantized.
+int64_t CodeStride(const Stage& stage) {
+  const int64_t depth = stage.product.weights.depth;
+  return (stage.IsInt8() ? RoundUp(depth, 8) : depth) * (stage.HasFloatInput() ? 4 : 1);
+}
+
+// An infinity becomes NaN, as it does in a quantized row.
+void PrepareFloats(const Stage& stage, const float* from, float* to) {
+  const int64_t depth = stage.product.weights.depth;
+  for (int64_t k = 0; k < depth; ++k) to[k] = from[k] + from[k] * 0;
+  if (const float* const centres = stage.product.smoothing) {
+    for (int64_t k = 0; k < depth; ++k) to[k] = (to[k] - centres[k]) * centres[depth + k];
+  }
+  std::fill(to + depth, to + CodeStride(stage) / 4, 0);
+}
 
 // What all the blocks of a segment share.
 struct Plan {
@@ -110,9 +125,19 @@ class Block {
     });
   }
 
+  float* FloatRow(const Stage& stage, int64_t row) const {
+    return reinterpret_cast<float*>(&codes_[row * CodeStride(stage)]);
+  }
+
   void Quantize(const Stage& stage, int64_t row, int64_t count, const Frame& frame) const {
     const Product& product = stage.product;
     const RowOperand x = frame.At(*stage.input, stage.pixels, row);
+    if (stage.HasFloatInput()) {
+      for (int64_t i = 0; i < count; ++i) {
+        PrepareFloats(stage, x.data + i * x.stride, FloatRow(stage, row - first_ + i));
+      }
+      return;
+    }
     const float* rows[kMostTailRows];
     for (int64_t i = 0; i < count; ++i) rows[i] = x.data + i * x.stride;
     kernels_.quantize({rows, count, product.weights.depth, product.range, product.smoothing,
@@ -136,9 +161,14 @@ class Block {
     const int64_t column = tile % Strips(stage) * tiling.columns;
     const Area area{first_ + row, std::min(tiling.rows, rows_ - row), column,
                     std::min(tiling.columns, weights.columns - column)};
-    const int64_t stride = RoundUp(area.columns, 16);
+    const int64_t stride = RoundUp(area.columns, stage.HasFloatInput() ? kFloatPanel : 16);
     int32_t* const sums = &sums_[member * plan_.tile_sums];
     const Frame frame = Of(member);
+    if (stage.HasFloatInput()) {
+      MultiplyFloats(FloatRow(stage, row), area.rows, weights, column, stride,
+                     reinterpret_cast<float*>(sums));
+      return finisher.Finish(frame, area, {sums, stride});
+    }
     MultiplyTile(tiling.engine, &codes_[row * CodeStride(stage)], area.rows, weights, column,
                  stride, sums, finisher.DestinationOf(frame, area.row, column));
     finisher.Finish(frame, area, {sums, stride, true, {1, 0}, &scales_[row]});

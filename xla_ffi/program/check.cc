@@ -76,18 +76,27 @@ class StageCheck {
     const bool copies = &operation == ThisMachine().kernels->operations;
     const bool changes_width =
         operation.reach == Reach::kPixel || operation.reach == Reach::kRepeat;
+    const bool takes = operation.reach == Reach::kTake;
     Writes(step.out, operation.reach == Reach::kItem ? 1 : s_.pixels, copies);
     const Buffer &out = *step.out, *const a = step.operands[0];
     for (int i = 0; i < operation.operands; ++i) {
       Reads(step.operands[i], copies && out.type == Type::kFloat32);
       const int64_t width = step.operands[i]->width;
-      Fits(changes_width || width == out.width || width == 1);
+      Fits(changes_width || takes || width == out.width || width == 1);
       if (s_.head != Head::kNone && step.operands[i]->home == Home::kTile) Fits(width == out.width);
     }
     if (a->type != out.type) Fits(a->width == out.width);
     if (changes_width) {
       Fits(operation.reach == Reach::kRepeat ? out.width % a->width == 0
                                              : a->width % out.width == 0);
+    }
+    for (const ChannelRun& run : step.runs) {
+      const auto lies_in = [&](int64_t first, int64_t spacing, int64_t width) {
+        const int64_t last = first + (run.count - int64_t{1}) * spacing;
+        return std::min(first, last) >= 0 && std::max(first, last) < width;
+      };
+      Fits(run.count > 0 && run.count <= out.width && lies_in(run.to, run.to_step, out.width) &&
+           lies_in(run.from, run.from_step, a->width));
     }
     if (operation.reach == Reach::kItem) {
       s_.totals = true;
@@ -115,7 +124,7 @@ class StageCheck {
     if (s_.head == Head::kProduct || s_.head == Head::kCopy) {
       Reads(&input);
       Fits(input.pixels == s_.pixels && input.home != Home::kTile);
-      if (s_.head == Head::kProduct) depth = input.width, Fits(s_.IsInt8() && s_.writes.empty());
+      if (s_.head == Head::kProduct) depth = input.width, Fits(s_.writes.empty());
     } else if (s_.head == Head::kResampling) {
       s_.resampling.Check(input.pixels);
       Fits(s_.resampling.Outputs() == s_.pixels && input.home < Home::kBlock);

@@ -73,6 +73,7 @@ struct Step {
   const Operation* operation;
   const Buffer* out;
   const Buffer* operands[3];
+  std::vector<ChannelRun> runs = {};  // Of a step that takes channels.
 };
 
 // An operation with one value for each channel, or one for all.
@@ -124,6 +125,7 @@ struct Stage {
   int64_t widest = 1;
 
   bool IsInt8() const { return product.weights.panels; }
+  bool HasFloatInput() const { return !IsInt8() || product.weights.stamp & kFloatSlice; }
   bool RunsByRows() const { return head == Head::kNone || head == Head::kProduct; }
   const Buffer& Final() const { return tail.empty() ? *out : *tail.back().out; }
   const float* Smoothing() const {

@@ -136,6 +136,10 @@ class ProgramReader {
     for (Step& step : stage.tail) {
       step = {&NextOperation(), NextBuffer(), {}};
       for (int i = 0; i < step.operation->operands; ++i) step.operands[i] = NextBuffer();
+      if (step.operation->reach == Reach::kTake) step.runs.resize(numbers_.Count());
+      for (ChannelRun& run : step.runs) {
+        run = {numbers_.Int(), numbers_.Int(), numbers_.Int(), numbers_.Int(), numbers_.Int()};
+      }
     }
     stage.writes.resize(numbers_.Count());
     for (CodeWrite& write : stage.writes) {

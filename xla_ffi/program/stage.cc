@@ -88,6 +88,7 @@ void RunStep(const Stage& stage, const Step& step, const Frame& frame, Area area
   const RowOperand out = OperandOf(stage, *step.out, frame, area);
   job.out = const_cast<float*>(out.data), job.out_stride = out.stride;
   job.operand_columns = step.operands[0]->width;
+  job.runs = step.runs.data(), job.runs_end = job.runs + step.runs.size();
   operation.reach == Reach::kElement ? RunElementWise(step, job) : operation.run(job);
 }
 

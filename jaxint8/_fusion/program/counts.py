@@ -27,7 +27,7 @@ def counts_of(program: Program) -> dict[str, int]:
         if e.activation or e.low > -math.inf:
             counts["activation"] += 1
             activated.add(stage.final.storage)
-        for op, out, operands in stage.tail:
+        for op, out, operands, _ in stage.tail:
             varying = [own for own in operands if not own.storage.shared]
             are_whole = len({own for own in varying if own.shape == out.shape}) == 2
             if OPS[op].reach is not Reach.ELEMENT or (

@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxint8._fusion.program.elements import element_steps, is_element_wise
 from jaxint8._fusion.program.operands import Operands, Shape
+from jaxint8._fusion.program.rearranging import WIDEST, joined_channels
 from jaxint8._graph.casts import FLOATS, is_idle_cast, uncast
 from jaxint8._graph.graph import Node, Value
 from jaxint8._graph.views import NoMatch, atoms, require
@@ -17,7 +18,7 @@ from jaxint8._numerics.window import MOST_AXES, POOL_PARAMETERS, Window
 from jaxint8._ops.conv import Conv
 from jaxint8._ops.dense import Dense
 from jaxint8._ops.operation import operation_p
-from jaxint8._ops.product import Product
+from jaxint8._ops.product import Product, is_foreign
 from jaxint8._ops.program_call import multiplication
 from jaxint8._program.program import PLACE, Buffer, Head, Stage, constant, new_buffer, one_step
 
@@ -43,13 +44,13 @@ def layer_of(node: Node) -> LayerNode:
     require(isinstance(use.operation, Conv | Dense), "it is a call of its own")
     (x, residual), (product,) = use.unflatten(node.inputs)
     require(use.backend != "xla" and out.dtype == np.float32 and out.size != 0)
-    require(product.in_float is None, "a slice of its stack is in float")
     window = getattr(use.operation, "window", None)
+    if product.in_float is not None:  # Repacking would drop the stamp that says which.
+        require(not (window or is_foreign(product.weights)), "a slice of its stack is in float")
     if not window:
-        require(product.weights.packed.dtype == np.int8, "its weights are in float")
         require(x.scale is None and x.values.size != 0, "its input is already quantized")
         x = x.values
-    own = product._replace(source=None)
+    own = product._replace(source=None, in_float=None)
     return LayerNode(x, residual, own, use.operation.activation, window, x.shape[: use.axes])
 
 
@@ -160,33 +161,52 @@ def _reduction(p: Operands, node: Node) -> Buffer:
         return _pool(p, node)
 
 
+def _groups(p: Operands, out: Value, width: int, parts: Iterable[Any]) -> int:
+    """How many runs of `width` channels, such as heads, lie in a row that the program made."""
+    made = (p.made.get(uncast(part)) for part in parts if isinstance(part, Value))
+    pixels = next((own.pixels for own in made if own), None)
+    groups, rest = divmod(p.item_size(out), width * pixels) if pixels else (1, 0)
+    return groups if rest == 0 and groups * width <= WIDEST else 1
+
+
 def _joined(p: Operands, out: Value, axis: int, parts: list[tuple[Value | Buffer, int]]) -> Buffer:
     """Each part has its size along the axis. What follows that axis counts as channels."""
     inner = math.prod(out.shape[axis + 1 :])
     require(isinstance(width := out.shape[axis] * inner, int), _OTHER_AXES)
     require(p.item_size(out) % width == 0, _OTHER_AXES)
-    whole, first = new_buffer(p.numbers, p.item_size(out) // width, width), 0
+    groups, widths = _groups(p, out, width, dict(parts)), [size * inner for _, size in parts]
+    whole, first = new_buffer(p.numbers, p.item_size(out) // width // groups, groups * width), 0
     sources = [
-        (
-            part if isinstance(part, Buffer) else p.whole(part, (whole.pixels, size * inner)),
-            size * inner,
-        )
-        for part, size in parts
-        if size
+        (part if isinstance(part, Buffer) else p.whole(part, (whole.pixels, count)), count)
+        for (part, _), own in zip(parts, widths, strict=True)
+        if (count := groups * own)
     ]
     for source, count in sources:
         p.stages.append(one_step(PLACE, whole.channels(first, count), source))
         first += count
-    return whole
+    return whole if groups == 1 else p.take(whole, joined_channels(widths, groups))
+
+
+def _are_cuts_of_channels(p: Operands, parts: Iterable[Value]) -> bool:
+    return all(own in p.made and own.node and own.node.moves for own in map(uncast, parts))
 
 
 def _concatenation(p: Operands, node: Node) -> Buffer:
-    (out,), axis = node.outputs, node.params["dimension"]
-    require(not p.resamplings.of(out))
+    (out,), stacks = node.outputs, node.name == "stack"
+    axis = node.params["axis" if stacks else "dimension"]
+    ours = sum(p.item_size(own) for own in node.inputs if uncast(own) in p.made)
+    # Slices of pixels are not made until a step reads them, and so are put together as samples.
+    require(not p.resamplings.of(out) or _are_cuts_of_channels(p, node.inputs))
     if axis < len(out.shape) - 1:  # Such as a class token. A cache is better left to XLA.
-        ours = sum(p.item_size(own) for own in node.inputs if uncast(own) in p.made)
         require(2 * ours >= p.item_size(out), _OTHER_AXES)
-    return _joined(p, out, axis, [(own, own.shape[axis]) for own in node.inputs])
+    return _joined(p, out, axis, [(own, 1 if stacks else own.shape[axis]) for own in node.inputs])
+
+
+def _cuts(p: Operands, node: Node) -> list[Buffer]:
+    """Slices and flips of channels. A transpose in front of them is never computed."""
+    parts = [p.rearranged(value, resamples=False) for value in node.outputs]
+    require(all(parts))
+    return list(filter(None, parts))
 
 
 def _padded_channels(p: Operands, node: Node) -> Buffer:
@@ -202,19 +222,23 @@ def _padded_channels(p: Operands, node: Node) -> Buffer:
 _READERS = {
     operation_p.name: _layer,
     "concatenate": _concatenation,
+    "stack": _concatenation,
     "pad": _padded_channels,
     **dict.fromkeys(_POOLS, _pool),
     **dict.fromkeys(_REDUCTIONS, _reduction),
 }
 
 
-def read_node(p: Operands, node: Node) -> Buffer:
-    """Leaves its stages in `p`, and gives the buffer of its result."""
+def read_node(p: Operands, node: Node) -> list[Buffer]:
+    """Leaves its stages in `p`, and gives the buffer of each result."""
     p.begin()
-    require(len(node.outputs) == 1 and not (node.passes or node.outputs[0].is_static))
+    require(node.outputs and not (node.passes or node.outputs[0].is_static))
+    if any(move.cuts or move.flips for move in node.moves):
+        return _cuts(p, node)
+    require(len(node.outputs) == 1)
     if is_idle_cast(node):
-        return _cast(p, node)
+        return [_cast(p, node)]
     if is_element_wise(node):
-        return _element_wise(p, node)
+        return [_element_wise(p, node)]
     require(node.name in _READERS)
-    return _READERS[node.name](p, node)
+    return [_READERS[node.name](p, node)]

@@ -3,24 +3,42 @@
 import contextlib
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+from jax.extend.core import InconclusiveDimensionOperation
 
 from jaxint8._fusion.program.elements import element_steps, fits_float32, is_element_wise
+from jaxint8._fusion.program.rearranging import (
+    WIDEST,
+    channels_in_rows,
+    sources_of,
+    spread_channels,
+)
 from jaxint8._fusion.program.resampling import Resamplings
 from jaxint8._graph.casts import FLOATS, plain, uncast
 from jaxint8._graph.graph import Value
 from jaxint8._graph.identities import is_unsharded
 from jaxint8._graph.views import Axis, NoMatch, View, arranged, atoms, new_axes, require
 from jaxint8._numerics.arrays import Array
-from jaxint8._program.program import Buffer, Head, Stage, Storage, constant, new_buffer, one_step
+from jaxint8._program.program import (
+    Buffer,
+    Head,
+    Stage,
+    Storage,
+    constant,
+    new_buffer,
+    one_step,
+    taking,
+)
 from jaxint8._program.samples import Samples
 
 Shape = tuple[int, int]  # Pixels and width.
 _DEEPEST = 8
 _ACROSS_ITEMS = "it mixes or rearranges the rows of a batch"
+_WITHIN_A_ROW = "an operand repeats within a row"
+OVER_SOME_ITEMS = "an operand repeats over only some axes of the batch"
 
 
 class Split(NamedTuple):
@@ -47,6 +65,11 @@ class Given(NamedTuple):
 
 def _size(axes: list[Axis]) -> int:
     return math.prod(axis.size for axis in axes)
+
+
+def _is_one_row(x: Buffer) -> bool:
+    """What is made of it is then made once for the call."""
+    return x.storage.shared and x.pixels == 1
 
 
 def _is_stored(value: Value, rank: int, depth: int = _DEEPEST) -> bool:
@@ -122,27 +145,47 @@ class Operands:
         buffer = Buffer(storage, *shape)
         if dtype == "float32":
             return buffer
-        return self.step("copy", shape, buffer, shared=shared and shape[0] == 1)
+        return self.step("copy", shape, buffer, shared=_is_one_row(buffer))
 
-    def _sliced(self, value: Value) -> Buffer | None:
-        """Some channels of what the program makes, or of samples or slices of that."""
-        node = value.node
-        move = node.moves[node.outputs.index(value)] if node and node.moves else None
-        if not (node and move and len(move.cuts) == 1) or move.flips or move.reorders:
-            return None
-        (axis, start, count, step), whole = move.cuts[0], node.inputs[0]
-        inner, made = math.prod(whole.shape[axis + 1 :]), self.made.get(uncast(whole))
-        width = whole.shape[axis] * inner
-        is_last = axis == len(whole.shape) - 1 and not (made and self.by_rows)
-        is_channels = is_last or (made and width == made.width)
-        if not (is_channels and isinstance(start, int | np.integer) and self._reaches(whole)):
-            return None
-        if self.item_size(whole) % width:
-            return None
-        x = self.whole(whole, (self.item_size(whole) // width, width))
-        require(step == 1 or count == 1, "it takes channels that are not neighbours")
-        part = x.channels(int(start) * inner, int(count) * inner)
-        return self.step("copy", part.shape, part)
+    def take(self, x: Buffer, channels: np.ndarray) -> Buffer:
+        out = new_buffer(self.numbers, x.pixels, len(channels), shared=_is_one_row(x))
+        self.stages.append(taking(out, x, channels))
+        return out
+
+    def _spread(self, x: Buffer, own: list[Axis], channels: list[Axis]) -> Buffer:
+        """From some of a row's axes to all, as a table of angles goes to every head."""
+        if not own or own == channels:
+            return x
+        if own == channels[: len(own)]:
+            shape = x.pixels, _size(channels)
+            return self.step("repeat_channels", shape, x, shared=_is_one_row(x))
+        require(_size(channels) <= WIDEST, _WITHIN_A_ROW)
+        return self.take(x, spread_channels(own, channels))
+
+    def _pixel_counts(self, value: Value, source: Value) -> Iterator[int]:
+        """An image's channels may also be the last axis of the array that is cut."""
+        if source in self.made:
+            yield self.made[source].pixels
+        whole = value.node.inputs[0] if value.node else value
+        is_cut = whole.shape[:-1] == value.shape[:-1] and whole.shape != value.shape
+        if is_cut and not (self.by_rows and source in self.made):
+            yield self.item_size(whole) // whole.shape[-1]
+
+    def rearranged(self, value: Value, resamples: bool = True) -> Buffer | None:
+        """Channels of what the program makes, or of samples of that, in any order."""
+        for source, view in sources_of(value):
+            is_samples = resamples and self.resamplings.of(source) and self._reaches(source)
+            if not (source in self.made or is_samples):
+                continue
+            with contextlib.suppress(NoMatch, InconclusiveDimensionOperation):
+                sizes = self.item_size(value), self.item_size(source)
+                for pixels in self._pixel_counts(value, source):
+                    with contextlib.suppress(NoMatch):
+                        require(pixels and not any(size % pixels for size in sizes))
+                        width, stride = (size // pixels for size in sizes)
+                        channels = channels_in_rows(view, self.items * pixels, width, stride)
+                        return self.take(self.floats(source, (pixels, stride)), channels)
+        return None
 
     def _resample(self, x: Buffer, axes: list[Samples], fill: float = 0.0) -> Buffer:
         out = new_buffer(self.numbers, math.prod(map(len, axes)), x.width)
@@ -170,7 +213,7 @@ class Operands:
         if value in self.made:
             self.read.append(value)
             return Buffer(self.made[value].storage, *shape)
-        buffer = self._sliced(value) or self._resampled(value)
+        buffer = self.rearranged(value) or self._resampled(value)
         return Buffer(buffer.storage, *shape) if buffer else self._operand(value, shape, False)
 
     def _reaches(self, value: Value) -> bool:
@@ -188,7 +231,6 @@ class Operands:
         pixels, channels = (
             atoms(own) if set(view.axes) & set(atoms(own)) else [] for own in split[1:]
         )
-        require(not pixels or set(view.axes) >= set(channels), "an operand repeats within a row")
         shape, node = (_size(pixels), _size(channels)), view.value.node
         if depth and node and not (pixels or view.value.is_static) and is_element_wise(node):
             with contextlib.suppress(NoMatch):
@@ -196,14 +238,17 @@ class Operands:
                 return element_steps(
                     node, operands, lambda op, *x: self.step(op, shape, *x, shared=True)
                 )
-        if view.axes == atoms(pixels, channels):
-            return self._operand(view.value, shape, True)
+        own = [axis for axis in view.axes if axis in channels]
+        if view.axes == pixels + own and (own == channels or shape[1] <= WIDEST):
+            x = self._operand(view.value, (shape[0], _size(own)), True)
+            return self._spread(x, own, channels)
+        require(not pixels or set(view.axes) >= set(channels), _WITHIN_A_ROW)
         return self._operand(
             view.value, shape, True, lambda x: arranged(x, view.layout, pixels + channels)
         )
 
     def operand(self, given: View, split: Split) -> Buffer:
-        """An array with some of the split's axes. It gets all or none of each kind."""
+        """An array with some of the split's axes. It repeats along the others."""
         view = plain(given)
         items, pixels, channels = (atoms(own) for own in split)
         has_items = bool(set(items) & set(view.axes))
@@ -212,20 +257,17 @@ class Operands:
         )
         if view.value.scalar is not None or (not has_items if items else is_weights):
             return self._shared(view, split)
-        own_pixels, own_channels = (
-            [a for a in own if a in view.axes] for own in (pixels, channels)
-        )
+        require(set(items) <= set(view.axes), OVER_SOME_ITEMS)
+        own_pixels = [axis for axis in pixels if axis in view.axes]
+        own_channels = [axis for axis in view.axes if axis in channels]
         require(view.axes == items + own_pixels + own_channels, _ACROSS_ITEMS)
-        require(own_channels == channels[: len(own_channels)], "an operand repeats within a row")
         x = self.floats(view.value, (_size(own_pixels), _size(own_channels)))
         if own_pixels and own_pixels != pixels:
             strides = {a: _size(own_pixels[at + 1 :]) for at, a in enumerate(own_pixels)}
             x = self._resample(
                 x, [Samples.taking(np.arange(a.size) * strides.get(a, 0)) for a in pixels]
             )
-        if own_channels and own_channels != channels:
-            x = self.step("repeat_channels", (x.pixels, _size(channels)), x)
-        return x
+        return self._spread(x, own_channels, channels)
 
     def whole(self, value: Value, shape: Shape) -> Buffer:
         """With a row of its own for every pixel, as a head reads it."""

@@ -21,7 +21,7 @@ class _Member(NamedTuple):
     """A node as the call would compute it. A product's own input is the first that it reads."""
 
     stages: list[Stage]
-    out: Buffer
+    outputs: list[Buffer]
     read: list[Value]
     needed: list[Value]
 
@@ -55,7 +55,7 @@ class Region:
     def _read(self, node: Node) -> _Member | None:
         operands = self.operands
         try:
-            out = read_node(operands, node)
+            outputs = read_node(operands, node)
         except (NoMatch, InconclusiveDimensionOperation) as error:
             if isinstance(error, NoMatch) and error.args:
                 self.refusals[node] = error.args[0]
@@ -65,7 +65,9 @@ class Region:
         # Inside `shard_map`, all the results of one call vary along the same axes.
         own, seeds = (n.outputs[0].aval.manual_axis_type for n in (node, self._seed))
         return (
-            _Member(operands.stages, out, operands.read, operands.needed) if own == seeds else None
+            _Member(operands.stages, outputs, operands.read, operands.needed)
+            if own == seeds
+            else None
         )
 
     def leading_up(self) -> set[Node]:
@@ -99,7 +101,8 @@ class Region:
             node, at = self._graph.nodes[at], at + 1
             member, onward = self._read(node) if node in near else None, list[Value]()
             if member and self._takes(node, member, node in wanted):
-                self.members[node], self.operands.made[node.outputs[0]] = member, member.out
+                self.members[node] = member
+                self.operands.made.update(zip(node.outputs, member.outputs, strict=True))
                 fed = member.read[:1] if node.name == operation_p.name else []
                 self._multiplied.update(fed)
                 onward = [*node.outputs, *fed]

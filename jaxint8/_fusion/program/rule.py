@@ -13,7 +13,7 @@ import jax
 
 from jaxint8._fusion.program.counts import counts_of
 from jaxint8._fusion.program.nodes import layer_of
-from jaxint8._fusion.program.operands import Given, Operands
+from jaxint8._fusion.program.operands import OVER_SOME_ITEMS, Given, Operands
 from jaxint8._fusion.program.region import Region
 from jaxint8._fusion.program.resampling import Resamplings
 from jaxint8._fusion.replacement import typed_as
@@ -57,6 +57,11 @@ def _layers(region: Region) -> list[Node]:
     return [node for node in region.members if node.name == operation_p.name]
 
 
+def _merit(region: Region) -> tuple[int, bool]:
+    """A table of positions for a batch of sequences needs each sequence to be an item."""
+    return len(_layers(region)), OVER_SOME_ITEMS not in region.refusals.values()
+
+
 def _program(region: Region, results: list[Value]) -> Program:
     operands, storages = region.operands, []
     stages = [stage for member in region.members.values() for stage in member.stages]
@@ -97,9 +102,9 @@ def fuse(graph: Graph, seed: Node, backend: str) -> None:
     resamplings = Resamplings()
     batches = {math.prod(batch): batch for batch in reversed(list(_batches(graph, seed)))}
     regions = [(_grown(graph, seed, own, resamplings), own) for own in reversed(batches.values())]
-    region, batch = max(regions, key=lambda pair: len(_layers(pair[0])))
+    region, batch = max(regions, key=lambda pair: _merit(pair[0]))
     for node, reason in region.refusals.items():
-        node.refusal = reason
-    require(len(region.members) > 1 or any(len(own.stages) > 1 for own in region.members.values()))
+        node.refusal = node.refusal if node.leaves else reason
+    require(sum(len(member.stages) for member in region.members.values()) > 1)
     results = region.results()
     region.replace(_call(region, results, batch, backend), results)
