@@ -5,17 +5,27 @@ left, gets a transpose around each one, and those would keep every rule from mat
 model's own transpose of its heads, if it rotates or normalizes them after that.
 """
 
+import contextlib
+import copy
 import dataclasses
-import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
 
-from jaxint8._graph.axes import ELEMENT_WISE, Move, before_transpose, inverse, is_array, ranks
+from jaxint8._fusion.pending import Merged, Pending, computed, placed, reshaped, transpose
+from jaxint8._graph.axes import (
+    ELEMENT_WISE,
+    REDUCTIONS,
+    before_transpose,
+    inverse,
+    is_array,
+)
 from jaxint8._graph.graph import Graph, Node, Value, bind
 from jaxint8._graph.identities import is_unsharded
 from jaxint8._graph.marks import label_of, marked
+from jaxint8._graph.views import NoMatch, require
 from jaxint8._numerics.arrays import Array
 from jaxint8._ops.operation import operation_p
 
@@ -32,43 +42,9 @@ def transposed(x: Array, order: Sequence[int]) -> Array:
     return x if list(order) == sorted(order) else marked(jnp.transpose(x, order), _OwnTranspose())
 
 
-class _Pending:
-    """`base.transpose(order)`, which is computed only if something needs it."""
-
-    def __init__(self, base: Array, order: Sequence[int]) -> None:
-        self.base, self.order = base, list(order)
-
-    @functools.cached_property
-    def array(self) -> Array:
-        in_order = self.order == sorted(self.order)
-        return self.base if in_order else self.base.transpose(self.order)
-
-
-def _computed(x: Any) -> Array:
-    return x.array if isinstance(x, _Pending) else x
-
-
-def _transpose(x: Any, order: Sequence[int]) -> Any:
-    if isinstance(x, _Pending):
-        return _Pending(x.base, [x.order[axis] for axis in order])
-    return _Pending(jnp.asarray(x), order)
-
-
-def _placed(x: _Pending, move: Move) -> _Pending:
-    """If axes of one come or go, they go first in the base, so that its features stay last."""
-    order = move.placed(x.order)
-    if None not in order and len(order) == len(x.order):
-        return _Pending(x.base, order)
-    kept = [axis for axis, size in zip(order, move.shape, strict=True) if size != 1]
-    units = len(order) - len(kept)
-    base = x.base.reshape((1,) * units + tuple(size for size in x.base.shape if size != 1))
-    places = iter(range(units)), iter(units + rank for rank in ranks(kept))
-    return _Pending(base, [next(places[size != 1]) for size in move.shape])
-
-
 def _within_heads(node: Node, inputs: Sequence[Any]) -> list[Any] | None:
     """A node that changes only the last axes, which the transposes leave where they are."""
-    if not all(isinstance(x, _Pending) and x.order == inputs[0].order for x in inputs):
+    if not all(isinstance(x, Pending) and x.order == inputs[0].order for x in inputs):
         return None
     order, shape = inputs[0].order, node.outputs[0].shape
     lead = max((axis + 1 for axis, own in enumerate(order) if axis != own), default=0)
@@ -79,11 +55,11 @@ def _within_heads(node: Node, inputs: Sequence[Any]) -> list[Any] | None:
         results = [inputs[0].base.reshape(*inputs[0].base.shape[:lead], *shape[lead:])]
     else:
         return None
-    return [_Pending(y, [*order[:lead], *range(lead, y.ndim)]) for y in results]
+    return [Pending(y, [*order[:lead], *range(lead, y.ndim)]) for y in results]
 
 
 def _on_bases(node: Node, inputs: Sequence[Any]) -> list[Any] | None:
-    pending = [x for x in inputs if isinstance(x, _Pending) and x.order]
+    pending = [x for x in inputs if isinstance(x, Pending) and x.order]
     whole = [x for x in pending if x.base.size == node.outputs[0].size]
     # The order of a smaller operand, such as a row's mean, would transpose the larger one.
     leaders = whole if whole or node.name in ELEMENT_WISE else pending
@@ -94,10 +70,44 @@ def _on_bases(node: Node, inputs: Sequence[Any]) -> list[Any] | None:
         return None
     back = inverse(leaders[0].order)
     bases = [
-        _computed(_transpose(x, back) if value.shape else x)
+        computed(transpose(x, back) if value.shape else x)
         for x, value in zip(inputs, node.inputs, strict=True)
     ]
-    return [_Pending(y, moved[1]) for y in bind(node.equation, moved[0], *bases)]
+    return [Pending(y, moved[1]) for y in bind(node.equation, moved[0], *bases)]
+
+
+def _gathered(node: Node, inputs: Sequence[Any]) -> list[Any]:
+    """Takes whole slices along one axis, as nearest-neighbour resizing does."""
+    (x, indices), params = inputs, dict(node.params)
+    numbers, rank = params["dimension_numbers"], len(node.inputs[0].shape)
+    require(isinstance(x, Pending) and node.inputs[1].shape[1:] == (1,))
+
+    def along(axis: int) -> Any:
+        others = tuple(own for own in range(rank) if own != axis)
+        return type(numbers)(others, (axis,), (axis,))
+
+    require(numbers == along(axis := numbers.start_index_map[0]) and node.inputs[1].is_static)
+    params["dimension_numbers"] = along(x.order[axis])
+    params["slice_sizes"] = tuple(params["slice_sizes"][own] for own in inverse(x.order))
+    return [Pending(y, x.order) for y in bind(node.equation, params, x.base, computed(indices))]
+
+
+def _on_split_axes(node: Node, inputs: Sequence[Any]) -> list[Any]:
+    """Runs a node as if the axes had not been merged, as GroupNorm merges channels and pixels."""
+    require(node.name in (*ELEMENT_WISE, *REDUCTIONS))
+    split, groups, _ = next(x for x in inputs if isinstance(x, Merged))
+    sizes = [[split.shape[axis] for axis in group] for group in groups]
+    finer, operands = copy.copy(node), list(inputs)
+    if node.name in REDUCTIONS:
+        axes = tuple(own for axis in sorted(node.params["axes"]) for own in groups[axis])
+        finer.params = node.params | {"axes": axes}
+    for at, value in enumerate(node.inputs):
+        pairs = list(zip(value.shape, sizes, strict=False))
+        require(all(size in (1, math.prod(own)) for size, own in pairs))
+        shape = [n if size != 1 else 1 for size, own in pairs for n in own]
+        operands[at] = reshaped(inputs[at], shape) if shape else inputs[at]
+    require(results := _on_bases(finer, operands))
+    return [reshaped(y, node.outputs[0].shape) for y in results or ()]
 
 
 def _follows_a_layer(value: Value, depth: int = _DEEPEST) -> bool:
@@ -128,22 +138,32 @@ def _is_movable(node: Node) -> bool:
     return keeps_features and _follows_a_layer(node.inputs[0]) and _is_worked_on(out)
 
 
+def _put_off(node: Node, inputs: Sequence[Any]) -> list[Any] | None:
+    """The node's results, with the transposes of its inputs still pending."""
+    if outputs := _within_heads(node, inputs):
+        return outputs
+    move = node.move if node.name not in ELEMENT_WISE else None
+    is_placed = move and not move.repeats and move.shape == node.outputs[0].shape
+    if move and is_placed and isinstance(inputs[0], Pending):
+        return [placed(inputs[0], move)]
+    if move and node.passes:
+        return [reshaped(inputs[0], node.outputs[0].shape)]
+    if any(isinstance(x, Merged) for x in inputs):
+        return _on_split_axes(node, inputs)
+    return _gathered(node, inputs) if node.name == "gather" else _on_bases(node, inputs)
+
+
 def _step(node: Node, inputs: Sequence[Any]) -> Sequence[Any]:
     if label_of(node.equation, _OwnTranspose):
         return inputs
     if _is_movable(node):
-        return [_transpose(inputs[0], node.params["permutation"])]
+        return [transpose(inputs[0], node.params["permutation"])]
     is_plain = all(is_array(own) and is_unsharded(own) for own in (*node.inputs, *node.outputs))
-    if is_plain and node.outputs and any(isinstance(x, _Pending) for x in inputs):
-        if outputs := _within_heads(node, inputs):
-            return outputs
-        move = node.move if node.name not in ELEMENT_WISE else None
-        is_placed = move and not move.repeats and move.shape == node.outputs[0].shape
-        if move and is_placed and isinstance(inputs[0], _Pending):
-            return [_placed(inputs[0], move)]
-        if outputs := _on_bases(node, inputs):
-            return outputs
-    return node.run(*map(_computed, inputs))
+    if is_plain and node.outputs and any(isinstance(x, Pending | Merged) for x in inputs):
+        with contextlib.suppress(NoMatch):
+            if outputs := _put_off(node, inputs):
+                return outputs
+    return node.run(*map(computed, inputs))
 
 
 def without_transposes(graph: Graph) -> Graph:
@@ -151,6 +171,6 @@ def without_transposes(graph: Graph) -> Graph:
         return graph
 
     def run(*arguments: Array) -> list[Array]:
-        return list(map(_computed, graph.run(*arguments, step=_step)))
+        return list(map(computed, graph.run(*arguments, step=_step)))
 
     return Graph(graph.traced(run), graph.permits)

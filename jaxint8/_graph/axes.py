@@ -11,6 +11,7 @@ import jax
 
 from jaxint8._graph.marks import mark_p
 from jaxint8._numerics.window import POOL_PARAMETERS
+from jaxint8._program.ops import OP_OF_PRIMITIVE
 
 if TYPE_CHECKING:
     from jaxint8._graph.graph import Node
@@ -19,9 +20,8 @@ COPIES = ("copy", "stop_gradient", "name", "pvary", mark_p.name)
 PLACEMENTS = ("device_put", "sharding_constraint", "reshard")  # Copies that move between devices.
 # Operands are scalars or have the result's rank, and repeat along their axes of one.
 ELEMENT_WISE = {
-    *("add", "sub", "mul", "div", "max", "min", "neg", "abs", "sqrt", "rsqrt", "square", "pow"),
-    *("integer_pow", "exp", "expm1", "log", "log1p", "tanh", "logistic", "erf", "erfc", "clamp"),
-    *("lt", "le", "gt", "ge", "eq", "ne", "select_n", "convert_element_type", *COPIES),
+    *OP_OF_PRIMITIVE,
+    *("neg", "square", "integer_pow", "clamp", "round", "convert_element_type", *COPIES),
 }
 # The parameters that have an entry for each axis, and those that name one.
 _BY_AXIS = {
@@ -31,7 +31,7 @@ _BY_AXIS = {
     "slice": ("start_indices", "limit_indices", "strides"),
 }
 _AXIS = {"split": "axis", "concatenate": "dimension"}
-_REDUCTIONS = ("reduce_sum", "reduce_max")
+REDUCTIONS = ("reduce_sum", "reduce_max")
 
 
 class Cut(NamedTuple):
@@ -196,13 +196,13 @@ def before_transpose(node: "Node", order: Sequence[int]) -> tuple[dict[str, Any]
     Returns its parameters there, and the transpose that its results then need. None if unknown.
     """
     name, params, result = node.name, dict(node.params), list(order)
-    if name not in (*ELEMENT_WISE, *_BY_AXIS, *_AXIS, *_REDUCTIONS):
+    if name not in (*ELEMENT_WISE, *_BY_AXIS, *_AXIS, *REDUCTIONS):
         return None
     for key in _BY_AXIS.get(name, ()):
         params[key] = params[key] and tuple(params[key][axis] for axis in inverse(order))
     if name in _AXIS:
         params[_AXIS[name]] = order[params[_AXIS[name]]]
-    if name in _REDUCTIONS:
+    if name in REDUCTIONS:
         params["axes"] = tuple(sorted(order[axis] for axis in params["axes"]))
         result = ranks([axis for axis in order if axis not in params["axes"]])
     return params, result
