@@ -136,3 +136,28 @@ def test_a_transformer_layer_in_half_precision_is_three_calls(normal, relative_e
     graph = rewrite(jax.make_jaxpr(block)(x), "auto").graph
     assert [node.name for node in graph.nodes if node.fused] == ["program", "attention", "program"]
     assert relative_error(jax.jit(jaxint8.fuse(block))(x), jax.jit(block)(x.astype("f"))) < 0.03
+
+
+def grouped(x):
+    groups = x.reshape(len(x), 4, -1)
+    return jax.nn.standardize(groups).reshape(x.shape)
+
+
+CHANNELS_FIRST = {
+    "GroupNorm": grouped,
+    "Snake": lambda x: x + jnp.sin(x) ** 2,
+    "nearest": lambda x: jax.image.resize(x, (*x.shape[:2], 9, 12), "nearest"),
+    "flatten": lambda x: x.reshape(len(x), -1),
+}
+
+
+@pytest.mark.parametrize("name", CHANNELS_FIRST)
+def test_steps_with_channels_first(check, normal, name):
+    def apply(w, x):
+        x = CHANNELS_FIRST[name](jax.lax.conv(x, w["first"], (1, 1), "SAME"))
+        return x @ w["head"] if x.ndim == 2 else jax.lax.conv(x, w["second"], (1, 1), "SAME")
+
+    shapes = {"first": (16, 8, 3, 3), "second": (16, 16, 3, 3), "head": (16 * 6 * 8, 8)}
+    w, x = {key: normal(*shape) / 8 for key, shape in shapes.items()}, normal(2, 8, 6, 8)
+    function, params = jaxint8.quantize(apply, w, data=[jax.ShapeDtypeStruct(x.shape, x.dtype)])
+    assert check(function, params, x, flips=True) == {"program": 1}

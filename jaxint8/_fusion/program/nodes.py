@@ -10,10 +10,11 @@ import numpy as np
 
 from jaxint8._fusion.program.elements import element_steps, is_element_wise
 from jaxint8._fusion.program.operands import Operands, Shape
-from jaxint8._fusion.program.rearranging import WIDEST, joined_channels
+from jaxint8._fusion.program.rearranging import WIDEST, channels_in_rows, joined_channels
 from jaxint8._graph.casts import FLOATS, is_idle_cast, uncast
 from jaxint8._graph.graph import Node, Value
-from jaxint8._graph.views import NoMatch, atoms, require
+from jaxint8._graph.strided import Strided
+from jaxint8._graph.views import NoMatch, View, atoms, new_axes, require
 from jaxint8._numerics.window import MOST_AXES, POOL_PARAMETERS, Window
 from jaxint8._ops.conv import Conv
 from jaxint8._ops.dense import Dense
@@ -219,7 +220,17 @@ def _padded_channels(p: Operands, node: Node) -> Buffer:
     return _joined(p, node.outputs[0], len(others), parts)
 
 
+def _flattened(p: Operands, node: Node) -> Buffer:
+    """An image that a dense layer reads as one row, with its channels first."""
+    (x,), (out,) = node.inputs, node.outputs
+    size, row = p.item_size(out), View(out, new_axes(out.size)).onward().value
+    require(row.shape[-1] == size and any(own.name == operation_p.name for own in row.users))
+    view = Strided.whole(x.shape).moved(node.moves[0])
+    return p.take(p.whole(x, (1, size)), channels_in_rows(view, p.items, size, size))
+
+
 _READERS = {
+    "transpose": _flattened,
     operation_p.name: _layer,
     "concatenate": _concatenation,
     "stack": _concatenation,
