@@ -4,7 +4,7 @@ import bisect
 import functools
 import itertools
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,6 +27,18 @@ def _in_slices(plan: ProductPlan, slices: Collection[int], level: int, otherwise
     levels = np.full(plan.spec.stack, otherwise)
     levels.flat[list(slices)] = level
     return levels
+
+
+def _fewest(
+    is_enough: Callable[[int], bool], first: int, last: int, progress: bool | None = False
+) -> int:
+    """Doubles a count until it is enough, then bisects. `last` is taken to be, and is not tried."""
+    fewest = most = first
+    for _ in track(itertools.count(), "Searching", progress):
+        if most == last or is_enough(most):
+            break
+        fewest, most = most + 1, min(max(2 * most, 1), last)
+    return bisect.bisect_left(range(last + 1), True, fewest, most, key=is_enough)
 
 
 class Search:
@@ -132,8 +144,6 @@ class Search:
         return True
 
     def _move_until(self, path: Sequence[Mapping[ProductPlan, int]], limit: float) -> None:
-        """Doubles the number of moves until they are enough, then bisects."""
-
         def move(count: int) -> None:
             for plan, level in path[count].items():
                 plan.chosen = level
@@ -142,28 +152,31 @@ class Search:
             move(count)
             return self._loss() <= limit
 
-        fewest = most = 0
-        for _ in track(itertools.count(), "Searching", self._progress):
-            if most == len(path) - 1 or is_enough(most):
-                break
-            fewest, most = most + 1, min(max(2 * most, 1), len(path) - 1)
-        move(bisect.bisect_left(range(len(path)), True, fewest, most, key=is_enough))
+        move(_fewest(is_enough, 0, len(path) - 1, self._progress))
 
     def _spare_slices(self, plan: ProductPlan, limit: float) -> str:
         """Takes a stack back to INT8 but for its worst slices, if that is enough. Says which."""
         in_float, slices = plan.chosen, range(math.prod(plan.spec.stack))
-        harm = [
-            self._error_alone({plan: _in_slices(plan, [at], in_float - 1, in_float)})
-            for at in slices
-        ]
-        worst = sorted(slices, key=lambda at: -harm[at])
+        harm = apportion(
+            lambda some: self._error_alone({plan: _in_slices(plan, some, in_float - 1, in_float)}),
+            plan.forms[in_float - 1].errors,
+            self._most_trials,
+            False,
+        )
+        worst = sorted(slices, key=lambda at: -harm[at].error)
         names = [str(list(at)) for at in np.ndindex(plan.spec.stack)]
         plan.chosen -= 1
-        for count in range(1, len(slices) // 2 + 1):
+
+        def is_enough(count: int) -> bool:
             plan.float_slices = sorted(worst[:count])
-            if self._loss() <= limit:
-                spared = ", ".join(names[at] for at in plan.float_slices)
-                return f"; only slice {spared} of the stack multiplies in float, by INT8 weights"
+            return self._loss() <= limit
+
+        # Layers of experts have thousands of slices, so not every count is tried.
+        most = len(slices) // 2
+        if (count := _fewest(is_enough, 1, most + 1)) <= most:
+            plan.float_slices = sorted(worst[:count])
+            spared = ", ".join(names[at] for at in plan.float_slices)
+            return f"; only slice {spared} of the stack multiplies in float, by INT8 weights"
         plan.chosen, plan.float_slices = in_float, ()
         return (
             f"; slice {names[worst[0]]} is the worst, but the slices of a stack share one type of "

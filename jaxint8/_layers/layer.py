@@ -43,6 +43,7 @@ class Seen(NamedTuple):
     steps: int = 1
     window: Window | None = None
     experts: Array | None = None
+    is_sorted: bool = False  # By expert.
 
 
 class Hook(Protocol):

@@ -74,6 +74,7 @@ def _product_row(plan: ProductPlan, survey: Survey, found: Findings, states: Sta
         bounds = min(low for low, _ in ends), max(high for _, high in ends)
     if plan.site.geometry.is_depthwise:
         depth = 0  # No engine but ours is asked.
+    notes = _TABLE * spec.only_looked_up, survey.notes.get(spec.path)
     return Row(
         name=spec.name,
         input=spec.kind.inputs[number],
@@ -88,7 +89,7 @@ def _product_row(plan: ProductPlan, survey: Survey, found: Findings, states: Sta
         product_shape=None
         if spec.only_looked_up
         else (rows * (1 if number else steps), depth, columns),
-        reason=plan.reason or (_TABLE if spec.only_looked_up else survey.notes.get(spec.path)),
+        reason=plan.reason or "; ".join(filter(None, notes)) or None,
     )
 
 

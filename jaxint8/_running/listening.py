@@ -53,7 +53,8 @@ def _result_rows(result: Any) -> Array:
 
 
 def _first_rows(y: Array, routing: Routing) -> Array:
-    """Of each expert. If the rows are sorted by expert, one changed choice shifts many others."""
+    """Of each expert. In rows that are sorted by expert, one changed choice shifts many others."""
+    y = as_matrix(y)
     kept = jnp.zeros((len(routing.sizes), _ROWS_OF_AN_EXPERT, y.shape[1]), y.dtype)
     return as_matrix(kept.at[routing.experts, routing.ranks].set(y, mode="drop"))
 
@@ -132,16 +133,14 @@ class Probe:
         result = compute(own) if isinstance(own, tuple) else own.run(compute, seen)
         if not seen:
             return result
-        (inputs, rows, steps, window, experts), position = seen(result), self.position
-        if experts is not None:
-            routing = Routing.of(experts.ravel(), len(position))
-            if self.log.of_results:
-                inputs = ((_first_rows(as_matrix(result), routing), None),)
-            else:  # In place of a mask, each row's position.
-                inputs = ((inputs[0][0], jnp.append(position, -1)[routing.experts]),)
-            position = position[0]
-        elif inputs and self.log.of_results:
-            inputs = ((_result_rows(result), None),)
+        (inputs, rows, steps, window, experts, is_sorted), position = seen(result), self.position
+        routing = None if experts is None else Routing.of(experts.ravel(), len(position))
+        if inputs and self.log.of_results:
+            some = _first_rows(result, routing) if routing and is_sorted else _result_rows(result)
+            inputs = ((some, None),)
+        elif routing:  # In place of a mask, each row's position.
+            inputs = ((inputs[0][0], jnp.append(position, -1)[routing.experts]),)
+        position = position[0] if routing else position
         operands = jax.lax.stop_gradient((position, inputs))
         empty = tuple(np.zeros((0, x.shape[1]), np.float32) for x, _ in inputs)
         done = self._sender(Call(self.spec, 0, rows, steps, empty, window, 0))(*operands)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from jaxint8._graph.strided import Strided
 from jaxint8._graph.views import require
+from jaxint8._layers.dense.kind import leading_axes
 from jaxint8._layers.kind import Description, Kind, LayerSpec
 from jaxint8._layers.layer import State
 from jaxint8._numerics.arrays import Array
@@ -43,3 +44,7 @@ class LayerCall(NamedTuple):
     arrangement: Description
     compute: Callable[[LayerSpec, State], list[Array]]
     has_experts: bool = False
+
+    @classmethod
+    def plain(cls, kind: Kind, matrix: Operand, compute: Callable[..., list[Array]]) -> "LayerCall":
+        return cls(kind, (matrix,), leading_axes(matrix.shape[:1], matrix.shape[1:]), compute)

@@ -100,6 +100,9 @@ class _CandidateSurveyor(Surveyor):
     def note_read(self, weight: Any, reader: str) -> None:
         pass
 
+    def note_gathered(self, matrices: Any, reader: str) -> None:
+        pass
+
     def apply(self, use: LayerCall, node: Node) -> Sequence[Array]:
         for weight, blocks in use.matrices if use.kind is not EMBED else ():
             with contextlib.suppress(NoMatch):

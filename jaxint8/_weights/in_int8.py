@@ -10,6 +10,7 @@ import jax
 
 from jaxint8._graph.graph import Node
 from jaxint8._graph.views import NoMatch, require
+from jaxint8._layers.dense.kind import slice_at
 from jaxint8._layers.layer import HOOK
 from jaxint8._numerics.arrays import Array
 from jaxint8._ops.sharding import on_current_mesh
@@ -23,10 +24,6 @@ from jaxint8._weights.interpreter import NO_MATCH, Interpreter
 from jaxint8._weights.quantized import FloatsGone, QuantizedWeight, is_quantized
 from jaxint8._weights.reference import Detached, Reference, is_reference
 from jaxint8._weights.uses import rows_in
-
-
-def _slice_at(index: Array, stack: Array) -> Array:
-    return jax.lax.dynamic_index_in_dim(stack, index, 0, False, allow_negative_indices=False)
 
 
 def _is_too_small_for_a_layer(node: Node, weight: Reference) -> bool:
@@ -57,7 +54,7 @@ class InInt8(Interpreter):
                 state = {key: value for own in held for key, value in own[spec].items()}
                 state = on_current_mesh(state)
                 for _, index in use.matrices[0].weight.picks:
-                    state = jax.tree.map(functools.partial(_slice_at, index), state)
+                    state = jax.tree.map(functools.partial(slice_at, index), state)
                 return use.compute(spec, state)
         raise NoMatch
 
@@ -79,8 +76,6 @@ class InInt8(Interpreter):
 
 def _compiles(node: Node) -> bool:
     """Whether JAX compiles the node's replacement as a whole, even outside `jit`."""
-    if node.name == "dot_general":  # A stack of matrices is multiplied in a loop.
-        return bool(node.params["dimension_numbers"][1][0])
     return node.name in ("jit", "scan", "while", "cond", "shard_map")
 
 

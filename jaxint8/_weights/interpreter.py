@@ -18,7 +18,7 @@ from jaxint8._weights.calls import LayerCall
 from jaxint8._weights.cells import recurrence_in, steers_derivatives
 from jaxint8._weights.deferred import carry_out, is_deferred
 from jaxint8._weights.folding import Folder
-from jaxint8._weights.gathered import gathered, is_gathered
+from jaxint8._weights.gathered import Gathered, gathered, is_gathered
 from jaxint8._weights.loops import Scan, run_cond, run_scan, run_while
 from jaxint8._weights.reference import Reference, follow, is_reference
 from jaxint8._weights.uses import READERS, use_in
@@ -57,6 +57,9 @@ class Interpreter(abc.ABC):
     def note_read(self, weight: Reference, reader: str) -> None:
         """A weight's values are about to be computed."""
 
+    def note_gathered(self, matrices: Gathered, reader: str) -> None:  # noqa: B027
+        """They are about to be computed, as their use is no product."""
+
     def enters(self, inputs: Sequence[Any]) -> bool:
         return any(map(is_reference, inputs))
 
@@ -80,6 +83,7 @@ class Interpreter(abc.ABC):
 
     def values(self, operand: Any, reader: str = "another product") -> Array:
         if is_gathered(operand):
+            self.note_gathered(operand.leaf, reader)
             return operand.viewing(self._now(operand.leaf.node, operand.leaf.inputs)[0])
         if not is_reference(operand := self._undeferred(operand)):
             return operand
@@ -102,7 +106,9 @@ class Interpreter(abc.ABC):
                 with contextlib.suppress(*NO_MATCH):
                     require(node.name == "dot_general")
                     return self._as_a_layer(node, inputs)
-                return self.step(node, [self.values(x) if is_gathered(x) else x for x in inputs])
+                reader = f"'{node.name}'"
+                inputs = [self.values(own, reader) if is_gathered(own) else own for own in inputs]
+                return self.step(node, inputs)
             with contextlib.suppress(*NO_MATCH):
                 if self.folder and node.name not in _ENTERED:
                     return self.folder.deferred(node, inputs)

@@ -15,7 +15,7 @@ from jaxint8._layers.kind import Fold, LayerSpec, Path, Source
 from jaxint8._numerics.arrays import Array, is_float, is_traced
 from jaxint8._weights.calls import LayerCall
 from jaxint8._weights.folding import Folder
-from jaxint8._weights.gathered import is_gathered
+from jaxint8._weights.gathered import Gathered, is_gathered
 from jaxint8._weights.interpreter import Interpreter
 from jaxint8._weights.reference import Reference, is_reference
 
@@ -77,6 +77,7 @@ class Surveyor(Interpreter):
         self._sees_constants, self._constants = sees_constants, dict[int, Leaf]()
         self.layers: dict[LayerSpec, str | None] = {}  # They have no paths yet.
         self.experts: set[LayerSpec] = set()
+        self._gathered: dict[tuple[Path, Fold | None], str] = {}  # What reads gathered matrices.
         self.look_ups: dict[Source, LayerSpec] = {}
         self.readers: dict[tuple[Path, Fold | None], str] = {}
         self.closed_over: dict[int, Leaf] = {}
@@ -98,6 +99,10 @@ class Surveyor(Interpreter):
     def note_read(self, weight: Reference, reader: str) -> None:
         self.readers.setdefault((weight.leaf.path, weight.leaf.fold), reader)
 
+    def note_gathered(self, matrices: Gathered, reader: str) -> None:
+        leaf = matrices.weight.leaf
+        self._gathered.setdefault((leaf.path, leaf.fold), reader)
+
     def apply(self, use: LayerCall, node: Node) -> Sequence[Array]:
         leaves = [matrix.weight.leaf for matrix in use.matrices]
         require(all(isinstance(leaf, Leaf) and leaf.is_weight for leaf in leaves))
@@ -112,7 +117,7 @@ class Surveyor(Interpreter):
             self.closed_over |= constants
             require(len(leaves) == 1)
         else:
-            repeats = self.scans > len(use.matrices[0].weight.picks)
+            repeats = self.scans > len(spec.stack)
             note = _WHOLE_SEQUENCE if len(leaves) > 1 else _STEP_BY_STEP if repeats else None
             self.layers.setdefault(spec, note)
             self.experts |= {spec} if use.has_experts else set()
@@ -136,11 +141,15 @@ class Surveyor(Interpreter):
                 experts.add(path)
             if note := _EXPERTS if path in experts else self.layers.get(spec):
                 notes[path] = note
+            elif spec.kind is EMBED and (reader := self._gathered.get(spec.sources[0].array)):
+                notes[path] = f"each call unpacks the matrices that {reader} reads from it"
             if spec.kind is DENSE and spec.sources[0] in unserved:
                 unserved.remove(spec.sources[0])
                 spec = dataclasses.replace(spec, kind=EMBED)
             layers.append(dataclasses.replace(spec, path=path))
         readers = {source.array: "a look-up" for source in unserved} | self.readers
+        for array in readers.keys() & self._gathered.keys():
+            readers[array] = f"{self._gathered[array]} after a gather"
         closed_over = [f"{own.dtype}{list(own.shape)}" for own in self.closed_over.values()]
         return Found(layers, notes, readers, closed_over, needed, experts)
 

@@ -1,6 +1,7 @@
 """Reads a product, a convolution or a look-up of a weight as the call of a layer."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -11,8 +12,8 @@ from jaxint8._fusion.transposes import transposed
 from jaxint8._graph.graph import Node
 from jaxint8._graph.views import require
 from jaxint8._layers.conv.kind import CONV, slide
-from jaxint8._layers.dense.kind import DENSE, EMBED, leading_axes, multiply, table_rows
-from jaxint8._layers.kind import ConvKernel, Kind, LayerSpec
+from jaxint8._layers.dense.kind import DENSE, EMBED, multiply, multiply_by_experts, table_rows
+from jaxint8._layers.kind import ConvKernel, LayerSpec
 from jaxint8._layers.layer import Layer, State
 from jaxint8._numerics.arrays import Array, is_float
 from jaxint8._numerics.filters import Filters
@@ -20,19 +21,19 @@ from jaxint8._numerics.window import MOST_AXES, window_of
 from jaxint8._ops.operation import show_indices
 from jaxint8._ops.sharding import unsharded
 from jaxint8._weights.calls import LayerCall, Operand, Values
-from jaxint8._weights.experts import gathered_product, ragged_product
+from jaxint8._weights.experts import gathered_product
 from jaxint8._weights.gathered import is_gathered
+from jaxint8._weights.ragged import ragged_product
 from jaxint8._weights.reference import Reference, is_reference
 
 
-def _plain(kind: Kind, matrix: Operand, compute: Callable[..., list[Array]]) -> LayerCall:
-    return LayerCall(kind, (matrix,), leading_axes(matrix.shape[:1], matrix.shape[1:]), compute)
-
-
 def _by_slice(spec: LayerSpec, state: State, x: Array, axes: int) -> Array:
+    """The first axes of `x` are those of the stack."""
     if not axes:
         return multiply(Layer.frozen(spec, state), x)
-    return jax.lax.map(lambda own: _by_slice(spec, own[0], own[1], axes - 1), (state, x))
+    slices = jnp.arange(math.prod(x.shape[:axes]), dtype=np.int32).reshape(x.shape[:axes])
+    ids = jax.lax.broadcast_in_dim(slices, x.shape[:-1], range(axes))
+    return multiply_by_experts(spec, state, x, ids, axes)
 
 
 def _product(node: Node, inputs: Sequence[Any], values: Values) -> LayerCall:
@@ -61,7 +62,7 @@ def _product(node: Node, inputs: Sequence[Any], values: Values) -> LayerCall:
         sides = [*range(len(lead), y.ndim)], [*range(len(front), len(lead))]
         return [transposed(y, [*map(outer.index, batch), *sides[side], *sides[1 - side]])]
 
-    return _plain(DENSE, matrix, compute)
+    return LayerCall.plain(DENSE, matrix, compute)
 
 
 def _convolution(node: Node, inputs: Sequence[Any], values: Values) -> LayerCall:
@@ -111,7 +112,7 @@ def _look_up(node: Node, inputs: Sequence[Any], values: Values) -> LayerCall:
         moved = jnp.moveaxis(rows, range(ids.ndim, rows.ndim), numbers.offset_dims)
         return [moved.astype(out.dtype)]
 
-    return _plain(EMBED, matrix, compute)
+    return LayerCall.plain(EMBED, matrix, compute)
 
 
 def rows_in(node: Node, inputs: Sequence[Any]) -> LayerCall:
@@ -132,7 +133,7 @@ def rows_in(node: Node, inputs: Sequence[Any]) -> LayerCall:
         rows = rows.reshape(count, *out.shape[:axis], *out.shape[axis + 1 :])
         return [jnp.moveaxis(rows, 0, axis).astype(out.dtype)]
 
-    return _plain(EMBED, matrix, compute)
+    return LayerCall.plain(EMBED, matrix, compute)
 
 
 READERS = {

@@ -1,5 +1,6 @@
 """Dense layers, general contractions and tied embeddings, all as one matrix product."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -79,16 +80,29 @@ def multiply(layer: Layer, x: Array) -> jax.Array:
     return _run(layer, x, apply_dense)
 
 
-def multiply_by_experts(spec: LayerSpec, state: State, x: Array, ids: Array, axes: int) -> Array:
-    """As `apply_experts`. The ids count through the `axes` axes of the stack that the state has."""
-    state = jax.tree.map(
-        lambda own: own.reshape(math.prod(own.shape[:axes]), *own.shape[axes:]), state
-    )
-    layer = Layer.frozen(spec, state, has_experts=True)
+def _with_one_axis(state: State, axes: int) -> State:
+    return jax.tree.map(lambda x: x.reshape(math.prod(x.shape[:axes]), *x.shape[axes:]), state)
+
+
+def slice_at(index: Array, stack: Array) -> Array:
+    return jax.lax.dynamic_index_in_dim(stack, index, 0, False, allow_negative_indices=False)
+
+
+def multiply_by_slice(spec: LayerSpec, state: State, x: Array, index: Array, axes: int) -> Array:
+    """The index counts through the `axes` axes of the stack that the state has."""
+    state = jax.tree.map(functools.partial(slice_at, index), _with_one_axis(state, axes))
+    return multiply(Layer.frozen(spec, state), x)
+
+
+def multiply_by_experts(
+    spec: LayerSpec, state: State, x: Array, ids: Array, axes: int, is_sorted: bool = False
+) -> Array:
+    """As `multiply_by_slice`, with an id for each row, as `apply_experts` takes them."""
+    layer = Layer.frozen(spec, _with_one_axis(state, axes), has_experts=True)
     x = layer.float_input(x)
     return layer.run(
         lambda products: apply_experts(x, ids, products[0]),
-        lambda _: Seen(((as_matrix(x), None),), ids.size, experts=ids),
+        lambda _: Seen(((as_matrix(x), None),), ids.size, experts=ids, is_sorted=is_sorted),
     )
 
 
