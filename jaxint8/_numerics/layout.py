@@ -189,6 +189,10 @@ def stamp_of(packed: Array) -> Array:
     return packed[..., _STAMP_AT // packed.shape[-1], _STAMP_AT % packed.shape[-1]]
 
 
+def with_stamp(packed: Array, stamp: Array) -> jax.Array:
+    return jnp.asarray(packed).at[divmod(_STAMP_AT, packed.shape[-1])].set(stamp.astype(np.int8))
+
+
 def stamped(packed: Array, layout: Layout, stamp: int, bundle: Mapping[str, Array]) -> np.ndarray:
     """A copy, with these arrays bundled."""
     sections = [np.asarray(packed).ravel()[: layout.int8_bytes]]

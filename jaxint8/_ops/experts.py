@@ -68,17 +68,6 @@ class Experts:
 
     def native(self, rows: tuple[Array, Array], shared: Products, backend: str) -> Sequence[Array]:
         (x, ids), (stack,) = rows, shared
-        if stack.in_float is not None:  # The handler takes no expert whose input stays in float.
-            in_float = jnp.take(stack.in_float, ids, mode="clip") != 0
-            others = x, jnp.where(in_float, -1, ids)
-            (y,) = self.native(others, (stack._replace(in_float=None),), backend)
-            whole = jax.tree.map(taken, shared)
-            (own,) = sharding.on_one_batch_axis(
-                lambda rows: self.reference(rows, whole, False),
-                (x, jnp.where(in_float, ids, -1)),
-                ids.ndim,
-            )
-            return [y + own]
         if is_foreign(stack.weights):
             operands = jax.vmap(native_operands)(jax.tree.map(taken, stack))
             weights = dataclasses.replace(stack.weights, packed=operands[0])

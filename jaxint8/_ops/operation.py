@@ -19,7 +19,7 @@ from jaxint8._numerics.arrays import Array, is_float
 from jaxint8._ops import sharding
 from jaxint8._ops.custom_call import Result
 from jaxint8._ops.product import Product, warn_if_foreign, with_float_weights
-from jaxint8._ops.weights import Unpacked
+from jaxint8._ops.weights import Unpacked, filters_of
 from jaxint8._runtime.backend import active_backend
 
 Products = tuple[Product, ...]
@@ -148,7 +148,9 @@ def on_a_cpu(*operands: Any, use: Use, **_: Any) -> Sequence[Array]:
     rows, shared = use.unflatten(operands)
     if use.backend == "xla" or isinstance(shared[0].weights, Unpacked):
         return _in_lax(*operands, use=use)
-    return by_slice(lambda own: use.operation.native(rows, own, use.backend), shared)
+    native = functools.partial(use.operation.native, rows, backend=use.backend)
+    # Only a convolution's handler does not multiply a float slice by itself.
+    return by_slice(native, shared) if filters_of(shared[0].weights) else native(shared)
 
 
 def _straight_through(operands: Sequence[Array], tangents: Sequence[Any], **params: Any) -> Any:

@@ -59,7 +59,7 @@ COMPANIONS = {
     "usual_range": Companion("usual_range", lambda depth, columns: (4,)),
 }
 _READ_BY_HANDLERS = ("bias", "range", "smoothing")
-# A stamp's bits after those of `_READ_BY_HANDLERS`.
+# A stamp's bits after those of `_READ_BY_HANDLERS`. Convolutions accept no float slice.
 _STAMPED, _FLOAT_SLICE = 8, 16
 
 
@@ -185,6 +185,9 @@ def native_operands(product: Product, repacks: bool = True) -> list[Array | None
     if repacks and is_foreign(weights):
         product = unbundled(jax.tree.map(taken, product))
         weights = pack_matrix(*unpack_matrix(product.weights), weights.gates, filters_of(weights))
+        if product.in_float is not None:
+            stamp = jnp.where(product.in_float != 0, _stamp(product) + _FLOAT_SLICE, 0)
+            weights = dataclasses.replace(weights, packed=layouts.with_stamp(weights.packed, stamp))
     return [weights.packed, *map(companions_of(product).get, _READ_BY_HANDLERS)]
 
 

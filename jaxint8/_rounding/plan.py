@@ -105,8 +105,8 @@ class ProductPlan:
     def mixed(self, float_slices: Collection[int]) -> Product:
         """The safest INT8 form, with float inputs in some slices.
 
-        A scan copies each slice of every array, so float weights would slow all the slices. These
-        keep INT8 weights, rounded plainly, as remedies are for inputs that are quantized.
+        The slices of a stack are one array, so these keep INT8 weights too. They are rounded
+        plainly, as remedies are for inputs that are quantized.
         """
         by_slice = stacks.slices(unbundled(self.forms[-2].product), self.spec.stack)
         for at in float_slices:

@@ -16,6 +16,7 @@ from jaxint8._graph.strided import Runs, Strided
 from jaxint8._graph.views import require
 from jaxint8._numerics.arrays import Array
 from jaxint8._ops.operation import show_indices
+from jaxint8._ops.sharding import on_current_mesh
 from jaxint8._weights.reference import Reference, is_reference
 
 
@@ -58,7 +59,8 @@ class Gathered:
 
     def choice(self) -> Choice:
         """As XLA reads the indices: it clamps each one, unless the gather fills."""
-        params, indices = self.node.params, jnp.asarray(self.indices)
+        # A gather with an `out_sharding` was traced on another mesh than the product.
+        params, indices = self.node.params, jnp.asarray(on_current_mesh(self.indices))
         indices = indices.astype(np.int32) if indices.dtype.itemsize < 4 else indices
         shape, numbers = self.node.inputs[0].shape, params["dimension_numbers"]
         starts, inside = {}, jnp.ones(indices.shape[:-1], bool)

@@ -58,7 +58,7 @@ Array<T> Random(int64_t count, int low, int high, T unit = 1) {
   return values;
 }
 
-enum class Kind { kHeadroom, kFullRange, kExtreme, kFloat };
+enum class Kind { kHeadroom, kFullRange, kExtreme, kFloat, kFloatSlice };
 
 // Weights [depth][gates * units] and a bias, packed as gemm/weights.h describes.
 class Layer {
@@ -74,6 +74,7 @@ class Layer {
         scales_(Random<float>(columns_, 1, 4, 0.002 / std::sqrt(shape.depth))),
         bias_(Random<float>(Between(0, 3) ? columns_ : 0, -9, 9, 0.1)) {
     product.weights = kind == Kind::kFloat ? PackFloat() : PackInt8(depthwise);
+    if (kind == Kind::kFloatSlice) product.weights.stamp = kFloatSlice;
     product.bias = bias_.empty() ? nullptr : bias_.data();
   }
 

@@ -1,9 +1,11 @@
 // Every operator on awkward shapes and exact-size buffers, against scalar arithmetic.
+#include <deque>
 #include <future>
 #include <limits>
 
 #include "fixtures.h"
 #include "operators/dense.h"
+#include "operators/experts.h"
 #include "operators/heads.h"
 #include "operators/recurrent.h"
 
@@ -88,6 +90,35 @@ void TestDense(const Case& c) {
     for (int64_t n = 0, at = m * columns; n < columns; ++n, ++at) {
       const double y = Activate(activation, logits[n]) + (residual.empty() ? 0 : residual[at]);
       CHECK(m == 0 && rows > 1 ? std::isnan(out[at]) : Near(out[at], y));
+    }
+  }
+}
+
+// The second expert is always in INT8, so a call mixes kinds.
+void TestExperts(const Case& c) {
+  const auto [rows, depth, columns] = c.shape;
+  const int64_t count = Between(1, 4);
+  std::deque<Layer> layers;
+  for (int64_t at = 0; at < count; ++at) {
+    layers.emplace_back(WeightShape{depth, columns, 1}, at == 1 ? Kind::kHeadroom : c.kind);
+    layers.back().product.range = kRange;
+  }
+  const auto x = RandomInputs(rows * depth);
+  auto ids = Random<int32_t>(rows, -1, count);
+  if (Between(0, 1)) std::sort(ids.begin(), ids.end());
+  std::vector<int> asked(count);
+  const auto product = [&](int64_t expert) { return ++asked[expert], layers[expert].product; };
+  Array<float> out(rows * columns);
+  Experts(RowsOf(x, c.shape), ids.data(), {count, columns, product}, out.data(), c.backend, c.pool);
+  for (int64_t at = 0; at < count; ++at) {
+    CHECK(asked[at] == (std::find(ids.begin(), ids.end(), at) != ids.end()));
+  }
+  for (int64_t m = 0; m < rows; ++m) {
+    for (int64_t n = 0; n < columns; ++n) {
+      const float y = out[m * columns + n];
+      CHECK(ids[m] < 0        ? y == 0
+            : ids[m] == count ? std::isnan(y)
+                              : Near(y, layers[ids[m]].Apply(&x[m * depth], n)));
     }
   }
 }
@@ -222,15 +253,17 @@ void TestBackend(Backend backend) {
   for (int64_t i = 1; i <= 66; ++i) products.push_back({i % 14 + 1, i, Between(1, 140)});
   for (int64_t i = 1; i <= 18; ++i) sequences.push_back({i % 7 + 1, Between(1, 40), i});
 
-  for (const Kind kind : {Kind::kHeadroom, Kind::kFullRange, Kind::kExtreme, Kind::kFloat}) {
+  for (const Kind kind :
+       {Kind::kHeadroom, Kind::kFullRange, Kind::kExtreme, Kind::kFloat, Kind::kFloatSlice}) {
     for (const ProductShape shape : products) {
       const Case c = case_of(shape, kind);
-      if (kind != Kind::kFloat) {
+      if (kind != Kind::kFloat && kind != Kind::kFloatSlice) {
         TestMatmul<uint8_t>(c, Rows::Type::kUint8);
         TestMatmul<int8_t>(c, Rows::Type::kInt8);
       }
       TestDense(c);
       TestHeads(c);
+      TestExperts(c);
     }
     for (const ProductShape shape : sequences) {
       for (const Cell cell : {Cell::kLstm, Cell::kGru}) {

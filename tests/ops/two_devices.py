@@ -288,6 +288,14 @@ def experts(params, x, spec=None):
     return jnp.einsum("bej,ejo->beo", x, stack, out_sharding=spec)
 
 
+def gathered(params, x, spec=None):
+    stack = jnp.asarray(params["up"]).reshape(2, 8, 16)
+    chosen = stack.at[(x[..., 0] > 0).astype(int)].get(
+        out_sharding=spec and jax.typeof(x).sharding.spec
+    )
+    return jnp.einsum("bej,bejo->beo", x, chosen, out_sharding=spec)
+
+
 def convolution(params, x, spec=None):
     kernel = params["up"].reshape(16, 2, 8)
     return jax.lax.conv_general_dilated(x, kernel, (1,), "SAME", out_sharding=spec)
@@ -297,7 +305,7 @@ def look_up(params, x, spec=None):
     return jnp.asarray(params["table"]).at[(x[..., 0] > 0).astype(int)].get(out_sharding=spec)
 
 
-@pytest.mark.parametrize("function", [einsum, experts, convolution, look_up])
+@pytest.mark.parametrize("function", [einsum, experts, gathered, convolution, look_up])
 @pytest.mark.parametrize("given", [P("data"), P(None, "data")], ids=["batch", "second axis"])
 def test_out_sharding(function, given, rng, params):
     x, mesh = rng.standard_normal((4, 2, 8), np.float32), jax.make_mesh((2,), ("data",))

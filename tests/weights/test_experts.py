@@ -95,3 +95,73 @@ def test_spellings(name, from_shapes, int8_calls, normal):
     assert "only the expert" in jaxint8.report(qmodel).layers[0].reason
     if jaxint8.info().backend != "xla":
         assert int8_calls(qmodel, qw, x, IDS).count("experts") == calls
+
+
+def test_rows_that_negative_sizes_give_to_two_groups_are_nan(from_shapes, normal):
+    w, x, model = normal(3, 16, 8), normal(5, 16), ragged([3, -1, 2])
+    qmodel, qw = from_shapes(model, w, (x, IDS))
+    y = jax.jit(qmodel)(qw, x, IDS)
+    np.testing.assert_allclose(y, [*x[:2] @ w[0], [np.nan] * 8, x[3] @ w[2], [0] * 8], atol=0.3)
+
+
+def routed(w, x, ids):
+    return jnp.einsum("td,tdf->tf", x, w[ids])
+
+
+def test_each_expert_is_calibrated_and_an_idle_one_takes_any_units(normal, relative_error):
+    units = 10 ** np.linspace(-3, 3, 16, dtype=np.float32)
+    w, ids = normal(3, 16, 8), np.arange(12, dtype=np.int32) % 2
+    w[2] /= units[:, None]
+    x = normal(12, 16) * (1 + 9 * ids[:, None]).astype(np.float32)
+    calibration = jaxint8.calibrate(routed, w, data=[(x, ids)])
+    assert dict(calibration) == {
+        f"(model):input[{at}]": (x[ids == at].min(), x[ids == at].max()) for at in range(2)
+    }
+    qmodel, qw = jaxint8.quantize(routed, w, calibration=calibration, tolerance=None)
+    assert jaxint8.report(qmodel).layers[0].multiply_adds == 12 * 16 * 8
+    x = normal(12, 16) * units
+    assert relative_error(jax.jit(qmodel)(qw, x, ids * 0 + 2), x @ w[2]) < 0.03
+
+
+@pytest.mark.slow
+def test_the_guard_spares_one_expert(normal, relative_error, tmp_path):
+    w, ids, x = normal(4, 32, 64), np.arange(256, dtype=np.int32) % 4, normal(256, 32)
+    w[:, 0] = 0  # A spike in this channel does nothing but take the whole range.
+    x[ids == 2, 0] = 1e4
+    qmodel, qw = jaxint8.quantize(routed, w, data=[(x, ids)], remedies=False)
+    report, y = jaxint8.report(qmodel), jax.jit(qmodel)(qw, x, ids)
+    assert report.int8_share == 0.75 and "slice [2]" in report.layers[0].reason
+    assert relative_error(y, routed(w, x, ids)) < 0.03
+    jaxint8.save(tmp_path / "model", qmodel, qw)
+    loaded, weights = jaxint8.load(tmp_path / "model", routed)
+    np.testing.assert_array_equal(jax.jit(loaded)(weights, x, ids), y)
+
+
+def test_a_file_that_holds_the_experts_as_a_table_opens(from_shapes, normal, tmp_path, monkeypatch):
+    w, x, ids = normal(4, 16, 8), normal(5, 16), IDS[:, 0]
+    with monkeypatch.context() as patch:  # As earlier releases read the gather.
+        patch.setattr("jaxint8._weights.experts._SMALLEST_SIDE", 9)
+        qmodel, qw = from_shapes(routed, w, (x, ids))
+        jaxint8.save(tmp_path / "model", qmodel, qw)
+    loaded, weights = jaxint8.load(tmp_path / "model", routed)
+    assert jaxint8.report(loaded).layers[0].kind == "embed"
+    np.testing.assert_allclose(jax.jit(loaded)(weights, x, ids), routed(w, x, ids), atol=0.2)
+
+
+@pytest.mark.parametrize(
+    ("shape", "options", "reason"),
+    [
+        ((4, 16, 8), {}, "each call unpacks the matrices that 'mul' reads"),
+        ((2, 512, 256), {}, "it is read by 'mul' after a gather"),
+        ((4, 16, 8), {"rules": [jaxint8.Rule("w", skip=True)]}, "XLA copies an expert"),
+    ],
+)
+def test_the_report_says_what_is_slow(normal, shape, options, reason):
+    def model(params, x, ids):
+        w = params["w"][ids] if options else params["w"][ids] * x[..., None]
+        return jnp.einsum("td,tdf->tf", x, w) @ params["out"]
+
+    params = {"w": normal(*shape), "out": normal(shape[2], 8)}
+    data = [(jax.ShapeDtypeStruct((5, shape[1]), "f4"), jax.ShapeDtypeStruct((5,), "i4"))]
+    qmodel, _ = jaxint8.quantize(model, params, data=data, tolerance=None, **options)
+    assert reason in next(row.reason for row in jaxint8.report(qmodel).layers if row.name == "w")

@@ -39,6 +39,8 @@ struct Weights {
   int64_t column_bound = 0;
   bool cold = false;  // Whether they will have left L2 by their next use.
   int32_t stamp = 0;  // 0 for weights that go with anything.
+
+  bool TakesFloats() const { return floats || stamp & kFloatSlice; }
 };
 
 // Names the weights in a profile by their first floats, which survive the copies that a scan makes.

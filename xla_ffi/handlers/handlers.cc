@@ -12,7 +12,7 @@ namespace {
 
 Product DenseProduct(Call& call, const Rows& rows, int64_t columns) {
   const Product product = call.ProductOperands({rows.stride, columns, 1});
-  Require(rows.type == Rows::Type::kFloat || !product.weights.floats,
+  Require(rows.type == Rows::Type::kFloat || !product.weights.TakesFloats(),
           "float weights need a float input");
   return product;
 }
@@ -21,7 +21,7 @@ void HandleMatmul(Call& call) {
   const Rows rows = call.InputRows();
   const int64_t columns = call.ResultSize(0, 1);
   const Weights weights = call.PackedWeights({rows.stride, columns, 1});
-  Require(rows.type != Rows::Type::kFloat && !weights.floats, "matmul needs 8-bit operands");
+  Require(rows.type != Rows::Type::kFloat && !weights.TakesFloats(), "matmul needs 8-bit operands");
   Matmul(rows, weights, call.IntResult(0, {rows.count, columns}), call.backend(), call);
 }
 

@@ -22,7 +22,8 @@ Tiling TilingOf(const Weights& weights, Backend backend, int64_t rows, int threa
 }
 
 int64_t RowBytes(const Weights& weights) {
-  return weights.floats ? weights.depth * sizeof(float) : RoundUp(weights.depth, 8);
+  if (weights.floats) return weights.depth * sizeof(float);
+  return RoundUp(weights.depth, 8) * (weights.TakesFloats() ? sizeof(float) : 1);
 }
 
 // Signed codes become unsigned by adding 128 to them and to their zero point.
@@ -46,12 +47,16 @@ void CopyCodes(const Rows& block, int64_t depth, uint8_t* codes, RowScale* scale
   }
 }
 
-// An infinity becomes NaN, as it does in a quantized row.
-void CopyFloats(const float* from, int64_t depth, float* to) {
-  for (int64_t k = 0; k < depth; ++k) to[k] = from[k] + from[k] * 0;
-}
-
 }  // namespace
+
+void PrepareFloats(const Product& product, const float* from, float* to) {
+  const int64_t depth = product.weights.depth;
+  for (int64_t k = 0; k < depth; ++k) to[k] = from[k] + from[k] * 0;
+  if (const float* const centres = product.smoothing) {
+    for (int64_t k = 0; k < depth; ++k) to[k] = (to[k] - centres[k]) * centres[depth + k];
+  }
+  std::fill(to + depth, to + RowBytes(product.weights) / sizeof(float), 0);
+}
 
 Rows Rows::Slice(int64_t first, int64_t rows) const {
   Rows slice = *this;
@@ -109,9 +114,10 @@ void TiledProduct::LoadBlock(const Rows& block, const Workspace& workspace) cons
     }
     addresses = workspace.addresses;
   }
-  if (product_.weights.floats) {
+  if (product_.weights.TakesFloats()) {
     for (int64_t row = 0; row < block.count; ++row) {
-      CopyFloats(addresses[row], depth, reinterpret_cast<float*>(workspace.inputs) + row * depth);
+      char* const to = workspace.inputs + row * RowBytes(product_.weights);
+      PrepareFloats(product_, addresses[row], reinterpret_cast<float*>(to));
     }
   } else {
     kernels_.quantize({addresses, block.count, depth, product_.range, product_.smoothing, codes,
@@ -128,18 +134,17 @@ Tile TiledProduct::Compute(const Rows& rows, int64_t block, int64_t strip, int m
   tile.first_column = strip * tiling_.columns;
   tile.columns = std::min(tiling_.columns, weights.columns - tile.first_column);
   tile.sums = workspace.sums;
-  tile.stride = RoundUp(tile.columns, weights.floats ? kFloatPanel : 16);
-  tile.scales = weights.floats ? nullptr : workspace.scales;
+  tile.stride = RoundUp(tile.columns, weights.TakesFloats() ? kFloatPanel : 16);
+  tile.scales = weights.TakesFloats() ? nullptr : workspace.scales;
   tile.member = member;
 
   if (workspace.loaded->run != run_ || workspace.loaded->block != block) {
     LoadBlock(rows.Slice(tile.first_row, tile.rows), workspace);
     *workspace.loaded = {run_, block};
   }
-  if (weights.floats) {
-    kernels_.multiply_float({reinterpret_cast<const float*>(workspace.inputs),
-                             weights.floats + tile.first_column * weights.depth, tile.rows,
-                             weights.depth, tile.stride, static_cast<float*>(tile.sums)});
+  if (weights.TakesFloats()) {
+    MultiplyFloats(reinterpret_cast<const float*>(workspace.inputs), tile.rows, weights,
+                   tile.first_column, tile.stride, static_cast<float*>(tile.sums));
   } else {
     MultiplyTile(tiling_.engine, reinterpret_cast<const uint8_t*>(workspace.inputs), tile.rows,
                  weights, tile.first_column, tile.stride, workspace.sums);

@@ -24,6 +24,9 @@ struct Product {
   const float* smoothing = nullptr;  // See QuantizeJob.
 };
 
+// One row for MultiplyFloats: smoothed and padded. An infinity becomes NaN, as in a quantized row.
+void PrepareFloats(const Product& product, const float* from, float* to);
+
 // Dense rows of floats, or of codes that are already quantized.
 struct Rows {
   enum class Type { kFloat, kUint8, kInt8 };
@@ -41,7 +44,7 @@ struct Rows {
 
 struct Tile {
   int64_t first_row, rows, first_column, columns;
-  void* sums;  // int32 before zero-point correction, or float for float weights.
+  void* sums;  // int32 before zero-point correction, or float if the input stays in float.
   int64_t stride;
   const RowScale* scales;
   int member;

@@ -32,16 +32,6 @@ int64_t CodeStride(const Stage& stage) {
   return (stage.IsInt8() ? RoundUp(depth, 8) : depth) * (stage.HasFloatInput() ? 4 : 1);
 }
 
-// An infinity becomes NaN, as it does in a quantized row.
-void PrepareFloats(const Stage& stage, const float* from, float* to) {
-  const int64_t depth = stage.product.weights.depth;
-  for (int64_t k = 0; k < depth; ++k) to[k] = from[k] + from[k] * 0;
-  if (const float* const centres = stage.product.smoothing) {
-    for (int64_t k = 0; k < depth; ++k) to[k] = (to[k] - centres[k]) * centres[depth + k];
-  }
-  std::fill(to + depth, to + CodeStride(stage) / 4, 0);
-}
-
 // What all the blocks of a segment share.
 struct Plan {
   struct Multiplication {
@@ -134,7 +124,7 @@ class Block {
     const RowOperand x = frame.At(*stage.input, stage.pixels, row);
     if (stage.HasFloatInput()) {
       for (int64_t i = 0; i < count; ++i) {
-        PrepareFloats(stage, x.data + i * x.stride, FloatRow(stage, row - first_ + i));
+        PrepareFloats(product, x.data + i * x.stride, FloatRow(stage, row - first_ + i));
       }
       return;
     }
