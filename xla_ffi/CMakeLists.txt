@@ -36,6 +36,7 @@ add_library(core STATIC
   base/profile.cc base/scratch.cc base/team.cc
   gemm/isa.cc gemm/machine.cc gemm/multiply.cc gemm/select.cc gemm/weights.cc
   operators/attention.cc operators/attention_head.cc operators/attention_mask.cc
+  operators/attention_matrix.cc operators/attention_write.cc
   operators/attention_parts.cc operators/dense.cc operators/error_feedback.cc operators/heads.cc
   operators/experts.cc operators/look_up.cc operators/product.cc operators/recurrent.cc
   program/by_pixels.cc program/by_rows.cc program/check.cc program/read.cc program/resampling.cc
@@ -59,7 +60,7 @@ endif()
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   target_compile_definitions(core PRIVATE JAXINT8_X86)
   target_sources(core PRIVATE kernels/avx2.cc kernels/avx512_bw.cc kernels/avx512_vnni.cc)
-  set_source_files_properties(kernels/avx2.cc PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma")
+  set_source_files_properties(kernels/avx2.cc PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
   set(avx512 "-mfma;-mavx512f;-mavx512bw;-mavx512dq;-mavx512vl")
   set_source_files_properties(kernels/avx512_bw.cc PROPERTIES COMPILE_OPTIONS "${avx512}")
   set_source_files_properties(kernels/avx512_vnni.cc PROPERTIES COMPILE_OPTIONS

@@ -1,89 +1,125 @@
-"""Finds keys or values in the array that stores them, so that attention can read them there.
+"""Rule: an attention takes in the updates of the caches that it reads, and does them in place.
 
-A slice is a copy. So is a reshape of a cache that was just updated: XLA merges it with the update,
-which then cannot be done in place.
+XLA runs a kernel for each update, and widens the whole of a cache in half precision around it.
 """
 
-from collections.abc import Sequence
-from typing import NamedTuple
+import dataclasses
+from collections.abc import Iterable, Sequence
 
-import jax.numpy as jnp
-import numpy as np
-
-from jaxint8._fusion.replacement import clamped
-from jaxint8._graph.axes import PLACEMENTS
-from jaxint8._graph.graph import Node, Value
-from jaxint8._graph.strided import Strided
-from jaxint8._graph.views import AxisLayout, View, atoms, require
-from jaxint8._numerics.arrays import Array
-
-_UPDATES = ("dynamic_update_slice", "scatter")
+from jaxint8._fusion.attention_handler import AttentionCall, Cache
+from jaxint8._fusion.attention_operands import Tensor
+from jaxint8._fusion.cache_writes import Write
+from jaxint8._graph.graph import Graph, Node, Value
+from jaxint8._graph.located import holder
+from jaxint8._graph.parts import UPDATES
+from jaxint8._graph.views import NoMatch, require
 
 
-class Start(NamedTuple):
-    """Where a slice begins along one axis, if that is traced."""
-
-    value: Value
-    highest: int
-    stride: int
+def _read_in_place(call: AttentionCall) -> list[Tensor]:
+    return [own for own in call.operands if isinstance(own, Tensor) and not own.is_copy]
 
 
-class Stored(NamedTuple):
-    """`view` has one run at most for each of the handler's axes."""
-
-    array: Value
-    view: Strided
-    starts: tuple[Start, ...] = ()
-
-    def description(self, numbers: Sequence[int]) -> list[int]:
-        runs = [runs[0] if runs else (1, 0) for runs in self.view.axes]
-        triples = [n for number, run in zip(numbers, runs, strict=True) for n in (number, *run)]
-        return [len(numbers), *triples, -1 if self.starts else self.view.offset]
-
-    def offset(self, indices: Sequence[Array]) -> Array:
-        pairs = zip(self.starts, indices, strict=True)
-        moved = (clamped(at, own.highest) * own.stride for own, at in pairs)
-        return jnp.asarray(sum(moved, np.int32(self.view.offset)))
+def _readers(value: Value) -> set[Node]:
+    """Its users, through reshapes."""
+    return {
+        reader
+        for user in value.users
+        for reader in (_readers(user.outputs[0]) if user.passes is value else [user])
+    }
 
 
-def _rearranger(value: Value) -> Node | None:
-    """The node that cuts or transposes an array into this one."""
-    node = value.source.node
-    if not (node and node.moves) or node.name in (*PLACEMENTS, "convert_element_type"):
-        return None
-    return None if node.moves[0].repeats or node.moves[0].flips else node
+def _cache(node: Node, last: Tensor) -> Cache:
+    """The updates that lead to the tensor's array, as far back as nothing else sees them."""
+    call: AttentionCall = node.params["call"]
+    rows = None if call.axes.lead is None else call.axes.shape([call.axes.lead])[0]
+    require(rows is None or last.by_row, "several devices may share the rows that read it")
+    versions, writes, fields, array = list[Value](), list[Write](), [], last.array
+    while update := array.made_by(*UPDATES):
+        try:
+            reads = [own for own in _read_in_place(call) if own.array is array]
+            require(not writes or _readers(array) <= {node, versions[0].node})
+            require(all(write.misses(own) for write in writes for own in reads))
+            require(all(own.by_row == last.by_row for own in reads))
+            write = Write(update)
+            fields = [*write.fields(rows), *fields]
+        except NoMatch:
+            if not writes:
+                raise
+            break
+        versions.insert(0, array)
+        writes.append(write)
+        array = write.array
+    in_rows = None if rows is None else lambda x: x if len(x) == rows else x.reshape(rows, -1)
+    before = Tensor(array, (), prepare=in_rows, by_row=last.by_row)
+    return Cache(before, tuple(versions), [len(writes), *fields])
 
 
-def _holder(value: Value) -> Value:
-    node = _rearranger(value)
-    return _holder(node.inputs[0]) if node else value.source
+def _updates(caches: Iterable[Cache]) -> set[Node]:
+    return {version.node for cache in caches for version in cache.versions if version.node}
 
 
-def is_cache(view: View) -> bool:
-    return bool(_holder(view.value).made_by(*_UPDATES))
+def _waiting(caches: Sequence[Cache], node: Node) -> set[Node]:
+    """The nodes in front of the attention that need an updated cache, and so must follow it."""
+    found, pending = set[Node](), [cache.versions[-1] for cache in caches]
+    while pending:
+        fresh = {user for user in pending.pop().users if user.position < node.position} - found
+        found |= fresh
+        pending += [value for user in fresh for value in user.outputs]
+    return found - _updates(caches)
 
 
-def _located(value: Value) -> Stored:
-    node = _rearranger(value)
-    if not node:
-        require(isinstance(value.size, int) and value.size < 2**31 and value.dtype == np.float32)
-        return Stored(value.source, Strided.whole(value.shape))
-    array, view, starts = _located(node.inputs[0])
-    move, cuts = node.moves[node.outputs.index(value.source)], []
-    for cut in move.cuts:
-        if isinstance(cut.start, Value):
-            require(len(view.axes[cut.axis]) == 1 and isinstance(cut.count, int))
-            ((size, stride),) = view.axes[cut.axis]
-            starts += (Start(cut.start, size - cut.count, stride),)
-        cuts.append(cut._replace(start=0) if isinstance(cut.start, Value) else cut)
-    return Stored(array, view.moved(move._replace(cuts=tuple(cuts))).reshaped(value.shape), starts)
+def _check(call: AttentionCall, node: Node) -> None:
+    waiting, reason = _waiting(call.caches, node), "something reads it before attention does"
+    require(not any(own.has_effects for own in waiting), reason)
+    require(_updates(call.caches).isdisjoint(value.node for value in call.inputs), reason)
+    require(waiting.isdisjoint(value.node for value in call.inputs), reason)
+    written = [own for cache in call.caches for own in cache.writes if isinstance(own, Tensor)]
+    arrays = {own for cache in call.caches for own in (cache.before.array, *cache.versions)}
+    old = {cache.before.array for cache in call.caches}
+    require(arrays.isdisjoint(own.array for own in written), "its new entries are a part of it")
+    is_unread = old.isdisjoint(own.array for own in _read_in_place(call))
+    require(is_unread, "attention also reads it as it was before")
 
 
-def stored(view: View, runs: Sequence[AxisLayout]) -> Stored:
-    """Each of the `runs` of axes becomes one. Raises `NoMatch` unless strides describe that."""
-    found, own = _located(view.value), view.axes
-    require(runs and set(atoms(*runs)) == set(own))
-    by_axis = found.view.reshaped([axis.size for axis in own])
-    merged = by_axis.regrouped(*([own.index(axis) for axis in atoms(run)] for run in runs))
-    require(all(len(parts) <= 1 for parts in merged.axes))
-    return found._replace(view=merged)
+def _copies(cache: Cache, node: Node) -> list[tuple[Node, str]]:
+    """What makes XLA copy a cache that the call updates."""
+    array = cache.before.array
+    if array.node and holder(array) is not array:
+        return [(array.node, "it is sliced or transposed before it is updated")]
+    later = [own for own in _readers(array) if own.name == "return"]
+    return [(cache.versions[0].node, "the array before its update is returned too")] * bool(later)
+
+
+def fuse(graph: Graph, node: Node, backend: str) -> None:
+    require(node.name == "attention")
+    call: AttentionCall = node.params["call"]
+    reads = {own.array.node: own for own in _read_in_place(call) if own.array.made_by(*UPDATES)}
+    copies = node.params["copies"]
+    for update in sorted(filter(None, reads), key=lambda update: -update.position):
+        if update in _updates(call.caches):
+            continue
+        try:
+            cache = _cache(node, reads[update])
+            _check(larger := dataclasses.replace(call, caches=(*call.caches, cache)), node)
+        except NoMatch as error:
+            if update.outputs[0].dtype.itemsize == 2:
+                reason = (*error.args, "it is not a plain write of new entries")[0]
+                copies.append((update, f"XLA widens it to update it, as {reason}"))
+        else:
+            call = larger
+            copies += _copies(cache, node)
+    require(call.caches)
+
+    new, updates, waiting = (
+        call.node(node.params),
+        _updates(call.caches),
+        _waiting(call.caches, node),
+    )
+    new.scope, new.traceback = node.scope, node.traceback
+    begin = min(update.position for update in updates)
+    between = [own for own in graph.nodes[begin : node.position] if own not in updates]
+    for own in (*updates, node):
+        own.unlink()
+    new.link([*node.outputs, *(cache.versions[-1] for cache in call.caches)])
+    earlier, later = ([own for own in between if (own in waiting) == side] for side in (0, 1))
+    graph.splice(begin, node.position + 1, [*earlier, new, *later])

@@ -3,7 +3,6 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxint8._graph.graph import Node, Value
@@ -16,12 +15,6 @@ def typed_as(value: Value, array: Array) -> Array:
     array = array.reshape(value.shape).astype(value.dtype)
     missing = value.aval.manual_axis_type.varying - jax.typeof(array).manual_axis_type.varying
     return jax.lax.pcast(array, tuple(missing), to="varying") if missing else array
-
-
-def clamped(index: Array, highest: int) -> Array:
-    """As int32. It is clamped in its own type, where a large index cannot wrap around."""
-    index = jnp.asarray(index)
-    return jnp.clip(index, 0, min(highest, jnp.iinfo(index.dtype).max)).astype(np.int32)
 
 
 def dense_operands(node: Node | None) -> Any:

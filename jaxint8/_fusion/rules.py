@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend.core import InconclusiveDimensionOperation
 
-from jaxint8._fusion import activations, angles, attention, heads, invariants, stacks
+from jaxint8._fusion import activations, angles, attention, caches, heads, invariants, stacks
 from jaxint8._fusion.loops import is_over_layers, with_stacks_in_place
 from jaxint8._fusion.placements import has_unfinished_sums, without_placements
 from jaxint8._fusion.precision import Permits, left_out_of
@@ -35,6 +35,7 @@ _PASSES = (
 # Each is tried on every node, in this order. A program takes whatever the others have left.
 _RULES = (
     ("attention", attention.fuse),
+    ("caches", caches.fuse),
     ("heads", heads.fuse_log_prob),
     ("heads", heads.fuse_one_hot),
     ("heads", heads.fuse_top_k),

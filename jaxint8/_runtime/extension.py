@@ -18,15 +18,18 @@ from jaxint8._runtime import threads
 
 _MODULE = "jaxint8._runtime._native"
 # Persistent caches and exported programs name the target, so a changed contract needs a new name.
-_TARGET = "jaxint8_{}_v1"
+_VERSIONS = {"attention": 2}
+_RETIRED = ("jaxint8_chain_v1", "jaxint8_network_v1", "jaxint8_attention_v1")
 _OPERATIONS = ("matmul", "dense", "experts", "log_prob", "top_k", "look_up", "lstm", "gru")
 _FUSED = ("program", "attention", "hold")
-TARGETS = tuple(map(_TARGET.format, _OPERATIONS + _FUSED))
 _NEWEST_TRIED_FFI = (0, 6)
 
 
 def target(operation: str) -> str:
-    return _TARGET.format(operation)
+    return f"jaxint8_{operation}_v{_VERSIONS.get(operation, 1)}"
+
+
+TARGETS = tuple(map(target, _OPERATIONS + _FUSED))
 
 
 def _find() -> ModuleSpec | None:
@@ -80,8 +83,10 @@ def _jaxlib_ffi_version() -> tuple[int, ...]:
 
 @functools.cache
 def _register(native: ModuleType) -> None:
-    for name, handler in native.handlers().items():
-        jax.ffi.register_ffi_target(target(name), handler, platform="cpu")
+    handlers = native.handlers()
+    targets = dict.fromkeys(_RETIRED, handlers.pop("retired"))
+    for name, handler in (targets | {target(name): own for name, own in handlers.items()}).items():
+        jax.ffi.register_ffi_target(name, handler, platform="cpu")
 
 
 def register_early() -> None:

@@ -22,7 +22,7 @@ def normal(rng):
 def lowered_calls(lowered):
     """Counts our custom calls in a lowered program, and XLA's own products as "dot"."""
     text = lowered.as_text()
-    names = re.findall(r"custom_call @jaxint8_(\w+)_v1", text)
+    names = re.findall(r"custom_call @jaxint8_(\w+)_v\d", text)
     return dict(collections.Counter(names + ["dot"] * text.count("stablehlo.dot_general")))
 
 

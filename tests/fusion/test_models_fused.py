@@ -216,7 +216,7 @@ def test_several_devices(run_python):
             assert np.median(np.abs(compiled(*given) - np.asarray(apply(variables, x)))) < 1e-5
             text = compiled.as_text()
             assert "all-gather" not in text
-            print(kind, *sorted(set(re.findall(r'target="jaxint8_(\\w+)_v1', text))))
+            print(kind, *sorted(set(re.findall(r'target="jaxint8_(\\w+)_v\\d', text))))
     """
     assert run_python(code, JAX_NUM_CPU_DEVICES="2").splitlines() == [
         "auto attention program",

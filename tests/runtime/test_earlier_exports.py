@@ -19,10 +19,11 @@ def exported(target, x, others, columns, **attributes):
     return jax.export.deserialize(stored).call
 
 
-@pytest.mark.parametrize("target", ["jaxint8_chain_v1", "jaxint8_network_v1"])
-def test_a_fused_call_is_refused_with_the_remedy(native, target):
+@pytest.mark.parametrize("name", ["chain", "network", "attention"])
+def test_a_fused_call_is_refused_with_the_remedy(native, name):
     x = np.ones((2, 8), np.float32)
-    call = exported(target, x, [ABSENT], 4, program=np.int32([1, 2, 3]))
+    attributes = {"description" if name == "attention" else "program": np.int32([1, 2, 3])}
+    call = exported(f"jaxint8_{name}_v1", x, [ABSENT], 4, **attributes)
     remedy = "jaxint8: .*earlier release.* jaxint8.load, and export it again"
     with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match=remedy):
         jax.block_until_ready(call(x))

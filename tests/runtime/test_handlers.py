@@ -23,8 +23,16 @@ def packed(depth, columns, gates=1):
     return np.asarray(ops.quantize_weights(floats(depth, columns), gates=gates).packed)
 
 
-def description(result=(0, 3), *terms, keys=(0, 1, 2)):
-    return np.int32([0, 0, 0, 0, 128, 0, 0, 2, *keys, 0, 1, 3, *result, *terms])
+def tensor(*runs, offset=0):
+    """A bare axis stands for the next dimension of the array."""
+    runs = [run if isinstance(run, tuple) else (run, -1, at) for at, run in enumerate(runs)]
+    numbers = [n for axis, size, stride in runs for n in (axis, size, *divmod(stride, 2**31))]
+    return [len(runs), *numbers, 0, offset, 0]
+
+
+def description(result=(0, 3), *terms, keys=(1, 2), offset=0, caches=(0,)):
+    operands = [0, *tensor(0, 2), 0, *tensor(*keys, offset=offset), 0, *tensor(1, 3)]
+    return np.int32([*caches, 0, 0, 0, 0, 0, 128, 0, *tensor(*result), *operands, *terms])
 
 
 def program(x=(0, 0, 0, 0, 1, 8, 8, 0), activation=0, step="exp", reads=1, more=()):
@@ -117,9 +125,15 @@ BAD_CALLS = [
     ("attention", "disagree about axis 1", {"values": floats(4, 2)}),
     ("look_up", "ids must have shape", {"ids": ints(3)}),
     ("look_up", "the call needs", {"entries": np.int32(5)}),
-    ("attention", "keys do not fit", {"description": description(keys=(2, 1, 5, 9, 2, 8, 1, 0))}),
-    ("attention", "keys do not fit", {"description": description(keys=(2, 1, 5, 8, 2, 8, 1, 1))}),
-    ("attention", "keys do not fit", {"description": description(keys=(2, 1, 5, -8, 2, 8, 1, 32))}),
+    ("attention", "keys do not fit", {"description": description(keys=[(1, 5, 9), 2])}),
+    ("attention", "keys do not fit", {"description": description(offset=1)}),
+    ("attention", "keys do not fit", {"description": description(keys=[(1, 5, 2**61 + 1), 2])}),
+    ("attention", "is negative", {"description": description(keys=[(1, 5, -8), 2], offset=32)}),
+    (
+        "attention",
+        "must be aliased",
+        {"description": description(caches=(1, 0)), "results": [floats(3, 2), floats(3, 8)]},
+    ),
     ("attention", "wrong type", {"keys": ints(5, 8)}),
     (
         "attention",
@@ -127,7 +141,7 @@ BAD_CALLS = [
         {"description": description((0, 1)), "results": [floats(3, 5)]},
     ),
     ("attention", "lacks an axis", {"description": description((0,)), "results": [floats(3)]}),
-    ("attention", "'mask' is missing", {"description": description((0, 3), 2)}),
+    ("attention", "'masks' is missing", {"description": description((0, 3), 2, 1, 0)}),
     ("program", "wrong dtype or shape", {"x": floats(2, 7)}),
     ("program", "wrong dtype or shape", {"x": floats(1, 8)}),
     ("program", "wrong dtype or shape", {"x": np.ones((2, 8), np.float16)}),

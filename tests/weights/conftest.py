@@ -57,7 +57,7 @@ class Quantized:
     def calls(self, *args):
         """Counts our custom calls, and XLA's products, convolutions and transposes."""
         text = lowered(self.function, self.params, *args)[0].as_text()
-        ours = re.findall(r"custom_call @jaxint8_(\w+)_v1", text)
+        ours = re.findall(r"custom_call @jaxint8_(\w+)_v\d", text)
         return collections.Counter(ours + re.findall(r"hlo\.(dot|convolution|transpose)", text))
 
     def error(self, *args):

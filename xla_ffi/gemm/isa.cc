@@ -23,19 +23,24 @@ extern const Kernels kAvx2Kernels, kAvx512BwKernels, kAvx512VnniKernels, kNeonKe
 namespace {
 
 #if defined(JAXINT8_X86)
-// Older compilers have no builtin for these two.
+// Older compilers have no builtin for these.
 unsigned CpuidEax(unsigned leaf, unsigned subleaf) {
   unsigned eax = 0, unused;
   __get_cpuid_count(leaf, subleaf, &eax, &unused, &unused, &unused);
   return eax;
 }
 bool HasAvx512Bf16() { return __builtin_cpu_supports("avx512f") && (CpuidEax(7, 1) >> 5 & 1); }
+bool HasF16c() {
+  unsigned ecx = 0, unused;
+  __get_cpuid(1, &unused, &unused, &ecx, &unused);
+  return ecx & bit_F16C;
+}
 unsigned Family() { return (CpuidEax(1, 0) >> 8 & 0xf) + (CpuidEax(1, 0) >> 20 & 0xff); }
 
 std::vector<Isa> Built() {
   const onednn::IsaLimit limit = onednn::AllowedIsa();
   const bool avx2 = limit != onednn::IsaLimit::kBelowAvx2 && __builtin_cpu_supports("avx2") &&
-                    __builtin_cpu_supports("fma");
+                    __builtin_cpu_supports("fma") && HasF16c();
   const bool avx512 = avx2 && limit >= onednn::IsaLimit::kAvx512 &&
                       __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
                       __builtin_cpu_supports("avx512vl");

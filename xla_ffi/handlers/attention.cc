@@ -1,122 +1,102 @@
-// The description is the scale, cap and fill as bits, whether the fill adds, `rounded_from`,
-// `reads_a_cache`, and the axes of the queries, keys, values and result. Then comes each term: its
-// kind, a bias's factor or a comparison's relations, and the axes of its operands.
-// jaxint8/_fusion/attention_call.py writes it.
+// Updates some caches, and attends. jaxint8/_fusion/attention_call.py writes the description.
 //
-// Keys and values may be part of a larger array, so a count comes before their axes. Unless it is
-// 0, it is followed by that many triples of axis, size and stride, and then by an offset. If that
-// is negative, the next operand holds it.
+// It begins with the list of caches, which are the first operands and, in place, the results after
+// the first. Each is a list of writes: whether it drops, its target's runs, its source, and a list
+// of indices, each with its wrap, highest value and stride.
+//
+// Then come the scale, cap and fill as bits, whether the fill adds, `zeroes_masked`,
+// `rounded_from`, `reads_a_cache`, the runs of the result, and the queries, keys and values. The
+// rest are terms: a kind, one number that goes with it, and its tensors.
 #include "operators/attention.h"
 
-#include "base/numbers.h"
 #include "base/profile.h"
-#include "handlers/call.h"
+#include "handlers/attention_reader.h"
 #include "handlers/handlers.h"
+#include "operators/attention_write.h"
 
 namespace jaxint8 {
 namespace {
 
 using Type = ffi::DataType;
-enum Term : int32_t { kBias, kBiasAfterMask, kMask, kComparison };
-using Lacks = std::initializer_list<Axis>;
+enum Term : int32_t { kBias, kBiasAfterMask, kMask, kComparison, kQueryTerm };
+constexpr float QueryNumbers::* kQueryTerms[] = {&QueryNumbers::scale, &QueryNumbers::cap,
+                                                 &QueryNumbers::sink, &QueryNumbers::gain};
 
-// Sizes and strides come from the buffers, which must agree on the size of each axis.
-class Reader {
- public:
-  Reader(Numbers& description, PerAxis& sizes) : description_(description), sizes_(sizes) {
-    sizes_.fill(1);
+CacheWrite ReadWrite(Call& call, Numbers& description, const ffi::AnyBuffer& cache) {
+  CacheWrite write;
+  TensorReader reader(call, description, write.sizes);
+  write.drops = description.Int();
+  TensorReader::Found target = reader.FindIn(cache, "new entries", {});
+  const TensorReader::Found source = reader.Find("new entries", {});
+  // Stored positions are copied as the bits of float32 are.
+  Require(target.type == Type::S32 ? source.type == Type::S32
+                                   : reader.IsFloat(target.type) && reader.IsFloat(source.type),
+          "the new entries have the wrong type");
+  write.source = source.tensor, write.target = target.tensor;
+  for (int64_t count = description.Count(); count > 0; --count) {
+    const int64_t wrap = description.Int(), highest = description.Int(), stride = reader.Long();
+    reader.Spend(target.room, highest, stride, "new entries");
+    write.indices.push_back(
+        {reader.Counted("indices", {kWrittenRows, kWrittenColumns}), wrap, highest, stride});
   }
+  return write;
+}
 
-  template <typename T>
-  Tensor<T> Read(const ffi::AnyBuffer& buffer, Type type, Lacks lacks) {
-    Tensor<T> tensor = Begin<T>(buffer, type, lacks);
-    const auto dimensions = buffer.dimensions();
-    int32_t axes[kMostAxes];
-    Require(dimensions.size() <= kMostAxes, "an operand of attention has too many axes");
-    for (size_t i = 0; i < dimensions.size(); ++i)
-      Learn(axes[i] = description_.Int(), dimensions[i]);
-    int64_t stride = 1;
-    for (size_t i = dimensions.size(); i-- > 0; stride *= dimensions[i]) {
-      tensor.strides[axes[i]] = dimensions[i] == 1 ? 0 : stride;
+void UpdateCaches(Call& call, Numbers& description) {
+  const int64_t caches = description.Count();
+  for (int64_t result = 1; result <= caches; ++result) {
+    const ffi::AnyBuffer cache = call.Result(result);
+    Require(call.Next("cache").untyped_data() == cache.untyped_data(),
+            "a cache must be aliased to its result");
+  }
+  for (int64_t result = 1; result <= caches; ++result) {
+    for (int64_t writes = description.Count(); writes > 0; --writes) {
+      Write(ReadWrite(call, description, call.Result(result)));
     }
-    return tensor;
   }
+}
 
-  Tensor<const float> ReadStored(Call& call, const char* name, Lacks lacks) {
-    const ffi::AnyBuffer buffer = call.Next(name);
-    int32_t axes = description_.Int();
-    if (axes == 0) return Read<const float>(buffer, Type::F32, lacks);
-    Tensor<const float> tensor = Begin<const float>(buffer, Type::F32, lacks);
-    int64_t room = buffer.element_count() - 1;
-    for (; axes > 0; --axes) {
-      const int64_t axis = description_.Int(), size = description_.Int();
-      Learn(axis, size);
-      tensor.strides[axis] = description_.Int();
-      room -= (size - 1) * tensor.strides[axis];
-      Require(size > 0 && tensor.strides[axis] >= 0 && room >= 0, "the ", name, " do not fit");
-    }
-    int32_t offset = description_.Int();
-    if (offset < 0) offset = *call.Ints("the offset", {});
-    Require(offset >= 0 && offset <= room, "the ", name, " do not fit");
-    tensor.data += offset;
-    return tensor;
+void AddTerm(Numbers& description, TensorReader& reader, Attention& a) {
+  const int32_t term = description.Int();
+  if (term == kBias || term == kBiasAfterMask) {
+    const float factor = description.Float();
+    a.biases.push_back({reader.Typed<float>("biases", Type::F32, {kDepthAxis, kValueAxis}), factor,
+                        term == kBiasAfterMask});
+  } else if (term == kMask) {
+    const bool wanted = description.Int();
+    a.masks.push_back(
+        {reader.Typed<uint8_t>("masks", Type::PRED, {kDepthAxis, kValueAxis}), wanted});
+  } else if (term == kComparison) {
+    const int32_t relations = description.Int();
+    const auto side = [&](Axis other) {
+      return reader.Counted("positions", {other, kDepthAxis, kValueAxis});
+    };
+    a.comparisons.push_back({side(kKeyAxis), side(kQueryAxis), relations});
+  } else {
+    const size_t which = description.Int();
+    Require(term == kQueryTerm && which < std::size(kQueryTerms), "unknown term ", term);
+    a.query_terms.push_back(
+        {reader.Floats("factors", {kKeyAxis, kDepthAxis, kValueAxis}), kQueryTerms[which]});
   }
-
- private:
-  template <typename T>
-  Tensor<T> Begin(const ffi::AnyBuffer& buffer, Type type, Lacks lacks) {
-    Require(buffer.element_type() == type, "an operand of attention has the wrong type");
-    own_ = lacked_ = 0;
-    for (const Axis axis : lacks) lacked_ |= 1 << axis;
-    return {static_cast<T*>(buffer.untyped_data()), {}};
-  }
-
-  void Learn(int64_t axis, int64_t size) {
-    Require(axis >= 0 && axis < kMostAxes && !(own_ >> axis & 1) &&
-                (!(known_ >> axis & 1) || sizes_[axis] == size),
-            "the operands of attention disagree about axis ", axis);
-    Require(!(lacked_ >> axis & 1), "an operand must lack axis ", axis);
-    own_ |= 1 << axis, known_ |= own_;
-    sizes_[axis] = size;
-  }
-
-  Numbers& description_;
-  PerAxis& sizes_;
-  int32_t known_ = 0, own_ = 0, lacked_ = 0;  // A bit for each axis.
-};
+}
 
 void HandleAttention(Call& call, ffi::Span<const int32_t> numbers) {
   Stopwatch stopwatch;
   Numbers description(numbers.begin(), numbers.end());
+  UpdateCaches(call, description);
   Attention a;
-  a.scoring = {description.Float(), description.Float(), description.Float(), !!description.Int()};
+  a.scoring = {description.Float(), description.Float(), description.Float(), !!description.Int(),
+               !!description.Int()};
   a.rounded_from = description.Int();
   a.reads_a_cache = description.Int();
-  Reader reader(description, a.sizes);
-  a.queries = reader.Read<const float>(call.Next("queries"), Type::F32, {kKeyAxis, kValueAxis});
-  a.keys = reader.ReadStored(call, "keys", {kQueryAxis, kValueAxis});
-  a.values = reader.ReadStored(call, "values", {kQueryAxis, kDepthAxis});
-  a.out = reader.Read<float>(call.Result(0), Type::F32, {kKeyAxis, kDepthAxis});
-  while (!description.empty()) {
-    const int32_t term = description.Int();
-    Require(term >= kBias && term <= kComparison, "unknown term ", term);
-    if (term == kMask) {
-      a.masks.push_back(
-          reader.Read<const uint8_t>(call.Next("mask"), Type::PRED, {kDepthAxis, kValueAxis}));
-    } else if (term == kComparison) {
-      const int32_t relations = description.Int();
-      const auto side = [&](Axis other) {
-        return reader.Read<const int32_t>(call.Next("positions"), Type::S32,
-                                          {other, kDepthAxis, kValueAxis});
-      };
-      a.comparisons.push_back({side(kKeyAxis), side(kQueryAxis), relations});
-    } else {
-      const float factor = description.Float();
-      a.biases.push_back(
-          {reader.Read<const float>(call.Next("bias"), Type::F32, {kDepthAxis, kValueAxis}), factor,
-           term == kBiasAfterMask});
-    }
-  }
+  TensorReader reader(call, description, a.sizes);
+  const TensorReader::Found out = reader.FindIn(call.Result(0), "results", {kKeyAxis, kDepthAxis});
+  Require(reader.IsFloat(out.type), "the results have the wrong type");
+  a.out = out.tensor;
+  a.queries = reader.Floats("queries", {kKeyAxis, kValueAxis});
+  a.keys = reader.Floats("keys", {kQueryAxis, kValueAxis});
+  a.values = reader.Floats("values", {kQueryAxis, kDepthAxis});
+  while (!description.empty()) AddTerm(description, reader, a);
   size_t results = 1;
   for (int axis = 0; axis < kMostAxes; ++axis) {
     if (axis != kKeyAxis && axis != kDepthAxis) results *= a.sizes[axis];

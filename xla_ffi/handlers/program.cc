@@ -44,9 +44,10 @@ void HandleProgram(Call& call, ffi::Span<const int32_t> numbers) {
 }
 
 // Earlier releases exported calls that this one cannot read.
-void HandleRetired(Call&, ffi::Span<const int32_t>) {
-  Reject(
-      "this program was exported by an earlier release. Load its model with jaxint8.load, and "
+ffi::Error HandleRetired(ffi::RemainingArgs, ffi::RemainingRets, ffi::Dictionary) {
+  return ffi::Error::InvalidArgument(
+      "jaxint8: this program was exported by an earlier release. Load its model with jaxint8.load, "
+      "and "
       "export it again.");
 }
 
@@ -54,7 +55,7 @@ void HandleRetired(Call&, ffi::Span<const int32_t>) {
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxInt8Program, (Guarded<HandleProgram, ffi::Span<const int32_t>>),
                               BindCall().Attr<ffi::Span<const int32_t>>("program"));
-XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxInt8Retired, (Guarded<HandleRetired, ffi::Span<const int32_t>>),
-                              BindCall().Attr<ffi::Span<const int32_t>>("program"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxInt8Retired, HandleRetired,
+                              ffi::Ffi::Bind().RemainingArgs().RemainingRets().Attrs());
 
 }  // namespace jaxint8

@@ -66,15 +66,33 @@ struct Strip {
   uint64_t Everyone() const { return ~uint64_t{0} >> (64 - count); }
   uint64_t Seeing(int64_t key) const { return job.allowed[key] >> first & Everyone(); }
 
+  Floats Numbers(float QueryNumbers::* which, int64_t lane) const {
+    Floats own;
+    for (int i = 0; i < kLanes; ++i)
+      own[i] = job.numbers[first + Least(lane + i, count - 1)].*which;
+    return own;
+  }
+
+  static Ints InLanes(uint64_t word, int64_t lane) {
+    Ints lane_bits;
+    for (int i = 0; i < kLanes; ++i) lane_bits[i] = 1 << i;
+    return (Splat(static_cast<int32_t>(word >> lane & 0xffff)) & lane_bits) != 0;
+  }
+
   void Begin() const {
     for (float* at = count < kStrip ? queries : out; at < totals + kStrip; at += kLanes) {
       Store(at, Floats{});
     }
-    for (int64_t lane = 0; lane < kStrip; lane += kLanes) Store(maxima + lane, Splat(-kInfinity));
     Strided<const float> own = job.queries;
     own.data += first * own.row_stride;
     Transpose(own, {queries, kStrip, 1}, count, job.depth);
-    for (float* at = queries; at < out; at += kLanes) Store(at, Load(at) * job.scoring.scale);
+    for (int64_t lane = 0; lane < count; lane += kLanes) {
+      const Floats scale = Numbers(&QueryNumbers::scale, lane);
+      for (float* at = queries + lane; at < out; at += kStrip) Store(at, Load(at) * scale);
+      const Floats sink = Numbers(&QueryNumbers::sink, lane);
+      Store(maxima + lane, sink);
+      Store(totals + lane, sink == -kInfinity ? Floats{} : Splat(1.0f));
+    }
     if (job.in_pairs) {
       const int64_t half = job.depth / 2 * kStrip;
       PairRows({{{queries, 0, false}, {queries + half, 0, false}}, 1, half, queries, 0});
@@ -89,7 +107,7 @@ struct Strip {
     while (next < job.upcoming + kUpcomingCount - 1 && !next->rows) ++next;
     for (int64_t left = Least(next->rows, 16); left > 0;
          --left, --next->rows, next->data += next->stride) {
-      for (int64_t n = 0; n < next->columns; n += 16) __builtin_prefetch(next->data + n, 0, 2);
+      for (int64_t n = 0; n < next->width; n += 64) __builtin_prefetch(next->data + n, 0, 2);
     }
     const auto block =
         job.in_pairs ? StripBlock<kRows, kVectors, kHasPairs> : StripBlock<kRows, kVectors, false>;
@@ -115,17 +133,13 @@ struct Strip {
   }
 
   template <int kVectors>
-  void Mask(int64_t first_key, int64_t keys, float* scores) const {
-    Ints lane_bits;
-    for (int lane = 0; lane < kLanes; ++lane) lane_bits[lane] = 1 << lane;
-    const Floats fill = Splat(job.scoring.fill);
+  void Mask(int64_t first_key, int64_t keys, Floats fill, bool adds, float* scores) const {
     for (int64_t key = 0; key < keys; ++key, scores += kStrip) {
       const uint64_t seeing = Seeing(first_key + key);
       if (seeing == Everyone()) continue;
       for (int lane = 0; lane < kVectors * kLanes; lane += kLanes) {
-        const Ints sees = Splat(static_cast<int32_t>(seeing >> lane & 0xffff)) & lane_bits;
         const Floats x = Load(scores + lane);
-        Store(scores + lane, sees != 0 ? x : job.scoring.fill_adds ? x + fill : fill);
+        Store(scores + lane, InLanes(seeing, lane) ? x : adds ? x + fill : fill);
       }
     }
   }
@@ -133,19 +147,22 @@ struct Strip {
   template <int kVectors>
   void Score(int64_t first_key, int64_t keys, float* scores) const {
     ForEachRowGroup<6>(keys, [&](auto height, int64_t key) {
-      const float* const row = job.keys.data + (first_key + key) * job.keys.row_stride;
+      const float* const row =
+          static_cast<const float*>(job.keys.data) + (first_key + key) * job.keys.row_stride;
       Multiply<decltype(height)::value, kVectors>({row, job.keys.row_stride, 1}, queries,
                                                   job.depth >> job.in_pairs, nullptr,
                                                   scores + key * kStrip);
     });
-    for (int64_t key = 0; job.scoring.cap != 0 && key < keys; ++key) {
-      for (int lane = 0; lane < kVectors * kLanes; lane += kLanes) {
-        float* const at = scores + key * kStrip + lane;
-        Store(at, Tanh(Load(at)) * job.scoring.cap);
+    for (int lane = 0; job.scoring.cap != 0 && lane < kVectors * kLanes; lane += kLanes) {
+      const Floats cap = Numbers(&QueryNumbers::cap, lane);
+      for (float* at = scores + lane; at < scores + keys * kStrip; at += kStrip) {
+        Store(at, Tanh(Load(at)) * cap);
       }
     }
     for (int after_mask = 0; after_mask < 2; ++after_mask) {
-      if (after_mask && job.allowed) Mask<kVectors>(first_key, keys, scores);
+      if (after_mask && job.allowed) {
+        Mask<kVectors>(first_key, keys, Splat(job.scoring.fill), job.scoring.fill_adds, scores);
+      }
       for (const ScoreBias* bias = job.biases; bias < job.biases + job.bias_count; ++bias) {
         if (bias->after_mask == after_mask) AddBias<kVectors>(*bias, first_key, keys, scores);
       }
@@ -203,6 +220,8 @@ struct Strip {
     int64_t steps = end - begin;
     Score<kVectors>(begin, steps, scores);
     Weigh<kVectors>(steps, scores, factors);
+    if (job.allowed && job.scoring.zeroes_masked)
+      Mask<kVectors>(begin, steps, Floats{}, false, scores);
     if (kHasPairs && job.in_pairs) {
       for (int64_t key = 0; key < steps; key += 2) {
         for (int lane = 0; lane < kVectors * kLanes; lane += kLanes) {
@@ -213,7 +232,8 @@ struct Strip {
       }
       begin /= 2, steps = (steps + 1) / 2;
     }
-    const float* const values = job.values.data + begin * job.values.row_stride;
+    const float* const values =
+        static_cast<const float*>(job.values.data) + begin * job.values.row_stride;
     ForEachRowGroup<6>(job.value_depth, [&](auto height, int64_t row) {
       Multiply<decltype(height)::value, kVectors>({values + row, 1, job.values.row_stride}, scores,
                                                   steps, factors, out + row * kStrip);
@@ -222,8 +242,11 @@ struct Strip {
 
   float End() const {
     for (int64_t lane = 0; lane < count; lane += kLanes) {
-      const Floats inverse = 1.0f / Load(totals + lane);
-      for (float* at = out + lane; at < maxima; at += kStrip) Store(at, Load(at) * inverse);
+      const Ints blank = InLanes(job.blank >> first, lane);
+      const Floats factor =
+          blank ? Floats{} : Numbers(&QueryNumbers::gain, lane) / Load(totals + lane);
+      for (float* at = out + lane; at < maxima; at += kStrip) Store(at, Load(at) * factor);
+      Store(maxima + lane, blank ? Splat(kInfinity) : Load(maxima + lane));
     }
     Strided<float> own = job.out;
     own.data += first * own.row_stride;

@@ -13,7 +13,7 @@ class Fetcher {
   [[gnu::always_inline]] void Step() {
     for (int64_t i = 0; i < each_ && rows_.rows > 0;
          ++i, --rows_.rows, rows_.data += rows_.stride) {
-      for (int64_t n = 0; n < rows_.columns; n += 16) __builtin_prefetch(rows_.data + n, 0, 2);
+      for (int64_t n = 0; n < rows_.width; n += 64) __builtin_prefetch(rows_.data + n, 0, 2);
     }
   }
 
@@ -21,6 +21,36 @@ class Fetcher {
   Upcoming rows_;
   const int64_t each_;
 };
+
+// Keys or values as they are stored, which are widened in registers.
+template <typename T, Floats (*kLoad)(const T*)>
+struct Stored {
+  explicit Stored(const FloatMatrix& own)
+      : data(static_cast<const T*>(own.data)), stride(own.row_stride) {}
+
+  static Floats Read(const T* from) { return kLoad(from); }
+
+  static Floats Read(const T* from, int64_t count) {
+    if constexpr (sizeof(T) == sizeof(float)) return LoadFirst(from, count);
+    T own[kLanes] = {};
+    for (int lane = 0; lane < kLanes; ++lane) {
+      if (lane < count) own[lane] = from[lane];
+    }
+    return kLoad(own);
+  }
+
+  const T* const data;
+  const int64_t stride;
+};
+
+template <typename Body>
+inline void WithStored(const FloatMatrix& matrix, const Body& body) {
+  switch (matrix.type) {
+    case FloatType::kFloat32: return body(Stored<float, Load>(matrix));
+    case FloatType::kBfloat16: return body(Stored<uint16_t, LoadBfloat16>(matrix));
+    case FloatType::kFloat16: return body(Stored<uint16_t, LoadFloat16>(matrix));
+  }
+}
 
 // Lane i gets the sum of vectors[i].
 [[gnu::always_inline]] inline Floats SumEach(Floats (&vectors)[kLanes]) {
@@ -37,35 +67,41 @@ class Fetcher {
 
 using PartScores = float[kMostPartQueries][kPartKeys];
 
-template <int kQueries>
-[[gnu::flatten]] void ScorePart(const AttentionJob& job, int64_t query, PartScores& scores) {
+template <int kQueries, typename Keys>
+[[gnu::flatten, gnu::noinline]] void ScorePart(const AttentionJob& job, Keys keys, int64_t query,
+                                               PartScores& scores) {
   const float* const queries = job.queries.data + query * job.queries.row_stride;
-  const int64_t apart = job.queries.row_stride, stride = job.keys.row_stride;
+  const int64_t apart = job.queries.row_stride, stride = keys.stride, depth = job.depth;
   Fetcher fetcher(job.upcoming[0], (job.key_count + 1) / 2);
   for (int64_t first = 0; first < job.key_count; first += kLanes) {
     Floats spread[kQueries][kLanes];
     for (int i = 0; i < kLanes; i += 2) {
       if (query == 0) fetcher.Step();
-      const float* const one = job.keys.data + Least(first + i, job.key_count - 1) * stride;
-      const float* const other = job.keys.data + Least(first + i + 1, job.key_count - 1) * stride;
+      const auto* const one = keys.data + Least(first + i, job.key_count - 1) * stride;
+      const auto* const other = keys.data + Least(first + i + 1, job.key_count - 1) * stride;
       Floats sums[kQueries][2] = {};
-      ForEachVector(job.depth, [&](int64_t n, const auto& load) {
-        const Floats a = Held(load(one + n)), b = Held(load(other + n));
+      const auto add = [&](int64_t n, auto... count) {
+        const Floats a = Held(Keys::Read(one + n, count...)),
+                     b = Held(Keys::Read(other + n, count...));
         __builtin_prefetch(one + n + kRowsAhead * stride);
         __builtin_prefetch(other + n + kRowsAhead * stride);
 #pragma GCC unroll 4
         for (int q = 0; q < kQueries; ++q) {
-          const Floats x = load(queries + q * apart + n);
+          const Floats x = Stored<float, Load>::Read(queries + q * apart + n, count...);
           sums[q][0] = MulAdd(x, a, sums[q][0]);
           sums[q][1] = MulAdd(x, b, sums[q][1]);
         }
-      });
+      };
+      int64_t n = 0;
+      for (; n + kLanes <= depth; n += kLanes) add(n);
+      if (n < depth) add(n, depth - n);
 #pragma GCC unroll 4
       for (int q = 0; q < kQueries; ++q) spread[q][i] = sums[q][0], spread[q][i + 1] = sums[q][1];
     }
     for (int q = 0; q < kQueries; ++q) {
-      const Floats x = SumEach(spread[q]) * job.scoring.scale;
-      Store(scores[query + q] + first, job.scoring.cap != 0 ? Tanh(x) * job.scoring.cap : x);
+      const QueryNumbers& own = job.numbers[query + q];
+      const Floats x = SumEach(spread[q]) * own.scale;
+      Store(scores[query + q] + first, job.scoring.cap != 0 ? Tanh(x) * own.cap : x);
     }
   }
 }
@@ -99,19 +135,26 @@ inline void WeighPart(int64_t keys, float* scores, float* out) {
   out[0] = highest, out[1] = Sum(total);
 }
 
-template <int kQueries, int kVectors, typename Loader>
-inline void SumColumns(const AttentionJob& job, int64_t query, const PartScores& weights,
-                       int64_t column, const Loader& load, Fetcher& fetcher) {
+inline void ZeroMaskedPart(const AttentionJob& job, int64_t query, float* weights) {
+  for (int64_t key = 0; key < job.key_count; ++key) {
+    if (!(job.allowed[key] >> query & 1)) weights[key] = 0;
+  }
+}
+
+template <int kQueries, int kVectors, typename Values, typename... Count>
+inline void SumColumns(const AttentionJob& job, Values values, int64_t query,
+                       const PartScores& weights, Fetcher& fetcher, int64_t column,
+                       Count... count) {
   Floats sums[kQueries][kVectors];
 #pragma GCC unroll 12
   for (int i = 0; i < kQueries * kVectors; ++i) sums[i / kVectors][i % kVectors] = Floats{};
-  const float* row = job.values.data + column;
-  for (int64_t key = 0; key < job.key_count; ++key, row += job.values.row_stride) {
+  const auto* row = values.data + column;
+  for (int64_t key = 0; key < job.key_count; ++key, row += values.stride) {
     fetcher.Step();
 #pragma GCC unroll 4
     for (int v = 0; v < kVectors; ++v) {
-      const Floats x = Held(load(row + v * kLanes));
-      __builtin_prefetch(row + v * kLanes + kRowsAhead * job.values.row_stride);
+      const Floats x = Held(Values::Read(row + v * kLanes, count...));
+      __builtin_prefetch(row + v * kLanes + kRowsAhead * values.stride);
 #pragma GCC unroll 4
       for (int q = 0; q < kQueries; ++q) {
         sums[q][v] = MulAdd(Splat(weights[query + q][key]), x, sums[q][v]);
@@ -126,28 +169,33 @@ inline void SumColumns(const AttentionJob& job, int64_t query, const PartScores&
   }
 }
 
-template <int kQueries>
-[[gnu::flatten]] void SumValues(const AttentionJob& job, int64_t query, const PartScores& weights) {
+template <int kQueries, typename Values>
+[[gnu::flatten, gnu::noinline]] void SumValues(const AttentionJob& job, Values values,
+                                               int64_t query, const PartScores& weights) {
   Fetcher fetcher(query == 0 ? job.upcoming[1] : Upcoming{}, job.key_count);
   int64_t column = 0;
   for (; column + 4 * kLanes <= job.value_depth; column += 4 * kLanes) {
-    SumColumns<kQueries, 4>(
-        job, query, weights, column, [](const float* at) { return Load(at); }, fetcher);
+    SumColumns<kQueries, 4>(job, values, query, weights, fetcher, column);
   }
-  ForEachVector(job.value_depth - column, [&](int64_t rest, const auto& load) {
-    SumColumns<kQueries, 1>(job, query, weights, column + rest, load, fetcher);
-  });
+  for (; column + kLanes <= job.value_depth; column += kLanes) {
+    SumColumns<kQueries, 1>(job, values, query, weights, fetcher, column);
+  }
+  if (column < job.value_depth) {
+    SumColumns<kQueries, 1>(job, values, query, weights, fetcher, column, job.value_depth - column);
+  }
 }
 
 void AttendPart(const AttentionJob& job) {
   alignas(64) PartScores scores;
   ForEachRowGroup<3>(job.query_count, [&](auto count, int64_t first) {
-    ScorePart<decltype(count)::value>(job, first, scores);
+    constexpr int kQueries = decltype(count)::value;
+    WithStored(job.keys, [&](auto keys) { ScorePart<kQueries>(job, keys, first, scores); });
     for (int64_t query = first; query < first + count.value; ++query) {
       BiasAndMaskPart(job, query, scores[query]);
       WeighPart(job.key_count, scores[query],
                 job.out.data + query * job.out.row_stride + job.value_depth);
+      if (job.allowed && job.scoring.zeroes_masked) ZeroMaskedPart(job, query, scores[query]);
     }
-    SumValues<decltype(count)::value>(job, first, scores);
+    WithStored(job.values, [&](auto values) { SumValues<kQueries>(job, values, first, scores); });
   });
 }

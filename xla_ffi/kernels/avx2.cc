@@ -1,4 +1,4 @@
-// AVX2 with FMA: the vector type, and an INT8 tile for CPUs without VNNI.
+// AVX2 with FMA and F16C: the vector type, and an INT8 tile for CPUs without VNNI.
 #include "kernels/kernels.h"
 #include "kernels/x86_intrinsics.h"
 
@@ -17,6 +17,14 @@ inline __m256i FirstLanes(int64_t count) {
 inline Floats Load(const float* from) { return _mm256_loadu_ps(from); }
 inline Floats LoadFirst(const float* from, int64_t count) {
   return _mm256_maskload_ps(from, FirstLanes(count));
+}
+inline Floats LoadBfloat16(const uint16_t* from) {
+  const __m128i halves = _mm_loadu_si128(reinterpret_cast<const __m128i*>(from));
+  const Bits places = Bits{0, 1, 2, 3, 4, 5, 6, 7} * 0x02020000 + 0x01008080;
+  return (Floats)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(halves), (__m256i)places);
+}
+inline Floats LoadFloat16(const uint16_t* from) {
+  return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
 }
 inline void Store(float* to, Floats x) { _mm256_storeu_ps(to, x); }
 inline void StoreFirst(float* to, Floats x, int64_t count) {

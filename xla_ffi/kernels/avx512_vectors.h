@@ -11,6 +11,14 @@ inline Floats Load(const float* from) { return _mm512_loadu_ps(from); }
 inline Floats LoadFirst(const float* from, int64_t count) {
   return _mm512_maskz_loadu_ps(FirstLanes(count), from);
 }
+inline Floats LoadBfloat16(const uint16_t* from) {
+  return (Floats)((Bits)_mm512_cvtepu16_epi32(
+                      _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from)))
+                  << 16);
+}
+inline Floats LoadFloat16(const uint16_t* from) {
+  return _mm512_cvtph_ps(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(from)));
+}
 inline void Store(float* to, Floats x) { _mm512_storeu_ps(to, x); }
 inline void StoreFirst(float* to, Floats x, int64_t count) {
   _mm512_mask_storeu_ps(to, FirstLanes(count), x);

@@ -244,6 +244,16 @@ struct Strided {
   int64_t row_stride, column_stride;
 };
 
+// Exported programs hold these numbers.
+enum class FloatType : int32_t { kFloat32, kBfloat16, kFloat16 };
+
+// Its strides count elements.
+struct FloatMatrix {
+  void* data;
+  int64_t row_stride, column_stride;
+  FloatType type;
+};
+
 struct ScoreBias {
   Strided<const float> values;  // [query][key]
   float factor;
@@ -253,25 +263,34 @@ struct ScoreBias {
 // scores = scale * q . k, then cap * tanh(scores) if there is a cap, then the biases and the mask.
 struct Scoring {
   float scale, cap, fill;
-  bool fill_adds;  // Whether `fill` is added to a masked score, or takes its place.
+  bool fill_adds;      // Whether `fill` is added to a masked score, or takes its place.
+  bool zeroes_masked;  // Whether a masked key gets no weight, though it counts towards the total.
 };
 
-// Rows that will soon be needed, and are fetched a few at a time.
+// One query's own scale and cap, a score that has no value, and a factor of its result.
+struct QueryNumbers {
+  float scale, cap, sink, gain;
+};
+
+// Rows that will soon be needed, and are fetched a few at a time. Sizes are in bytes.
 struct Upcoming {
-  const float* data;
-  int64_t stride, rows, columns;
+  const char* data;
+  int64_t stride, rows, width;
 };
 constexpr int kUpcomingCount = 4;
 
 // out = softmax(scores) x values, for at most kQueryBlock queries.
 struct AttentionJob {
-  Strided<const float> queries, keys, values;  // Keys and values have a column stride of 1.
+  Strided<const float> queries;
+  FloatMatrix keys, values;  // With a column stride of 1. `attend` takes only float32.
   Strided<float> out;
   int64_t query_count, key_count, depth, value_depth;
   Scoring scoring;
+  const QueryNumbers* numbers;
   const ScoreBias* biases;
   int64_t bias_count;
   const uint64_t* allowed;  // For each key, the queries that may see it. Null means all.
+  uint64_t blank;           // The queries whose result is zero.
   bool skips;               // Leave out keys that none of a few queries may see.
   float* scratch;           // (depth + value_depth + kKeyBlock + 2) * kQueryBlock, aligned.
   // Keys hold pairs of columns j and j + depth / 2, and values pairs of neighbouring rows.
@@ -320,10 +339,11 @@ struct Kernels {
   const Operation *operations, *operations_end;
   HalfKernels bfloat16, float16;
   void (*copy_rows)(const RowJob&);
-  // Returns the lowest of the queries' highest scores.
+  // Returns the lowest of the highest scores of the queries that are not blank.
   float (*attend)(const AttentionJob&);
   // A row of `out` gets the weighted sums before their division, then the highest score, then the
-  // total weight. Queries have a column stride of 1, and keys and values are upcoming.
+  // total weight. Queries have a column stride of 1, and keys and values are upcoming. Sinks, gains
+  // and blank queries are left to the caller.
   void (*attend_part)(const AttentionJob&);
   // The largest absolute value, or NaN if any value is not finite.
   float (*magnitude)(Strided<const float>, int64_t rows, int64_t columns);

@@ -27,6 +27,10 @@ inline Floats LoadFirst(const float* from, int64_t count) {
   }
   return x;
 }
+inline Floats LoadBfloat16(const uint16_t* from) { return (Floats)vshll_n_u16(vld1_u16(from), 16); }
+inline Floats LoadFloat16(const uint16_t* from) {
+  return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from)));
+}
 inline void StoreFirst(float* to, Floats x, int64_t count) {
   for (int lane = 0; lane < kLanes; ++lane) {
     if (lane < count) to[lane] = x[lane];

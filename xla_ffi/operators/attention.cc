@@ -27,13 +27,13 @@ bool InPairs(const Attention& a) {
          !IsScattered(a, a.values, kValueAxis);
 }
 
-// One head's keys or values, which a member keeps for its next block of queries.
+// One head's keys or values in float32, which a member keeps for its next block of queries.
 class Head {
  public:
   // The floats that it needs.
   static int64_t Room(const Attention& a, Axis columns) {
-    return FormOf(a, columns) == Form::kInPlace ? 0
-                                                : RoundUp(a.sizes[kKeyAxis] * a.sizes[columns], 16);
+    const int64_t rows = a.sizes[kKeyAxis] + kWidenedRows;
+    return FormOf(a, columns) == Form::kInPlace ? 0 : RoundUp(rows * a.sizes[columns], 16);
   }
 
   Head(const Attention& a, Axis columns, float* room)
@@ -43,53 +43,57 @@ class Head {
         room_(room) {}
 
   // Only the first `rows` are made ready.
-  Strided<const float> Load(Strided<const float> source, int64_t rows) {
-    if (source.data != source_.data) source_ = source, magnitude_ = -1, ready_ = 0;
-    if (form_ == Form::kInPlace) return {source.data, source.row_stride, 1};
-    if (ready_ < rows) {
-      const int64_t first = ready_ / 2 * 2;
-      source.data += first * source.row_stride;
-      if (form_ == Form::kCopied) Copy(source, rows - first, room_ + first * columns_);
-      if (form_ != Form::kCopied) Pair(source, rows - first, room_ + first / 2 * columns_);
-      ready_ = rows;
+  FloatMatrix Load(const FloatMatrix& source, int64_t rows) {
+    if (source.data != source_) source_ = source.data, magnitude_ = -1, ready_ = 0;
+    if (form_ == Form::kInPlace) return RowsOf(Float32(source).data, source.row_stride);
+    if (form_ == Form::kCopied && ready_ < rows) {
+      Convert(Moved(source, ready_, 0),
+              RowsOf(room_ + kWidenedRows * columns_ + ready_ * columns_, columns_), rows - ready_,
+              columns_);
+    } else if (ready_ < rows) {
+      for (int64_t first = ready_ / 2 * 2; first < rows; first += kWidenedRows) {
+        const int64_t count = std::min(kWidenedRows, rows - first);
+        Pair(Widened(Moved(source, first, 0), count, columns_, room_), count,
+             room_ + (kWidenedRows + first / 2) * columns_);
+      }
     }
-    return {room_, form_ == Form::kPairedColumns ? columns_ / 2 : columns_, 1};
+    ready_ = std::max(ready_, rows);
+    return RowsOf(room_ + kWidenedRows * columns_,
+                  form_ == Form::kPairedColumns ? columns_ / 2 : columns_);
   }
 
-  Upcoming ToFetch(Strided<const float> source) const {
+  Upcoming ToFetch(const FloatMatrix& source, int64_t rows) const {
     // Many rows that are read in place would be gone from the cache again before their use.
-    const bool wanted = source.data != source_.data && source.column_stride == 1 &&
-                        (form_ != Form::kInPlace || rows_ <= kKeyBlock);
-    return {source.data, source.row_stride, wanted ? rows_ : 0, columns_};
+    const bool wanted = source.data != source_ && (form_ != Form::kInPlace || rows <= kKeyBlock);
+    return UpcomingRows(source, wanted ? rows : 0, columns_);
   }
 
-  float Magnitude(Strided<const float> source) {
-    const Strided<const float> loaded = Load(source, rows_);
-    if (magnitude_ < 0) {
-      magnitude_ = kernels_.magnitude(form_ == Form::kCopied ? loaded : source, rows_, columns_);
+  float Magnitude(const FloatMatrix& source) {
+    const FloatMatrix loaded = Load(source, rows_);
+    if (magnitude_ >= 0 || std::isnan(magnitude_)) return magnitude_;
+    if (form_ == Form::kInPlace || form_ == Form::kCopied) {
+      return magnitude_ = kernels_.magnitude(Widened(loaded, 0, 0, nullptr), rows_, columns_);
+    }
+    for (int64_t first = 0; first < rows_ && !std::isnan(magnitude_); first += kWidenedRows) {
+      const int64_t count = std::min(kWidenedRows, rows_ - first);
+      const auto rows = Widened(Moved(source, first, 0), count, columns_, room_);
+      magnitude_ = std::max(kernels_.magnitude(rows, count, columns_), magnitude_);
     }
     return magnitude_;
   }
 
  private:
+  // The room starts with this many rows, where halves are widened on their way into pairs.
+  static constexpr int64_t kWidenedRows = 32;
+
   static Form FormOf(const Attention& a, Axis columns) {
-    const Tensor<const float>& tensor = columns == kDepthAxis ? a.keys : a.values;
+    const FloatTensor& tensor = columns == kDepthAxis ? a.keys : a.values;
     if (InPairs(a)) return columns == kDepthAxis ? Form::kPairedColumns : Form::kPairedRows;
     const bool apart =
         tensor.strides[kKeyAxis] > a.sizes[columns] && a.sizes[kQueryAxis] > kFewQueries;
-    return apart || IsScattered(a, tensor, columns) ? Form::kCopied : Form::kInPlace;
-  }
-
-  void Copy(Strided<const float> from, int64_t rows, float* to) const {
-    if (from.column_stride == 1) {
-      return kernels_.copy_rows(
-          {{{from.data, from.row_stride, false}}, rows, columns_, to, columns_});
-    }
-    for (int64_t i = 0; i < rows; ++i) {
-      for (int64_t j = 0; j < columns_; ++j) {
-        to[i * columns_ + j] = from.data[i * from.row_stride + j * from.column_stride];
-      }
-    }
+    const bool copies =
+        apart || IsScattered(a, tensor, columns) || tensor.type != FloatType::kFloat32;
+    return copies ? Form::kCopied : Form::kInPlace;
   }
 
   void Pair(Strided<const float> from, int64_t rows, float* room) const {
@@ -111,7 +115,7 @@ class Head {
   const int64_t rows_, columns_;
   const Form form_;
   float* const room_;
-  Strided<const float> source_{};
+  const void* source_ = nullptr;
   int64_t ready_ = 0;
   float magnitude_ = -1;
 };
@@ -120,75 +124,101 @@ int64_t KernelFloats(const Attention& a) {
   return (a.sizes[kDepthAxis] + a.sizes[kValueAxis] + kKeyBlock + 2) * kQueryBlock;
 }
 
+// With room for a block of queries and its results in float32.
+int64_t BlockFloats(const Attention& a) {
+  return KernelFloats(a) + (a.sizes[kDepthAxis] + a.sizes[kValueAxis]) * kQueryBlock;
+}
+
 class alignas(64) Member {
  public:
   static int64_t Floats(const Attention& a) {
-    return KernelFloats(a) + Head::Room(a, kDepthAxis) + Head::Room(a, kValueAxis);
+    return BlockFloats(a) + Head::Room(a, kDepthAxis) + Head::Room(a, kValueAxis);
   }
 
   Member(const Attention& a, float* scratch, uint64_t* allowed)
       : a_(a),
         scratch_(scratch),
         allowed_(allowed),
-        keys_(a, kDepthAxis, scratch + KernelFloats(a)),
-        values_(a, kValueAxis, scratch + KernelFloats(a) + Head::Room(a, kDepthAxis)) {}
+        keys_(a, kDepthAxis, scratch + BlockFloats(a)),
+        values_(a, kValueAxis, scratch + BlockFloats(a) + Head::Room(a, kDepthAxis)) {}
 
   // `next` is the task that this member is likely to get after this one.
   void Run(const Position& at, const Position& next) {
     AttentionJob job = JobAt(a_, at, biases_);
     job.scratch = scratch_;
     job.in_pairs = InPairs(a_);
-    const Strided<const float> queries = MatrixAt(a_.queries, next, kQueryAxis, kDepthAxis);
-    const int64_t query_count = std::min(kQueryBlock, a_.sizes[kQueryAxis] - next[kQueryAxis]);
+    FindNumbers(a_, at, job.query_count, numbers_);
+    job.numbers = numbers_;
+    float* const room = scratch_ + KernelFloats(a_);
+    job.queries =
+        Widened(MatrixAt(a_.queries, at, kQueryAxis, kDepthAxis), job.query_count, job.depth, room);
+    const FloatMatrix out = MatrixAt(a_.out, at, kQueryAxis, kValueAxis);
+    const FloatMatrix wide = out.type == FloatType::kFloat32
+                                 ? out
+                                 : RowsOf(room + job.depth * kQueryBlock, job.value_depth);
+    job.out = Float32(wide);
+
+    const KeyRange in_use = KeysInUse(a_, at, job.query_count);
+    const int64_t next_queries = std::min(kQueryBlock, a_.sizes[kQueryAxis] - next[kQueryAxis]);
     Upcoming upcoming[kUpcomingCount] = {
-        {job.out.data, job.out.row_stride, job.out.column_stride == 1 ? job.query_count : 0,
-         job.value_depth},
-        {queries.data, queries.row_stride, queries.column_stride == 1 ? query_count : 0, job.depth},
-        keys_.ToFetch(MatrixAt(a_.keys, next, kKeyAxis, kDepthAxis)),
-        values_.ToFetch(MatrixAt(a_.values, next, kKeyAxis, kValueAxis))};
+        UpcomingRows(out, job.query_count, job.value_depth),
+        UpcomingRows(MatrixAt(a_.queries, next, kQueryAxis, kDepthAxis), next_queries, job.depth),
+        keys_.ToFetch(MatrixAt(a_.keys, next, kKeyAxis, kDepthAxis), in_use.end),
+        values_.ToFetch(MatrixAt(a_.values, next, kKeyAxis, kValueAxis), in_use.end)};
     job.upcoming = upcoming;
-    const float ceiling = IsMasked(a_) ? AddMask(at, job) : 0;
-    if (!(AttendLoaded(job) > ceiling + kNegligible) && job.skips) {
-      job.skips = false;
+    if (!AttendSkipping(at, in_use, job)) {  // The masked keys may have weight after all.
+      if (IsMasked(a_)) AddMask(at, {0, job.key_count}, job);
       AttendLoaded(job);
     }
+    if (wide.data != out.data) Convert(wide, out, job.query_count, job.value_depth);
   }
 
  private:
   float AttendLoaded(AttentionJob job) {
-    if (job.skips) job.key_count = SeenKeys(job.allowed, job.key_count).end;
     job.keys = keys_.Load(job.keys, job.key_count);
     job.values = values_.Load(job.values, job.key_count);
     return ThisMachine().kernels->attend(job);
   }
 
+  // Returns the queries that see any of these keys, or need none.
+  uint64_t AddMask(const Position& at, KeyRange keys, AttentionJob& job) {
+    const uint64_t everyone = EveryQuery(job.query_count);
+    std::fill_n(allowed_, keys.begin, 0);
+    FindAllowed(a_, at, job.query_count, keys, allowed_ + keys.begin);
+    const Sight sight = SightOf(allowed_, keys.end);
+    job.allowed = sight.everywhere == everyone ? nullptr : allowed_;
+    job.blank = a_.scoring.zeroes_masked ? everyone & ~sight.anywhere : 0;
+    return sight.anywhere | job.blank;
+  }
+
   // Skipping masked keys must change nothing: not a fully masked row, nor a NaN behind the mask,
-  // unless that is in a cache.
-  // Returns the highest score that a masked key can have.
-  float AddMask(const Position& at, AttentionJob& job) {
-    FindAllowed(a_, at, job.query_count, allowed_);
-    uint64_t anywhere = 0, everywhere = EveryQuery(job.query_count);
-    for (int64_t key = 0; key < job.key_count; ++key) {
-      anywhere |= allowed_[key];
-      everywhere &= allowed_[key];
-    }
-    if (everywhere == EveryQuery(job.query_count)) return 0;
-    job.allowed = allowed_;
-    if (anywhere != EveryQuery(job.query_count)) return 0;
-    job.skips = SkipsUnread(a_);
-    if (job.skips) return MaskedCeiling(a_);
+  // unless that is in a cache. Returns whether the result stands.
+  bool AttendSkipping(const Position& at, KeyRange in_use, AttentionJob job) {
+    if (AddMask(at, in_use, job) != EveryQuery(job.query_count)) return false;
+    const bool is_cut = in_use.size() < job.key_count;
+    if (!is_cut && !job.allowed) return AttendLoaded(job), true;
+    const float ceiling = is_cut || SkipsUnread(a_) ? UnreadCeiling(a_) : MaskedCeiling(job);
+    if (!(ceiling < -kNegligible)) return AttendLoaded(job), true;
+    job.skips = job.allowed != nullptr;
+    job.key_count = SeenKeys(allowed_, in_use.end).end;
+    return AttendLoaded(job) > ceiling + kNegligible;
+  }
+
+  // The highest score that a masked key can have, or zero if it must be read anyway.
+  float MaskedCeiling(const AttentionJob& job) {
     if (!biases_.empty() && MaskedScoresVary(a_)) return 0;
     float ceiling = a_.scoring.fill;
     if (a_.scoring.fill_adds) {
       if (job.queries.column_stride != 1) return 0;
       const float query = ThisMachine().kernels->magnitude(job.queries, job.query_count, job.depth);
+      float scale = 0, cap = 0;
+      for (const QueryNumbers* own = numbers_; own < numbers_ + job.query_count; ++own) {
+        scale = std::max(scale, std::abs(own->scale)), cap = std::max(cap, std::abs(own->cap));
+      }
       // With room for rounding to bfloat16.
-      ceiling +=
-          1.01f * std::abs(a_.scoring.scale) * job.depth * query * keys_.Magnitude(job.keys) +
-          std::abs(a_.scoring.cap);
+      ceiling += 1.01f * scale * job.depth * query * keys_.Magnitude(job.keys) + cap;
     }
-    job.skips = ceiling < -kNegligible && !std::isnan(values_.Magnitude(job.values));
-    return ceiling;
+    return ceiling < -kNegligible && !std::isnan(values_.Magnitude(job.values)) ? ceiling : 0;
   }
 
   const Attention& a_;
@@ -196,6 +226,7 @@ class alignas(64) Member {
   uint64_t* const allowed_;
   Head keys_, values_;
   std::vector<ScoreBias> biases_;
+  QueryNumbers numbers_[kQueryBlock];
 };
 
 }  // namespace
@@ -211,7 +242,7 @@ void Attend(const Attention& a, Pool& pool) {
   const int wanted = ChooseAttentionThreads(
       heads, {queries, a.sizes[kDepthAxis] + a.sizes[kValueAxis], keys}, pool.Threads());
   Team team(pool, static_cast<int>(std::min<int64_t>(wanted, heads * blocks)));
-  PreferHugePages(a.out.data, heads * queries * a.sizes[kValueAxis] * sizeof(float));
+  PreferHugePages(a.out.data, heads * queries * a.sizes[kValueAxis] * BytesOf(a.out.type));
   const Scratch<float> floats(team.size() * Member::Floats(a));
   const Scratch<uint64_t> words(team.size() * RoundUp(keys, 8));
   std::vector<Member> members;

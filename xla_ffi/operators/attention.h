@@ -22,32 +22,57 @@ struct Tensor {
   PerAxis strides;
 };
 
+struct FloatTensor {
+  void* data;
+  PerAxis strides;
+  FloatType type = FloatType::kFloat32;
+};
+
+// factor * stored + constant + the sum of each axis's position times its step. It wraps around.
+struct Integers {
+  Tensor<const int32_t> stored{nullptr, {}};  // May be absent.
+  int32_t factor = 1, constant = 0;
+  PerAxis steps{};
+};
+
 struct BiasTerm {
   Tensor<const float> values;
   float factor;
   bool after_mask;
 };
 
+// It allows a key where its value is `wanted`.
+struct Mask {
+  Tensor<const uint8_t> values;
+  bool wanted = true;
+};
+
+// A number for each query. It multiplies that member of `QueryNumbers`, or is the sink.
+struct QueryTerm {
+  FloatTensor values;
+  float QueryNumbers::* member;
+};
+
 // A query may see a key if the query's number stands in one of these relations to the key's.
 enum Relations : int32_t { kLess = 1, kEqual = 2, kGreater = 4 };
 
 struct Comparison {
-  Tensor<const int32_t> of_query, of_key;
+  Integers of_query, of_key;
   int32_t relations;
 };
 
 // A key is masked unless every mask and every comparison allows it.
 struct Attention {
   PerAxis sizes;
-  Tensor<const float> queries, keys, values;
-  Tensor<float> out;
+  FloatTensor queries, keys, values, out;
   Scoring scoring;
   // From this many keys on, the operands of both products may be rounded to bfloat16.
   int64_t rounded_from = INT64_MAX;
   // Then the slots before and after those that a query sees may hold anything, and are not read.
   bool reads_a_cache = false;
   std::vector<BiasTerm> biases;
-  std::vector<Tensor<const uint8_t>> masks;
+  std::vector<QueryTerm> query_terms;
+  std::vector<Mask> masks;
   std::vector<Comparison> comparisons;
 };
 

@@ -1,6 +1,7 @@
 #include "operators/attention_head.h"
 
 #include <algorithm>
+#include <cmath>
 
 namespace jaxint8 {
 
@@ -20,6 +21,17 @@ Position HeadPosition(const Attention& a, int64_t head) {
   return at;
 }
 
+void FindNumbers(const Attention& a, const Position& at, int64_t queries, QueryNumbers* numbers) {
+  std::fill_n(numbers, queries, QueryNumbers{a.scoring.scale, a.scoring.cap, -INFINITY, 1});
+  for (const auto& [values, member] : a.query_terms) {
+    float own[kQueryBlock];
+    Convert(MatrixAt(values, at, kKeyAxis, kQueryAxis), RowsOf(own, queries), 1, queries);
+    for (int64_t i = 0; i < queries; ++i) {
+      numbers[i].*member = member == &QueryNumbers::sink ? own[i] : numbers[i].*member * own[i];
+    }
+  }
+}
+
 AttentionJob JobAt(const Attention& a, const Position& at, std::vector<ScoreBias>& biases) {
   biases.clear();
   for (const BiasTerm& bias : a.biases) {
@@ -27,10 +39,8 @@ AttentionJob JobAt(const Attention& a, const Position& at, std::vector<ScoreBias
         {MatrixAt(bias.values, at, kQueryAxis, kKeyAxis), bias.factor, bias.after_mask});
   }
   AttentionJob job{};
-  job.queries = MatrixAt(a.queries, at, kQueryAxis, kDepthAxis);
   job.keys = MatrixAt(a.keys, at, kKeyAxis, kDepthAxis);
   job.values = MatrixAt(a.values, at, kKeyAxis, kValueAxis);
-  job.out = MatrixAt(a.out, at, kQueryAxis, kValueAxis);
   job.query_count = std::min(kQueryBlock, a.sizes[kQueryAxis] - at[kQueryAxis]);
   job.key_count = a.sizes[kKeyAxis] - at[kKeyAxis];
   job.depth = a.sizes[kDepthAxis];

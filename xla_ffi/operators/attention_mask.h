@@ -9,24 +9,37 @@ namespace jaxint8 {
 constexpr float kNegligible = 104;
 
 struct KeyRange {
+  int64_t size() const { return end - begin; }
+
   int64_t begin, end;
 };
 
 inline uint64_t EveryQuery(int64_t queries) { return ~uint64_t{0} >> (64 - queries); }
 inline bool IsMasked(const Attention& a) { return !a.masks.empty() || !a.comparisons.empty(); }
 
-void FindAllowed(const Attention& attention, const Position& at, int64_t queries,
+// Whether a bias or the key's own score changes a masked score.
+bool MaskedScoresVary(const Attention& attention);
+// Whether masked keys may be left out without a look at them.
+bool SkipsUnread(const Attention& attention);
+// The scores of the keys that were left unread are taken to stay below this.
+float UnreadCeiling(const Attention& attention);
+
+// Outside them, a mask or a bias hides a cache's slots from all the queries. Where positions are
+// counted, finding them takes the same time at any capacity.
+KeyRange KeysInUse(const Attention& attention, const Position& at, int64_t queries);
+
+// The first word is that of `keys.begin`.
+void FindAllowed(const Attention& attention, Position at, int64_t queries, KeyRange keys,
                  uint64_t* allowed);
 bool HaveOneMask(const Attention& attention, const Position& one, const Position& other);
 
+// The queries that see any of some keys, and those that see all.
+struct Sight {
+  uint64_t anywhere, everywhere;
+};
+Sight SightOf(const uint64_t* allowed, int64_t keys);
+
 // From the first key that any query may see to the last.
 KeyRange SeenKeys(const uint64_t* allowed, int64_t keys);
-
-// Whether a bias or the key's own score changes a masked score.
-bool MaskedScoresVary(const Attention& attention);
-// Whether masked keys may be left out without a look at them, and what their scores then stay
-// below.
-bool SkipsUnread(const Attention& attention);
-float MaskedCeiling(const Attention& attention);
 
 }  // namespace jaxint8

@@ -1,0 +1,184 @@
+"""Finds an attention's operands in the arrays that hold them, so that XLA need not copy them.
+
+xla_ffi/handlers/attention_reader.h reads their descriptions.
+"""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxint8._graph.casts import FLOATS, origin_through_casts, uncast
+from jaxint8._graph.graph import Value
+from jaxint8._graph.located import Start, holder, located
+from jaxint8._graph.parts import UPDATES
+from jaxint8._graph.views import Axis, AxisLayout, NoMatch, View, arranged, atoms, require
+from jaxint8._numerics.arrays import Array
+
+_MOST_AXES = 12
+_OF_THE_ARRAY = -1  # As the size of a run, whose stride then names a dimension.
+
+
+def long(number: int) -> tuple[int, int]:
+    return divmod(int(number), 2**31)
+
+
+def listed(entries: Iterable[Sequence[int]]) -> list[int]:
+    entries = list(entries)
+    return [len(entries), *(number for entry in entries for number in entry)]
+
+
+class Run(NamedTuple):
+    axis: int
+    size: int
+    stride: int
+
+
+class Tensor(NamedTuple):
+    """Some elements of `array`, or of what `prepare` makes of it.
+
+    With `by_row`, devices may divide the first dimension of that among themselves.
+    """
+
+    array: Value
+    runs: tuple[Run, ...]
+    offset: int = 0
+    starts: tuple[Start, ...] = ()
+    prepare: Callable[[Array], Array] | None = None
+    by_row: bool = False
+    is_copy: bool = False
+
+    @property
+    def description(self) -> list[int]:
+        runs = listed((axis, size, *long(stride)) for axis, size, stride in self.runs)
+        starts = listed((own.highest, own.at.wrap, *long(own.stride)) for own in self.starts)
+        return [*runs, *long(self.offset), *starts]
+
+
+class Axes:
+    """The handler's axes. Each stands for a run of the graph's.
+
+    `lead` is the number of the one that devices divide among themselves, if they do.
+    """
+
+    def __init__(self, runs: Iterable[AxisLayout], lead: int | None = None) -> None:
+        self._runs, self.lead = list(runs), lead
+        require(len(self._runs) <= _MOST_AXES, f"it has more than {_MOST_AXES} axes")
+
+    @property
+    def runs(self) -> list[list[Axis]]:
+        return [atoms(run) for run in self._runs]
+
+    def numbers(self, axes: AxisLayout) -> list[int]:
+        """In the order of their first appearance, so that most arrays need no copy."""
+        known = {axis: number for number, run in enumerate(self.runs) for axis in run}
+        found = (known[axis] for axis in atoms(axes))
+        return sorted(dict.fromkeys(found), key=lambda number: number != self.lead)
+
+    def layout(self, numbers: Iterable[int]) -> list[Axis]:
+        return atoms(*(self.runs[number] for number in numbers))
+
+    def shape(self, numbers: Iterable[int]) -> list[Any]:
+        return [math.prod(axis.size for axis in self.runs[number]) for number in numbers]
+
+    def copied(
+        self, view: View, convert: Callable[[Array], Array], axes: AxisLayout | None = None
+    ) -> Tensor:
+        """XLA converts it, and arranges it along `axes`, by default its own."""
+        numbers = self.numbers(view.axes if axes is None else axes)
+
+        def prepare(array: Array) -> Array:
+            spread = arranged(convert(array), view.layout, self.layout(numbers))
+            return spread.reshape(self.shape(numbers))
+
+        return Tensor(view.value, dense_runs(numbers), 0, (), prepare, self.lead in numbers, True)
+
+    def in_place(self, view: View) -> Tensor:
+        """Raises `NoMatch` unless it can be read where it lies."""
+        (array, whole, starts), own = located(view.value), view.axes
+        numbers = self.numbers(own)
+        require(set(self.layout(numbers)) == set(own))
+        by_axis = whole.reshaped([axis.size for axis in own])
+        merged = by_axis.regrouped(*(map(own.index, self.runs[number]) for number in numbers))
+        require(all(len(parts) == 1 for parts in merged.axes))
+        runs = (Run(n, *run) for n, (run,) in zip(numbers, merged.axes, strict=True))
+        return self.divided(Tensor(_stored(array), tuple(runs), merged.offset, starts))
+
+    def divided(self, tensor: Tensor) -> Tensor:
+        """With a description that fits any share of the rows."""
+        lead = next((run for run in tensor.runs if run.axis == self.lead), None)
+        if not lead:
+            return tensor
+        is_first = lead.size * lead.stride == tensor.array.size
+        require(is_first, "several devices may share its batch, which is not its first axis")
+        runs = (*dense_runs([lead.axis]), *(run for run in tensor.runs if run is not lead))
+        shape = tensor.array.shape
+
+        def in_rows(array: Array) -> Array:
+            return array if shape[0] == lead.size else array.reshape(lead.size, -1)
+
+        return tensor._replace(runs=runs, prepare=in_rows, by_row=True)
+
+    def floats(self, view: View) -> Tensor:
+        """Of any of the three float types."""
+        view = bare(view)
+        with contextlib.suppress(NoMatch):
+            return self.in_place(view)
+        return self.copied(view, jnp.asarray)
+
+    def typed(self, view: View, dtype: Any, convert: Callable[[Array], Array]) -> Tensor:
+        """XLA is left to cut what it computes itself, since it then computes only that part."""
+        whole = holder(view.value)
+        with contextlib.suppress(NoMatch):
+            if view.value.dtype == dtype and (
+                whole.size == view.value.size or not whole.node or is_updated(whole)
+            ):
+                require(_stored(whole) is whole)
+                return self.in_place(view)
+        return self.copied(view, convert)
+
+
+def dense_runs(numbers: Iterable[int]) -> tuple[Run, ...]:
+    """Those of an array that has a dimension for each of these axes."""
+    return tuple(Run(number, _OF_THE_ARRAY, at) for at, number in enumerate(numbers))
+
+
+def is_updated(array: Value) -> bool:
+    """Whether the program has just written into it, by itself or in an attention."""
+    attention = array.made_by("attention")
+    return bool(array.made_by(*UPDATES) or (attention and array is not attention.outputs[0]))
+
+
+def _cast_from(value: Value) -> Value | None:
+    node = value.source.made_by("convert_element_type")
+    return node.inputs[0] if node and {node.inputs[0].dtype, value.dtype} <= set(FLOATS) else None
+
+
+def is_cache(value: Value) -> bool:
+    earlier = _cast_from(whole := holder(value))
+    return is_cache(earlier) if earlier else is_updated(whole)
+
+
+def _stored(array: Value) -> Value:
+    """The array before its casts. XLA would cast the whole of a cache for every token."""
+    earlier = _cast_from(array)
+    return _stored(earlier) if earlier and is_cache(earlier) else uncast(array)
+
+
+def bare(view: View) -> View:
+    """Its origin, through idle casts and any of a cache."""
+    view = origin_through_casts(view)
+    earlier = _cast_from(view.value)
+    later = bare(View(earlier, view.layout)) if earlier else view
+    return later if is_cache(later.value) else view
+
+
+def as_int32(array: Array) -> Array:
+    """A wider integer is saturated, so that an index out of range stays so."""
+    array = jnp.asarray(array)
+    if not np.can_cast(array.dtype, np.int32):
+        array = jnp.clip(array, max(jnp.iinfo(array.dtype).min, -(2**31)), 2**31 - 1)
+    return array.astype(np.int32)
