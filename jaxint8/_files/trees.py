@@ -21,6 +21,7 @@ from jaxint8._files.schema import (
     require,
     shown,
 )
+from jaxint8._ops.typed import MeshAxes, mesh_axes_of, struct
 from jaxint8._weights.quantized import QuantizedWeight
 
 _BOXES = {"partitioned": nn.Partitioned, "logically_partitioned": nn.LogicallyPartitioned}
@@ -32,10 +33,14 @@ def _is_numeric(name: str) -> bool:
     return isinstance(dtype, np.dtype) and dtype.name == name
 
 
+def _are_distinct(items: list[Any]) -> bool:
+    return len(set(items)) == len(items)
+
+
 def _has_distinct_keys(items: Any) -> bool:
     keys = [key for key, _ in items]
     sortable = all(type(key) is str for key in keys) or all(isinstance(key, int) for key in keys)
-    return sortable and len(set(keys)) == len(keys)
+    return sortable and _are_distinct(keys)
 
 
 FLOAT_DTYPE = Is(
@@ -47,6 +52,7 @@ _ITEMS = Is("pairs with distinct keys of one type", _has_distinct_keys, [(ANYTHI
 _CLASS = (TEXT, TEXT)
 _NUMERIC = Is("a dtype of numbers", _is_numeric, TEXT)
 _DTYPE = Is("a dtype", lambda name: name == "key" or _is_numeric(name), TEXT)
+_MESH_AXES = Is("distinct names", lambda axes: _are_distinct(jax.tree.leaves(axes)), [[TEXT]])
 # Each form of a node, which is known by its keys.
 _FORMS: list[dict[str, Any]] = [
     {"tensor": TEXT},
@@ -54,6 +60,7 @@ _FORMS: list[dict[str, Any]] = [
     {"list": [ANYTHING]},
     {"tuple": [ANYTHING]},
     {"shape": SHAPE, "dtype": _DTYPE},
+    {"shape": SHAPE, "dtype": _DTYPE, "mesh_axes": _MESH_AXES},
     {"key": {"tensor": TEXT}, "generator": TEXT},
     {"quantized": [TEXT], "like": {"shape": SHAPE, "dtype": _NUMERIC}, "rest": ANYTHING},
     *({tag: ANYTHING, "names": Nullable({})} for tag in _BOXES),
@@ -77,13 +84,24 @@ def _encode_custom(tree: Any, name: str, tensors: dict[str, np.ndarray]) -> Any:
     return {form: encoded, "class": [type(tree).__module__, type(tree).__qualname__]}
 
 
+def _type(array: Any, dtype: str) -> dict[str, Any]:
+    axes = list(map(list, mesh_axes_of(array)))
+    return {"shape": list(array.shape), "dtype": dtype} | ({"mesh_axes": axes} if axes else {})
+
+
+def _mesh_axes(node: Mapping[str, Any]) -> MeshAxes:
+    axes = tuple(map(tuple, node.get("mesh_axes", ())))
+    require(len(axes) in (0, len(node["shape"])), "mesh_axes must have an entry for each axis")
+    return axes
+
+
 def encode(tree: Any, name: str, tensors: dict[str, np.ndarray]) -> Any:
     """Raises TypeError for anything that would need pickle."""
     if tree is None or isinstance(tree, bool | int | float | str):
         return tree
     if isinstance(tree, jax.ShapeDtypeStruct):
         is_key = jnp.issubdtype(tree.dtype, jax.dtypes.prng_key)
-        return {"shape": list(tree.shape), "dtype": "key" if is_key else tree.dtype.name}
+        return _type(tree, "key" if is_key else tree.dtype.name)
     if isinstance(tree, jax.Array) and jnp.issubdtype(tree.dtype, jax.dtypes.prng_key):
         data = encode(jax.random.key_data(tree), name, tensors)
         return {"key": data, "generator": str(jax.random.key_impl(tree))}
@@ -93,7 +111,7 @@ def encode(tree: Any, name: str, tensors: dict[str, np.ndarray]) -> Any:
         tensors[name] = np.asarray(tree)
         return {"tensor": name}
     if isinstance(tree, QuantizedWeight):  # Its layers are saved with the others.
-        like = encode(jax.ShapeDtypeStruct(tree.shape, tree.dtype), name, tensors)
+        like = _type(tree, tree.dtype.name)
         return {"quantized": tree.path, "like": like, "rest": encode(tree.rest, name, tensors)}
     if type(tree) in (list, tuple):
         items = [encode(item, f"{name}/{i}", tensors) for i, item in enumerate(tree)]
@@ -151,12 +169,13 @@ def decode(
                 return tuple(inner(item, at) for at, item in enumerate(items))
             case {"shape": shape, "dtype": dtype}:
                 dtype = jax.random.key(0).dtype if dtype == "key" else jnp.dtype(dtype)
-                return jax.ShapeDtypeStruct(tuple(shape), dtype)
+                return struct(tuple(shape), dtype, _mesh_axes(node))
             case {"key": data, "generator": generator}:
                 return _key(inner(data), generator, name)
             case {"quantized": path, "like": like, "rest": rest}:
-                like = inner(like)
-                return QuantizedWeight((), inner(rest), tuple(path), like.shape, like.dtype)
+                own = inner(like)
+                fields = inner(rest), tuple(path), own.shape, own.dtype
+                return QuantizedWeight((), *fields, mesh_axes=_mesh_axes(like))
             case {"names": names}:
                 (tag,) = node.keys() - {"names"}
                 return _BOXES[tag](inner(node[tag]), inner(names, "names"))

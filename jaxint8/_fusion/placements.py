@@ -93,6 +93,14 @@ def _typed_as(aval: Any, x: Any) -> Any:
     return jax.reshard(x, aval.sharding)
 
 
+def bind_unsharded(node: Node, /, *arrays: Any, **changed: Any) -> Sequence[Any]:
+    """Runs the node on the current mesh, without the sharding that it asks for its results."""
+    primitive, params = node.equation.primitive, node.params | changed
+    params |= {key: None for key, own in params.items() if isinstance(own, NamedSharding)}
+    results = primitive.bind(*arrays, **primitive.get_bind_params(params))
+    return results if primitive.multiple_results else [results]
+
+
 @dataclasses.dataclass(frozen=True)
 class _Unplacer:
     """`freed` are the axes of the `shard_map`s around the equations that were dropped."""
@@ -139,7 +147,7 @@ class _Unplacer:
                 return self._unplaced(node, list(map(self.array, arrays)))
 
     def _unplaced(self, node: Node, arrays: Sequence[Any]) -> Sequence[Any]:
-        name, params, primitive = node.name, dict(node.params), node.equation.primitive
+        name, params = node.name, dict(node.params)
         if name in PLACEMENTS or (name in _IDLE_COLLECTIVES and _named_axes(params) & self.freed):
             types = [self.type(own.aval) for own in node.outputs]  # They may name another mesh.
             return list(map(_typed_as, types, arrays))
@@ -155,9 +163,7 @@ class _Unplacer:
             if isinstance(params.get("prevent_cse"), tuple):
                 params["prevent_cse"] = (False,) * len(closed.consts) + params["prevent_cse"]
         params |= jax.tree.map(self.traced, {key: params[key] for key in _BODIES.get(name, ())})
-        params |= {key: None for key, own in params.items() if isinstance(own, NamedSharding)}
-        results = primitive.bind(*arrays, **primitive.get_bind_params(params))
-        return results if primitive.multiple_results else [results]
+        return bind_unsharded(node, *arrays, **params)
 
     def _on_shards(self, node: Node, arrays: Sequence[Any]) -> Sequence[Any]:
         params, axes = node.params, node.params["newly_manual_axes"]

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxint8._layers.kind import Path
+from jaxint8._ops.typed import struct_of
 from jaxint8._weights.quantized import is_quantized
 
 
@@ -34,9 +35,7 @@ def unshared(variables: Any, original: Any) -> Any:
 
 
 def abstract(tree: Any) -> Any:
-    return jax.tree.map(
-        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), tree, is_leaf=is_quantized
-    )
+    return jax.tree.map(struct_of, tree, is_leaf=is_quantized)
 
 
 def key_path(keys: Sequence[Any]) -> Path:

@@ -53,6 +53,15 @@ def unsharded(x: Any, axes: Iterable[int]) -> Any:
     return jax.reshard(x, sharding.update(spec=PartitionSpec(*spec)))
 
 
+def replicated(x: Any) -> Any:
+    """Whole on every device of its mesh, unless it is one shard of a `shard_map`."""
+    mesh = jax.typeof(x).sharding.mesh
+    if mesh.empty or mesh.size == 1 or mesh.manual_axes:
+        return x
+    x, whole = unsharded(x, range(x.ndim)), NamedSharding(mesh, PartitionSpec())
+    return jax.lax.with_sharding_constraint(x, whole) if mesh.auto_axes else x
+
+
 def placed_like(aval: Any, x: Any) -> Any:
     """With the explicit sharding of this type, and varying along its manual axes."""
     if tuple(jax.typeof(x).sharding.spec) != tuple(aval.sharding.spec):

@@ -108,7 +108,7 @@ def profile_layers(
     time_alone = functools.cache(_time_stock_layer)
     in_float: dict[str, float] = collections.defaultdict(float)
     calls = [call for call in calls if call.inputs]  # Look-ups count as everything else.
-    for spec, _, rows, steps, _, window, _ in calls:
+    for spec, _, rows, steps, _, window, *_ in calls:
         layer = spec.kind, spec.shapes[0], spec.dtype, window and (window, spec.filters)
         in_float[spec.name] += time_alone(*layer, rows, steps)
 

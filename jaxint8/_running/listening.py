@@ -18,6 +18,7 @@ from jaxint8._numerics.window import Window
 from jaxint8._ops.dense import as_matrix
 from jaxint8._ops.experts import Routing
 from jaxint8._ops.operation import Products
+from jaxint8._ops.sharding import replicated
 
 _MOST_RESULT_VALUES, _FEWEST_RESULT_ROWS = 1 << 17, 64
 _ROWS_OF_AN_EXPERT = 8
@@ -33,6 +34,7 @@ class Call(NamedTuple):
     inputs: tuple[np.ndarray, ...]  # For each product, the rows that count. A look-up has none.
     window: Window | None
     site: int  # Numbers the places in the traced programs that call a layer.
+    shard: int = 0  # Inside `shard_map`, whose devices send in any order.
 
 
 class _CallMark(NamedTuple):
@@ -79,7 +81,8 @@ class Log:
         found = next(same, None)
         return np.array(x) if found is None else found
 
-    def receive(self, call: Call, position: Any, inputs: Any) -> Any:
+    def receive(self, call: Call, position: Any, inputs: Any, shard: Any) -> Any:
+        call = call._replace(shard=int(np.asarray(shard)))
         if inputs and (m := inputs[0][1]) is not None and m.dtype != bool:
             return self._receive_experts(call, np.asarray(inputs[0][0]), np.asarray(m))
         kept = [
@@ -101,7 +104,7 @@ class Log:
         jax.block_until_ready(outputs)
         jax.effects_barrier()
         calls, self._calls = self._calls, []
-        return sorted(calls, key=lambda call: call.site)
+        return sorted(calls, key=lambda call: (call.site, call.shard))
 
     def site_of(self, equation: JaxprEqn) -> Call | None:
         """The call that is sent where the equation stands, without its values."""
@@ -134,9 +137,11 @@ class Probe:
         if not seen:
             return result
         (inputs, rows, steps, window, experts, is_sorted), position = seen(result), self.position
+        # XLA would log that it has to gather them for the callback.
+        inputs, experts, whole = jax.tree.map(replicated, (inputs, experts, result))
         routing = None if experts is None else Routing.of(experts.ravel(), len(position))
         if inputs and self.log.of_results:
-            some = _first_rows(result, routing) if routing and is_sorted else _result_rows(result)
+            some = _first_rows(whole, routing) if routing and is_sorted else _result_rows(whole)
             inputs = ((some, None),)
         elif routing:  # In place of a mask, each row's position.
             inputs = ((inputs[0][0], jnp.append(position, -1)[routing.experts]),)
@@ -156,9 +161,11 @@ class Probe:
         @jax.custom_batching.custom_vmap
         def send(position: Any, inputs: Any) -> Any:
             position = marked(position, _CallMark(call.site))
+            manual = jax.sharding.get_abstract_mesh().manual_axes
+            shard = jax.lax.axis_index(manual) if manual else np.int32(0)
             if self.log.pure:
-                return jax.pure_callback(receive, np.True_, position, inputs)
-            jax.debug.callback(receive, position, inputs)
+                return jax.pure_callback(receive, np.True_, position, inputs, shard)
+            jax.debug.callback(receive, position, inputs, shard)
             return jnp.array(True)
 
         @send.def_vmap

@@ -14,10 +14,12 @@ from jaxint8._layers import stacks
 from jaxint8._layers.kind import LayerSpec
 from jaxint8._layers.layer import HOOK, checked_products, to_state
 from jaxint8._models.api import States
+from jaxint8._models.arrays import abstract
 from jaxint8._models.host import Host
 from jaxint8._models.survey import Survey, by_name
 from jaxint8._models.traced_survey import find_weights
 from jaxint8._ops.operation import Products
+from jaxint8._ops.typed import mesh_axes_of
 from jaxint8._running.batches import Batch
 from jaxint8._running.listening import Call, Log, Probe
 from jaxint8._running.misfit import explaining_failure
@@ -58,6 +60,11 @@ def _traced(host: Host, method: Any, function: Callable[..., T], batch: Batch) -
 def survey_model(host: Host, method: Any, batch: Batch) -> Survey:
     """Of its modules."""
     survey = _traced(host, method, host.api.survey, batch)
+    for spec in list(survey.layers.values()):
+        params = jax.tree.leaves(abstract(host.float_params(spec)))
+        # Its results would lose that sharding. A weight that is found by tracing keeps it.
+        if any(map(mesh_axes_of, params)) and spec.path not in survey.on_the_fly:
+            survey.refuse(spec.path, spec.kind.name, "its parameters lie on explicit mesh axes")
     by_name(survey.layers | {spec.path: spec for spec in host.frozen})
     return survey
 

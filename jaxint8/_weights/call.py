@@ -10,6 +10,7 @@ from flax import nnx
 from jaxint8._fusion.arguments import Copies
 from jaxint8._fusion.trace import Trace, first_line, is_compiling
 from jaxint8._numerics.arrays import Array, is_traced
+from jaxint8._ops.typed import struct_of
 from jaxint8._weights.attributes import attributes_in, with_attributes
 from jaxint8._weights.in_int8 import Eagerly, InInt8
 from jaxint8._weights.quantized import (
@@ -33,7 +34,7 @@ def _stand_in(weight: QuantizedWeight) -> Any:
         if (own := jax.typeof(array)).manual_axis_type.varying:
             whole = own.sharding.update(spec=jax.sharding.PartitionSpec())
             return own.update(shape=weight.shape, dtype=weight.dtype, sharding=whole)
-    return jax.ShapeDtypeStruct(weight.shape, weight.dtype)
+    return struct_of(weight)
 
 
 def _is_held_by(variable: nnx.Variable, value: Any) -> bool:

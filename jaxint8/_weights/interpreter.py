@@ -136,7 +136,12 @@ class Interpreter(abc.ABC):
             with node.equation.ctx.manager:
                 if (outputs := self._inside(node, inputs)) is not None:
                     return outputs
-        arrays = [self.values(own, f"'{node.name}'") for own in inputs]
+        arrays = [
+            placed_like(value.aval, self.values(own, f"'{node.name}'"))
+            if is_reference(own)
+            else own
+            for value, own in zip(node.inputs, inputs, strict=True)
+        ]
         outputs = node.run(*arrays)
         if node.name == operation_p.name:  # The graph has dropped what nothing reads.
             rows, shared = node.params["use"].unflatten(arrays)

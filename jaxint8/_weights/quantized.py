@@ -19,6 +19,8 @@ from jaxint8._layers.layer import HOOK, State, part_of, product_in
 from jaxint8._numerics.arrays import Array
 from jaxint8._numerics.lazy import LazyArray
 from jaxint8._ops.product import unsmoothed_matrix
+from jaxint8._ops.sharding import unsharded
+from jaxint8._ops.typed import MeshAxes, mesh_axes_of
 from jaxint8._runtime.warning import warn
 
 
@@ -90,6 +92,7 @@ class QuantizedWeight(LazyArray):
         rest: The elements that no part holds. Those of a folded array are kept only if the model
             also reads them elsewhere.
         folds: Those that the array went into. The first of a fold's arrays holds its parts.
+        mesh_axes: The array's explicit sharding. The packed matrices are whole on each device.
     """
 
     states: tuple[State, ...]  # For each part.
@@ -99,6 +102,7 @@ class QuantizedWeight(LazyArray):
     dtype: np.dtype = struct.field(pytree_node=False)
     parts: tuple[Part, ...] = struct.field(pytree_node=False, default=())
     folds: tuple[Fold, ...] = struct.field(pytree_node=False, default=())
+    mesh_axes: MeshAxes = struct.field(pytree_node=False, default=())
 
     def with_layers(
         self, specs: Sequence[LayerSpec], states: Mapping[str, State]
@@ -108,7 +112,7 @@ class QuantizedWeight(LazyArray):
             held[part] = part_of(part.spec, states[part.spec.name], part.number)
         folds = tuple(dict.fromkeys(self.folds + _folds(self.path, specs)))
         own = tuple(held.values()), self.rest, self.path, self.shape, self.dtype, tuple(held)
-        return QuantizedParam(*own, folds)
+        return QuantizedParam(*own, folds, self.mesh_axes)
 
     @property
     def layers(self) -> list[tuple[Part, State]]:
@@ -207,6 +211,10 @@ def map_quantized(function: Callable[[QuantizedWeight], Any], tree: Any) -> Any:
     return jax.tree.map(lambda x: function(x) if is_quantized(x) else x, tree, is_leaf=is_quantized)
 
 
+def _flat(array: Array) -> Array:
+    return unsharded(array, range(array.ndim)).ravel()
+
+
 def with_layers(
     path: Path, leaf: Any, specs: Sequence[LayerSpec], states: Any, needed: Container[Path]
 ) -> Any:
@@ -220,8 +228,9 @@ def with_layers(
     if not is_quantized(leaf):
         if own := tuple(part for part in parts if not part.fold):
             unused = _unused(leaf.size, own)
-            rest = leaf.ravel()[unused] if unused.size else None
+            rest = _flat(leaf)[unused] if unused.size else None
         else:
-            rest = leaf.ravel() if path in needed else None
-        leaf = QuantizedWeight((), rest, path, leaf.shape, jnp.result_type(leaf))
+            rest = _flat(leaf) if path in needed else None
+        dtype, axes = jnp.result_type(leaf), mesh_axes_of(leaf)
+        leaf = QuantizedWeight((), rest, path, leaf.shape, dtype, mesh_axes=axes)
     return leaf.with_layers(specs, states)

@@ -13,6 +13,7 @@ from jaxint8._graph.views import require
 from jaxint8._layers.dense.kind import DENSE, EMBED
 from jaxint8._layers.kind import Fold, LayerSpec, Path, Source
 from jaxint8._numerics.arrays import Array, is_float, is_traced
+from jaxint8._ops.typed import mesh_axes_of, struct
 from jaxint8._weights.calls import LayerCall
 from jaxint8._weights.folding import Folder
 from jaxint8._weights.gathered import Gathered, is_gathered
@@ -184,7 +185,7 @@ class Traced:
 
     def __init__(self, function: Function, arrays: Mapping[Path, Any]) -> None:
         self._types = {
-            path: jax.ShapeDtypeStruct(own.shape, jax.dtypes.canonicalize_dtype(own.dtype))
+            path: struct(own.shape, jax.dtypes.canonicalize_dtype(own.dtype), mesh_axes_of(own))
             for path, own in arrays.items()
         }
 
@@ -204,7 +205,7 @@ class Traced:
     def run(self, surveyor: Surveyor, leaves: Mapping[Path, Leaf]) -> dict[Path, Any]:
         """Follows these leaves. Gives what the call writes to each variable that it changes."""
         inputs = [
-            Reference.to(leaves[path]) if path in leaves else jnp.zeros(own.shape, own.dtype)
+            Reference.to(leaves[path]) if path in leaves else jnp.zeros_like(own)
             for path, own in self._types.items()
         ]
         outputs, changes = surveyor.run(self._program, inputs), {}

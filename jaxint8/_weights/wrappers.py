@@ -1,20 +1,24 @@
 """Rebuilds the calls that mean more than their bodies: `remat`, shardings and derivatives."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 from jax.sharding import PartitionSpec, Sharding
 
+from jaxint8._fusion.placements import bind_unsharded
+from jaxint8._graph.axes import PLACEMENTS
 from jaxint8._graph.bodies import opened
 from jaxint8._graph.graph import Graph, Node
 from jaxint8._graph.views import require
 from jaxint8._numerics.arrays import Array
+from jaxint8._ops.sharding import placed_like
 from jaxint8._weights.crossing import Parcel, packed
 from jaxint8._weights.deferred import is_deferred
 from jaxint8._weights.gathered import is_gathered
 from jaxint8._weights.loops import Evaluator, merged
-from jaxint8._weights.reference import follow, is_reference
+from jaxint8._weights.reference import Reference, follow, is_reference
 
 
 def run_remat(evaluator: Evaluator, node: Node, inputs: Sequence[Any]) -> list[Any]:
@@ -51,14 +55,40 @@ def run_jit(evaluator: Evaluator, node: Node, inputs: Sequence[Any]) -> list[Any
     return _placed(results, params["out_shardings"], "out_shardings")
 
 
+@dataclasses.dataclass(frozen=True)
+class _OnOneShard:
+    """A rearrangement from outside a `shard_map`, which can be done again inside it."""
+
+    node: Node
+
+    @property
+    def name(self) -> str:
+        return self.node.name
+
+    def run(self, *arrays: Array) -> Sequence[Array]:
+        return arrays if self.name in PLACEMENTS else bind_unsharded(self.node, *arrays)
+
+
+def _on_one_shard(weight: Reference) -> Reference:
+    steps = (
+        step._replace(node=_OnOneShard(step.node)) if isinstance(step.node, Node) else step
+        for step in weight.steps
+    )
+    return dataclasses.replace(weight, steps=tuple(steps))
+
+
 def run_shard_map(evaluator: Evaluator, node: Node, inputs: Sequence[Any]) -> Sequence[Any]:
-    """A weight stays a reference if every device gets all of it, just as it is stored."""
+    """A weight stays a reference if every device gets all of it."""
     params, reader = node.params, "'shard_map'"
+
+    def is_whole(spec: PartitionSpec) -> bool:
+        return all(params["mesh"].shape[axis] == 1 for axis in jax.tree.leaves(tuple(spec)))
+
     pairs = zip(inputs, params["in_specs"], strict=True)
-    held = [x if is_reference(x) and not (x.steps or any(spec)) else None for x, spec in pairs]
+    held = [_on_one_shard(x) if is_reference(x) and is_whole(spec) else None for x, spec in pairs]
     arrays = tuple(
-        None if weight else evaluator.values(own, reader)
-        for weight, own in zip(held, inputs, strict=True)
+        None if weight else placed_like(value.aval, evaluator.values(own, reader))
+        for weight, value, own in zip(held, node.inputs, inputs, strict=True)
     )
 
     def local(arrays: Sequence[Any], weights: tuple[Parcel, list[Any]]) -> tuple[Array, ...]:

@@ -377,3 +377,20 @@ def test_a_batch_that_only_the_model_splits(mesh, rng, params):
         q, qparams = quantized(model, params, x)
         assert_alike(run_on_local_rows(q, qparams, x), jax.jit(model)(params, x))
         assert len(custom_calls(jax.jit(q).lower(qparams, x).compile().as_text())) == 1
+
+
+def test_calibration_inside_a_models_own_shard_map(rng, params, capfd):
+    """The devices report in any order, and the last layer's rows must still be paired."""
+    mesh = jax.make_mesh((2, 1), ("data", "model"))
+
+    def model(params, x):
+        specs = {"up": P(None, "model"), "down": P("model")}
+        local = lambda *own: jax.lax.psum(mlp(*own), "model").argmax(-1)  # noqa: E731
+        y = jax.shard_map(local, in_specs=(specs, P("data")), out_specs=P("data"))
+        return y(jax.reshard({name: params[name] for name in specs}, specs), x @ params["first"])
+
+    with jax.set_mesh(mesh):
+        batches = [split(mesh, x) for x in rng.standard_normal((16, 32, 16), np.float32)]
+        q, _ = jaxint8.quantize(model, params | {"first": params["up"].T}, data=batches)
+    assert jaxint8.report(q).int8_share == 1
+    assert "rematerialization" not in capfd.readouterr().err
