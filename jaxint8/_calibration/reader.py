@@ -1,6 +1,7 @@
 """Turns a batch into the rows that each product is fed, and cuts batches where that is safe."""
 
 import collections
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -30,11 +31,11 @@ class Reader:
         self._host, self._probing = host, probing
 
     def inputs(self, probed: Probed) -> dict[str, Fed]:
-        parts = collections.defaultdict(list)
+        parts, names = collections.defaultdict(list), functools.cache(input_names)
         for call in probed.calls:
             for product, rows in enumerate(call.inputs):
                 if len(rows) and call.rows and call.spec.path in self._probing.survey.layers:
-                    name = input_names(call.spec, product)[call.position]
+                    name = names(call.spec, product)[call.position]
                     parts[name, call.spec.geometry(product)].append((rows, call.window))
         return {name: Fed(calls, geometry) for (name, geometry), calls in parts.items()}
 

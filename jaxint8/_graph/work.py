@@ -15,11 +15,11 @@ def own_multiply_adds(equation: JaxprEqn) -> int:
         depth = math.prod(left[axis] for axis in params["dimension_numbers"][0][0])
         return size_of(equation.outvars[0]) * depth
     if name == "ragged_dot_general":
-        numbers, (left, right, *_) = params["ragged_dot_dimension_numbers"], equation.invars
+        numbers, (rows, weights, *_) = params["ragged_dot_dimension_numbers"], equation.invars
         (_, summed), (_, batch) = numbers.dot_dimension_numbers
         shared = (*summed, *batch, *numbers.rhs_group_dimensions)
-        columns = (size for axis, size in enumerate(shape_of(right)) if axis not in shared)
-        return size_of(left) * math.prod(columns)
+        columns = (size for axis, size in enumerate(shape_of(weights)) if axis not in shared)
+        return size_of(rows) * math.prod(columns)
     if name == "conv_general_dilated":
         kernel = equation.invars[1]
         features = shape_of(kernel)[params["dimension_numbers"].rhs_spec[0]]

@@ -136,7 +136,8 @@ class Layer:
         else:
             products = checked_products(spec, state)
             for weights in (product.weights for product in products):
-                one = jax.ShapeDtypeStruct(weights.packed.shape[has_experts:], weights.packed.dtype)
+                packed = weights.packed
+                one: Any = jax.ShapeDtypeStruct(packed.shape[has_experts:], packed.dtype)
                 layout_of(
                     dataclasses.replace(weights, packed=one),
                     f"The variables of layer '{spec.name}'",

@@ -69,11 +69,12 @@ class Experts:
     def native(self, rows: tuple[Array, Array], shared: Products, backend: str) -> Sequence[Array]:
         (x, ids), (stack,) = rows, shared
         if is_foreign(stack.weights):
-            operands = jax.vmap(native_operands)(jax.tree.map(taken, stack))
-            weights = dataclasses.replace(stack.weights, packed=operands[0])
-            stack = Product(weights, *operands[1:])
-        operands = [x, None, None, ids, stack]
-        return custom_call("experts", operands, self.results(rows, shared), backend)
+            packed, *companions = jax.vmap(native_operands)(jax.tree.map(taken, stack))
+            weights = dataclasses.replace(stack.weights, packed=jnp.asarray(packed))
+            stack = Product(weights, *companions)
+        return custom_call(
+            "experts", [x, None, None, ids, stack], self.results(rows, shared), backend
+        )
 
     def reference(
         self, rows: tuple[Array, Array], shared: Products, differentiable: bool

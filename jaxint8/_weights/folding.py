@@ -19,7 +19,7 @@ from jaxint8._weights.deferred import Deferred, Work, is_deferred
 from jaxint8._weights.recipe import Recipe
 from jaxint8._weights.reference import Rearrangement, Reference, is_reference
 
-PRODUCTS = ("dot_general", "conv_general_dilated")
+PRODUCTS = ("dot_general", "ragged_dot_general", "conv_general_dilated")
 _IMPURE = ("random", "threefry", "rng_", "callback", "ffi_call", "jaxint8", "axis_index")
 
 
@@ -85,7 +85,7 @@ class Folder:
     def admits(self, node: Node, inputs: Sequence[Any], leaves: Mapping[Path, Any]) -> bool:
         """Whether work on these leaves may lead to a fold."""
         # Outside `jit` the model's inputs are concrete, and look like constants.
-        if node.name in PRODUCTS and not all(map(is_reference, inputs)):
+        if node.name in (*PRODUCTS, "gather") and not all(map(is_reference, inputs)):
             require(all(self.settled(own) is own for own in inputs))
         return any(leaves.keys() <= set(own.paths) for own in next(iter(leaves.values())).folds)
 

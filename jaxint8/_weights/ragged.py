@@ -25,7 +25,7 @@ def _groups(sizes: Array, rows: Any) -> Array:
 
     A negative size can put a row in several groups. It then gets a number beyond the last.
     """
-    count, ends = sizes.shape[-1], jax.lax.cumsum(sizes, sizes.ndim - 1)[..., None]
+    count, ends = sizes.shape[-1], jnp.cumsum(sizes, -1, sizes.dtype)[..., None]
     places = jax.lax.broadcasted_iota(sizes.dtype, (*sizes.shape, rows), sizes.ndim)
     holds = (ends - sizes[..., None] <= places) & (places < ends)
     marks = jax.lax.broadcasted_iota(np.int32, holds.shape, sizes.ndim - 1) + count

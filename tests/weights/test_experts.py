@@ -165,3 +165,15 @@ def test_the_report_says_what_is_slow(normal, shape, options, reason):
     data = [(jax.ShapeDtypeStruct((5, shape[1]), "f4"), jax.ShapeDtypeStruct((5,), "i4"))]
     qmodel, _ = jaxint8.quantize(model, params, data=data, tolerance=None, **options)
     assert reason in next(row.reason for row in jaxint8.report(qmodel).layers if row.name == "w")
+
+
+@pytest.mark.parametrize(
+    "product", [routed, lambda w, x, ids: jax.lax.ragged_dot(x, w, ids[:4] % 3)]
+)
+def test_folded_experts_outside_jit(product, from_shapes, normal, relative_error):
+    def model(w, x, ids):
+        return product(w * 2, x, ids)
+
+    w, x, ids = jnp.asarray(normal(4, 16, 8)), normal(5, 16), IDS[:, 0]
+    qmodel, qw = from_shapes(model, w, (x, ids))
+    assert 0 < relative_error(qmodel(qw, x, ids), model(w, x, ids)) < 0.03  # And nothing warns.
