@@ -96,7 +96,8 @@ if(JAXINT8_EXTENSION)
   endif()
   # Not sources of the module, which nanobind optimizes for size.
   target_sources(core PRIVATE
-    handlers/attention.cc handlers/call.cc handlers/experts.cc handlers/handlers.cc handlers/program.cc)
+    handlers/attention.cc handlers/call.cc handlers/experts.cc handlers/handlers.cc
+    handlers/heads.cc handlers/program.cc)
   target_include_directories(core SYSTEM PUBLIC "${jaxlib_dir}/include")
 
   nanobind_add_module(_native NB_SUPPRESS_WARNINGS module.cc)

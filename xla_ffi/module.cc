@@ -24,11 +24,21 @@ namespace nb = nanobind;
 
 nb::dict Handlers() {
   const std::pair<const char*, XLA_FFI_Handler*> handlers[] = {
-      {"matmul", JaxInt8Matmul},   {"dense", JaxInt8Dense},     {"log_prob", JaxInt8LogProb},
-      {"top_k", JaxInt8TopK},      {"lstm", JaxInt8Lstm},       {"gru", JaxInt8Gru},
-      {"program", JaxInt8Program}, {"retired", JaxInt8Retired}, {"attention", JaxInt8Attention},
-      {"look_up", JaxInt8LookUp},  {"hold", JaxInt8Hold},       {"threads", JaxInt8Threads},
-      {"experts", JaxInt8Experts}};
+      {"matmul", JaxInt8Matmul},
+      {"dense", JaxInt8Dense},
+      {"log_prob", JaxInt8LogProb},
+      {"top_k", JaxInt8TopK},
+      {"lstm", JaxInt8Lstm},
+      {"gru", JaxInt8Gru},
+      {"program", JaxInt8Program},
+      {"retired", JaxInt8Retired},
+      {"attention", JaxInt8Attention},
+      {"look_up", JaxInt8LookUp},
+      {"hold", JaxInt8Hold},
+      {"threads", JaxInt8Threads},
+      {"experts", JaxInt8Experts},
+      {"adjusted_log_prob", JaxInt8AdjustedLogProb},
+      {"adjusted_top_k", JaxInt8AdjustedTopK}};
   nb::dict capsules;
   for (const auto& [name, handler] : handlers) {
     capsules[name] = nb::capsule(reinterpret_cast<void*>(handler));

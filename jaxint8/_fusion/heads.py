@@ -1,48 +1,76 @@
 """Rules: a product whose logits are only reduced never stores them."""
 
-import functools
-import math
+import contextlib
+import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxint8._fusion.logits import Logits, Step, steps_behind
 from jaxint8._fusion.masks import two_valued
 from jaxint8._fusion.replacement import dense_operands, typed_as
-from jaxint8._fusion.softmax import node_of, reduced_axes, unshifted
+from jaxint8._fusion.softmax import log_softmax_input, logsumexp_input, without_shift
+from jaxint8._fusion.steps import followers, maker_behind, node_of
+from jaxint8._graph.casts import FLOATS, uncast
 from jaxint8._graph.graph import Graph, Node, Value, feeds_only
 from jaxint8._graph.views import AxisLayout, NoMatch, View, atoms, new_axes, require
 from jaxint8._numerics.arrays import Array
 from jaxint8._ops import checks
-from jaxint8._ops.heads import apply_log_prob, apply_top_k
+from jaxint8._ops.heads import Adjustment, LogProb, TopK, adjusted_head
+from jaxint8._ops.operation import operation_p
 
 _MOST_CANDIDATES = 256  # The streaming head keeps a heap, which loses to a sort beyond this.
 
 
-def _replace(
-    graph: Graph,
-    last: Node,
-    logits: Value,
-    width: Any,
-    kind: str,
-    head: Callable[..., Sequence[Array]],
-    *others: Value,
-) -> None:
-    """`head(x, product, *others)` takes the place of all between the product and `last`."""
-    dense = logits.source.node
+class _Head(NamedTuple):
+    """`compute(call, *others)` gives the results, where `call(operation, *targets)` is the head."""
+
+    kind: str
+    compute: Callable[..., Sequence[Array]]
+    others: tuple[Value, ...] = ()
+
+
+def _product_behind(logits: Value) -> Node:
+    dense = maker_behind(logits, operation_p.name)
     if not (dense and (operands := dense_operands(dense))):
         raise NoMatch
-    x, residual, product = operands
-    require(residual is None and dense.params["use"].operation.activation is None)
-    require(product.weights.shape[1] == width and feeds_only(dense, last))
-    values, structure = jax.tree.flatten((x, product, *others))
+    require(operands[1] is None and dense.params["use"].operation.activation is None)
+    return dense
+
+
+def _replace(
+    graph: Graph, last: Node, logits: Value, width: Any, head: _Head, later: Sequence[Step] = ()
+) -> None:
+    """The head takes the place of all between the product and `last`.
+
+    `later` select rows after a log-softmax of the logits, the last one first.
+    """
+    dense = _product_behind(logits)
+    require(feeds_only(dense, last))
+    require(not any(own.node in followers(dense, last) for own in head.others))
+    steps = [*later, *(step for step, _ in steps_behind(logits, width, dense, last))][::-1]
+    # A row that a gather fills is NaN throughout, and an earlier mask would not leave it so.
+    names = [step.node.name for step in steps]
+    require("gather" not in itertools.dropwhile("select_n".__ne__, names))
+    (x, _, product), backend = dense_operands(dense), dense.params["use"].backend
+    values, structure = jax.tree.flatten((x, product, [s.values for s in steps], head.others))
 
     def run(*arrays: Array) -> list[Array]:
-        return list(map(typed_as, last.outputs, head(*jax.tree.unflatten(structure, arrays))))
+        x, product, operands, others = jax.tree.unflatten(structure, arrays)
+        own = Logits(jnp.asarray(x), Adjustment(range(product.weights.shape[1])))
+        for step, given in zip(steps, operands, strict=True):
+            own = step.apply(own, *given)
 
-    graph.replace(last, Node(kind, values, run, fused={kind: 1}))
+        def call(operation: LogProb | TopK, *targets: Array) -> Sequence[Array]:
+            return adjusted_head(operation, own.x, product, own.adjustment, backend, *targets)
+
+        return list(map(typed_as, last.outputs, head.compute(call, *others)))
+
+    params = {"steps": names}
+    graph.replace(last, Node(head.kind, values, run, params, fused={head.kind: 1}))
 
 
 def fuse_top_k(graph: Graph, node: Node, backend: str) -> None:
@@ -51,11 +79,8 @@ def fuse_top_k(graph: Graph, node: Node, backend: str) -> None:
     (axis,) = node.params.get("axes") or (node.params["axis"],)
     require(isinstance(k, int) and 1 <= k <= _MOST_CANDIDATES)
     require(all(size == 1 for size in logits.shape[axis:][1:]))
-
-    def head(x: Array, product: Any) -> Sequence[Array]:
-        return apply_top_k(x, product, k)[-len(node.outputs) :]
-
-    _replace(graph, node, logits, logits.shape[axis], node.name, head)
+    head = _Head(node.name, lambda call: call(TopK(k))[-len(node.outputs) :])
+    _replace(graph, node, logits, logits.shape[axis], head)
 
 
 def _picks_one_in_each_row(gather: Node) -> bool:
@@ -70,81 +95,64 @@ def _picks_one_in_each_row(gather: Node) -> bool:
         and all(size == 1 or at in numbers.operand_batching_dims for at, size in enumerate(rows))
         and [own for _, own in pairs] == sorted(numbers.start_indices_batching_dims)
         and targets.size * table.shape[-1] == table.size
-        and (params["mode"].name != "FILL_OR_DROP" or np.isnan(params["fill_value"]))
+        and (params["mode"].name != "FILL_OR_DROP" or np.isnan(float(params["fill_value"])))
     )
 
 
-def _summed_logits(total: View, rows: AxisLayout, columns: AxisLayout) -> Value:
-    """Reads `logsumexp(x)` along the columns as x."""
-    total, shift = total.origin(), None
-    if total.value.made_by("add"):
-        a, b = (operand.origin() for operand in total.operands())
-        total, shift = (a, b) if a.value.made_by("log") else (b, a)
-    node_of(total, "log")
-    total = total.operands()[0].origin()
-    total = total.operands()[0].origin() if total.value.made_by("abs") else total
-    powers = View(node_of(total, "reduce_sum").inputs[0].source, atoms(rows, columns))
-    node_of(powers, "exp")
-    require(reduced_axes(total, "reduce_sum", powers) == atoms(columns))
-    shifted = powers.operands()[0].origin(False, False)
-    x, axes = unshifted(shifted, guarded=True)
-    require(axes == atoms(columns))
-    if shift is None:
-        return shifted.value
-    require(shift.value is shifted.operands()[1].origin().value and shift.axes == atoms(rows))
-    return x.value.source
-
-
-def _replace_log_prob(
-    graph: Graph,
-    last: Node,
-    x: View,
-    columns: AxisLayout,
-    targets: Value,
-    pick: Callable[..., Array],
-) -> None:
+def _log_prob(targets: Value, pick: Callable[..., Array]) -> _Head:
     """`pick(log_prob, targets)` has a function from targets to their log-probabilities."""
-    if x.value.source.made_by("sub"):  # A shift changes no log-softmax.
-        x, axes = unshifted(x, guarded=True)
-        require(axes == atoms(columns))
 
-    def head(x: Array, product: Any, targets: Array) -> list[Array]:
-        targets = checks.int32("targets", targets.reshape(x.shape[:-1]), x.shape[:-1])
-        return [pick(functools.partial(apply_log_prob, x, product), targets)]
+    def compute(call: Callable[..., Sequence[Array]], targets: Array) -> list[Array]:
+        def log_prob(own: Array) -> Array:
+            return call(LogProb(), own)[0].reshape(own.shape)
 
-    width = math.prod(axis.size for axis in columns)
-    _replace(graph, last, x.value, width, "log_prob", head, targets)
+        return [pick(log_prob, checks.int32("targets", targets, targets.shape))]
+
+    return _Head("log_prob", compute, (targets,))
 
 
-def _log_softmax_input(table: View, rows: AxisLayout, columns: AxisLayout) -> View:
-    node_of(table, "sub")
-    x, total = table.operands()
-    require(x.axes == table.axes and _summed_logits(total, rows, columns) is x.value.source)
-    return x
+def _logits(x: View, axes: AxisLayout, rows: AxisLayout, columns: AxisLayout) -> Value:
+    """The input of a log-softmax along `axes`, which must be the columns."""
+    x = without_shift(x, axes)
+    require(atoms(axes) == atoms(columns) and x.axes == atoms(rows, columns))
+    return x.value
+
+
+def _before_selections(table: Value, last: Node) -> tuple[Value, list[Step]]:
+    """As in `log_softmax(logits)[:, :-1]`. The steps come with the last one first."""
+    dense, steps = _product_behind(table), list[Step]()
+    with contextlib.suppress(NoMatch):
+        for step, earlier in steps_behind(uncast(table), table.shape[-1], dense, last):
+            require(step.selects_rows)
+            table, steps = earlier, [*steps, step]
+    return uncast(table), steps
 
 
 def fuse_log_prob(graph: Graph, gather: Node, backend: str) -> None:
     """`log_softmax(x)[target]`, or the difference of `x[target]` and `logsumexp(x)`."""
-    require(gather.name == "gather" and gather.outputs[0].dtype == np.float32)
+    require(gather.name == "gather" and gather.outputs[0].dtype in FLOATS)
     require(gather.inputs[0].shape and _picks_one_in_each_row(gather))
     shape, clips = gather.inputs[0].shape, gather.params["mode"].name != "FILL_OR_DROP"
-    rows, columns = new_axes(*shape[:-1]), new_axes(shape[-1])
-    x, last, sign = View(gather.inputs[0].source, rows + columns), gather, 1
-    if x.value.made_by("sub"):
-        x = _log_softmax_input(x, rows, columns)
-    else:
+    table, later = _before_selections(gather.inputs[0], gather)
+    last, sign, columns = gather, 1, new_axes(shape[-1])
+    try:
+        rows = new_axes(table.size // shape[-1])
+        x, axes, _ = log_softmax_input(View(table, rows + columns))
+    except NoMatch:
+        rows, later = new_axes(*shape[:-1]), []
         picked = View(gather.outputs[0], rows).onward()
         require(len(picked.value.users) == 1 and picked.axes == atoms(rows))
         (last,) = picked.value.users
         require(last.name == "sub")
         sign = 1 if last.inputs[0] is picked.value else -1
         total = View(last.outputs[0], rows).operands()[sign > 0]
-        require(_summed_logits(total, rows, columns) is x.value)
+        x, axes, _ = logsumexp_input(total, View(gather.inputs[0], rows + columns))
 
     def pick(log_prob: Callable[[Array], Array], targets: Array) -> Array:
         return sign * log_prob(jnp.clip(targets, 0, shape[-1] - 1) if clips else targets)
 
-    _replace_log_prob(graph, last, x, columns, gather.inputs[1], pick)
+    head = _log_prob(gather.inputs[1], pick)
+    _replace(graph, last, _logits(x, axes, rows, columns), shape[-1], head, later)
 
 
 def _hot_targets(labels: View, rows: AxisLayout, columns: AxisLayout) -> Value:
@@ -161,7 +169,7 @@ def _hot_targets(labels: View, rows: AxisLayout, columns: AxisLayout) -> Value:
 
 def fuse_one_hot(graph: Graph, total: Node, backend: str) -> None:
     """`sum(one_hot(targets) * log_softmax(x))`."""
-    require(total.name == "reduce_sum" and total.outputs[0].dtype == np.float32)
+    require(total.name == "reduce_sum" and total.outputs[0].dtype in FLOATS)
     shape, axes = total.inputs[0].shape, total.params["axes"]
     require(len(shape) - 1 in axes)
     rows, columns = new_axes(*shape[:-1]), new_axes(shape[-1])
@@ -176,5 +184,6 @@ def fuse_one_hot(graph: Graph, total: Node, backend: str) -> None:
         picked = jnp.where((targets >= 0) & (targets < shape[-1]), log_prob(targets), 0)
         return picked.reshape(*shape[:-1], 1).sum(axes)
 
-    x = _log_softmax_input(table, rows, columns)
-    _replace_log_prob(graph, total, x, columns, _hot_targets(labels, rows, columns), pick)
+    x, along, _ = log_softmax_input(table)
+    head = _log_prob(_hot_targets(labels, rows, columns), pick)
+    _replace(graph, total, _logits(x, along, rows, columns), shape[-1], head)

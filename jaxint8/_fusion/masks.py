@@ -4,11 +4,12 @@ A comparison of a query's number with a key's stays a pair of vectors, so a caus
 or segment mask is never built. Anything else is read as an array of booleans.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxint8._fusion.steps import same
 from jaxint8._graph.identities import evaluate, has_numbers
 from jaxint8._graph.views import Axis, NoMatch, View
 
@@ -60,11 +61,11 @@ def two_valued(view: View, depth: int = _DEEPEST) -> TwoValued | None:
     return TwoValued(view, np.False_, np.True_) if view.value.dtype == np.bool_ else None
 
 
-def _is_zero_or_one(view: View) -> bool:
+def is_zero_or_one(view: View) -> bool:
     if (known := two_valued(view)) is not None:
         return {float(known.when_false), float(known.when_true)} <= {0, 1}
     view = view.origin()
-    return bool(view.value.made_by("mul")) and all(map(_is_zero_or_one, view.operands()))
+    return bool(view.value.made_by("mul")) and all(map(is_zero_or_one, view.operands()))
 
 
 def conditions(view: View, wanted: bool = True) -> Iterator[Truth | Relation]:
@@ -87,7 +88,7 @@ def conditions(view: View, wanted: bool = True) -> Iterator[Truth | Relation]:
         return
     if is_boolean and name == ("and" if wanted else "or"):
         parts = [(operand, wanted) for operand in operands]
-    elif wanted and name == "mul" and _is_zero_or_one(view):
+    elif wanted and name == "mul" and is_zero_or_one(view):
         parts = [(operand, True) for operand in operands]
     elif wanted and name == "select_n" and len(rest) == 2 and rest[0].value.scalar == 0:
         parts = [(first, True), (rest[1], True)]
@@ -106,6 +107,17 @@ def conditions(view: View, wanted: bool = True) -> Iterator[Truth | Relation]:
         return
     for part in parts:
         yield from conditions(*part)
+
+
+def as_truth(condition: Truth | Relation) -> Truth:
+    return condition.whole if isinstance(condition, Relation) else condition
+
+
+def are_among(some: Iterable[Truth | Relation], others: Sequence[Truth | Relation]) -> bool:
+    return all(
+        any(wanted == own.wanted and same(view, own.view) for own in map(as_truth, others))
+        for view, wanted in map(as_truth, some)
+    )
 
 
 def varying_axes(view: View, depth: int = _DEEPEST) -> list[Axis]:

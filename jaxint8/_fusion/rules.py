@@ -15,6 +15,7 @@ import jax
 from jax.extend.core import InconclusiveDimensionOperation
 
 from jaxint8._fusion import activations, angles, attention, caches, heads, invariants, stacks
+from jaxint8._fusion.derived import DERIVED
 from jaxint8._fusion.loops import is_over_layers, with_stacks_in_place
 from jaxint8._fusion.placements import has_unfinished_sums, without_placements
 from jaxint8._fusion.precision import Permits, left_out_of
@@ -142,7 +143,8 @@ class _Rewriter:
                 self._enter(node, is_fused or node.name == FUSED_CALL)
         if self.inspector:
             inspections = [node for own in made for node in self.inspector(*own)]
-            graph.nodes = [*original, *inspections, last]
+            operands = [node for _, node in made if node.name == DERIVED]
+            graph.nodes = [*original, *operands, *inspections, last]
         return graph
 
     def _enter(self, node: Node, is_fused: bool) -> None:

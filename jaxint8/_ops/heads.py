@@ -1,8 +1,9 @@
 """Products over a vocabulary whose logits are reduced as they are made, and never stored."""
 
 import dataclasses
+import enum
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +11,12 @@ import numpy as np
 
 from jaxint8._numerics.arrays import Array
 from jaxint8._ops import checks
-from jaxint8._ops.custom_call import Result, custom_call
+from jaxint8._ops.custom_call import Result, Shared, custom_call
 from jaxint8._ops.dense import input_rows
 from jaxint8._ops.operation import Products, run
 from jaxint8._ops.product import Product, Rows, checked_product, reference_product
 from jaxint8._ops.weights import Weights
+from jaxint8._program.ops import native_ops
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,6 +73,59 @@ def apply_top_k(x: Any, product: Product, k: int) -> tuple[jax.Array, jax.Array]
     rows, batch = input_rows(x, product)
     values, indices = run(TopK(int(k)), rows, (product,), len(batch))
     return values, indices
+
+
+class Kind(enum.IntEnum):
+    """Whether an operand is the logits, one number, or one for each row or each column."""
+
+    LOGITS = 0
+    NUMBER = 1
+    ROW = 2
+    COLUMN = 3
+
+
+class Operand(NamedTuple):
+    kind: Kind
+    array: Any = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Adjustment:
+    """The columns of a product that a fused head keeps, and the steps that it runs on them.
+
+    A step is the name of an element-wise operation in jaxint8/_program/ops.py, and its operands.
+    """
+
+    columns: range
+    steps: tuple[tuple[str, Sequence[Operand]], ...] = ()
+
+
+def adjusted_head(
+    head: LogProb | TopK,
+    x: Array,
+    product: Product,
+    adjustment: Adjustment,
+    backend: str,
+    *targets: Array,
+) -> Sequence[Array]:
+    """For a program that is being lowered for a CPU. See xla_ffi/handlers/heads.cc."""
+    (rows, batch), width = input_rows(x, product), product.weights.shape[1]
+    picks = [own.reshape(batch) for own in targets]
+    if adjustment == Adjustment(range(width)):
+        return run(head, (rows, *picks) if picks else rows, (product,), len(batch))
+    description, arrays = [adjustment.columns.start, len(adjustment.columns)], []
+    for name, operands in adjustment.steps:
+        description += [native_ops()[name].code, *(own.kind for own in operands)]
+        for kind, array in (own for own in operands if own.kind != Kind.LOGITS):
+            arrays.append(array.reshape(batch) if kind == Kind.ROW else Shared(array))
+    return custom_call(
+        "adjusted_log_prob" if picks else "adjusted_top_k",
+        [rows.values, None, None, product, *arrays, *picks],
+        head.results(rows, (product,)),
+        backend,
+        columns=np.int32(width),
+        description=np.array(description, np.int32),
+    )
 
 
 def dense_log_prob(

@@ -21,7 +21,7 @@ _MODULE = "jaxint8._runtime._native"
 _VERSIONS = {"attention": 2}
 _RETIRED = ("jaxint8_chain_v1", "jaxint8_network_v1", "jaxint8_attention_v1")
 _OPERATIONS = ("matmul", "dense", "experts", "log_prob", "top_k", "look_up", "lstm", "gru")
-_FUSED = ("program", "attention", "hold")
+_FUSED = ("program", "attention", "hold", "adjusted_log_prob", "adjusted_top_k")
 _NEWEST_TRIED_FFI = (0, 6)
 
 

@@ -111,11 +111,8 @@ NEAR_MISSES = {
             (e := jnp.exp(s - s.max(-1, keepdims=True))) / (1 + e.sum(-1, keepdims=True))
         )
     ),
-    "masked weights": heads_first(weigh=lambda s: jax.nn.softmax(s) * causal()),
     "transposed weights": heads_first(weigh=lambda s: jax.nn.softmax(s).swapaxes(-1, -2)),
     "squared scores": heads_first(lambda s: s * s / 30),
-    "negated scores": heads_first(lambda s: BIAS - s),
-    "two fills": heads_first(lambda s: jnp.where(BIAS > 0, jnp.where(causal(), s, -2.0), -4.0)),
 }
 
 

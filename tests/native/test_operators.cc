@@ -2,6 +2,7 @@
 #include <deque>
 #include <future>
 #include <limits>
+#include <string_view>
 
 #include "fixtures.h"
 #include "operators/dense.h"
@@ -123,20 +124,37 @@ void TestExperts(const Case& c) {
   }
 }
 
+LogitStep StepOf(std::string_view name, RowOperand operand) {
+  const Operation* found = ThisMachine().kernels->operations;
+  while (found->name != name) ++found;
+  return {found->run, {{}, operand}};
+}
+
 void TestHeads(const Case& c) {
-  const auto [rows, depth, columns] = c.shape;
-  Layer layer({depth, columns, 1}, c.kind);
+  const auto [rows, depth, width] = c.shape;
+  Layer layer({depth, width, 1}, c.kind);
   layer.product.range = kRange;
+  const bool adjusts = Between(0, 1);
+  const int64_t first = adjusts ? Between(0, width - 1) : 0;
+  const int64_t columns = adjusts ? Between(1, width - first) : width;
+  const auto factors = RandomInputs(rows), shifts = RandomInputs(columns);
+  Logits head{layer.product, first, columns};
+  if (adjusts) {
+    head.steps = {StepOf("mul", {factors.data(), 1, true}),
+                  StepOf("add", {shifts.data(), 0, false})};
+  }
   const int64_t k = Between(0, 1) ? columns : Between(1, std::min<int64_t>(columns, 5));
   const auto x = RandomInputs(rows * depth);
   const auto targets = Random<int32_t>(rows, -1, columns);
   Array<float> log_probs(rows), values(rows * k);
   Array<int32_t> indices(rows * k);
   const Rows input = RowsOf(x, c.shape);
-  DenseLogProb(input, layer.product, targets.data(), log_probs.data(), c.backend, c.pool);
-  DenseTopK(input, layer.product, k, values.data(), indices.data(), c.backend, c.pool);
+  DenseLogProb(input, head, targets.data(), log_probs.data(), c.backend, c.pool);
+  DenseTopK(input, head, k, values.data(), indices.data(), c.backend, c.pool);
   for (int64_t m = 0; m < rows; ++m) {
-    auto logits = layer.Apply(&x[m * depth]);
+    const auto all = layer.Apply(&x[m * depth]);
+    std::vector<double> logits(all.begin() + first, all.begin() + first + columns);
+    for (int64_t n = 0; adjusts && n < columns; ++n) logits[n] = logits[n] * factors[m] + shifts[n];
     double total = 0;
     for (const double logit : logits) total += std::exp(logit);
     CHECK(targets[m] < 0 || targets[m] == columns

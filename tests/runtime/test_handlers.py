@@ -35,6 +35,10 @@ def description(result=(0, 3), *terms, keys=(1, 2), offset=0, caches=(0,)):
     return np.int32([*caches, 0, 0, 0, 0, 0, 128, 0, *tensor(*result), *operands, *terms])
 
 
+def adjustment(first=1, count=3, step="mul", kind=2):
+    return np.int32([first, count, native_ops()[step].code if native_ops() else 0, 0, kind])
+
+
 def program(x=(0, 0, 0, 0, 1, 8, 8, 0), activation=0, step="exp", reads=1, more=()):
     """Encodes exp(x @ weights). A buffer is its home, type, sharing, place, pixels, width, stride
     and first channel.
@@ -76,6 +80,11 @@ def call(name, **changes):
         "log_prob": (rows | product | {"targets": ints(2)}, [floats(2)], columns),
         "look_up": ({"ids": ints(2)} | product, [floats(2, 8)], {"entries": np.int32(4)}),
         "top_k": (rows | product, [floats(2, 3), ints(2, 3)], columns),
+        "adjusted_top_k": (
+            rows | product | {"factors": floats(2)},
+            [floats(2, 3), ints(2, 3)],
+            columns | {"description": adjustment()},
+        ),
         "attention": (
             {"queries": floats(3, 8), "keys": floats(5, 8), "values": floats(5, 2)},
             [floats(3, 2)],
@@ -123,6 +132,12 @@ BAD_CALLS = [
     ("top_k", "k must be between", {"results": [floats(2, 5), ints(2, 5)]}),
     ("top_k", "result 1 is missing", {"results": [floats(2, 3)]}),
     ("attention", "disagree about axis 1", {"values": floats(4, 2)}),
+    ("adjusted_top_k", "must lie among", {"description": adjustment(first=2)}),
+    ("adjusted_top_k", "must lie among", {"description": adjustment(first=-1)}),
+    ("adjusted_top_k", "k must be between", {"description": adjustment(count=2)}),
+    ("adjusted_top_k", "unknown step", {"description": adjustment(step="sum_pixels")}),
+    ("adjusted_top_k", "unknown kind", {"description": adjustment(kind=4)}),
+    ("adjusted_top_k", "step must have shape", {"description": adjustment(kind=3)}),
     ("look_up", "ids must have shape", {"ids": ints(3)}),
     ("look_up", "the call needs", {"entries": np.int32(5)}),
     ("attention", "keys do not fit", {"description": description(keys=[(1, 5, 9), 2])}),

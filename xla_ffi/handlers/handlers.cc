@@ -3,7 +3,6 @@
 #include "base/require.h"
 #include "handlers/call.h"
 #include "operators/dense.h"
-#include "operators/heads.h"
 #include "operators/look_up.h"
 #include "operators/recurrent.h"
 
@@ -35,24 +34,6 @@ void HandleDense(Call& call, int32_t activation_code) {
   const float* const residual = call.Floats("the residual", {rows.count, columns}, true);
   Dense(rows, product, activation, residual, call.FloatResult(0, {rows.count, columns}),
         call.backend(), call);
-  call.AddToProfile();
-}
-
-void HandleLogProb(Call& call, int32_t columns) {
-  const Rows rows = call.InputRows();
-  const Product product = DenseProduct(call, rows, columns);
-  const int32_t* const targets = call.Ints("the targets", {rows.count});
-  DenseLogProb(rows, product, targets, call.FloatResult(0, {rows.count}), call.backend(), call);
-  call.AddToProfile();
-}
-
-void HandleTopK(Call& call, int32_t columns) {
-  const Rows rows = call.InputRows();
-  const Product product = DenseProduct(call, rows, columns);
-  const int64_t k = call.ResultSize(0, 1);
-  Require(k >= 1 && k <= columns, "k must be between 1 and ", columns, ", but is ", k);
-  DenseTopK(rows, product, k, call.FloatResult(0, {rows.count, k}),
-            call.IntResult(1, {rows.count, k}), call.backend(), call);
   call.AddToProfile();
 }
 
@@ -106,10 +87,6 @@ void HandleThreads(Call& call) { *call.IntResult(0, {}) = call.PoolThreads(); }
 XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxInt8Matmul, Guarded<HandleMatmul>, BindCall());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxInt8Dense, (Guarded<HandleDense, int32_t>),
                               BindCall().Attr<int32_t>("activation"));
-XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxInt8LogProb, (Guarded<HandleLogProb, int32_t>),
-                              BindCall().Attr<int32_t>("columns"));
-XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxInt8TopK, (Guarded<HandleTopK, int32_t>),
-                              BindCall().Attr<int32_t>("columns"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxInt8LookUp, (Guarded<HandleLookUp, int32_t>),
                               BindCall().Attr<int32_t>("entries"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxInt8Lstm,

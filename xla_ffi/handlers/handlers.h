@@ -9,6 +9,8 @@ XLA_FFI_Error* JaxInt8Dense(XLA_FFI_CallFrame*);
 XLA_FFI_Error* JaxInt8Experts(XLA_FFI_CallFrame*);
 XLA_FFI_Error* JaxInt8LogProb(XLA_FFI_CallFrame*);
 XLA_FFI_Error* JaxInt8TopK(XLA_FFI_CallFrame*);
+XLA_FFI_Error* JaxInt8AdjustedLogProb(XLA_FFI_CallFrame*);
+XLA_FFI_Error* JaxInt8AdjustedTopK(XLA_FFI_CallFrame*);
 XLA_FFI_Error* JaxInt8LookUp(XLA_FFI_CallFrame*);
 XLA_FFI_Error* JaxInt8Lstm(XLA_FFI_CallFrame*);
 XLA_FFI_Error* JaxInt8Gru(XLA_FFI_CallFrame*);

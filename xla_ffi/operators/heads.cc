@@ -23,6 +23,34 @@ int ThreadsFor(const Rows& rows, const Weights& weights, Pool& pool) {
   return ChooseThreads({rows.count, weights.depth, weights.columns}, pool.Threads());
 }
 
+// The columns of a tile that are kept, counted from the first of all those.
+struct Kept {
+  const float* values;
+  int64_t first_column, columns;
+};
+
+// Dequantizes the tile and runs the steps on it. `pass` is the first row of the tile's pass.
+Kept Finish(const Logits& logits, const TiledProduct& tiles, const Tile& tile, int64_t pass) {
+  const int64_t offset = tile.first_column - logits.first_column;
+  const int64_t first = std::max<int64_t>(offset, 0);
+  const int64_t columns = std::min(offset + tile.columns, logits.columns) - first;
+  if (columns <= 0) return {};
+  float* const values = tiles.Finish(tile) + (first - offset);
+  for (const LogitStep& step : logits.steps) {
+    RowJob job{{}, tile.rows, columns, values, tile.stride};
+    for (int i = 0; i < 3; ++i) {
+      RowOperand& own = job.operands[i] = step.operands[i];
+      if (own.data) {
+        own.data += (pass + tile.first_row) * own.stride + (own.repeats ? 0 : first);
+      } else {
+        own = {values, tile.stride, false};
+      }
+    }
+    step.run(job);
+  }
+  return {values, first, columns};
+}
+
 struct Candidate {
   float value;
   int32_t index;
@@ -47,9 +75,10 @@ void Offer(Candidate candidate, Candidate* heap, int64_t k) {
 
 }  // namespace
 
-void DenseLogProb(const Rows& rows, const Product& product, const int32_t* targets, float* out,
+void DenseLogProb(const Rows& rows, const Logits& logits, const int32_t* targets, float* out,
                   Backend backend, Pool& pool) {
   const Kernels& kernels = *ThisMachine().kernels;
+  const Product& product = logits.product;
   const int64_t strips = CeilDiv(product.weights.columns, kStripColumns);
   const int64_t pass_rows = RowsInPass(rows.count, strips * 2 * sizeof(float));
   Team team(pool, ThreadsFor(rows, product.weights, pool));
@@ -60,14 +89,15 @@ void DenseLogProb(const Rows& rows, const Product& product, const int32_t* targe
     const Rows pass = rows.Slice(first, std::min(pass_rows, rows.count - first));
     std::fill_n(out + first, pass.count, kNaN);
     tiles.Run(pass, [&](const Tile& tile) {
-      const float* logits = tiles.Finish(tile);
-      for (int64_t i = 0; i < tile.rows; ++i, logits += tile.stride) {
+      const Kept kept = Finish(logits, tiles, tile, first);
+      for (int64_t i = 0; i < tile.rows; ++i) {
+        const float* const own = kept.columns ? kept.values + i * tile.stride : nullptr;
         const int64_t row = tile.first_row + i;
         const int64_t at = row * strips + tile.first_column / kStripColumns;
-        const float most = maxima[at] = kernels.maximum(logits, tile.columns);
-        sums[at] = most == -kInfinity ? 0 : kernels.sum_exp(logits, tile.columns, most);
-        const int64_t target = targets[first + row] - tile.first_column;
-        if (target >= 0 && target < tile.columns) out[first + row] = logits[target];
+        const float most = maxima[at] = kernels.maximum(own, kept.columns);
+        sums[at] = most == -kInfinity ? 0 : kernels.sum_exp(own, kept.columns, most);
+        const int64_t target = targets[first + row] - kept.first_column;
+        if (target >= 0 && target < kept.columns) out[first + row] = own[target];
       }
     });
     team.Run(pass.count, [&](int64_t row, int) {
@@ -81,9 +111,10 @@ void DenseLogProb(const Rows& rows, const Product& product, const int32_t* targe
   }
 }
 
-void DenseTopK(const Rows& rows, const Product& product, int64_t k, float* values, int32_t* indices,
+void DenseTopK(const Rows& rows, const Logits& logits, int64_t k, float* values, int32_t* indices,
                Backend backend, Pool& pool) {
   const Kernels& kernels = *ThisMachine().kernels;
+  const Product& product = logits.product;
   Team team(pool, ThreadsFor(rows, product.weights, pool));
   const int64_t per_row = team.size() * k;  // A heap for each member.
   const int64_t pass_rows = RowsInPass(rows.count, per_row * sizeof(Candidate));
@@ -94,12 +125,13 @@ void DenseTopK(const Rows& rows, const Product& product, int64_t k, float* value
     const Rows pass = rows.Slice(first, std::min(pass_rows, rows.count - first));
     std::fill_n(heaps.data(), pass.count * per_row, kNobody);
     tiles.Run(pass, [&](const Tile& tile) {
-      const float* logits = tiles.Finish(tile);
-      for (int64_t i = 0; i < tile.rows; ++i, logits += tile.stride) {
+      const Kept kept = Finish(logits, tiles, tile, first);
+      for (int64_t i = 0; kept.columns && i < tile.rows; ++i) {
+        const float* const own = kept.values + i * tile.stride;
         Candidate* const heap = &heaps[(tile.first_row + i) * per_row + tile.member * k];
-        if (kernels.maximum(logits, tile.columns) < heap[0].value) continue;
-        for (int64_t n = 0; n < tile.columns; ++n) {
-          Offer({logits[n], static_cast<int32_t>(tile.first_column + n)}, heap, k);
+        if (kernels.maximum(own, kept.columns) < heap[0].value) continue;
+        for (int64_t n = 0; n < kept.columns; ++n) {
+          Offer({own[n], static_cast<int32_t>(kept.first_column + n)}, heap, k);
         }
       }
     });
