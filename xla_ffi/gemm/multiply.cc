@@ -67,6 +67,10 @@ Int8Tile TileOf(const uint8_t* codes, int64_t rows, const Weights& weights, int6
 void MultiplyTile(Engine engine, const uint8_t* codes, int64_t rows, const Weights& weights,
                   int64_t first_column, int64_t columns, int32_t* sums, Destination destination) {
   const Int8Tile tile = TileOf(codes, rows, weights, first_column, columns, sums, destination);
+  for (int64_t n = first_column; tile.cold && n < first_column + columns; n += 16) {
+    __builtin_prefetch(weights.scales + n);  // The epilogue would wait for these.
+    __builtin_prefetch(weights.sums + n);
+  }
   const auto multiply =
       engine == Engine::kOneDnn ? onednn::Multiply : ThisMachine().kernels->multiply_int8;
   const int bits = ExactCodeBits(engine, weights);

@@ -20,6 +20,8 @@ constexpr int64_t kMostTileRows = 96;
 constexpr int64_t kFewestOwnRows = 48;
 constexpr int64_t kMostTileSums = 12 << 10;      // They are finished straight from cache.
 constexpr int64_t kMostTileWeights = 256 << 10;  // Smaller tasks balance better.
+// A product of few rows is so brief that waiting for its last tile is much of its time.
+constexpr int64_t kFewRows = 4, kMostWeightsOfFewRows = 96 << 10;
 
 // A rough time on one core.
 double Microseconds(ProductShape shape) {
@@ -74,6 +76,8 @@ Tiling ChooseTiling(Backend backend, ProductShape shape, int64_t column_step, in
 
   int64_t columns = std::min(kMostTileSums / rows, kMostTileWeights / shape.depth);
   if (threads > 1) columns = std::min(columns, CeilDiv(shape.columns * blocks, 2 * threads));
+  if (threads > 1 && rows <= kFewRows)
+    columns = std::min(columns, kMostWeightsOfFewRows / shape.depth);
   columns = std::max(columns / column_step, int64_t{1}) * column_step;
   // Even tiles balance better than full ones with a short last.
   columns = RoundUp(CeilDiv(shape.columns, CeilDiv(shape.columns, columns)), column_step);

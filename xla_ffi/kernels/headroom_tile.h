@@ -1,3 +1,14 @@
+// Fetches each panel a little ahead of its reader, and then the panel that will take its place.
+// Fetching the whole next strip instead reads memory about a sixth slower on Zen 3.
+template <int kPanels>
+[[gnu::always_inline]] inline void FetchInPanels(const int8_t* const* panels, int64_t read,
+                                                 int64_t panel_bytes) {
+  const int64_t ahead = read + 2048 / kPanels;
+  const int64_t offset = ahead < panel_bytes ? ahead : ahead + (kPanels - 1) * panel_bytes;
+#pragma GCC unroll 4
+  for (int at = 0; at < kPanels; ++at) __builtin_prefetch(panels[at] + offset);
+}
+
 // The INT8 tile of x86 without VNNI.
 //
 // Eight steps of depth cost five instructions, not six: the two vpmaddubsw results hold halves of
@@ -26,7 +37,9 @@ template <int kRows, int kVectors, int kWidth, bool kInPlace>
     for (int r = 0; r < kRows; ++r) codes[r] = CodesAt<kInPlace>(tile, windows, tap, row + r);
     int64_t k = 0;
     do {
-      if (streams) {
+      if (streams && kWidth == kLanes) {
+        FetchInPanels<kVectors>(weights, k * kWidth, tile.panel_bytes);
+      } else if (streams) {
         FetchLines<kVectors * kLanes / 8>(upcoming + kVectors * kLanes * k);
       } else if (kRows > 1) {
         __builtin_prefetch(upcoming + 8 * k, 0, 2);
