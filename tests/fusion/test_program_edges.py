@@ -8,6 +8,9 @@ from jax import lax
 
 import jaxint8
 from jaxint8 import ops
+from jaxint8._ops.dense import apply_dense
+from jaxint8._ops.product import Product
+from jaxint8._ops.weights import Unpacked
 
 
 @pytest.fixture
@@ -148,3 +151,9 @@ def test_integers_that_float32_lacks_stay_exact(check, normal, conv):
         return jnp.where(is_high, 2**24 + 1, 2**24) % 2, jnp.where(is_high, 7, -1)
 
     check(model, normal(2, 4, 5, 8))
+
+
+def test_weights_that_calibration_borrows_are_not_read_as_packed(normal):
+    x, kernel = normal(3, 8), normal(8, 128)
+    fused = jaxint8.fuse(lambda x, w: jnp.tanh(apply_dense(x, Product(Unpacked(w, w.shape)))))
+    np.testing.assert_allclose(jax.jit(fused)(x, kernel), np.tanh(x @ kernel), atol=1e-5)

@@ -21,6 +21,7 @@ from jaxint8._ops.dense import Dense
 from jaxint8._ops.operation import operation_p
 from jaxint8._ops.product import Product, is_foreign
 from jaxint8._ops.program_call import multiplication
+from jaxint8._ops.weights import Unpacked
 from jaxint8._program.program import PLACE, Buffer, Head, Stage, constant, new_buffer, one_step
 
 _POOLS = {"reduce_window_max": Head.MAX, "reduce_window_sum": Head.SUM}
@@ -45,6 +46,7 @@ def layer_of(node: Node) -> LayerNode:
     require(isinstance(use.operation, Conv | Dense), "it is a call of its own")
     (x, residual), (product,) = use.unflatten(node.inputs)
     require(use.backend != "xla" and out.dtype == np.float32 and out.size != 0)
+    require(not isinstance(product.weights, Unpacked))
     window = getattr(use.operation, "window", None)
     if product.in_float is not None:  # Repacking would drop the stamp that says which.
         require(not (window or is_foreign(product.weights)), "a slice of its stack is in float")
