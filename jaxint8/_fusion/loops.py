@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxint8._fusion.precision import permitted_graph
 from jaxint8._fusion.updates import InPlace, in_place
 from jaxint8._graph.axes import is_array
 from jaxint8._graph.bodies import all_equations, carry_of_scan, opened
@@ -55,7 +56,7 @@ class _Scan:
     """
 
     def __init__(self, node: Node) -> None:
-        self.node, self.body = node, Graph(node.params["jaxpr"], node.permits)
+        self.node, self.body = node, permitted_graph(node.params["jaxpr"], node.permits)
         at = carry_of_scan(node.inputs, node.outputs, opened(node.params["jaxpr"]))
         self.carry, self.xs = range(at.start, at.stop), range(at.stop, len(node.inputs))
         self.ys = range(len(self.carry), len(node.outputs))
@@ -68,8 +69,10 @@ class _Scan:
         stacks = {self.body.inputs[x]: x for x in self.xs if x not in self.counters}
         for y in (y for y in self.ys if node.wanted[y]):
             part = parts[self.body.results[y]]
-            x = stacks.get(part.stack)
-            if x is None or node.outputs[y].shape != node.inputs[x].shape:
+            if part.stack not in stacks:
+                continue
+            x = stacks[part.stack]
+            if node.outputs[y].shape != node.inputs[x].shape:
                 continue
             if not part.updates:
                 self.unchanged[y] = x
@@ -101,7 +104,9 @@ class _Scan:
     def _edited(self) -> InPlace:
         """A cache that cannot be updated in place stays out, or each step would copy all of it."""
         stored = jax.make_jaxpr(self._as_stored)(*(value.aval for value in self.node.inputs))
-        graph = Graph(jax.make_jaxpr(self._step)(np.int32(0), *stored.out_avals), self.node.permits)
+        graph = permitted_graph(
+            jax.make_jaxpr(self._step)(np.int32(0), *stored.out_avals), self.node.permits
+        )
         edited = in_place(graph, {graph.inputs[0]: self.node.params["length"]})
         kept = {y: x for y, x in self.caches.items() if graph.inputs[1 + x] in edited.stacks}
         if kept == self.caches:
@@ -122,7 +127,7 @@ class _Scan:
             new = {x: results[y] for y, x in carried.items()}
             return (following, new), {y: results[y] for y in stacked}
 
-        first = np.int32(params["length"] - 1 if params["reverse"] else 0)
+        first: Array = np.array(params["length"] - 1 if params["reverse"] else 0, np.int32)
         options = {name: params[name] for name in ("length", "reverse", "unroll")}
         start = first, {x: operands[x] for x in carried.values()}
         (_, last), outputs = jax.lax.scan(step, start, **options)
@@ -147,4 +152,4 @@ def _step(node: Node, inputs: Sequence[Any]) -> Sequence[Any]:
 def with_stacks_in_place(graph: Graph) -> Graph:
     if not any(map(is_over_layers, graph.nodes)):
         return graph
-    return Graph(graph.traced(functools.partial(graph.run, step=_step)), graph.permits)
+    return permitted_graph(graph.traced(functools.partial(graph.run, step=_step)), graph.permits)

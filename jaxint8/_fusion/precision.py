@@ -3,10 +3,15 @@
 The decisions are a parameter of the model's fused call, so they follow it into any larger program.
 """
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from jaxint8._graph.bodies import all_equations, opened
-from jaxint8._graph.marks import marked
+from jaxint8._graph.graph import Graph
+from jaxint8._graph.marks import label_of, marked
+
+_HOLDERS = ("dot_general", "scan", "while", "cond", "shard_map")
 
 
 class Permits(NamedTuple):
@@ -19,6 +24,22 @@ class Permits(NamedTuple):
 def keeping(permits: Permits | None, arrays: Any) -> Any:
     """For a model that runs outside its own fused call, where a larger one may still take it in."""
     return marked(arrays, permits) if permits and permits.left_out else arrays
+
+
+def _run_marked(run: Callable[..., Any], permits: Permits, *arrays: Any) -> Any:
+    return marked(run(*arrays), permits)
+
+
+def permitted_graph(program: Any, permits: Permits | None, enters_fused: bool = True) -> Graph:
+    """A graph whose products keep their permits when it is traced again and has no fused calls."""
+    graph = Graph(program, permits, enters_fused=enters_fused)
+    for node in graph.nodes:
+        if (label := label_of(node.equation, Permits)) and node.inputs[0].node:
+            node.inputs[0].node.permits = label
+    for node in graph.nodes:
+        if node.name in _HOLDERS and node.permits and node.permits.rounded_from:
+            node.run = functools.partial(_run_marked, node.run, node.permits)
+    return graph
 
 
 def left_out_of(program: Any) -> set[str]:

@@ -18,7 +18,7 @@ from jaxint8._fusion import activations, angles, attention, caches, heads, invar
 from jaxint8._fusion.derived import DERIVED
 from jaxint8._fusion.loops import is_over_layers, with_stacks_in_place
 from jaxint8._fusion.placements import has_unfinished_sums, without_placements
-from jaxint8._fusion.precision import Permits, left_out_of
+from jaxint8._fusion.precision import Permits, left_out_of, permitted_graph
 from jaxint8._fusion.program import rule as program_rule
 from jaxint8._fusion.trace import first_line
 from jaxint8._fusion.transposes import without_transposes
@@ -130,7 +130,7 @@ class _Rewriter:
                     yield name, node
 
     def graph(self, program: Any, is_fused: bool, permits: Permits | None) -> Graph:
-        graph = Graph(program, permits, enters_fused=is_fused)
+        graph = permitted_graph(program, permits, enters_fused=is_fused)
         for name, change in (own for own in _PASSES if is_fused and own[0] not in self.left_out):
             with _blaming(name):
                 graph, before = change(graph), graph

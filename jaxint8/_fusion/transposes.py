@@ -15,6 +15,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from jaxint8._fusion.pending import Merged, Pending, computed, placed, reshaped, transpose
+from jaxint8._fusion.precision import permitted_graph
 from jaxint8._graph.axes import (
     ELEMENT_WISE,
     REDUCTIONS,
@@ -173,4 +174,4 @@ def without_transposes(graph: Graph) -> Graph:
     def run(*arguments: Array) -> list[Array]:
         return list(map(computed, graph.run(*arguments, step=_step)))
 
-    return Graph(graph.traced(run), graph.permits)
+    return permitted_graph(graph.traced(run), graph.permits)

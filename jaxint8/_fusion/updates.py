@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxint8._fusion.precision import permitted_graph
 from jaxint8._graph.graph import Graph, Node, Value, evaluate
 from jaxint8._graph.located import Index
 from jaxint8._graph.parts import UPDATES, Counter, Part, Parts
@@ -191,4 +192,4 @@ def with_updates_in_place(graph: Graph) -> Graph:
     if not any(node.name in UPDATES for node in graph.nodes):
         return graph
     edited = in_place(graph, {})
-    return Graph(graph.traced(edited.run), graph.permits) if edited.stacks else graph
+    return permitted_graph(graph.traced(edited.run), graph.permits) if edited.stacks else graph

@@ -208,3 +208,12 @@ def test_a_cache_whose_old_contents_are_read_stays_out_of_the_carry(normal):
     assert [own.shape for own in scan.inner[0].results if own.shape] == [(4,), (4, 4)]
     for actual, expected in zip(rewritten.run(*args), model(*args), strict=True):
         np.testing.assert_allclose(actual, expected, rtol=1e-5)
+
+
+def test_layers_share_equal_tables_of_angles(check, normal):
+    def model(x, at):
+        for base in (100.0, 100.0, 7.0):
+            x = x * jnp.cos(at * base ** -jnp.linspace(0, 1, 8))
+        return x
+
+    assert check(model, normal(4, 8), np.float32(3)) == {"hold": 2}
