@@ -9,6 +9,7 @@ import dataclasses
 import operator
 from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 
 from jaxint8._fusion.attention_call import Attention
@@ -28,6 +29,7 @@ from jaxint8._fusion.steps import (
 )
 from jaxint8._graph.graph import Node
 from jaxint8._graph.views import Axis, NoMatch, View, atoms, require
+from jaxint8._numerics.arrays import Array
 
 _MOST_STEPS = 16
 
@@ -90,22 +92,32 @@ def _softmax(powers: View, steps: list[_Step]) -> tuple[View, list[Axis], _Step 
     raise Refusal(node, "its softmax does not divide by the plain sum of the powers")
 
 
+def _without_rows(a: Attention, hidden: Truth) -> Attention:
+    """A sink above every score takes a whole row's weight, even where that row would be NaN."""
+
+    def sink(mask: Array, earlier: Array | float = -np.inf) -> Array:
+        return jnp.where(mask.astype(bool) == hidden.wanted, earlier, np.finfo(np.float32).max)
+
+    return dataclasses.replace(a, sink=derived(sink, hidden.view, *([a.sink] if a.sink else [])))
+
+
 def _moved(weighing: Weighing, step: _Step, value_axes: list[Axis]) -> Weighing:
     a, work = weighing.attention, step.work
     if isinstance(work, Scaling):
-        factor = multiplier(work)
+        factor, fits = multiplier(work), True
         reason = "it scales each weight by its own factor, as dropout does"
+        if set(factor.axes).isdisjoint(atoms(a.key_axes)):
+            a = dataclasses.replace(a, result_factors=(*a.result_factors, factor))
+            return weighing._replace(attention=a)
     else:
-        view, wanted = as_truth(work)
+        view, wanted = truth = as_truth(work)
+        if set(view.axes).isdisjoint(atoms(a.key_axes)):
+            return weighing._replace(attention=_without_rows(a, truth))
         factor = derived(lambda mask: mask.astype(bool) == wanted, view)
+        # A row whose scores are all -inf has weights of NaN, which values of zero would not hide.
+        fits = not a.biases and (a.fill != -np.inf or a.zeroes_masked)
         reason = "it hides other weights than the mask of the scores does, as dropout does"
-        # A row that is masked whole with -inf has weights of NaN, which no factor would hide.
-        if a.fill == -np.inf and not a.zeroes_masked:
-            raise Refusal(step.node, reason)
-    if set(factor.axes).isdisjoint(atoms(a.key_axes)):
-        a = dataclasses.replace(a, result_factors=(*a.result_factors, factor))
-        return weighing._replace(attention=a)
-    if not set(factor.axes) <= set(atoms(value_axes)):
+    if not (fits and set(factor.axes) <= set(atoms(value_axes))):
         raise Refusal(step.node, reason)
     return weighing._replace(value=derived(operator.mul, weighing.value, factor))
 

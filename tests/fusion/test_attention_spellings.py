@@ -41,6 +41,9 @@ FUSED = {
     "hidden heads and queries": lambda s, g, m: (
         jnp.where(m[..., :1], softmax(s), 0) * by_head(g > 0)
     ),
+    "hidden rows of NaN": lambda s, g, m: jnp.where(
+        m.any(-1, keepdims=True), softmax(s + jnp.log(m * 1.0 + 0 * BIAS)), 0
+    ),
     "a factor for each key": lambda s, g, m: softmax(s * BIAS[:, :1]) * BIAS[:, 1:2] * VALID,
     "masked again": lambda s, g, m: masked_twice(s, m),
     "masked again after a mild fill": lambda s, g, m: masked_twice(s + BIAS, m & CAUSAL, -1.0),
@@ -195,3 +198,15 @@ def test_a_head_mask_of_ones_costs_nothing(arrays):
     )
     (call, _) = nodes_of(ones, *arrays)
     assert len(call.inputs) == 3
+
+
+@pytest.mark.filterwarnings("ignore:.*(so small|not be faster)")
+def test_quantize_compares_a_call_whose_operands_the_model_does_not_compute(normal):
+    def model(params, x):
+        q = x @ params["kernel"]
+        return softmax(q @ q.swapaxes(-1, -2) / params["temperature"]) @ q
+
+    params = {"kernel": normal(32, 32) / 6, "temperature": np.float32([4])}
+    options = {"tolerance": None, "remedies": False}
+    report = jaxint8.report(jaxint8.quantize(model, params, data=normal(32, T, 32), **options)[0])
+    assert report.fused["attention"] == 1 and not report.fusion_left_out
