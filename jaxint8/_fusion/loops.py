@@ -18,11 +18,13 @@ from jaxint8._fusion.updates import InPlace, in_place
 from jaxint8._graph.axes import is_array
 from jaxint8._graph.bodies import all_equations, carry_of_scan, opened
 from jaxint8._graph.graph import Graph, Node, Value
+from jaxint8._graph.located import holder
 from jaxint8._graph.parts import Parts
 from jaxint8._numerics.arrays import Array
 from jaxint8._ops.operation import operation_p
 
 _WORTH_IT = (operation_p.name, "dot_general")
+_MOST_UNROLLED = 16  # Layers in one body. Each adds to the time to compile.
 
 
 def _counts_up(first: Value, inside: Value, following: Value) -> bool:
@@ -46,6 +48,43 @@ def _stored_axis(stack: Value) -> int:
     return first if others == sorted(others) else 0
 
 
+def _carry_of(node: Node) -> slice:
+    return carry_of_scan(node.inputs, node.outputs, opened(node.params["jaxpr"]))
+
+
+def _run_unrolled(node: Node, arrays: Sequence[Array]) -> list[Array]:
+    at, body = _carry_of(node), permitted_graph(node.params["jaxpr"], node.permits)
+    carry, order, ys = arrays[at], -1 if node.params["reverse"] else 1, []
+    for index in range(node.params["length"])[::order]:
+        xs = (jax.lax.index_in_dim(x, index, keepdims=False) for x in arrays[at.stop :])
+        results = body.run(*arrays[: at.start], *carry, *xs)
+        carry = results[: len(carry)]
+        ys.append(results[len(carry) :])
+    return [*carry, *map(jnp.stack, zip(*ys[::order], strict=True))]
+
+
+def _without_inner_scans(body: Graph, first_slice: int, most: int = _MOST_UNROLLED) -> Graph:
+    """A scan over a block's layers is unrolled, or XLA would copy the block's slices for it."""
+    slices = body.inputs[first_slice:]
+    inner = [
+        node
+        for node in filter(is_over_layers, body.nodes)
+        if node.params["length"] <= most
+        and any(
+            holder(x) in slices and len(x.shape) > 2 for x in node.inputs[_carry_of(node).stop :]
+        )
+    ]
+    if not inner:
+        return body
+
+    def step(node: Node, arrays: Sequence[Array]) -> Sequence[Array]:
+        return _run_unrolled(node, arrays) if node in inner else node.run(*arrays)
+
+    unrolled = permitted_graph(body.traced(functools.partial(body.run, step=step)), body.permits)
+    longest = max(node.params["length"] for node in inner)
+    return _without_inner_scans(unrolled, first_slice, most // longest)
+
+
 class _Scan:
     """Inputs and outputs are named by their numbers among the node's.
 
@@ -56,8 +95,9 @@ class _Scan:
     """
 
     def __init__(self, node: Node) -> None:
-        self.node, self.body = node, permitted_graph(node.params["jaxpr"], node.permits)
-        at = carry_of_scan(node.inputs, node.outputs, opened(node.params["jaxpr"]))
+        self.node, at = node, _carry_of(node)
+        body = permitted_graph(node.params["jaxpr"], node.permits)
+        self.body = _without_inner_scans(body, at.stop)
         self.carry, self.xs = range(at.start, at.stop), range(at.stop, len(node.inputs))
         self.ys = range(len(self.carry), len(node.outputs))
         self.counters = {x for x in self.xs if _is_range(node.inputs[x])}

@@ -14,7 +14,7 @@ from jaxint8._fusion.rules import rewrite
 from jaxint8._fusion.updates import in_place
 from jaxint8._graph.graph import Graph
 
-LAYERS, SLOTS, WIDTH = 3, 512, 64
+LAYERS, SLOTS, WIDTH = 4, 512, 64
 
 
 def layer(w, x, cache, at, write):
@@ -45,6 +45,12 @@ def on_another_axis(step, weights, x, cache):
     return x, cache.swapaxes(0, 1)
 
 
+def nested(step, weights, x, cache):
+    blocks, caches = jax.tree.map(lambda own: own.reshape(2, 2, *own.shape[1:]), (weights, cache))
+    x, caches = scanned(functools.partial(scanned, step, reverse=True), blocks, x, caches)
+    return x, caches.reshape(cache.shape)
+
+
 def counted(step, weights, x, cache):
     def body(i, carry):
         x, own = step(of_layer(weights, i), carry[0], carry[1][i])
@@ -65,6 +71,7 @@ LOOPS = {
     "scan": (scanned, slice_write),
     "reverse": (functools.partial(scanned, reverse=True, unroll=2), scatter_write),
     "axis 1": (on_another_axis, slice_write),
+    "nested": (nested, slice_write),
     "fori_loop": (counted, slice_write),
     "stacked again": (stacked_again, scatter_write),
 }

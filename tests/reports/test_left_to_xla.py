@@ -31,11 +31,12 @@ def never_stacked_again(w, x, cache):
     return layer(w, x, cache[0, 1])  # Here.
 
 
-def nested_scans(w, x, cache):
-    def block(x, caches):
-        return jax.lax.scan(lambda x, own: layer(w, x, own), x, caches)
+def read_before_the_update(w, x, cache):
+    def step(x, own):
+        y, updated = layer(w, x, own)
+        return y + own[0], updated
 
-    return jax.lax.scan(block, x, cache)  # Here.
+    return jax.lax.scan(step, x, cache.reshape(4, 32, 128))  # Here.
 
 
 def marked_line(function):
@@ -48,7 +49,9 @@ def quantized(function):
     return jaxint8.quantize(function, WEIGHTS, data=[shapes])
 
 
-@pytest.mark.parametrize(("function", "count"), [(never_stacked_again, 1), (nested_scans, 4)])
+@pytest.mark.parametrize(
+    ("function", "count"), [(never_stacked_again, 1), (read_before_the_update, 4)]
+)
 def test_a_copied_cache(function, count):
     report = jaxint8.report(quantized(function)[0])
     (found,) = report.left_to_xla
