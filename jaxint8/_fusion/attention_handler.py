@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxint8._fusion.attention_operands import Axes, Tensor, dense_runs
+from jaxint8._fusion.attention_operands import Axes, Distance, Tensor, dense_runs
 from jaxint8._fusion.replacement import typed_as
 from jaxint8._graph.graph import Node, Value
 from jaxint8._graph.views import View, arranged
@@ -19,7 +19,7 @@ from jaxint8._runtime import extension
 from jaxint8._runtime.backend import BACKEND_CODES
 
 # A part of the description, as its numbers and the tensors among them.
-Fields = Sequence[int | Tensor]
+Fields = Sequence[int | Distance | Tensor]
 
 
 class Cache(NamedTuple):
@@ -47,17 +47,17 @@ class AttentionCall:
         numbers = [own for own in self.operands if not isinstance(own, Tensor)]
         return f"AttentionCall({self.settings}, {numbers}, {len(self.caches)} caches)"
 
-    def _fields(self) -> Iterator[int | Tensor]:
+    def _fields(self) -> Iterator[int | Distance | Tensor]:
         yield len(self.caches)
         yield from (field for cache in self.caches for field in cache.writes)
         yield from self.settings
         yield from Tensor(self.out.value, dense_runs(self.axes.numbers(self.out.axes))).description
         yield from self.operands
 
-    def _encoded(self) -> tuple[list[int], list[Tensor]]:
+    def _encoded(self) -> tuple[list[int | Distance], list[Tensor]]:
         """The description, and the operands in their order."""
         results = {own: n for n, cache in enumerate(self.caches, 1) for own in cache.versions}
-        description, operands = list[int](), [cache.before for cache in self.caches]
+        description, operands = list[int | Distance](), [cache.before for cache in self.caches]
         for field in self._fields():
             if not isinstance(field, Tensor):
                 description.append(field)
@@ -75,10 +75,17 @@ class AttentionCall:
         given = [own.array for own in self._encoded()[1]]
         return sorted(dict.fromkeys(given), key=lambda value: value is not queries.array)
 
-    def _call(self, description: list[int], *arrays: Array) -> Sequence[Array]:
-        """Takes one device's rows."""
-        shape = self.axes.shape(self.axes.numbers(self.out.axes))
-        shape = shape if self.axes.lead is None else [arrays[0].shape[0], *shape[1:]]
+    def _call(self, fields: list[int | Distance], first: Tensor, *arrays: Array) -> Sequence[Array]:
+        """Takes one device's rows. The first array is that of `first`."""
+        shape, share = self.axes.shape(self.axes.numbers(self.out.axes)), (1, 1)
+        if self.axes.lead is not None:
+            share = shape[0], arrays[0].shape[first.row_axis or 0]
+            shape[0] = share[1]
+        description = [
+            number
+            for own in fields
+            for number in (own.numbers(*share) if isinstance(own, Distance) else [own])
+        ]
         results = [jax.ShapeDtypeStruct(shape, self.out.value.dtype)]
         results += [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays[: len(self.caches)]]
         aliases = {at: at + 1 for at in range(len(self.caches))}
@@ -97,7 +104,7 @@ class AttentionCall:
         (description, operands), inputs = self._encoded(), self.inputs
 
         def call(*arrays: Array) -> Sequence[Array]:
-            return self._call(description, *arrays)
+            return self._call(description, operands[0], *arrays)
 
         def run(*given: Array) -> list[Array]:
             known = dict(zip(inputs, given, strict=True))
@@ -105,8 +112,10 @@ class AttentionCall:
             if self.axes.lead is None:
                 result, *caches = call(*arrays)
             else:
-                by_row = [own.by_row for own in operands]
-                result, *caches = sharding.partitioned(call, arrays, by_row, 1)
+                starts = [own.row_axis for own in operands]
+                updated = (own or 0 for own in starts[: len(self.caches)])
+                batches = sharding.Batches(starts, 1, [0, *updated])
+                result, *caches = sharding.partitioned(call, arrays, batches)
             layout = self.axes.layout(self.axes.numbers(self.out.axes))
             result = typed_as(self.out.value, arranged(result, layout, self.out.layout))
             return [result, *map(typed_as, (cache.versions[-1] for cache in self.caches), caches)]

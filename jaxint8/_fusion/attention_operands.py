@@ -4,9 +4,10 @@ xla_ffi/handlers/attention_reader.h reads their descriptions.
 """
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -18,15 +19,24 @@ from jaxint8._graph.parts import UPDATES
 from jaxint8._graph.views import Axis, AxisLayout, NoMatch, View, arranged, atoms, require
 from jaxint8._numerics.arrays import Array
 
+T = TypeVar("T")
 _MOST_AXES = 12
 _OF_THE_ARRAY = -1  # As the size of a run, whose stride then names a dimension.
 
 
-def long(number: int) -> tuple[int, int]:
-    return divmod(int(number), 2**31)
+class Distance(NamedTuple):
+    """A stride or an offset in an array, whose rows of the batch repeat every `period` elements."""
+
+    elements: int
+    period: int = 0
+
+    def numbers(self, rows: int, own_rows: int) -> tuple[int, int]:
+        """As the handler reads it, on a device that has only some of the rows."""
+        periods, rest = divmod(self.elements, self.period) if self.period else (0, self.elements)
+        return divmod(int(periods * (self.period // rows * own_rows) + rest), 2**31)
 
 
-def listed(entries: Iterable[Sequence[int]]) -> list[int]:
+def listed(entries: Iterable[Sequence[T]]) -> list[int | T]:
     entries = list(entries)
     return [len(entries), *(number for entry in entries for number in entry)]
 
@@ -40,7 +50,8 @@ class Run(NamedTuple):
 class Tensor(NamedTuple):
     """Some elements of `array`, or of what `prepare` makes of it.
 
-    With `by_row`, devices may divide the first dimension of that among themselves.
+    Devices may divide the dimension `row_axis` of that among themselves. If it is read in place,
+    `period` is the number of elements in all the rows, which a stack has several times.
     """
 
     array: Value
@@ -48,14 +59,19 @@ class Tensor(NamedTuple):
     offset: int = 0
     starts: tuple[Start, ...] = ()
     prepare: Callable[[Array], Array] | None = None
-    by_row: bool = False
+    row_axis: int | None = None
     is_copy: bool = False
+    period: int = 0
 
     @property
-    def description(self) -> list[int]:
-        runs = listed((axis, size, *long(stride)) for axis, size, stride in self.runs)
-        starts = listed((own.highest, own.at.wrap, *long(own.stride)) for own in self.starts)
-        return [*runs, *long(self.offset), *starts]
+    def description(self) -> list[int | Distance]:
+        distance = functools.partial(Distance, period=self.period)
+        runs = listed(
+            (axis, size, Distance(stride) if size == _OF_THE_ARRAY else distance(stride))
+            for axis, size, stride in self.runs
+        )
+        starts = listed((own.highest, own.at.wrap, distance(own.stride)) for own in self.starts)
+        return [*runs, distance(self.offset), *starts]
 
 
 class Axes:
@@ -94,7 +110,8 @@ class Axes:
             spread = arranged(convert(array), view.layout, self.layout(numbers))
             return spread.reshape(self.shape(numbers))
 
-        return Tensor(view.value, dense_runs(numbers), 0, (), prepare, self.lead in numbers, True)
+        row_axis = 0 if self.lead in numbers else None
+        return Tensor(view.value, dense_runs(numbers), 0, (), prepare, row_axis, True)
 
     def in_place(self, view: View) -> Tensor:
         """Raises `NoMatch` unless it can be read where it lies."""
@@ -112,15 +129,23 @@ class Axes:
         lead = next((run for run in tensor.runs if run.axis == self.lead), None)
         if not lead:
             return tensor
-        is_first = lead.size * lead.stride == tensor.array.size
-        require(is_first, "several devices may share its batch, which is not its first axis")
-        runs = (*dense_runs([lead.axis]), *(run for run in tensor.runs if run is not lead))
-        shape = tensor.array.shape
+        others, period = [run for run in tensor.runs if run is not lead], lead.size * lead.stride
+        spans = [(run.size - 1, run.stride) for run in others]
+        spans += [(start.highest, start.stride) for start in tensor.starts]
+        reason = "several devices may share its batch, which is not a whole axis of it"
+        require(period > 0 and tensor.array.size % period == 0, reason)
+        reach = tensor.offset % period + sum(steps * step for steps, step in spans if step % period)
+        require(reach < lead.stride, reason)
+        stack, shape = tensor.array.size // period, tensor.array.shape
+        # XLA copies an array whose reshape leaves a device one row, so its own axes are kept.
+        fronts = (shape[: at + 1] for at in range(len(shape)) if math.prod(shape[:at]) == stack)
+        front = next((own for own in fronts if own[-1] == lead.size), (stack, lead.size))
 
         def in_rows(array: Array) -> Array:
-            return array if shape[0] == lead.size else array.reshape(lead.size, -1)
+            return array if array.shape[: len(front)] == front else array.reshape(*front, -1)
 
-        return tensor._replace(runs=runs, prepare=in_rows, by_row=True)
+        runs = Run(lead.axis, _OF_THE_ARRAY, len(front) - 1), *others
+        return tensor._replace(runs=runs, prepare=in_rows, row_axis=len(front) - 1, period=period)
 
     def floats(self, view: View) -> Tensor:
         """Of any of the three float types."""

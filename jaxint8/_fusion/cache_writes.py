@@ -7,7 +7,8 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxint8._fusion.attention_operands import Axes, Run, Tensor, as_int32, bare, long
+from jaxint8._fusion.attention_handler import Fields
+from jaxint8._fusion.attention_operands import Axes, Distance, Run, Tensor, as_int32, bare
 from jaxint8._fusion.positions import Positions, positions_of, steps_along
 from jaxint8._graph.casts import FLOATS
 from jaxint8._graph.graph import Node, Value
@@ -114,7 +115,7 @@ class Write:
 
         Rows that devices divide are left out, since it treats them all alike.
         """
-        spans = [(run.size - 1, run.stride) for run in tensor.runs[tensor.by_row :]]
+        spans = [(run.size - 1, run.stride) for run in tensor.runs[bool(tensor.period) :]]
         spans += [(start.highest, start.stride) for start in tensor.starts]
         for at, own in self.positions.items():
             stride, extent = self._stride(at), self._extent(at)
@@ -127,9 +128,10 @@ class Write:
                 return True
         return False
 
-    def _index_fields(self, at: int, axes: Axes) -> list[int | Tensor]:
+    def _index_fields(self, at: int, axes: Axes, period: int) -> Fields:
         view, wrap, column = self.indices[at]
-        fields = [wrap, self.shape[at] - self._extent(at), *long(self._stride(at))]
+        highest = self.shape[at] - self._extent(at)
+        fields: Fields = [wrap, highest, Distance(self._stride(at), period)]
         if column is not None:
             width = view.value.size // math.prod(axis.size for axis in view.axes)
             taken = axes.copied(view, lambda x: as_int32(x).reshape(-1, width)[:, column])
@@ -138,8 +140,9 @@ class Write:
             return [*fields, *self.positions[at].fields(axes)]
         return [*fields, *Positions(view).fields(axes)]
 
-    def fields(self, rows: int | None) -> list[int | Tensor]:
-        """With `rows`, devices divide the array's first axis, which is that long."""
+    def fields(self, rows: int | None, read: Tensor) -> Fields:
+        """With `rows`, devices divide that many, which lie as they do in `read`."""
+        period = read.period
         counts = tuple((own, self._stride(at)) for at, own in self.window.items())
         strides = Positions(counts=counts).steps
         points = atoms(self.points)
@@ -149,17 +152,20 @@ class Write:
         axes = Axes([axis] if axis else [] for axis in order)
         runs = tuple(Run(n, a.size, strides.get(a, 0)) for n, a in enumerate(order) if a)
         if rows is not None:
-            first = (
-                run.axis
-                for run in runs
-                if (run.size, run.stride) == (rows, self.array.size // rows)
-            )
-            axes.lead = next(first, None)
-            require(axes.lead is not None, "several devices may share its batch")
+            first = (run.axis for run in runs if (run.size, run.stride) == (rows, period // rows))
+            axes.lead, reason = next(first, None), "several devices may share its batch"
+            require(axes.lead is not None, reason)
+            # Each index moves within a row, or from one stacked array to another.
+            for at in self.indices:
+                stride = self._stride(at)
+                require(stride % period == 0 or stride * self.shape[at] <= period // rows, reason)
         if self.array.dtype == np.int32:
             new = axes.typed(self.new, np.int32, as_int32)
         else:
             new = axes.floats(self.new)
-        indices = [field for at in self.indices for field in self._index_fields(at, axes)]
-        target = axes.divided(Tensor(self.array, runs)).description
-        return [int(self.drops), *target, new, len(self.indices), *indices]
+        indices = [field for at in self.indices for field in self._index_fields(at, axes, period)]
+        target = axes.divided(Tensor(self.array, runs))
+        if rows is not None:  # The handler gets the array in the shape that is read.
+            lead = target.runs[0]._replace(stride=read.runs[0].stride)
+            target = target._replace(runs=(lead, *target.runs[1:]))
+        return [int(self.drops), *target.description, new, len(self.indices), *indices]

@@ -32,16 +32,18 @@ def _cache(node: Node, last: Tensor) -> Cache:
     """The updates that lead to the tensor's array, as far back as nothing else sees them."""
     call: AttentionCall = node.params["call"]
     rows = None if call.axes.lead is None else call.axes.shape([call.axes.lead])[0]
-    require(rows is None or last.by_row, "several devices may share the rows that read it")
+    require(rows is None or last.period, "several devices may share the rows that read it")
     versions, writes, fields, array = list[Value](), list[Write](), [], last.array
     while update := array.made_by(*UPDATES):
         try:
             reads = [own for own in _read_in_place(call) if own.array is array]
             require(not writes or _readers(array) <= {node, versions[0].node})
             require(all(write.misses(own) for write in writes for own in reads))
-            require(all(own.by_row == last.by_row for own in reads))
+            require(
+                all((own.period, own.row_axis) == (last.period, last.row_axis) for own in reads)
+            )
             write = Write(update)
-            fields = [*write.fields(rows), *fields]
+            fields = [*write.fields(rows, last), *fields]
         except NoMatch:
             if not writes:
                 raise
@@ -49,8 +51,7 @@ def _cache(node: Node, last: Tensor) -> Cache:
         versions.insert(0, array)
         writes.append(write)
         array = write.array
-    in_rows = None if rows is None else lambda x: x if len(x) == rows else x.reshape(rows, -1)
-    before = Tensor(array, (), prepare=in_rows, by_row=last.by_row)
+    before = Tensor(array, (), prepare=last.prepare, row_axis=last.row_axis)
     return Cache(before, tuple(versions), [len(writes), *fields])
 
 

@@ -50,7 +50,7 @@ def custom_call(
         for own in native_operands(operand) if isinstance(operand, Product) else [operand.array]:
             flat += [(x, False) for x in (own.operands() if isinstance(own, Slice) else [own])]
     present = {i: array for i, (array, _) in enumerate(flat) if array is not None}
-    by_row = [flat[i][1] for i in present]
+    starts = [0 if flat[i][1] else None for i in present]
     axes = present[0].ndim - row_axes
 
     def handle(given: dict[int, Array]) -> Sequence[Array]:
@@ -70,7 +70,7 @@ def custom_call(
         rows = {i: array for i, array in given.items() if flat[i][1]}
         return sharding.on_one_batch_axis(lambda rows: handle(given | rows), rows, axes)
 
-    return sharding.partitioned(call, list(present.values()), by_row, axes)
+    return sharding.partitioned(call, list(present.values()), sharding.Batches(starts, axes))
 
 
 def held(x: Array, backend: str) -> Array:

@@ -206,59 +206,75 @@ def _known_split(batch: tuple[Any, ...]) -> Split | None:
     return None
 
 
-def partitioned(call: Runnable, operands: Sequence[Any], by_row: Sequence[bool], axes: int) -> Any:
-    """Handles automatic sharding, which only the compiler knows. Operand 0 holds rows."""
+class Batches(NamedTuple):
+    """Where the `axes` batch axes of a call begin in each operand, or None in one without rows.
+
+    Operand 0 holds rows. So does every result, from its first axis unless `results` says otherwise.
+    """
+
+    operands: Sequence[int | None]
+    axes: int
+    results: Sequence[int] = ()
+
+    def of_first(self, by_axis: Sequence[Any]) -> tuple[Any, ...]:
+        return tuple(by_axis)[self.operands[0] :][: self.axes]
+
+
+def partitioned(call: Runnable, operands: Sequence[Any], batches: Batches) -> Any:
+    """Handles automatic sharding, which only the compiler knows."""
     mesh, split = jax.typeof(operands[0]).sharding.mesh, _split.get()
     if not (split and is_split() and (mesh.empty or mesh.auto_axes)):
         return call(*operands)
-    known = _known_split(operands[0].shape[:axes])
+    known = _known_split(batches.of_first(operands[0].shape))
     if known and (mesh.empty or mesh == known.mesh):
-        return _on_shards(call, operands, by_row, known)
+        return _on_shards(call, operands, batches, known.mesh, known.spec)
     # JAX cannot partition a custom call at an unknown size.
     if any(jax.export.is_symbolic_dim(size) for size in operands[0].shape):
         return call(*operands)
-    return split(call, operands, by_row, axes)
+    return split(call, operands, batches)
+
+
+def _specs(starts: Iterable[int | None], batch: Sequence[Any]) -> tuple[PartitionSpec, ...]:
+    return tuple(PartitionSpec(*() if at is None else (*[None] * at, *batch)) for at in starts)
 
 
 def _on_shards(
-    call: Runnable, operands: Sequence[Any], by_row: Sequence[bool], split: Split
+    call: Runnable, operands: Sequence[Any], batches: Batches, mesh: Any, spec: Sequence[Any]
 ) -> Any:
-    rows = PartitionSpec(*split.spec)
-    specs = tuple(rows if flag else PartitionSpec() for flag in by_row)
-    mapped = jax.shard_map(call, mesh=split.mesh, in_specs=specs, out_specs=rows, check_vma=False)
-    return mapped(*operands)
+    specs = {
+        "in_specs": _specs(batches.operands, spec),
+        "out_specs": _specs(batches.results, spec) or PartitionSpec(*spec),
+    }
+    return jax.shard_map(call, mesh=mesh, check_vma=False, **specs)(*operands)
 
 
-def _split_evenly(
-    call: Runnable, operands: Sequence[Any], by_row: Sequence[bool], axes: int
-) -> Any:
+def _split_evenly(call: Runnable, operands: Sequence[Any], batches: Batches) -> Any:
     """Gives every device a part of the first batch axis that they divide."""
-    mesh, batch = jax.typeof(operands[0]).sharding.mesh, operands[0].shape[:axes]
+    mesh, batch = jax.typeof(operands[0]).sharding.mesh, batches.of_first(operands[0].shape)
     divided = [] if mesh.empty else [at for at, size in enumerate(batch) if size % mesh.size == 0]
     if mesh.explicit_axes or not divided:
         return call(*operands)
-    spec = *[None] * divided[0], mesh.axis_names
-    return _on_shards(call, operands, by_row, Split(batch, spec, mesh))
+    return _on_shards(call, operands, batches, mesh, (*[None] * divided[0], mesh.axis_names))
 
 
-def _split_as_sharded(
-    call: Runnable, operands: Sequence[Any], by_row: Sequence[bool], axes: int
-) -> Any:
+def _split_as_sharded(call: Runnable, operands: Sequence[Any], batches: Batches) -> Any:
     results = jax.eval_shape(call, *operands)
-    batch = [f"m{axis}" for axis in range(axes)]
+    batch = [f"m{axis}" for axis in range(batches.axes)]
+    starts = batches.results or [0] * len(results), batches.operands
 
-    def shardings(mesh: Any, shapes: Sequence[Any]) -> tuple[Any, Any]:
-        spec = getattr(shapes[0].sharding, "spec", ())
-        rows = NamedSharding(mesh, PartitionSpec(*spec[:axes]))
-        whole = NamedSharding(mesh, PartitionSpec())
-        return (rows,) * len(results), tuple(rows if flag else whole for flag in by_row)
+    def shardings(mesh: Any, shapes: Sequence[Any]) -> list[Any]:
+        """Of the results, and of the operands."""
+        spec = batches.of_first(getattr(shapes[0].sharding, "spec", ()))
+        return [tuple(NamedSharding(mesh, own) for own in _specs(side, spec)) for side in starts]
 
-    def factors(name: str, x: Any, has_rows: bool) -> list[str]:
+    def factors(name: str, x: Any, at: int | None) -> list[str]:
         own = [f"{name}_{axis}" for axis in range(x.ndim)]
-        return batch + own[axes:] if has_rows else own
+        return own if at is None else own[:at] + batch + own[at + batches.axes :]
 
-    inputs = [factors(f"a{i}", *pair) for i, pair in enumerate(zip(operands, by_row, strict=True))]
-    outputs = [factors(f"r{i}", result, True) for i, result in enumerate(results)]
+    outputs, inputs = (
+        [factors(f"{name}{i}", *pair) for i, pair in enumerate(zip(arrays, side, strict=True))]
+        for name, arrays, side in zip("ra", (results, operands), starts, strict=True)
+    )
     wrapped: Any = custom_partitioning(lambda *operands: call(*operands))
     wrapped.def_partition(
         partition=lambda mesh, shapes, _: (mesh, call, *shardings(mesh, shapes)),

@@ -14,6 +14,7 @@ import jaxint8
 from jaxint8 import ops
 
 from ..fusion import sharded
+from ..fusion import test_cache_updates as caches
 from .operations import (
     DEPTH,
     OPERATIONS,
@@ -394,3 +395,58 @@ def test_calibration_inside_a_models_own_shard_map(rng, params, capfd):
         q, _ = jaxint8.quantize(model, params | {"first": params["up"].T}, data=batches)
     assert jaxint8.report(q).int8_share == 1
     assert "rematerialization" not in capfd.readouterr().err
+
+
+def stacked(write, shape, read):
+    def step(cache, q, new, at):
+        (cache,) = cache
+        for layer in (2, at % 2):
+            for side in (0, 1):
+                cache = write(cache, new[side], layer, side, at)
+            q = caches.attend(q, read(cache, layer, 0), read(cache, layer, 1), caches.causal(at))
+        return q, [cache]
+
+    return step, shape, 1
+
+
+CACHE_STEPS = caches.STEPS | {
+    "stack of pairs": stacked(
+        lambda cache, new, *at: caches.update(cache, new[None, None], (*at[:2], 0, at[2], 0, 0)),
+        (3, 2, caches.B, caches.S, caches.G, caches.D),
+        lambda cache, layer, side: cache[layer, side],
+    ),
+    "pairs in a row": stacked(
+        lambda cache, new, *at: caches.update(cache, new[None, :, None], (at[0], 0, *at[1:], 0, 0)),
+        (3, caches.B, 2, caches.S, caches.G, caches.D),
+        lambda cache, layer, side: cache[layer, :, side],
+    ),
+}
+BATCH_AXES = {"scattered_into_a_stack": 1, "pairs in a row": 1, "stack of pairs": 2}
+
+
+@pytest.mark.parametrize("is_constrained", [False, True], ids=["as given", "constrained"])
+@pytest.mark.parametrize("name", CACHE_STEPS)
+def test_each_device_updates_its_rows_of_a_cache_in_place(rng, name, is_constrained):
+    mesh, (step, shape, count) = jax.make_mesh((2,), ("data",), (AxisType.Auto,)), CACHE_STEPS[name]
+    cache = list(rng.standard_normal((count, *shape), np.float32))
+    q = rng.standard_normal((caches.B, caches.T, caches.G, 2, caches.D), np.float32)
+    new = rng.standard_normal((2, caches.B, caches.T, caches.G, caches.D), np.float32)
+
+    def constrained(cache, q, *rest):
+        return step(
+            cache, jax.lax.with_sharding_constraint(q, NamedSharding(mesh, P("data"))), *rest
+        )
+
+    def given(at):
+        rows = *[None] * BATCH_AXES.get(name, 0), "data"
+        return split(mesh, cache, *rows), split(mesh, q), split(mesh, new, None, "data"), at
+
+    fused = jax.jit(jaxint8.fuse(constrained if is_constrained else step), donate_argnums=0)
+    compiled = fused.lower(*given(0)).compile()
+    for at in (5, caches.S - 2, -2):
+        (y, updated), (expected, wanted) = compiled(*given(at)), jax.jit(step)(cache, q, new, at)
+        np.testing.assert_allclose(y, expected, atol=2e-5)
+        assert_equal(updated, wanted)
+    if name != "scattered_into_a_stack":  # Its row numbers are data, so XLA sends them around.
+        assert not sharded.collectives(compiled)
+    assert compiled.memory_analysis().temp_size_in_bytes < caches.S * caches.G * caches.D * 4
