@@ -13,12 +13,13 @@ from typing import Any
 import jax
 import numpy as np
 from jax.extend.core import JaxprEqn
-from jax.sharding import AxisType, NamedSharding, PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxint8._fusion.splits import constrained_as, splits_only_rows
 from jaxint8._graph.axes import PLACEMENTS
 from jaxint8._graph.bodies import all_equations, bodies, called_program, opened, shape_of
 from jaxint8._graph.graph import FUSED_CALL, Graph, Node
+from jaxint8._ops.sharding import automatic
 
 _BODIES = {"scan": ("jaxpr",), "while": ("cond_jaxpr", "body_jaxpr"), "cond": ("branches",)}
 _UNDERSTOOD = (*_BODIES, "jit", "shard_map", "remat2")
@@ -36,10 +37,13 @@ def _array_types(program: Any) -> Iterator[Any]:
     return filter(_is_array, (own.aval for own in (*jaxpr.constvars, *jaxpr.invars, *made)))
 
 
+def is_unfinished_sum(aval: Any) -> bool:
+    """Then each device holds a term of the array, or its derivative's, which only its type says."""
+    return bool(aval.sharding.spec.unreduced or aval.sharding.spec.reduced)
+
+
 def has_unfinished_sums(program: Any) -> bool:
-    """Then each device holds a term of some array, which only its type says."""
-    specs = (aval.sharding.spec for aval in _array_types(program))
-    return any(spec.unreduced or spec.reduced for spec in specs)
+    return any(map(is_unfinished_sum, _array_types(program)))
 
 
 def _is_placed(program: Any) -> bool:
@@ -108,8 +112,7 @@ class _Unplacer:
     freed: frozenset[Any] = frozenset()
 
     def mesh(self, mesh: Any) -> Any:
-        automatic = dict.fromkeys((*mesh.explicit_axes, *self.freed), AxisType.Auto)
-        return mesh.abstract_mesh.update_axis_types(automatic)
+        return automatic(mesh, self.freed)
 
     def type(self, aval: Any) -> Any:
         if hasattr(aval, "inner_aval"):  # A Ref.

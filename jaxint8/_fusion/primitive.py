@@ -13,6 +13,7 @@ from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Primitive, Var
 from jax.interpreters import ad, batching, mlir
 
+from jaxint8._fusion.placements import is_unfinished_sum
 from jaxint8._fusion.precision import Permits, keeping
 from jaxint8._fusion.rules import rewrite
 from jaxint8._fusion.splits import batch_splits
@@ -57,8 +58,10 @@ def _variables(atoms: Sequence[Any]) -> list[Var]:
 
 def _takes_arrays(equation: JaxprEqn) -> bool:
     """JAX has no way to give a Ref, or a high-level type, to a primitive that is not its own."""
-    atoms = *equation.invars, *equation.outvars
-    return all(isinstance(atom.aval, jax.core.ShapedArray) for atom in atoms)
+    types = (atom.aval for atom in (*equation.invars, *equation.outvars))
+    return all(
+        isinstance(own, jax.core.ShapedArray) and not is_unfinished_sum(own) for own in types
+    )
 
 
 class _Stretch:

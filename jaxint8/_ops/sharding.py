@@ -56,7 +56,7 @@ def unsharded(x: Any, axes: Iterable[int]) -> Any:
 def replicated(x: Any) -> Any:
     """Whole on every device of its mesh, unless it is one shard of a `shard_map`."""
     mesh = jax.typeof(x).sharding.mesh
-    if mesh.empty or mesh.size == 1 or mesh.manual_axes:
+    if mesh.empty or mesh.manual_axes:
         return x
     x, whole = unsharded(x, range(x.ndim)), NamedSharding(mesh, PartitionSpec())
     return jax.lax.with_sharding_constraint(x, whole) if mesh.auto_axes else x
@@ -68,6 +68,12 @@ def placed_like(aval: Any, x: Any) -> Any:
         x = jax.reshard(x, aval.sharding)
     missing = tuple(aval.manual_axis_type.varying - _varying_axes(x))
     return jax.lax.pcast(x, missing, to="varying") if missing else x
+
+
+def automatic(mesh: Any, also: Iterable[Any] = ()) -> Any:
+    """The abstract mesh whose explicit axes, and these others, are automatic."""
+    kinds = dict.fromkeys((*mesh.explicit_axes, *also), AxisType.Auto)
+    return mesh.abstract_mesh.update_axis_types(kinds)
 
 
 def on_current_mesh(tree: Any) -> Any:
@@ -201,8 +207,7 @@ def _known_split(batch: tuple[Any, ...]) -> Split | None:
             parts = [math.prod(map(mesh.shape.get, jax.tree.leaves(own))) for own in spec[:count]]
             is_even = all(size % own == 0 for size, own in zip(batch, parts, strict=False))
             if shape[:count] == batch[:count] and math.prod(parts) > 1 and is_even:
-                automatic = mesh.update_axis_types(dict.fromkeys(mesh.axis_names, AxisType.Auto))
-                return Split(batch, spec[:count], automatic)
+                return Split(batch, spec[:count], automatic(mesh))
     return None
 
 
@@ -275,9 +280,15 @@ def _split_as_sharded(call: Runnable, operands: Sequence[Any], batches: Batches)
         [factors(f"{name}{i}", *pair) for i, pair in enumerate(zip(arrays, side, strict=True))]
         for name, arrays, side in zip("ra", (results, operands), starts, strict=True)
     )
+
+    def local(*operands: Any) -> Any:
+        """The compiler traces it on the user's mesh, where explicit axes would add constraints."""
+        with jax.sharding.use_abstract_mesh(automatic(jax.sharding.get_abstract_mesh())):
+            return call(*on_current_mesh(operands))
+
     wrapped: Any = custom_partitioning(lambda *operands: call(*operands))
     wrapped.def_partition(
-        partition=lambda mesh, shapes, _: (mesh, call, *shardings(mesh, shapes)),
+        partition=lambda mesh, shapes, _: (mesh, local, *shardings(mesh, shapes)),
         infer_sharding_from_operands=lambda mesh, shapes, _: shardings(mesh, shapes)[0],
         sharding_rule=" -> ".join(", ".join(map(" ".join, side)) for side in (inputs, outputs)),
         need_replication_factors=tuple(f for x in inputs + outputs for f in x if f not in batch),

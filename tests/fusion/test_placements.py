@@ -67,7 +67,7 @@ def test_steps_on_explicit_axes(name, check, normal):
         }
 
 
-def test_a_sum_that_is_left_unfinished_is_not_fused(calls, normal):
+def test_a_sum_that_is_left_unfinished_stays_outside(calls, normal):
     weights = ops.quantize_weights(normal(16, 16))
 
     @jaxint8.fuse
@@ -77,4 +77,4 @@ def test_a_sum_that_is_left_unfinished_is_not_fused(calls, normal):
 
     with jax.set_mesh(mesh_of("out_sharding", 1, 1)):
         w = jax.device_put(np.ones((16, 8), np.float32), P("model"))
-        assert calls(model, normal(4, 16), w) == {"dense": 1, "dot": 1}
+        assert calls(model, normal(4, 16), w) == {"program": 1, "dot": 1}
