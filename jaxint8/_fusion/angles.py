@@ -7,11 +7,11 @@ import numpy as np
 
 from jaxint8._graph.axes import is_array
 from jaxint8._graph.graph import Graph, Node, Value
-from jaxint8._graph.identities import has_numbers, is_unsharded
+from jaxint8._graph.identities import has_numbers
 from jaxint8._graph.views import require
 from jaxint8._numerics.arrays import Array
 from jaxint8._ops.custom_call import held
-from jaxint8._ops.sharding import has_several_cpus
+from jaxint8._ops.sharding import is_split
 
 _MOST_STEPS = 100
 
@@ -46,8 +46,7 @@ def _is_same(a: Value, b: Value, known: set[tuple[Value, Value]]) -> bool:
 
 def fuse(graph: Graph, node: Node, backend: str) -> None:
     # Devices would have to gather the operand of that call.
-    require(node.name in ("sin", "cos") and not has_several_cpus())
-    require(is_unsharded(node.outputs[0]))
+    require(node.name in ("sin", "cos") and not is_split())
     require(not node.outputs[0].aval.manual_axis_type.varying and _is_repeated(node.outputs[0]))
 
     # XLA merges the tables of different layers too, but not inside a loop.

@@ -8,7 +8,6 @@ from typing import NamedTuple
 import jax
 
 from jaxint8._graph.graph import Graph, Node, Value
-from jaxint8._graph.identities import is_unsharded
 from jaxint8._graph.located import Index, holder, located
 from jaxint8._graph.strided import Strided
 from jaxint8._graph.views import NoMatch, require
@@ -40,7 +39,7 @@ class _Pick(NamedTuple):
 
 def _pick(value: Value) -> _Pick:
     stack, view, starts = located(value)
-    require(view.axes == Strided.whole(value.shape).axes and is_unsharded(stack))
+    require(view.axes == Strided.whole(value.shape).axes)
     require(0 < value.size < stack.size)
     sizes, indices, inner, offset = list[int](), list[int | Index](), value.size, view.offset
     for start in (*sorted(starts, key=lambda start: start.stride), None):

@@ -24,7 +24,6 @@ from jaxint8._graph.axes import (
     is_array,
 )
 from jaxint8._graph.graph import Graph, Node, Value, bind
-from jaxint8._graph.identities import is_unsharded
 from jaxint8._graph.marks import label_of, marked
 from jaxint8._graph.views import NoMatch, require
 from jaxint8._numerics.arrays import Array
@@ -130,7 +129,7 @@ def _is_worked_on(value: Value) -> bool:
 
 
 def _is_movable(node: Node) -> bool:
-    if node.name != "transpose" or not is_unsharded(node.inputs[0]):
+    if node.name != "transpose":
         return False
     (out,), order = node.outputs, node.params["permutation"]
     if any(label_of(user.equation, _OwnTranspose) for user in out.users):
@@ -159,7 +158,7 @@ def _step(node: Node, inputs: Sequence[Any]) -> Sequence[Any]:
         return inputs
     if _is_movable(node):
         return [transpose(inputs[0], node.params["permutation"])]
-    is_plain = all(is_array(own) and is_unsharded(own) for own in (*node.inputs, *node.outputs))
+    is_plain = all(map(is_array, (*node.inputs, *node.outputs)))
     if is_plain and node.outputs and any(isinstance(x, Pending | Merged) for x in inputs):
         with contextlib.suppress(NoMatch):
             if outputs := _put_off(node, inputs):

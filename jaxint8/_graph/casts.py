@@ -6,7 +6,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxint8._graph.graph import Node, Value
-from jaxint8._graph.identities import is_unsharded
 from jaxint8._graph.views import View
 
 FLOATS = (np.dtype(np.float32), np.dtype(jnp.bfloat16), np.dtype(np.float16))
@@ -22,7 +21,7 @@ def is_idle_cast(node: Node) -> bool:
     if node.name != "convert_element_type":
         return False
     (x,), (out,) = node.inputs, node.outputs
-    is_float = all(own.dtype in FLOATS and is_unsharded(own) for own in (x, out))
+    is_float = x.dtype in FLOATS and out.dtype in FLOATS
     return is_float and (out.dtype in (np.float32, x.dtype) or _has_one_reader(x))
 
 

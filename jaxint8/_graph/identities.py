@@ -39,11 +39,6 @@ def has_numbers(value: Any) -> bool:
     return is_array(value) and isinstance(value.dtype, np.dtype)
 
 
-def is_unsharded(value: Any) -> bool:
-    """A sharding that is part of a type would be lost in a custom call."""
-    return not any(value.aval.sharding.spec)
-
-
 def as_scalar(value: Any) -> Any:
     is_known = value.constant is not None and not is_traced(value.constant)
     is_number = is_known and has_numbers(value) and value.shape == ()
@@ -79,10 +74,6 @@ def _passed(node: Any) -> Any:
     return inputs[0] if move and not (move.reorders or move.repeats) else None
 
 
-def _is_alike(a: Any, b: Any) -> bool:
-    return a.dtype == b.dtype and is_unsharded(a) == is_unsharded(b)
-
-
 def annotate(node: Any) -> None:
     """Sets the node's `moves`, `move` and `passes` and what is known of its outputs."""
     node.moves = moves_of(node)
@@ -94,9 +85,9 @@ def annotate(node: Any) -> None:
         return
     (output,), first = node.outputs, node.inputs[0]
     for move in node.moves if node.name not in PLACEMENTS else ():
-        node.move = move if _is_alike(first, output) and not (move.cuts or move.flips) else None
+        node.move = move if first.dtype == output.dtype and not (move.cuts or move.flips) else None
     passed = _passed(node)
-    if passed and _is_alike(passed, output) and passed.size == output.size:
+    if passed and passed.dtype == output.dtype and passed.size == output.size:
         node.passes, output.scalar = passed, passed.scalar
     elif node.moves and node.name not in (*PLACEMENTS, "convert_element_type"):
         output.scalar = first.scalar

@@ -132,10 +132,6 @@ def _cpus(count: int) -> tuple[Any, ...]:
     return tuple(devices[:count]) if len(devices) >= count else ()
 
 
-def has_several_cpus() -> bool:
-    return bool(_cpus(2))
-
-
 def _mesh_of(avals: Iterable[Any]) -> Any:
     return next((aval.sharding.mesh for aval in avals if not aval.sharding.mesh.empty), None)
 
@@ -153,7 +149,7 @@ def mesh_request(operands: Sequence[Any]) -> dict[str, Any]:
     If the operands' types name no mesh, only JAX knows it. It tells the lowering only if it finds
     `custom_partitioning` somewhere in the program. This one is never run.
     """
-    is_needed = has_several_cpus() and _mesh_of(map(jax.typeof, operands)) is None
+    is_needed = _cpus(2) and _mesh_of(map(jax.typeof, operands)) is None
     return {"mesh_request": _marker()} if is_needed else {}
 
 

@@ -19,7 +19,6 @@ from jaxint8._fusion.program.rearranging import (
 from jaxint8._fusion.program.resampling import Resamplings
 from jaxint8._graph.casts import FLOATS, plain, uncast
 from jaxint8._graph.graph import Value
-from jaxint8._graph.identities import is_unsharded
 from jaxint8._graph.views import Axis, NoMatch, View, arranged, atoms, new_axes, require
 from jaxint8._numerics.arrays import Array
 from jaxint8._program.program import (
@@ -114,7 +113,6 @@ class Operands:
 
     def item_size(self, value: Value) -> int:
         require(fits_float32(value), "it is not on floats")
-        require(is_unsharded(value), "it is sharded on an explicit mesh axis")
         size, rest = divmod(value.size, self.items)
         require(rest == 0 and isinstance(size, int) and size > 0, _ACROSS_ITEMS)
         return size
@@ -136,7 +134,6 @@ class Operands:
 
     def _operand(self, value: Value, shape: Shape, shared: bool, expand: Any = None) -> Buffer:
         require(fits_float32(value), "it is not on floats")
-        require(is_unsharded(value), "it is sharded on an explicit mesh axis")
         dtype = value.dtype.name if value.dtype in FLOATS else "float32"
         storage = new_buffer(self.numbers, *shape, dtype=dtype, shared=shared).storage
         storage = storage if expand else self._storages.setdefault((value, shared), storage)
