@@ -12,7 +12,6 @@ import numpy as np
 from jaxint8._fusion.attention_operands import Axes, Tensor, as_int32, listed
 from jaxint8._fusion.masks import varying_axes
 from jaxint8._graph.views import Axis, AxisLayout, NoMatch, View, atoms, require
-from jaxint8._numerics.arrays import is_traced
 
 _DEEPEST = 8
 
@@ -84,11 +83,6 @@ class Positions(NamedTuple):
 def _counted(view: View, depth: int) -> Positions:
     value = view.value
     require(value.dtype == np.int32 and isinstance(value.size, int) and depth)
-    if value.constant is not None and not is_traced(value.constant):
-        numbers = np.ravel(value.constant).astype(np.int64)
-        (step, *others) = set(np.diff(numbers).tolist())
-        require(not others)
-        return Positions(constant=int(numbers[0]), counts=((view.layout, step),))
     node = value.made_by("iota", "add", "sub", "mul", "neg")
     if not node:
         raise NoMatch
@@ -110,6 +104,5 @@ def positions_of(view: View, depth: int = _DEEPEST) -> Positions:
     if view.value.scalar is not None:
         return Positions(constant=min(max(int(view.value.scalar), -(2**31)), 2**31 - 1))
     with contextlib.suppress(NoMatch):
-        require(view.axes or view.value.node)
         return _counted(view, depth)
     return Positions(view)

@@ -1,25 +1,34 @@
 // Attention of very few queries to one part of the keys, as in a step of decoding.
 //
 // There are too few queries to fill the lanes, so those hold features, and then keys. The time goes
-// to reading the cache, so the next part is fetched into L2 meanwhile, and the next rows into L1.
+// to reading the cache, so later keys and values are fetched into L2 meanwhile.
 
-constexpr int64_t kRowsAhead = 6;
+// The keys that are scored together.
+constexpr int kKeysAtOnce = 4;
 
-// Spreads the fetching of some rows evenly over a loop, so that it overlaps the arithmetic.
+// Spreads the fetching of the upcoming keys and values evenly over both products, so that it
+// overlaps the arithmetic. Two streams at once are faster than one after the other.
 class Fetcher {
  public:
-  Fetcher(Upcoming rows, int64_t steps) : rows_(rows), each_((rows.rows + steps - 1) / steps) {}
+  Fetcher(const Upcoming* rows, int64_t steps)
+      : keys_(rows[0]), values_(rows[1]), steps_(steps), due_(steps - 1) {}
 
   [[gnu::always_inline]] void Step() {
-    for (int64_t i = 0; i < each_ && rows_.rows > 0;
-         ++i, --rows_.rows, rows_.data += rows_.stride) {
-      for (int64_t n = 0; n < rows_.width; n += 64) __builtin_prefetch(rows_.data + n, 0, 2);
+    for (due_ += keys_.rows; due_ >= steps_ && done_ < keys_.rows; due_ -= steps_, ++done_) {
+      Fetch(keys_), Fetch(values_);
     }
   }
 
  private:
-  Upcoming rows_;
-  const int64_t each_;
+  [[gnu::always_inline]] void Fetch(const Upcoming& own) const {
+    const char* line = own.data + done_ * own.stride;
+    for (const char* const end = line + own.width; line < end; line += 64)
+      __builtin_prefetch(line, 0, 2);
+  }
+
+  const Upcoming keys_, values_;
+  const int64_t steps_;
+  int64_t due_, done_ = 0;
 };
 
 // Keys or values as they are stored, which are widened in registers.
@@ -52,8 +61,9 @@ inline void WithStored(const FloatMatrix& matrix, const Body& body) {
   }
 }
 
-// Lane i gets the sum of vectors[i].
-[[gnu::always_inline]] inline Floats SumEach(Floats (&vectors)[kLanes]) {
+// Lane i gets the sum of vectors[i]. An ISA may have an overload of its own.
+template <typename V>
+[[gnu::always_inline]] inline V SumEach(V* vectors) {
 #pragma GCC unroll 4
   for (int half = kLanes / 2; half > 0; half /= 2) {
 #pragma GCC unroll 8
@@ -67,43 +77,58 @@ inline void WithStored(const FloatMatrix& matrix, const Body& body) {
 
 using PartScores = float[kMostPartQueries][kPartKeys];
 
+// spread[query][key] = the products of their features, still spread over the lanes.
+template <int kQueries, typename Keys>
+[[gnu::always_inline]] inline void MultiplyKeys(Strided<const float> queries, Keys keys,
+                                                int64_t first, int64_t last, int64_t depth,
+                                                Floats* spread) {
+  decltype(&*keys.data) rows[kKeysAtOnce];
+  for (int i = 0; i < kKeysAtOnce; ++i) rows[i] = keys.data + Least(first + i, last) * keys.stride;
+  Floats sums[kQueries][kKeysAtOnce];
+#pragma GCC unroll 12
+  for (int i = 0; i < kQueries * kKeysAtOnce; ++i)
+    sums[i / kKeysAtOnce][i % kKeysAtOnce] = Floats{};
+  const auto add = [&](int64_t n, auto... count) {
+    Floats x[kQueries];
+#pragma GCC unroll 4
+    for (int q = 0; q < kQueries; ++q)
+      x[q] = Held(Stored<float, Load>::Read(queries.data + q * queries.row_stride + n, count...));
+#pragma GCC unroll 4
+    for (int i = 0; i < kKeysAtOnce; ++i) {
+      const Floats key = Held(Keys::Read(rows[i] + n, count...));
+#pragma GCC unroll 4
+      for (int q = 0; q < kQueries; ++q) sums[q][i] = MulAdd(x[q], key, sums[q][i]);
+    }
+  };
+  const int64_t whole = depth / kLanes * kLanes;
+  if (whole < depth) add(whole, depth - whole);
+  for (int64_t n = 0; n < whole; n += kLanes) add(n);
+#pragma GCC unroll 12
+  for (int i = 0; i < kQueries * kKeysAtOnce; ++i)
+    spread[i / kKeysAtOnce * kLanes + i % kKeysAtOnce] = sums[i / kKeysAtOnce][i % kKeysAtOnce];
+}
+
 template <int kQueries, typename Keys>
 [[gnu::flatten, gnu::noinline]] void ScorePart(const AttentionJob& job, Keys keys, int64_t query,
-                                               PartScores& scores) {
-  const float* const queries = job.queries.data + query * job.queries.row_stride;
-  const int64_t apart = job.queries.row_stride, stride = keys.stride, depth = job.depth;
-  Fetcher fetcher(job.upcoming[0], (job.key_count + 1) / 2);
-  for (int64_t first = 0; first < job.key_count; first += kLanes) {
-    Floats spread[kQueries][kLanes];
-    for (int i = 0; i < kLanes; i += 2) {
-      if (query == 0) fetcher.Step();
-      const auto* const one = keys.data + Least(first + i, job.key_count - 1) * stride;
-      const auto* const other = keys.data + Least(first + i + 1, job.key_count - 1) * stride;
-      Floats sums[kQueries][2] = {};
-      const auto add = [&](int64_t n, auto... count) {
-        const Floats a = Held(Keys::Read(one + n, count...)),
-                     b = Held(Keys::Read(other + n, count...));
-        __builtin_prefetch(one + n + kRowsAhead * stride);
-        __builtin_prefetch(other + n + kRowsAhead * stride);
-#pragma GCC unroll 4
-        for (int q = 0; q < kQueries; ++q) {
-          const Floats x = Stored<float, Load>::Read(queries + q * apart + n, count...);
-          sums[q][0] = MulAdd(x, a, sums[q][0]);
-          sums[q][1] = MulAdd(x, b, sums[q][1]);
-        }
-      };
-      int64_t n = 0;
-      for (; n + kLanes <= depth; n += kLanes) add(n);
-      if (n < depth) add(n, depth - n);
-#pragma GCC unroll 4
-      for (int q = 0; q < kQueries; ++q) spread[q][i] = sums[q][0], spread[q][i + 1] = sums[q][1];
+                                               PartScores& scores, Fetcher& fetcher) {
+  const Strided<const float> queries{job.queries.data + query * job.queries.row_stride,
+                                     job.queries.row_stride, 1};
+  const int64_t count = job.key_count, depth = job.depth;
+  for (int64_t first = 0; first < count; first += kLanes) {
+    Floats spread[kQueries * kLanes];
+#pragma GCC unroll 1
+    for (int i = 0; i < kLanes; i += kKeysAtOnce) {
+      fetcher.Step();
+      MultiplyKeys<kQueries>(queries, keys, first + i, count - 1, depth, spread + i);
     }
     for (int q = 0; q < kQueries; ++q) {
-      const QueryNumbers& own = job.numbers[query + q];
-      const Floats x = SumEach(spread[q]) * own.scale;
-      Store(scores[query + q] + first, job.scoring.cap != 0 ? Tanh(x) * own.cap : x);
+      Store(scores[query + q] + first, SumEach(spread + q * kLanes) * job.numbers[query + q].scale);
     }
   }
+}
+
+inline void CapPart(int64_t keys, float cap, float* scores) {
+  for (float* at = scores; at < scores + keys; at += kLanes) Store(at, Tanh(Load(at)) * cap);
 }
 
 inline void BiasAndMaskPart(const AttentionJob& job, int64_t query, float* scores) {
@@ -149,30 +174,34 @@ inline void SumColumns(const AttentionJob& job, Values values, int64_t query,
 #pragma GCC unroll 12
   for (int i = 0; i < kQueries * kVectors; ++i) sums[i / kVectors][i % kVectors] = Floats{};
   const auto* row = values.data + column;
-  for (int64_t key = 0; key < job.key_count; ++key, row += values.stride) {
+  const int64_t apart = job.out.row_stride;
+  float* const out = job.out.data + query * apart + column;
+  for (int64_t key = 0, keys = job.key_count; key < keys;) {
     fetcher.Step();
+#pragma GCC unroll 1
+    for (const int64_t end = Least(key + 2 * kKeysAtOnce, keys); key < end;
+         ++key, row += values.stride) {
+      Floats weight[kQueries];
 #pragma GCC unroll 4
-    for (int v = 0; v < kVectors; ++v) {
-      const Floats x = Held(Values::Read(row + v * kLanes, count...));
-      __builtin_prefetch(row + v * kLanes + kRowsAhead * values.stride);
+      for (int q = 0; q < kQueries; ++q) weight[q] = Splat(weights[query + q][key]);
 #pragma GCC unroll 4
-      for (int q = 0; q < kQueries; ++q) {
-        sums[q][v] = MulAdd(Splat(weights[query + q][key]), x, sums[q][v]);
+      for (int v = 0; v < kVectors; ++v) {
+        const Floats x = Held(Values::Read(row + v * kLanes, count...));
+#pragma GCC unroll 4
+        for (int q = 0; q < kQueries; ++q) sums[q][v] = MulAdd(weight[q], x, sums[q][v]);
       }
     }
   }
 #pragma GCC unroll 12
   for (int i = 0; i < kQueries * kVectors; ++i) {
-    const int64_t n = column + i % kVectors * kLanes;
-    StoreFirst(job.out.data + (query + i / kVectors) * job.out.row_stride + n,
-               sums[i / kVectors][i % kVectors], Least(job.value_depth - n, kLanes));
+    Store(out + i / kVectors * apart + i % kVectors * kLanes, sums[i / kVectors][i % kVectors]);
   }
 }
 
 template <int kQueries, typename Values>
 [[gnu::flatten, gnu::noinline]] void SumValues(const AttentionJob& job, Values values,
-                                               int64_t query, const PartScores& weights) {
-  Fetcher fetcher(query == 0 ? job.upcoming[1] : Upcoming{}, job.key_count);
+                                               int64_t query, const PartScores& weights,
+                                               Fetcher& fetcher) {
   int64_t column = 0;
   for (; column + 4 * kLanes <= job.value_depth; column += 4 * kLanes) {
     SumColumns<kQueries, 4>(job, values, query, weights, fetcher, column);
@@ -187,15 +216,41 @@ template <int kQueries, typename Values>
 
 void AttendPart(const AttentionJob& job) {
   alignas(64) PartScores scores;
+  const int64_t passes = (job.query_count + 2) / 3 * (2 + Least(job.value_depth / (4 * kLanes), 8));
+  Fetcher fetcher(job.upcoming, passes * ((job.key_count - 1) / (2 * kKeysAtOnce) + 1));
   ForEachRowGroup<3>(job.query_count, [&](auto count, int64_t first) {
     constexpr int kQueries = decltype(count)::value;
-    WithStored(job.keys, [&](auto keys) { ScorePart<kQueries>(job, keys, first, scores); });
+    WithStored(job.keys,
+               [&](auto keys) { ScorePart<kQueries>(job, keys, first, scores, fetcher); });
     for (int64_t query = first; query < first + count.value; ++query) {
+      if (job.scoring.cap != 0) CapPart(job.key_count, job.numbers[query].cap, scores[query]);
       BiasAndMaskPart(job, query, scores[query]);
-      WeighPart(job.key_count, scores[query],
-                job.out.data + query * job.out.row_stride + job.value_depth);
+      WeighPart(job.key_count, scores[query], job.out.data + (query + 1) * job.out.row_stride - 2);
       if (job.allowed && job.scoring.zeroes_masked) ZeroMaskedPart(job, query, scores[query]);
     }
-    WithStored(job.values, [&](auto values) { SumValues<kQueries>(job, values, first, scores); });
+    WithStored(job.values,
+               [&](auto values) { SumValues<kQueries>(job, values, first, scores, fetcher); });
   });
+}
+
+float CombineParts(const CombineJob& job) {
+  const float* const tails = job.first + job.row_floats - 2;
+  float most = job.sink;
+  for (int64_t i = 0; i < job.parts; ++i)
+    most = most < tails[i * job.apart] ? tails[i * job.apart] : most;
+  const float shift = most == -kInfinity ? 0 : most;
+  float total = Exp(Splat(job.sink - shift))[0];
+  const int64_t width = job.depth;
+  for (int64_t n = 0; !job.parts && n < width; n += kLanes) Store(job.first + n, Floats{});
+  for (int64_t i = 0; i < job.parts; ++i) {
+    const Floats factor = Exp(Splat(tails[i * job.apart] - shift));
+    total += factor[0] * tails[i * job.apart + 1];
+    for (int64_t n = 0; n < width; n += kLanes) {
+      const Floats earlier = i ? Load(job.first + n) : Floats{};
+      Store(job.first + n, MulAdd(factor, Load(job.first + i * job.apart + n), earlier));
+    }
+  }
+  const float factor = job.is_blank ? 0 : job.gain / total;
+  for (int64_t n = 0; n < width; n += kLanes) Store(job.first + n, Load(job.first + n) * factor);
+  return most;
 }

@@ -18,10 +18,13 @@ inline Floats Load(const float* from) { return _mm256_loadu_ps(from); }
 inline Floats LoadFirst(const float* from, int64_t count) {
   return _mm256_maskload_ps(from, FirstLanes(count));
 }
+// The shuffle reads its places from memory. GCC would spill a sum to keep them in a register.
 inline Floats LoadBfloat16(const uint16_t* from) {
-  const __m128i halves = _mm_loadu_si128(reinterpret_cast<const __m128i*>(from));
-  const Bits places = Bits{0, 1, 2, 3, 4, 5, 6, 7} * 0x02020000 + 0x01008080;
-  return (Floats)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(halves), (__m256i)places);
+  static constexpr Bits kPlaces{0x01008080, 0x03028080, 0x05048080, 0x07068080,
+                                0x09088080, 0x0b0a8080, 0x0d0c8080, 0x0f0e8080};
+  __m256i x = _mm256_broadcastsi128_si256(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
+  asm("vpshufb %1, %0, %0" : "+x"(x) : "m"(kPlaces));
+  return (Floats)x;
 }
 inline Floats LoadFloat16(const uint16_t* from) {
   return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
@@ -46,6 +49,19 @@ inline float Reduce(Floats x, const Combine& combine) {
 inline float Largest(Floats x) { return Reduce(x, Max); }
 inline float Sum(Floats x) {
   return Reduce(x, [](Floats a, Floats b) { return a + b; });
+}
+
+// Lane i gets the sum of x[i]. Only the last step crosses the halves, which is slow.
+inline Floats SumEach(Floats* x) {
+  const auto two = [](Floats a, Floats b) {
+    return _mm256_unpacklo_ps(a, b) + _mm256_unpackhi_ps(a, b);
+  };
+  const auto four = [&](const Floats* own) {
+    const Floats a = two(own[0], own[1]), b = two(own[2], own[3]);
+    return _mm256_shuffle_ps(a, b, 0x44) + _mm256_shuffle_ps(a, b, 0xee);
+  };
+  const Floats low = four(x), high = four(x + 4);
+  return _mm256_blend_ps(low, high, 0xf0) + _mm256_permute2f128_ps(low, high, 0x21);
 }
 
 inline void StoreCodes(uint8_t* row, int64_t k, Ints codes, int64_t /*wanted*/) {

@@ -298,6 +298,18 @@ struct AttentionJob {
   Upcoming* upcoming;  // kUpcomingCount of them, which are used up.
 };
 
+// A partial result has its weighted sums, padded to a multiple of this, and then as many floats
+// more. The last two are the highest score and the total weight.
+constexpr int64_t kPartTail = 16;
+
+// Adds up one query's partial results, and leaves its result in the first.
+struct CombineJob {
+  float* first;
+  int64_t depth, row_floats, parts, apart;
+  float sink, gain;
+  bool is_blank;
+};
+
 // What an engine's INT8 tile can do, and what it costs on one core.
 struct TileTraits {
   // Multiply-adds for each vector instruction, which ranks the engines of one CPU.
@@ -341,10 +353,11 @@ struct Kernels {
   void (*copy_rows)(const RowJob&);
   // Returns the lowest of the highest scores of the queries that are not blank.
   float (*attend)(const AttentionJob&);
-  // A row of `out` gets the weighted sums before their division, then the highest score, then the
-  // total weight. Queries have a column stride of 1, and keys and values are upcoming. Sinks, gains
-  // and blank queries are left to the caller.
+  // Each row of `out` is a partial result. Queries have a column stride of 1, and as many keys as
+  // values are upcoming.
   void (*attend_part)(const AttentionJob&);
+  // Returns the highest score.
+  float (*combine_parts)(const CombineJob&);
   // The largest absolute value, or NaN if any value is not finite.
   float (*magnitude)(Strided<const float>, int64_t rows, int64_t columns);
   // Rounds two operands to bfloat16, and stores each pair as one float. See Isa::fast_bfloat16.

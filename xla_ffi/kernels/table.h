@@ -27,6 +27,7 @@ constexpr Kernels MakeKernels(const char* name, int64_t panel_width, bool needs_
           kOperations[0].run,
           Attend,
           AttendPart,
+          CombineParts,
           Magnitude,
           PairRows,
           ReduceWindows,

@@ -42,34 +42,35 @@ class Head {
         form_(FormOf(a, columns)),
         room_(room) {}
 
-  // Only the first `rows` are made ready.
-  FloatMatrix Load(const FloatMatrix& source, int64_t rows) {
-    if (source.data != source_) source_ = source.data, magnitude_ = -1, ready_ = 0;
+  // Only these rows are made ready.
+  FloatMatrix Load(const FloatMatrix& source, KeyRange rows) {
+    if (source.data != source_) source_ = source.data, magnitude_ = -1, ready_ = {};
     if (form_ == Form::kInPlace) return RowsOf(Float32(source).data, source.row_stride);
-    if (form_ == Form::kCopied && ready_ < rows) {
-      Convert(Moved(source, ready_, 0),
-              RowsOf(room_ + kWidenedRows * columns_ + ready_ * columns_, columns_), rows - ready_,
-              columns_);
-    } else if (ready_ < rows) {
-      for (int64_t first = ready_ / 2 * 2; first < rows; first += kWidenedRows) {
-        const int64_t count = std::min(kWidenedRows, rows - first);
+    if (rows.begin < ready_.begin || rows.begin > ready_.end) ready_ = {rows.begin, rows.begin};
+    float* const copy = room_ + kWidenedRows * columns_;
+    if (form_ == Form::kCopied && ready_.end < rows.end) {
+      Convert(Moved(source, ready_.end, 0), RowsOf(copy + ready_.end * columns_, columns_),
+              rows.end - ready_.end, columns_);
+    } else if (ready_.end < rows.end) {
+      for (int64_t first = ready_.end / 2 * 2; first < rows.end; first += kWidenedRows) {
+        const int64_t count = std::min(kWidenedRows, rows.end - first);
         Pair(Widened(Moved(source, first, 0), count, columns_, room_), count,
-             room_ + (kWidenedRows + first / 2) * columns_);
+             copy + first / 2 * columns_);
       }
     }
-    ready_ = std::max(ready_, rows);
-    return RowsOf(room_ + kWidenedRows * columns_,
-                  form_ == Form::kPairedColumns ? columns_ / 2 : columns_);
+    ready_.end = std::max(ready_.end, rows.end);
+    return RowsOf(copy, form_ == Form::kPairedColumns ? columns_ / 2 : columns_);
   }
 
-  Upcoming ToFetch(const FloatMatrix& source, int64_t rows) const {
+  Upcoming ToFetch(const FloatMatrix& source, KeyRange rows) const {
     // Many rows that are read in place would be gone from the cache again before their use.
-    const bool wanted = source.data != source_ && (form_ != Form::kInPlace || rows <= kKeyBlock);
-    return UpcomingRows(source, wanted ? rows : 0, columns_);
+    const bool wanted =
+        source.data != source_ && (form_ != Form::kInPlace || rows.size() <= kKeyBlock);
+    return UpcomingRows(Moved(source, rows.begin, 0), wanted ? rows.size() : 0, columns_);
   }
 
   float Magnitude(const FloatMatrix& source) {
-    const FloatMatrix loaded = Load(source, rows_);
+    const FloatMatrix loaded = Load(source, {0, rows_});
     if (magnitude_ >= 0 || std::isnan(magnitude_)) return magnitude_;
     if (form_ == Form::kInPlace || form_ == Form::kCopied) {
       return magnitude_ = kernels_.magnitude(Widened(loaded, 0, 0, nullptr), rows_, columns_);
@@ -116,7 +117,7 @@ class Head {
   const Form form_;
   float* const room_;
   const void* source_ = nullptr;
-  int64_t ready_ = 0;
+  KeyRange ready_{};
   float magnitude_ = -1;
 };
 
@@ -163,8 +164,8 @@ class alignas(64) Member {
     Upcoming upcoming[kUpcomingCount] = {
         UpcomingRows(out, job.query_count, job.value_depth),
         UpcomingRows(MatrixAt(a_.queries, next, kQueryAxis, kDepthAxis), next_queries, job.depth),
-        keys_.ToFetch(MatrixAt(a_.keys, next, kKeyAxis, kDepthAxis), in_use.end),
-        values_.ToFetch(MatrixAt(a_.values, next, kKeyAxis, kValueAxis), in_use.end)};
+        keys_.ToFetch(MatrixAt(a_.keys, next, kKeyAxis, kDepthAxis), in_use),
+        values_.ToFetch(MatrixAt(a_.values, next, kKeyAxis, kValueAxis), in_use)};
     job.upcoming = upcoming;
     if (!AttendSkipping(at, in_use, job)) {  // The masked keys may have weight after all.
       if (IsMasked(a_)) AddMask(at, {0, job.key_count}, job);
@@ -174,9 +175,10 @@ class alignas(64) Member {
   }
 
  private:
-  float AttendLoaded(AttentionJob job) {
-    job.keys = keys_.Load(job.keys, job.key_count);
-    job.values = values_.Load(job.values, job.key_count);
+  // The job must skip the keys before the first.
+  float AttendLoaded(AttentionJob job, int64_t first = 0) {
+    job.keys = keys_.Load(job.keys, {first, job.key_count});
+    job.values = values_.Load(job.values, {first, job.key_count});
     return ThisMachine().kernels->attend(job);
   }
 
@@ -200,8 +202,9 @@ class alignas(64) Member {
     const float ceiling = is_cut || SkipsUnread(a_) ? UnreadCeiling(a_) : MaskedCeiling(job);
     if (!(ceiling < -kNegligible)) return AttendLoaded(job), true;
     job.skips = job.allowed != nullptr;
-    job.key_count = SeenKeys(allowed_, in_use.end).end;
-    return AttendLoaded(job) > ceiling + kNegligible;
+    const KeyRange seen = SeenKeys(allowed_, in_use.end);
+    job.key_count = seen.end;
+    return AttendLoaded(job, seen.begin) > ceiling + kNegligible;
   }
 
   // The highest score that a masked key can have, or zero if it must be read anyway.

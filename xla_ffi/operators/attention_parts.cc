@@ -14,6 +14,8 @@ namespace {
 
 // Heads are taken so many at a time that their partial results have about this many floats.
 constexpr int64_t kMostPartialFloats = 1 << 18;
+// A task and a bundle read at most so much. Two bundles fit in L2.
+constexpr int64_t kMostTaskBytes = 2 << 20, kMostBundleBytes = 128 << 10;
 
 struct Head {
   Position at;
@@ -22,6 +24,7 @@ struct Head {
   uint64_t blank = 0;
   float* partials = nullptr;  // Of the part that holds `keys.begin`, and those after it.
   Strided<const float> queries{};
+  FloatMatrix key_rows{}, value_rows{};
   QueryNumbers numbers[kMostPartQueries] = {};
 };
 
@@ -30,13 +33,23 @@ struct Part {
   KeyRange keys;
   const uint64_t* allowed;  // Null if every query sees every key.
   float* out;
+  FloatMatrix key_rows, value_rows;
+  int64_t work_before = 0;
+};
+
+// Neighbouring parts whose rows alternate in memory, and so are fetched as whole rows.
+struct Bundle {
+  const Part *begin, *end;
+  Upcoming rows[2];
 };
 
 int64_t PartCount(KeyRange keys) {
   return keys.size() ? CeilDiv(keys.end, kPartKeys) - keys.begin / kPartKeys : 0;
 }
-int64_t RowFloats(const Attention& a) { return a.sizes[kValueAxis] + 2; }
-int64_t PartFloats(const Attention& a) { return RoundUp(a.sizes[kQueryAxis] * RowFloats(a), 16); }
+int64_t RowFloats(const Attention& a) {
+  return RoundUp(a.sizes[kValueAxis], kPartTail) + kPartTail;
+}
+int64_t PartFloats(const Attention& a) { return a.sizes[kQueryAxis] * RowFloats(a); }
 int64_t QueryFloats(const Attention& a) {
   return RoundUp(a.sizes[kQueryAxis] * a.sizes[kDepthAxis], 16);
 }
@@ -53,6 +66,9 @@ int64_t Total(const std::vector<Head>& heads, const Measure& measure) {
   return total;
 }
 
+// In keys. Setting a part up takes about as long as eight.
+int64_t WorkOf(const Part& part) { return part.keys.size() + 8; }
+
 // Some heads, from their masks to their results.
 class Group {
  public:
@@ -66,6 +82,8 @@ class Group {
     float* floats = floats_.data();
     for (Head& head : heads_) {
       head.queries = InRows(MatrixAt(a.queries, head.at, kQueryAxis, kDepthAxis), floats);
+      head.key_rows = MatrixAt(a.keys, head.at, kKeyAxis, kDepthAxis);
+      head.value_rows = MatrixAt(a.values, head.at, kKeyAxis, kValueAxis);
       head.partials = floats + QueryFloats(a);
       floats += HeadFloats(a, head);
       FindNumbers(a, head.at, a.sizes[kQueryAxis], head.numbers);
@@ -80,15 +98,23 @@ class Group {
     }
   }
 
-  int64_t KeysRead() const { return parts_.size() * kPartKeys; }
+  // Halves are read faster, but take as much arithmetic.
+  int64_t BytesRead() const { return work_ * (a_.sizes[kDepthAxis] + a_.sizes[kValueAxis]) * 4; }
 
   void Run(Team& team) {
-    team.Run(parts_.size(), [&](size_t part, int) {
-      Attend(parts_[part], parts_[std::min(part + 1, parts_.size() - 1)]);
-    });
-    team.Run(heads_.size(), [&](int64_t head, int) {
+    // A task fetches ahead only within itself, so there are few, and of equal work.
+    const int64_t tasks = team.size() * CeilDiv(BytesRead(), team.size() * kMostTaskBytes);
+    const auto first = [&](int64_t task) {
+      const auto is_earlier = [&](const Part& part) {
+        return (2 * part.work_before + WorkOf(part)) * tasks < 2 * task * work_;
+      };
+      return std::partition_point(parts_.data(), parts_.data() + parts_.size(), is_earlier);
+    };
+    team.Run(tasks, [&](int64_t task, int) { Attend(first(task), first(task + 1)); });
+    Team alone;
+    (BytesRead() > kMostTaskBytes ? team : alone).Run(heads_.size(), [&](int64_t head, int) {
       if (Combine(heads_[head]) > UnreadCeiling(a_) + kNegligible || !skips_) return;
-      Team alone;  // The masked keys have weight after all.
+      // The masked keys have weight after all.
       Group(a_, {{heads_[head].at, {0, a_.sizes[kKeyAxis]}}}, false).Run(alone);
     });
   }
@@ -129,62 +155,106 @@ class Group {
     const int64_t first = (head.keys.begin / kPartKeys + index) * kPartKeys;
     const KeyRange keys{std::max(head.keys.begin, first),
                         std::min(head.keys.end, first + kPartKeys)};
-    Part part{&head, keys, nullptr, head.partials + index * PartFloats(a_)};
-    if (!head.allowed) return parts_.push_back(part);
+    Part part{&head,
+              keys,
+              nullptr,
+              head.partials + index * PartFloats(a_),
+              Moved(head.key_rows, keys.begin, 0),
+              Moved(head.value_rows, keys.begin, 0)};
+    if (!head.allowed) return Add(part);
     const uint64_t* const allowed = head.allowed + (keys.begin - head.keys.begin);
     const Sight sight = SightOf(allowed, keys.size());
     if (sight.everywhere != EveryQuery(a_.sizes[kQueryAxis])) part.allowed = allowed;
-    if (sight.anywhere || !skips_) return parts_.push_back(part);
+    if (sight.anywhere || !skips_) return Add(part);
     // A ring's slots in use may lie at both of its ends.
     std::fill_n(part.out, PartFloats(a_), 0);
     for (int64_t query = 0; query < a_.sizes[kQueryAxis]; ++query) {
-      part.out[query * RowFloats(a_) + a_.sizes[kValueAxis]] = -INFINITY;
+      part.out[(query + 1) * RowFloats(a_) - 2] = -INFINITY;
     }
   }
 
-  void Attend(const Part& part, const Part& next) const {
-    Position at = part.head->at;
-    at[kKeyAxis] = part.keys.begin;
+  void Add(Part part) {
+    part.work_before = work_;
+    work_ += WorkOf(part);
+    parts_.push_back(part);
+  }
+
+  Bundle BundleAt(const Part* first, const Part* end) const {
+    Bundle bundle{first, first, {}};
+    for (Upcoming* const rows = bundle.rows; bundle.end < end; ++bundle.end) {
+      const Part& part = *bundle.end;
+      const Upcoming own[] = {
+          UpcomingRows(part.key_rows, part.keys.size(), a_.sizes[kDepthAxis]),
+          UpcomingRows(part.value_rows, part.keys.size(), a_.sizes[kValueAxis])};
+      if (&part == first) {
+        rows[0] = own[0], rows[1] = own[1];
+        continue;
+      }
+      int64_t widths[2];
+      for (int i = 0; i < 2; ++i) {
+        const int64_t offset = own[i].data - rows[i].data;
+        if (offset < 0 || offset > rows[i].width || own[i].rows != rows[i].rows) return bundle;
+        widths[i] = std::max(rows[i].width, offset + own[i].width);
+      }
+      if ((widths[0] + widths[1]) * kPartKeys > kMostBundleBytes) return bundle;
+      rows[0].width = widths[0], rows[1].width = widths[1];
+    }
+    return bundle;
+  }
+
+  // Each part fetches its share of the next bundle.
+  void Attend(const Part* begin, const Part* end) const {
+    if (begin == end) return;
     std::vector<ScoreBias> biases;
-    AttentionJob job = JobAt(a_, at, biases);
-    job.queries = part.head->queries;
-    job.numbers = part.head->numbers;
-    job.key_count = part.keys.size();
-    job.out = {part.out, RowFloats(a_), 1};
-    job.allowed = part.allowed;
-    at = next.head->at;
-    at[kKeyAxis] = next.keys.begin;
-    const auto rows = [&](const FloatTensor& tensor, Axis columns) {
-      return UpcomingRows(MatrixAt(tensor, at, kKeyAxis, columns), next.keys.size(),
-                          a_.sizes[columns]);
-    };
-    Upcoming upcoming[] = {rows(a_.keys, kDepthAxis), rows(a_.values, kValueAxis)};
-    job.upcoming = upcoming;
-    ThisMachine().kernels->attend_part(job);
+    AttentionJob job = JobAt(a_, begin->head->at, biases);
+    Bundle bundle = BundleAt(begin, end);
+    FetchNow(bundle.rows);
+    while (bundle.begin < end) {
+      const Bundle next = BundleAt(bundle.end, end);
+      const int64_t share = CeilDiv(next.rows[0].rows, bundle.end - bundle.begin);
+      Upcoming upcoming[] = {next.rows[0], next.rows[1]};
+      for (const Part* part = bundle.begin; part < bundle.end; ++part) {
+        if (!biases.empty()) {
+          Position at = part->head->at;
+          at[kKeyAxis] = part->keys.begin;
+          job = JobAt(a_, at, biases);
+        }
+        job.queries = part->head->queries, job.numbers = part->head->numbers;
+        job.keys = part->key_rows, job.values = part->value_rows;
+        job.key_count = part->keys.size(), job.allowed = part->allowed;
+        job.out = {part->out, RowFloats(a_), 1};
+        const int64_t done = std::min((part - bundle.begin) * share, next.rows[0].rows);
+        for (int i = 0; i < 2; ++i) {
+          upcoming[i].data = next.rows[i].data + done * next.rows[i].stride;
+          upcoming[i].rows = std::min(share, next.rows[0].rows - done);
+        }
+        job.upcoming = upcoming;
+        kernels_.attend_part(job);
+      }
+      bundle = next;
+    }
+  }
+
+  // Rows come twice as fast in the order of memory as they do head by head. They are loaded, since
+  // the CPU drops prefetches that come all at once.
+  static void FetchNow(const Upcoming (&rows)[2]) {
+    for (int64_t row = 0; row < rows[0].rows; ++row) {
+      for (const Upcoming& own : rows) {
+        for (int64_t n = 0; n < own.width; n += 64)
+          *static_cast<const volatile char*>(own.data + row * own.stride + n);
+      }
+    }
   }
 
   // Returns the lowest of the highest scores of the queries that are not blank.
   float Combine(const Head& head) const {
-    const int64_t parts = PartCount(head.keys), depth = a_.sizes[kValueAxis],
-                  apart = PartFloats(a_);
+    const int64_t depth = a_.sizes[kValueAxis];
     float lowest = INFINITY;
     for (int64_t query = 0; query < a_.sizes[kQueryAxis]; ++query) {
-      float* const sums = head.partials + query * RowFloats(a_);
-      if (!parts) std::fill_n(sums, depth, 0);
-      const float sink = head.numbers[query].sink;
-      float most = sink;
-      for (int64_t i = 0; i < parts; ++i) most = std::max(most, sums[i * apart + depth]);
-      const float shift = most == -INFINITY ? 0 : most;
-      float total = std::exp(sink - shift);
-      for (int64_t i = 0; i < parts; ++i) {
-        const float* const own = sums + i * apart;
-        const float factor = std::exp(own[depth] - shift);
-        total += factor * own[depth + 1];
-        for (int64_t n = 0; n < depth; ++n) sums[n] = (i ? sums[n] : 0) + factor * own[n];
-      }
       const bool is_blank = head.blank >> query & 1;
-      const float factor = is_blank ? 0 : head.numbers[query].gain / total;
-      for (int64_t n = 0; n < depth; ++n) sums[n] *= factor;
+      const float most = kernels_.combine_parts(
+          {head.partials + query * RowFloats(a_), depth, RowFloats(a_), PartCount(head.keys),
+           PartFloats(a_), head.numbers[query].sink, head.numbers[query].gain, is_blank});
       if (!is_blank) lowest = std::min(lowest, most);
     }
     Convert(RowsOf(head.partials, RowFloats(a_)), MatrixAt(a_.out, head.at, kQueryAxis, kValueAxis),
@@ -192,12 +262,14 @@ class Group {
     return lowest;
   }
 
+  const Kernels& kernels_ = *ThisMachine().kernels;
   const Attention& a_;
   const bool skips_;
   std::vector<Head> heads_;
   const Scratch<uint64_t> words_;
   const Scratch<float> floats_;
   std::vector<Part> parts_;
+  int64_t work_ = 0;
 };
 
 }  // namespace
@@ -208,7 +280,7 @@ bool SuitsParts(const Attention& a) {
 }
 
 void AttendInParts(const Attention& a, Pool& pool) {
-  const int64_t count = HeadCount(a), depths = a.sizes[kDepthAxis] + a.sizes[kValueAxis];
+  const int64_t count = HeadCount(a);
   const bool skips = SkipsUnread(a) || (a.reads_a_cache && !IsMasked(a) && !a.biases.empty());
   for (int64_t next = 0; next < count;) {
     std::vector<Head> heads;
@@ -220,8 +292,7 @@ void AttendInParts(const Attention& a, Pool& pool) {
       floats += HeadFloats(a, heads.back());
     }
     Group group(a, std::move(heads), skips);
-    // Halves are read faster, but take as much arithmetic.
-    Team team(pool, ChooseReadingThreads(group.KeysRead() * depths * 4, pool.Threads()));
+    Team team(pool, ChooseReadingThreads(group.BytesRead(), pool.Threads()));
     group.Run(team);
   }
 }
