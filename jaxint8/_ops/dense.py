@@ -23,6 +23,7 @@ from jaxint8._ops.product import (
     reference_product,
 )
 from jaxint8._ops.quantized import Quantized, codes_of
+from jaxint8._ops.sharding import unsharded
 from jaxint8._ops.weights import Weights
 from jaxint8._program.ops import OPS, activation_number
 
@@ -78,7 +79,7 @@ class Dense:
 
 
 def as_matrix(x: Array) -> Array:
-    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    return unsharded(x, range(x.ndim)).reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
 def input_rows(x: Any, product: Product) -> tuple[Rows, tuple[int, ...]]:

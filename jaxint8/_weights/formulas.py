@@ -8,7 +8,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from jaxint8._graph.axes import PLACEMENTS, Move
+from jaxint8._graph.axes import Move
 from jaxint8._graph.graph import Node, Value
 from jaxint8._graph.strided import Strided
 from jaxint8._graph.views import require
@@ -161,6 +161,6 @@ def evaluate(units: int, node: Node, inputs: Sequence[Any]) -> Sequence[Any]:
         require(all(x.features == node.params["dimension"] for x in inputs))
         widths, items = (sum(own, ()) for own in zip(*(x[1:] for x in inputs), strict=True))
         return [Blocks(_common_axes(inputs), widths, items)]
-    require(node.moves and node.name not in PLACEMENTS)
+    require(node.moves)
     require(all(out.dtype == node.inputs[0].dtype for out in node.outputs))
     return list(map(functools.partial(_moved, inputs[0]), node.moves, node.outputs))

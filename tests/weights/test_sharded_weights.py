@@ -103,3 +103,21 @@ def test_the_shardings_are_ignored_where_no_mesh_has_their_axes(array):
     (params, qparams, x) = jax.device_get((params, qparams, x))
     with jax.set_mesh(jax.make_mesh((1,), ("other",))):
         assert_alike(jax.jit(qfunction)(qparams, x), jnp.asarray(x) @ params["w"])
+
+
+def test_a_cell_with_shardings_is_one_call(array):
+    def function(params, x):
+        def step(carry, x):
+            gates = jax.reshard(x @ params["input"] + carry[0] @ params["hidden"], ROWS)
+            i, f, g, o = jnp.split(gates, 4, -1)
+            c = jax.nn.sigmoid(f) * carry[1] + jax.nn.sigmoid(i) * jnp.tanh(g)
+            h = jax.reshard(jax.nn.sigmoid(o) * jnp.tanh(c), ROWS)
+            return (h, c), h
+
+        return jax.lax.scan(step, (jnp.zeros((4, 8), out_sharding=ROWS),) * 2, x)[1]
+
+    params = {"input": array(COLUMNS, 16, 32), "hidden": array(COLUMNS, 8, 32)}
+    x = array(P(None, "data"), 5, 4, 16)
+    qfunction, qparams = quantized(function, params, x=x)
+    assert {row.kind for row in jaxint8.report(qfunction).layers} == {"lstm"}
+    assert_alike(jax.jit(qfunction)(qparams, x), jax.jit(function)(params, x))

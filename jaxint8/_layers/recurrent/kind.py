@@ -15,6 +15,7 @@ from jaxint8._numerics.arrays import Array, namespace
 from jaxint8._ops.dense import as_matrix
 from jaxint8._ops.operation import Products
 from jaxint8._ops.recurrent import Recurrence, apply_recurrence
+from jaxint8._ops.sharding import replicated
 
 GATES = {"lstm": "ifgo", "gru": "rzn"}
 
@@ -85,9 +86,10 @@ def recur(
         hidden = jnp.concatenate([first, as_matrix(result[1])])
         if lengths is None:
             return Seen(((as_matrix(x), None), (hidden, None)), len(first), steps)
+        whole = replicated(jnp.asarray(lengths))
         times = jax.lax.broadcasted_iota(np.int32, x.shape[:-1], time_axis)
-        valid = (times < jnp.expand_dims(lengths, time_axis)).ravel()
-        hidden_valid = jnp.concatenate([jnp.ravel(lengths) > 0, valid])
+        valid = (times < jnp.expand_dims(whole, time_axis)).ravel()
+        hidden_valid = jnp.concatenate([whole.ravel() > 0, valid])
         return Seen(((as_matrix(x), valid), (hidden, hidden_valid)), len(first), steps)
 
     def compute(products: Products) -> tuple[Any, Array]:
