@@ -58,6 +58,11 @@ def _fixes_its_types(equation: JaxprEqn) -> bool:
     """Whether its parameters hold types, or programs that are not traced again here."""
     if equation.primitive.name in _UNDERSTOOD or called_program(equation) is not None:
         return False
+    if equation.primitive.name == "device_put":  # To or from the host's memory.
+        pairs = zip(equation.invars, equation.outvars, strict=True)
+        return any(
+            _is_array(a.aval) and a.aval.memory_space != b.aval.memory_space for a, b in pairs
+        )
     if any(map(_is_array, jax.tree.leaves(dict(equation.params)))):
         return True
     # A reduction's or a scatter's function of scalars suits any sharding.

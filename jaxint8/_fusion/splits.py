@@ -14,6 +14,8 @@ from jaxint8._numerics.arrays import Array
 from jaxint8._ops.operation import operation_p
 from jaxint8._ops.sharding import Split
 
+_RETYPING = ("pvary", "reshard")
+
 
 def _constraints(equation: JaxprEqn) -> list[NamedSharding | None]:
     """For each result, the sharding on automatic axes that the equation asks for."""
@@ -93,20 +95,25 @@ def _trimmed(spec: Any) -> tuple[Any, ...]:
     return entries[: max((at + 1 for at, own in enumerate(entries) if own), default=0)]
 
 
+def _before_retyping(value: Value) -> Value:
+    node = value.made_by(*_RETYPING)
+    return _before_retyping(node.inputs[0]) if node else value
+
+
 def splits_only_rows(node: Node) -> bool:
     """Whether a `shard_map` merely gives each device its rows of one operation."""
     params = node.params
     graph = Graph(params["jaxpr"])
-    steps = [own for own in graph.nodes[:-1] if own.name != "pvary"]
+    steps = [own for own in graph.nodes[:-1] if own.name not in _RETYPING]
     # Within another `shard_map`, a custom call cannot be split again when it is lowered.
     if [own.name for own in steps] != [operation_p.name] or params["mesh"].manual_axes:
         return False
     (step,), specs = steps, dict(zip(graph.inputs, params["in_specs"], strict=True))
     use = step.params["use"]
     rows, shared = (
-        {_trimmed(specs.get(own.source, ())) for own in jax.tree.leaves(side)}
+        {_trimmed(specs.get(_before_retyping(own), ())) for own in jax.tree.leaves(side)}
         for side in use.unflatten(step.inputs)
     )
     rows |= set(map(_trimmed, params["out_specs"]))
-    is_whole = all(own.source.node is step for own in graph.results) and shared <= {()}
+    is_whole = all(_before_retyping(own).node is step for own in graph.results) and shared <= {()}
     return is_whole and len(rows) == 1 and len(rows.pop()) <= use.axes

@@ -17,7 +17,8 @@ if TYPE_CHECKING:
     from jaxint8._graph.graph import Node
 
 COPIES = ("copy", "stop_gradient", "name", "pvary", mark_p.name)
-PLACEMENTS = ("device_put", "sharding_constraint", "reshard")  # Copies that move between devices.
+# Copies that say where an array lies.
+PLACEMENTS = ("device_put", "sharding_constraint", "reshard", "layout_constraint")
 # Operands are scalars or have the result's rank, and repeat along their axes of one.
 ELEMENT_WISE = {
     *OP_OF_PRIMITIVE,

@@ -13,6 +13,7 @@ from flax import struct
 from flax.core import FrozenDict
 
 import jaxint8
+from jaxint8._files import trees
 
 W, X = np.random.default_rng(0).standard_normal((2, 32, 32), np.float32)
 
@@ -116,3 +117,9 @@ def test_parameters_in_a_named_tuple(tmp_path):
     jaxint8.save(tmp_path / "model", qfunction, qparams)
     loaded = jaxint8.load(tmp_path / "model", function, like=params)
     np.testing.assert_array_equal(loaded[0](loaded[1], X), qfunction(qparams, X))
+
+
+@pytest.mark.parametrize("axes", [[["a"]], [["a"], ["a"]], [[1], []], "a"])
+def test_mesh_axes_that_no_array_could_have_are_refused(axes):
+    with pytest.raises(ValueError, match="mesh_axes"):
+        trees.decode({"shape": [2, 2], "dtype": "float32", "mesh_axes": axes}, {})

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental.layout import Layout, with_layout_constraint
 from jax.sharding import PartitionSpec as P
 
 import jaxint8
@@ -43,8 +44,11 @@ def on_shards(function):
     return jax.shard_map(function, in_specs=P("data"), out_specs=P("data"))
 
 
+Space = jax.memory.Space
 STEPS = {
     "auto_axes": (jax.sharding.auto_axes(jnp.tanh, out_sharding=P("data")), 1),
+    "a layout": (lambda x: with_layout_constraint(x, Layout((0, 1))), 1),
+    "the host's memory": (lambda x: jax.device_put(jax.device_put(x, Space.Host), Space.Device), 2),
     "an idle sum": (on_shards(lambda x: x + jax.lax.psum(x, "data")), 1),
     "a device's index": (on_shards(lambda x: x + jax.lax.axis_index("data")), 2),
     "a loop": (lambda x: jax.lax.while_loop(lambda x: x.max() < 99, lambda x: 2 * x, x), 2),

@@ -450,3 +450,11 @@ def test_each_device_updates_its_rows_of_a_cache_in_place(rng, name, is_constrai
     if name != "scattered_into_a_stack":  # Its row numbers are data, so XLA sends them around.
         assert not sharded.collectives(compiled)
     assert compiled.memory_analysis().temp_size_in_bytes < caches.S * caches.G * caches.D * 4
+
+
+def test_a_sharded_axis_under_vmap_is_fused(rng):
+    x, (weights,) = DENSE.input(rng, 2, 4), DENSE.weights(rng, units=DEPTH)
+    twice = jax.vmap(jaxint8.fuse(lambda x: ops.dense(jnp.tanh(ops.dense(x, weights)), weights)))
+    given = split(jax.make_mesh((2, 1), ("data", "model")), x, None, "data")
+    assert_close(run_on_local_rows(twice, given), jax.jit(twice)(x))
+    assert len(custom_calls(jax.jit(twice).lower(given).compile().as_text())) == 1
