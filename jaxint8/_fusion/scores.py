@@ -4,8 +4,10 @@ The call scales, caps, adds biases and masks with one known fill, in that order.
 later move forward, and other fills become biases.
 """
 
+import contextlib
 import dataclasses
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Iterator
 
@@ -35,6 +37,7 @@ from jaxint8._graph.views import Axis, NoMatch, View, atoms, require
 from jaxint8._numerics.arrays import Array
 
 _MOST_STEPS = 24
+_ABSORBING = -1e20  # Sums with a fill below this are the same in any order.
 _Step = Callable[[Attention], Attention]
 
 
@@ -173,11 +176,24 @@ def _added_by(choice: Choice) -> float | None:
     return None
 
 
+def _mask_and_rest(bias: View) -> tuple[View, View] | None:
+    """Reads `mask + positions`. Apart, the sum is not stored and masked keys can be skipped."""
+    if (bias := origin_through_casts(bias)).value.made_by("add"):
+        with contextlib.suppress(NoMatch):
+            for mask, rest in itertools.permutations(bias.operands()):
+                low, high = sorted(map(float, known[1:])) if (known := two_valued(mask)) else (0, 0)
+                if low < _ABSORBING and high == 0:
+                    return mask, rest
+    return None
+
+
 def _plus(bias: View, sign: float, a: Attention) -> Attention:
     known = two_valued(bias)
     if known and 0 in (known.when_false, known.when_true):
         fill = sign * (float(known.when_false) + float(known.when_true))
         return _plus_where_masked(known.condition, bool(known.when_true == 0), fill, a)
+    if parts := _mask_and_rest(bias):
+        return _plus(parts[0], sign, _plus(parts[1], sign, a))
     bias, factor = _unscaled(bias)
     return dataclasses.replace(a, biases=(*a.biases, Bias(bias, sign * factor, a.fill is not None)))
 
@@ -199,8 +215,10 @@ def _readings(scores: View) -> Iterator[tuple[View, _Step]]:
             yield scaling.operand, functools.partial(_times, scaling)
     for choice in choices(scores):
         if (fill := _added_by(choice)) is not None:
-            step = functools.partial(_plus_where_masked, choice.condition, choice.wanted, fill)
-            yield choice.kept, step
+            yield (
+                choice.kept,
+                functools.partial(_plus_where_masked, choice.condition, choice.wanted, fill),
+            )
     for choice in choices(scores):
         yield choice.kept, functools.partial(_masked, choice)
     if node := scores.value.made_by("tanh", "neg"):

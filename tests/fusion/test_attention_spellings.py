@@ -68,6 +68,7 @@ FUSED = {
         jnp.where(CAUSAL, x := jnp.where(m, s, s - 1e9), x + 2)
     ),
     "masked by a product": lambda s, g, m: softmax(s * m - 1e10 * (1 - m)),
+    "a mask within a bias": lambda s, g, m: softmax(s + (jnp.where(m, 0, -1e30) + BIAS)),
     "negated": lambda s, g, m: softmax(BIAS - jnp.where(m, -s, 3)),
     "two fills": lambda s, g, m: softmax(jnp.where(m, jnp.where(CAUSAL, s, -2.0) + BIAS, -4.0)),
     "padding, then a mask": lambda s, g, m: softmax(
@@ -190,6 +191,11 @@ def test_a_softmax_over_a_middle_axis_that_divides_after_the_product(check, norm
         return out / e.sum(2).reshape(B, T, -1, 1)
 
     assert check(attend, normal(B, T, H, 2, D), *normal(2, B, T, H, D)) == {"attention": 1}
+
+
+def test_a_mask_is_not_added_to_its_bias(arrays):
+    nodes = nodes_of(attending(FUSED["a mask within a bias"]), *arrays)
+    assert "add" not in [node.name for node in nodes]
 
 
 def test_a_head_mask_of_ones_costs_nothing(arrays):
