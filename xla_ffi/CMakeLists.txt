@@ -36,7 +36,7 @@ add_library(core STATIC
   base/profile.cc base/scratch.cc base/team.cc
   gemm/isa.cc gemm/machine.cc gemm/multiply.cc gemm/select.cc gemm/weights.cc
   operators/attention.cc operators/attention_head.cc operators/attention_mask.cc
-  operators/attention_matrix.cc operators/attention_write.cc
+  operators/attention_bundles.cc operators/attention_matrix.cc operators/attention_write.cc
   operators/attention_parts.cc operators/dense.cc operators/error_feedback.cc operators/heads.cc
   operators/experts.cc operators/look_up.cc operators/product.cc operators/recurrent.cc
   program/by_pixels.cc program/by_rows.cc program/check.cc program/read.cc program/resampling.cc

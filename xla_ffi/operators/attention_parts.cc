@@ -7,47 +7,18 @@
 #include "base/scratch.h"
 #include "gemm/machine.h"
 #include "gemm/select.h"
-#include "operators/attention_mask.h"
+#include "operators/attention_bundles.h"
 
 namespace jaxint8 {
 namespace {
 
 // Heads are taken so many at a time that their partial results have about this many floats.
 constexpr int64_t kMostPartialFloats = 1 << 18;
-// A task and a bundle read at most so much. Two bundles fit in L2.
-constexpr int64_t kMostTaskBytes = 2 << 20, kMostBundleBytes = 128 << 10;
-
-struct Head {
-  Position at;
-  KeyRange keys;                      // Those that are read.
-  const uint64_t* allowed = nullptr;  // From `keys.begin` on. Null without masks.
-  uint64_t blank = 0;
-  float* partials = nullptr;  // Of the part that holds `keys.begin`, and those after it.
-  Strided<const float> queries{};
-  FloatMatrix key_rows{}, value_rows{};
-  QueryNumbers numbers[kMostPartQueries] = {};
-};
-
-struct Part {
-  const Head* head;
-  KeyRange keys;
-  const uint64_t* allowed;  // Null if every query sees every key.
-  float* out;
-  FloatMatrix key_rows, value_rows;
-  int64_t work_before = 0;
-};
-
-// Neighbouring parts whose rows alternate in memory, and so are fetched as whole rows.
-struct Bundle {
-  const Part *begin, *end;
-  Upcoming rows[2];
-};
+// Smaller tasks balance better, but each begins by waiting for memory.
+constexpr int64_t kMostTaskBytes = 2 << 20;
 
 int64_t PartCount(KeyRange keys) {
   return keys.size() ? CeilDiv(keys.end, kPartKeys) - keys.begin / kPartKeys : 0;
-}
-int64_t RowFloats(const Attention& a) {
-  return RoundUp(a.sizes[kValueAxis], kPartTail) + kPartTail;
 }
 int64_t PartFloats(const Attention& a) { return a.sizes[kQueryAxis] * RowFloats(a); }
 int64_t QueryFloats(const Attention& a) {
@@ -55,14 +26,14 @@ int64_t QueryFloats(const Attention& a) {
 }
 
 // Its queries in float32, and its partial results. Even a head without keys has one of those.
-int64_t HeadFloats(const Attention& a, const Head& head) {
+int64_t HeadFloats(const Attention& a, const PartedHead& head) {
   return QueryFloats(a) + std::max<int64_t>(PartCount(head.keys), 1) * PartFloats(a);
 }
 
 template <typename Measure>
-int64_t Total(const std::vector<Head>& heads, const Measure& measure) {
+int64_t Total(const std::vector<PartedHead>& heads, const Measure& measure) {
   int64_t total = 0;
-  for (const Head& head : heads) total += measure(head);
+  for (const PartedHead& head : heads) total += measure(head);
   return total;
 }
 
@@ -72,15 +43,16 @@ int64_t WorkOf(const Part& part) { return part.keys.size() + 8; }
 // Some heads, from their masks to their results.
 class Group {
  public:
-  Group(const Attention& a, std::vector<Head> heads, bool skips)
+  Group(const Attention& a, std::vector<PartedHead> heads, bool skips)
       : a_(a),
         skips_(skips),
         heads_(std::move(heads)),
-        words_(Total(heads_, [&](const Head& head) { return IsMasked(a) * head.keys.size(); })),
-        floats_(Total(heads_, [&](const Head& head) { return HeadFloats(a, head); })) {
+        words_(
+            Total(heads_, [&](const PartedHead& head) { return IsMasked(a) * head.keys.size(); })),
+        floats_(Total(heads_, [&](const PartedHead& head) { return HeadFloats(a, head); })) {
     uint64_t* words = words_.data();
     float* floats = floats_.data();
-    for (Head& head : heads_) {
+    for (PartedHead& head : heads_) {
       head.queries = InRows(MatrixAt(a.queries, head.at, kQueryAxis, kDepthAxis), floats);
       head.key_rows = MatrixAt(a.keys, head.at, kKeyAxis, kDepthAxis);
       head.value_rows = MatrixAt(a.values, head.at, kKeyAxis, kValueAxis);
@@ -90,7 +62,7 @@ class Group {
       if (IsMasked(a)) AddMask(head, words);
     }
     // Heads whose rows alternate in memory are read together.
-    parts_.reserve(Total(heads_, [](const Head& head) { return PartCount(head.keys); }));
+    parts_.reserve(Total(heads_, [](const PartedHead& head) { return PartCount(head.keys); }));
     const auto row = [&](size_t head) { return Offset(a.keys.strides, heads_[head].at); };
     for (size_t head = 0, end = 1; head < heads_.size(); head = end++) {
       while (end < heads_.size() && row(end) < row(head) + a.keys.strides[kKeyAxis]) ++end;
@@ -110,7 +82,7 @@ class Group {
       };
       return std::partition_point(parts_.data(), parts_.data() + parts_.size(), is_earlier);
     };
-    team.Run(tasks, [&](int64_t task, int) { Attend(first(task), first(task + 1)); });
+    team.Run(tasks, [&](int64_t task, int) { AttendToParts(a_, first(task), first(task + 1)); });
     Team alone;
     (BytesRead() > kMostTaskBytes ? team : alone).Run(heads_.size(), [&](int64_t head, int) {
       if (Combine(heads_[head]) > UnreadCeiling(a_) + kNegligible || !skips_) return;
@@ -127,8 +99,8 @@ class Group {
     return {room, depth, 1};
   }
 
-  void AddMask(Head& head, uint64_t*& words) {
-    if (const Head* const last = &head == heads_.data() ? nullptr : &head - 1;
+  void AddMask(PartedHead& head, uint64_t*& words) {
+    if (const PartedHead* const last = &head == heads_.data() ? nullptr : &head - 1;
         last && HaveOneMask(a_, head.at, last->at)) {
       head.keys = last->keys, head.allowed = last->allowed, head.blank = last->blank;
       return;
@@ -151,7 +123,7 @@ class Group {
     }
   }
 
-  void AddPart(const Head& head, int64_t index) {
+  void AddPart(const PartedHead& head, int64_t index) {
     const int64_t first = (head.keys.begin / kPartKeys + index) * kPartKeys;
     const KeyRange keys{std::max(head.keys.begin, first),
                         std::min(head.keys.end, first + kPartKeys)};
@@ -179,75 +151,8 @@ class Group {
     parts_.push_back(part);
   }
 
-  Bundle BundleAt(const Part* first, const Part* end) const {
-    Bundle bundle{first, first, {}};
-    for (Upcoming* const rows = bundle.rows; bundle.end < end; ++bundle.end) {
-      const Part& part = *bundle.end;
-      const Upcoming own[] = {
-          UpcomingRows(part.key_rows, part.keys.size(), a_.sizes[kDepthAxis]),
-          UpcomingRows(part.value_rows, part.keys.size(), a_.sizes[kValueAxis])};
-      if (&part == first) {
-        rows[0] = own[0], rows[1] = own[1];
-        continue;
-      }
-      int64_t widths[2];
-      for (int i = 0; i < 2; ++i) {
-        const int64_t offset = own[i].data - rows[i].data;
-        if (offset < 0 || offset > rows[i].width || own[i].rows != rows[i].rows) return bundle;
-        widths[i] = std::max(rows[i].width, offset + own[i].width);
-      }
-      if ((widths[0] + widths[1]) * kPartKeys > kMostBundleBytes) return bundle;
-      rows[0].width = widths[0], rows[1].width = widths[1];
-    }
-    return bundle;
-  }
-
-  // Each part fetches its share of the next bundle.
-  void Attend(const Part* begin, const Part* end) const {
-    if (begin == end) return;
-    std::vector<ScoreBias> biases;
-    AttentionJob job = JobAt(a_, begin->head->at, biases);
-    Bundle bundle = BundleAt(begin, end);
-    FetchNow(bundle.rows);
-    while (bundle.begin < end) {
-      const Bundle next = BundleAt(bundle.end, end);
-      const int64_t share = CeilDiv(next.rows[0].rows, bundle.end - bundle.begin);
-      Upcoming upcoming[] = {next.rows[0], next.rows[1]};
-      for (const Part* part = bundle.begin; part < bundle.end; ++part) {
-        if (!biases.empty()) {
-          Position at = part->head->at;
-          at[kKeyAxis] = part->keys.begin;
-          job = JobAt(a_, at, biases);
-        }
-        job.queries = part->head->queries, job.numbers = part->head->numbers;
-        job.keys = part->key_rows, job.values = part->value_rows;
-        job.key_count = part->keys.size(), job.allowed = part->allowed;
-        job.out = {part->out, RowFloats(a_), 1};
-        const int64_t done = std::min((part - bundle.begin) * share, next.rows[0].rows);
-        for (int i = 0; i < 2; ++i) {
-          upcoming[i].data = next.rows[i].data + done * next.rows[i].stride;
-          upcoming[i].rows = std::min(share, next.rows[0].rows - done);
-        }
-        job.upcoming = upcoming;
-        kernels_.attend_part(job);
-      }
-      bundle = next;
-    }
-  }
-
-  // Rows come twice as fast in the order of memory as they do head by head. They are loaded, since
-  // the CPU drops prefetches that come all at once.
-  static void FetchNow(const Upcoming (&rows)[2]) {
-    for (int64_t row = 0; row < rows[0].rows; ++row) {
-      for (const Upcoming& own : rows) {
-        for (int64_t n = 0; n < own.width; n += 64)
-          *static_cast<const volatile char*>(own.data + row * own.stride + n);
-      }
-    }
-  }
-
   // Returns the lowest of the highest scores of the queries that are not blank.
-  float Combine(const Head& head) const {
+  float Combine(const PartedHead& head) const {
     const int64_t depth = a_.sizes[kValueAxis];
     float lowest = INFINITY;
     for (int64_t query = 0; query < a_.sizes[kQueryAxis]; ++query) {
@@ -265,7 +170,7 @@ class Group {
   const Kernels& kernels_ = *ThisMachine().kernels;
   const Attention& a_;
   const bool skips_;
-  std::vector<Head> heads_;
+  std::vector<PartedHead> heads_;
   const Scratch<uint64_t> words_;
   const Scratch<float> floats_;
   std::vector<Part> parts_;
@@ -283,7 +188,7 @@ void AttendInParts(const Attention& a, Pool& pool) {
   const int64_t count = HeadCount(a);
   const bool skips = SkipsUnread(a) || (a.reads_a_cache && !IsMasked(a) && !a.biases.empty());
   for (int64_t next = 0; next < count;) {
-    std::vector<Head> heads;
+    std::vector<PartedHead> heads;
     heads.reserve(std::min<int64_t>(count - next, 64));
     for (int64_t floats = 0; next < count && floats < kMostPartialFloats; ++next) {
       const Position at = HeadPosition(a, next);
