@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxint8._fusion.attention_handler import AttentionCall, Fields
-from jaxint8._fusion.attention_operands import Axes, Tensor, bare, is_cache
+from jaxint8._fusion.attention_operands import Axes, Distance, Tensor, bare, is_cache
 from jaxint8._fusion.masks import Relation, Truth
 from jaxint8._fusion.positions import Positions, positions_of
 from jaxint8._graph.axes import ELEMENT_WISE
@@ -112,7 +112,7 @@ def _as_float32(view: View, axes: Axes) -> Tensor:
     return axes.typed(view, np.float32, lambda x: jnp.asarray(x, np.float32))
 
 
-def _terms(a: Attention, axes: Axes) -> Iterator[int | Tensor]:
+def _terms(a: Attention, axes: Axes) -> Iterator[int | Distance | Tensor]:
     for view, factor, after_mask in a.biases:
         yield _BIAS_AFTER_MASK if after_mask else _BIAS
         yield from (float_bits(factor), _as_float32(view, axes))

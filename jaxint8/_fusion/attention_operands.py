@@ -7,7 +7,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -19,7 +19,6 @@ from jaxint8._graph.parts import UPDATES
 from jaxint8._graph.views import Axis, AxisLayout, NoMatch, View, arranged, atoms, require
 from jaxint8._numerics.arrays import Array
 
-T = TypeVar("T")
 _MOST_AXES = 12
 _OF_THE_ARRAY = -1  # As the size of a run, whose stride then names a dimension.
 
@@ -36,7 +35,7 @@ class Distance(NamedTuple):
         return divmod(int(periods * (self.period // rows * own_rows) + rest), 2**31)
 
 
-def listed(entries: Iterable[Sequence[T]]) -> list[int | T]:
+def listed(entries: Iterable[Sequence[Any]]) -> list[Any]:
     entries = list(entries)
     return [len(entries), *(number for entry in entries for number in entry)]
 

@@ -59,7 +59,7 @@ def _fixes_its_types(equation: JaxprEqn) -> bool:
     if equation.primitive.name in _UNDERSTOOD or called_program(equation) is not None:
         return False
     if equation.primitive.name == "device_put":  # To or from the host's memory.
-        pairs = zip(equation.invars, equation.outvars, strict=True)
+        pairs: Any = zip(equation.invars, equation.outvars, strict=True)
         return any(
             _is_array(a.aval) and a.aval.memory_space != b.aval.memory_space for a, b in pairs
         )

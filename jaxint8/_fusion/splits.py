@@ -78,7 +78,7 @@ def _shardings(jaxpr: Any) -> Iterator[tuple[Any, Any]]:
 
 def batch_splits(jaxpr: Any) -> list[Split]:
     """Each way in which a type or a constraint splits an array, in the program's order."""
-    found = {}
+    found: dict[Split, None] = {}
     for aval, asked in _shardings(jaxpr):
         if isinstance(aval, jax.core.ShapedArray):
             sharding = asked or aval.sharding

@@ -242,7 +242,7 @@ def _specs(starts: Iterable[int | None], batch: Sequence[Any]) -> tuple[Partitio
 def _on_shards(
     call: Runnable, operands: Sequence[Any], batches: Batches, mesh: Any, spec: Sequence[Any]
 ) -> Any:
-    specs = {
+    specs: dict[str, Any] = {
         "in_specs": _specs(batches.operands, spec),
         "out_specs": _specs(batches.results, spec) or PartitionSpec(*spec),
     }
