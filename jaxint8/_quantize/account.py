@@ -27,9 +27,7 @@ from jaxint8._running.runner import Candidate
 
 _UNKNOWN = "not a supported layer, or calibration did not run it"
 _UNFUSED = {
-    "attention": (
-        "not fused: its weights are read elsewhere, a step is unsupported, or the call runs unfused"
-    ),
+    "attention": "not fused, so XLA computes it",
     "matmul": "a product of two activations, which XLA computes",
 }
 _CLOSED_OVER = "the function closes over it, so it cannot be replaced"
