@@ -11,12 +11,11 @@ import numpy as np
 
 from jaxint8._fusion.attention_handler import AttentionCall, Fields
 from jaxint8._fusion.attention_operands import Axes, Distance, Tensor, bare, is_cache
+from jaxint8._fusion.cache_copies import copies_to_read
 from jaxint8._fusion.masks import Relation, Truth
 from jaxint8._fusion.positions import Positions, positions_of
-from jaxint8._graph.axes import ELEMENT_WISE
 from jaxint8._graph.casts import FLOATS
-from jaxint8._graph.graph import Node, Value
-from jaxint8._graph.located import holder
+from jaxint8._graph.graph import Node
 from jaxint8._graph.views import AxisLayout, NoMatch, View, atoms, require
 from jaxint8._ops.sharding import is_split
 from jaxint8._program.program import float_bits
@@ -24,7 +23,6 @@ from jaxint8._program.program import float_bits
 _QUERY, _KEY, _DEPTH, _VALUE, _FIRST_BATCH = range(5)
 _BIAS, _BIAS_AFTER_MASK, _MASK, _COMPARISON, _QUERY_TERM = range(5)
 _NEVER = 2**31 - 1
-_DEEPEST = 8
 
 
 class Bias(NamedTuple):
@@ -124,29 +122,6 @@ def _terms(a: Attention, axes: Axes) -> Iterator[int | Distance | Tensor]:
         yield from (_QUERY_TERM, kind, axes.floats(view) if is_float else _as_float32(view, axes))
 
 
-def _is_made_of_a_cache(value: Value, depth: int = _DEEPEST) -> bool:
-    node = holder(value).node
-    if not (
-        node and depth and (node.moves or node.name in (*ELEMENT_WISE, "concatenate", "gather"))
-    ):
-        return False
-    return any(is_cache(own) or _is_made_of_a_cache(own, depth - 1) for own in node.inputs)
-
-
-def _copies(view: View, axes: Axes) -> list[tuple[Node, str]]:
-    """Why keys or values that come from a cache are not read in it."""
-    try:
-        if is_cache(view.value):
-            axes.in_place(view)
-        elif _is_made_of_a_cache(view.value):
-            view = View(holder(view.value), view.layout)
-            raise NoMatch("attention reads an array that is computed from the whole of it")
-    except NoMatch as error:
-        assert view.value.node
-        return [(view.value.node, (*error.args, "no strides describe how attention reads it")[0])]
-    return []
-
-
 def attention_node(
     a: Attention, value: View, value_axes: AxisLayout, out: View, backend: str
 ) -> Node:
@@ -170,6 +145,6 @@ def attention_node(
     params = {
         "multiply_adds": work * math.prod(sizes[_FIRST_BATCH:]),
         "keys": sizes[_KEY],
-        "copies": [own for view in (a.key, value) for own in _copies(view, axes)],
+        "copies": [own for view in (a.key, value) for own in copies_to_read(view, axes)],
     }
     return AttentionCall(axes, settings, operands, out, backend).node(params)

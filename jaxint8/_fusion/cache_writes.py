@@ -15,8 +15,6 @@ from jaxint8._graph.graph import Node, Value
 from jaxint8._graph.located import index_of
 from jaxint8._graph.views import Axis, NoMatch, View, atoms, new_axes, require
 
-_OUTER = 2  # The first of the handler's axes after the rows and the columns.
-
 
 class _Index(NamedTuple):
     """`column` says which of the last dimension to take, if XLA has to cut it out."""
@@ -37,7 +35,7 @@ def _columns(indices: Value, layout: list[Axis], count: int) -> list[_Index]:
     if count == 1:
         return [_index(View(indices, layout))]
     joined = indices.source.made_by("concatenate", "stack")
-    axis = joined and joined.params["dimension" if joined.name == "concatenate" else "axis"]
+    axis = joined.params["dimension" if joined.name == "concatenate" else "axis"] if joined else 0
     if joined and indices.source.shape[axis:] == (count,):
         widths = [own.size * count // indices.size for own in joined.inputs]
         parts = zip(joined.inputs, widths, strict=True)
@@ -147,8 +145,7 @@ class Write:
         strides = Positions(counts=counts).steps
         points = atoms(self.points)
         inner = [axis for axis in atoms(*self.window.values()) if axis not in points]
-        order = [*points, *inner[:-2]]
-        order = [*[None] * (_OUTER - len(inner[-2:])), *inner[-2:], *order]
+        order = [*(None, None, *inner)[-2:], *points, *inner[:-2]]  # Rows and columns come first.
         axes = Axes([axis] if axis else [] for axis in order)
         runs = tuple(Run(n, a.size, strides.get(a, 0)) for n, a in enumerate(order) if a)
         if rows is not None:

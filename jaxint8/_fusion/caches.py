@@ -6,11 +6,11 @@ XLA runs a kernel for each update, and widens the whole of a cache in half preci
 import dataclasses
 from collections.abc import Iterable, Sequence
 
-from jaxint8._fusion.attention_handler import AttentionCall, Cache
+from jaxint8._fusion.attention_handler import AttentionCall, Cache, Fields
 from jaxint8._fusion.attention_operands import Tensor
+from jaxint8._fusion.cache_copies import copies_to_update, readers
 from jaxint8._fusion.cache_writes import Write
 from jaxint8._graph.graph import Graph, Node, Value
-from jaxint8._graph.located import holder
 from jaxint8._graph.parts import UPDATES
 from jaxint8._graph.views import NoMatch, require
 
@@ -19,25 +19,17 @@ def _read_in_place(call: AttentionCall) -> list[Tensor]:
     return [own for own in call.operands if isinstance(own, Tensor) and not own.is_copy]
 
 
-def _readers(value: Value) -> set[Node]:
-    """Its users, through reshapes."""
-    return {
-        reader
-        for user in value.users
-        for reader in (_readers(user.outputs[0]) if user.passes is value else [user])
-    }
-
-
 def _cache(node: Node, last: Tensor) -> Cache:
     """The updates that lead to the tensor's array, as far back as nothing else sees them."""
     call: AttentionCall = node.params["call"]
     rows = None if call.axes.lead is None else call.axes.shape([call.axes.lead])[0]
     require(rows is None or last.period, "several devices may share the rows that read it")
-    versions, writes, fields, array = list[Value](), list[Write](), [], last.array
+    versions, writes, array = list[Value](), list[Write](), last.array
+    fields: Fields = []
     while update := array.made_by(*UPDATES):
         try:
             reads = [own for own in _read_in_place(call) if own.array is array]
-            require(not writes or _readers(array) <= {node, versions[0].node})
+            require(not writes or readers(array) <= {node, versions[0].node})
             require(all(write.misses(own) for write in writes for own in reads))
             require(
                 all((own.period, own.row_axis) == (last.period, last.row_axis) for own in reads)
@@ -78,17 +70,8 @@ def _check(call: AttentionCall, node: Node) -> None:
     arrays = {own for cache in call.caches for own in (cache.before.array, *cache.versions)}
     old = {cache.before.array for cache in call.caches}
     require(arrays.isdisjoint(own.array for own in written), "its new entries are a part of it")
-    is_unread = old.isdisjoint(own.array for own in _read_in_place(call))
+    is_unread = old.isdisjoint(own.array for own in call.operands if isinstance(own, Tensor))
     require(is_unread, "attention also reads it as it was before")
-
-
-def _copies(cache: Cache, node: Node) -> list[tuple[Node, str]]:
-    """What makes XLA copy a cache that the call updates."""
-    array = cache.before.array
-    if array.node and holder(array) is not array:
-        return [(array.node, "it is sliced or transposed before it is updated")]
-    later = [own for own in _readers(array) if own.name == "return"]
-    return [(cache.versions[0].node, "the array before its update is returned too")] * bool(later)
 
 
 def fuse(graph: Graph, node: Node, backend: str) -> None:
@@ -108,7 +91,7 @@ def fuse(graph: Graph, node: Node, backend: str) -> None:
                 copies.append((update, f"XLA widens it to update it, as {reason}"))
         else:
             call = larger
-            copies += _copies(cache, node)
+            copies += copies_to_update(cache)
     require(call.caches)
 
     new, updates, waiting = (

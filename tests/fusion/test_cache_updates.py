@@ -165,3 +165,28 @@ def test_a_cache_that_is_still_copied_has_a_reason(normal, inputs):
     assert name == "dynamic_update_slice" and "reads it before attention" in reason
     ((name, reason),) = reasons(lambda q, k: q, jnp.tanh)
     assert name == "tanh" and "computed from the whole" in reason
+
+
+def test_a_cache_that_is_computed_anew_has_a_reason(normal, inputs):
+    step, shape, _ = separate(
+        lambda a, b, at: jnp.where(jnp.arange(S)[:, None, None] == at, b[:, :1], a)
+    )
+    (node,), _ = attentions(step, list(normal(2, *shape)), *inputs, 0)
+    assert [(own.name, ".at[].set" in why) for own, why in node.params["copies"]] == [
+        ("select_n", True)
+    ] * 2
+
+
+@pytest.mark.parametrize("tokens", [T, 20])
+def test_slots_that_a_given_bias_hides_are_not_read(normal, tokens):
+    def step(cache, q, new, bias):
+        k, v = (update(own, new, (0, 30, 0, 0)).astype(np.float32) for own in cache)
+        return jax.nn.dot_product_attention(q, k, v, bias)
+
+    cache, new = normal(2, B, S, G, D).astype(np.float16), normal(B, 9, G, D).astype(np.float16)
+    q, bias = normal(B, tokens, G, D), normal(1, 1, 1, S).astype(np.float16)
+    bias[..., :10] = bias[..., 39:] = np.finfo(np.float16).min
+    expected = jax.jit(step)(list(cache.copy()), q, new, bias)
+    cache[:, :, :10] = cache[:, :, 30:] = np.nan
+    actual = jax.jit(jaxint8.fuse(step))(list(cache), q, new, bias)
+    np.testing.assert_allclose(actual, expected, atol=2e-5)

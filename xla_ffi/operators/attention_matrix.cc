@@ -8,18 +8,22 @@
 namespace jaxint8 {
 namespace {
 
+// Scattered columns are taken so many rows at a time, which often share a line of memory.
+constexpr int64_t kTileRows = 32, kTileColumns = 64;
+
 template <int kBytes>
-void CopyBits(const FloatMatrix& from, const FloatMatrix& to, int64_t rows, int64_t columns) {
-  for (int64_t i = 0; i < rows; ++i) {
-    const char* const source = static_cast<char*>(from.data) + i * from.row_stride * kBytes;
-    char* const target = static_cast<char*>(to.data) + i * to.row_stride * kBytes;
-    if (from.column_stride == 1 && to.column_stride == 1) {
-      std::memcpy(target, source, columns * kBytes);
-      continue;
-    }
+void CopyBits(FloatMatrix from, FloatMatrix to, int64_t rows, int64_t columns) {
+  const auto copy = [&](int64_t i, int64_t j, int64_t count) {
+    std::memcpy(
+        static_cast<char*>(to.data) + (i * to.row_stride + j * to.column_stride) * kBytes,
+        static_cast<char*>(from.data) + (i * from.row_stride + j * from.column_stride) * kBytes,
+        count * kBytes);
+  };
+  const bool is_dense = from.column_stride == 1 && to.column_stride == 1;
+  for (int64_t i = 0; is_dense && i < rows; ++i) copy(i, 0, columns);
+  for (int64_t first = 0; !is_dense && first < rows; first += kTileRows) {
     for (int64_t j = 0; j < columns; ++j) {
-      std::memcpy(target + j * to.column_stride * kBytes, source + j * from.column_stride * kBytes,
-                  kBytes);
+      for (int64_t i = first; i < std::min(first + kTileRows, rows); ++i) copy(i, j, 1);
     }
   }
 }
@@ -45,16 +49,17 @@ void Convert(const FloatMatrix& from, const FloatMatrix& to, int64_t rows, int64
     return widens ? KernelsOf(from.type).widen(job) : KernelsOf(to.type).narrow(job);
   }
   // One more step gathers the columns, scatters them, or lies between two kinds of halves.
-  constexpr int64_t kRun = 256;
-  float room[kRun];
+  float room[kTileRows * kTileColumns];
   const FloatType type = from.column_stride != 1 ? from.type
                          : to.column_stride != 1 ? to.type
                                                  : FloatType::kFloat32;
-  const FloatMatrix between{room, kRun, 1, type};
-  for (int64_t i = 0; i < rows; ++i) {
-    for (int64_t j = 0; j < columns; j += kRun) {
-      Convert(Moved(from, i, j), between, 1, std::min(kRun, columns - j));
-      Convert(between, Moved(to, i, j), 1, std::min(kRun, columns - j));
+  const FloatMatrix between{room, kTileColumns, 1, type};
+  for (int64_t i = 0; i < rows; i += kTileRows) {
+    for (int64_t j = 0; j < columns; j += kTileColumns) {
+      const int64_t height = std::min(kTileRows, rows - i),
+                    width = std::min(kTileColumns, columns - j);
+      Convert(Moved(from, i, j), between, height, width);
+      Convert(between, Moved(to, i, j), height, width);
     }
   }
 }
