@@ -15,6 +15,7 @@ import jax
 from jax.extend.core import InconclusiveDimensionOperation
 
 from jaxint8._fusion import activations, angles, attention, caches, heads, invariants, stacks
+from jaxint8._fusion.complex_products import in_real_numbers
 from jaxint8._fusion.derived import DERIVED
 from jaxint8._fusion.loops import is_over_layers, with_stacks_in_place
 from jaxint8._fusion.placements import has_unfinished_sums, without_placements
@@ -29,6 +30,7 @@ from jaxint8._graph.views import NoMatch
 
 # Each traces the whole program again, in a form that the rules can read.
 _PASSES = (
+    ("complex", in_real_numbers),
     ("transposes", without_transposes),
     ("updates", with_updates_in_place),
     ("loops", with_stacks_in_place),

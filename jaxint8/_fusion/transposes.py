@@ -16,6 +16,7 @@ import jax.numpy as jnp
 
 from jaxint8._fusion.pending import Merged, Pending, computed, placed, reshaped, transpose
 from jaxint8._fusion.precision import permitted_graph
+from jaxint8._fusion.program.float_layers import is_parameter
 from jaxint8._graph.axes import (
     ELEMENT_WISE,
     REDUCTIONS,
@@ -138,6 +139,21 @@ def _is_movable(node: Node) -> bool:
     return keeps_features and _follows_a_layer(node.inputs[0]) and _is_worked_on(out)
 
 
+def _has_weights_first(node: Node) -> bool:
+    """`einsum` may put a float layer's weights on the left, and then transpose the result."""
+    if node.name != "dot_general" or node.params["dimension_numbers"][1][0]:
+        return False
+    is_transposed = [user.name for user in node.outputs[0].users] == ["transpose"]
+    return is_transposed and list(map(is_parameter, node.inputs)) == [True, False]
+
+
+def _with_rows_first(node: Node, weights: Array, x: Array) -> Pending:
+    summed, batch = node.params["dimension_numbers"]
+    params = node.params | {"dimension_numbers": (summed[::-1], batch)}
+    (y,), rows = bind(node.equation, params, x, weights), x.ndim - len(summed[1])
+    return Pending(y, [*range(rows, y.ndim), *range(rows)])
+
+
 def _put_off(node: Node, inputs: Sequence[Any]) -> list[Any] | None:
     """The node's results, with the transposes of its inputs still pending."""
     if outputs := _within_heads(node, inputs):
@@ -158,6 +174,8 @@ def _step(node: Node, inputs: Sequence[Any]) -> Sequence[Any]:
         return inputs
     if _is_movable(node):
         return [transpose(inputs[0], node.params["permutation"])]
+    if _has_weights_first(node):
+        return [_with_rows_first(node, *map(computed, inputs))]
     is_plain = all(map(is_array, (*node.inputs, *node.outputs)))
     if is_plain and node.outputs and any(isinstance(x, Pending | Merged) for x in inputs):
         with contextlib.suppress(NoMatch):
@@ -167,7 +185,8 @@ def _step(node: Node, inputs: Sequence[Any]) -> Sequence[Any]:
 
 
 def without_transposes(graph: Graph) -> Graph:
-    if not any(map(_is_movable, graph.nodes)):
+    has_layers = any(node.name == operation_p.name for node in graph.nodes)
+    if not any(_is_movable(n) or (has_layers and _has_weights_first(n)) for n in graph.nodes):
         return graph
 
     def run(*arguments: Array) -> list[Array]:

@@ -122,6 +122,12 @@ def _broadcast(node: "Node") -> list[Move]:
     return [Move(tuple(map(kept.get, range(len(shape)))), shape)]
 
 
+def _tile(node: "Node") -> list[Move]:
+    pairs = list(enumerate(zip(node.params["reps"], node.inputs[0].shape, strict=True)))
+    axes = tuple(own for axis, _ in pairs for own in (None, axis))
+    return [Move(axes, tuple(size for _, sizes in pairs for size in sizes))]
+
+
 def _slice(node: "Node") -> list[Move]:
     shape, params = node.outputs[0].shape, node.params
     steps = params["strides"] or [1] * len(shape)
@@ -158,6 +164,7 @@ _MOVES: dict[str, Callable[["Node"], list[Move]]] = {
     "reshape": _reshape,
     "transpose": _transpose,
     "broadcast_in_dim": _broadcast,
+    "tile": _tile,
     "rev": _reverse,
     "slice": _slice,
     "dynamic_slice": _dynamic_slice,

@@ -103,7 +103,12 @@ def evaluate(
     for stage in program.stages:
         if stage.input and stage.out:
             product = products[stage.product.number] if stage.product else None
-            y = _head(stage, memory.read(stage.input), product).reshape(items, *stage.out.shape)
+            x = memory.read(stage.input)
+            if stage.matrix:
+                matrix = memory.read(stage.matrix).reshape(-1, x.shape[-1], stage.matrix.width)
+                y = jnp.einsum("ipk,okn->ipon", x, matrix).reshape(items, *stage.out.shape)
+            else:
+                y = _head(stage, x, product).reshape(items, *stage.out.shape)
             memory.write(stage.out, memory.finish(stage.epilogue, y))
         for step in stage.tail:
             op, operands = (

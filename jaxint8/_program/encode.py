@@ -10,6 +10,7 @@ from jaxint8._program.program import DTYPES, Buffer, Head, Program, Stage, float
 from jaxint8._program.samples import merged
 
 _AFFINE = ("add", "sub", "mul", "div")
+_STORED_PRODUCT = -1
 
 
 def _listed(entries: Sequence[Iterable[Any]]) -> list[Any]:
@@ -37,6 +38,8 @@ class _Encoder:
 
     def _head(self, stage: Stage) -> Iterator[int]:
         yield from (self._buffer(stage.input), self._buffer(stage.out), float_bits(stage.fill))
+        if stage.matrix:
+            yield from (_STORED_PRODUCT, self._buffer(stage.matrix))
         if product := stage.product:
             yield from (
                 self._products[product.number],

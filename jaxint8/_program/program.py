@@ -137,6 +137,7 @@ class Stage:
         margins: The part of the window's padding that was a layer of its own.
         fill: The value of the padding.
         samples: What a resampling takes along each axis of the image.
+        matrix: In place of `product`, float weights as `StoredWeights` in xla_ffi/gemm/stored.h.
         taps: Those of the kernel that the window has, if not all.
         codes: The input in uint8, which a convolution reads if the image suits its range.
         writes: The first channel and the place of each part of the result that becomes codes.
@@ -150,6 +151,7 @@ class Stage:
     fill: float = 0.0
     samples: tuple[Samples, ...] = ()
     product: Multiplier | None = None
+    matrix: Buffer | None = None
     taps: tuple[int, ...] = ()
     epilogue: Epilogue = Epilogue()
     tail: tuple[Step, ...] = ()
@@ -182,7 +184,9 @@ class Stage:
     def read(self) -> list[Buffer]:
         vectors = (vector for _, vector in self.epilogue.affine)
         operands = (operand for step in self.tail for operand in step.operands)
-        return [b for b in (self.input, *vectors, self.epilogue.residual, *operands) if b]
+        return [
+            b for b in (self.input, self.matrix, *vectors, self.epilogue.residual, *operands) if b
+        ]
 
     def written(self) -> list[Buffer]:
         return [b for b in (self.out, *(step.out for step in self.tail)) if b]

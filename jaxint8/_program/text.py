@@ -37,6 +37,7 @@ class _Printer:
     def _head(self, stage: Stage) -> Iterator[str]:
         e, taps = stage.epilogue, "x".join(map(str, stage.window.taps)) if stage.window else ""
         source = self.name(stage.input) + (f" or {self.name(stage.codes)}" if stage.codes else "")
+        source += f", {self.name(stage.matrix)}" if stage.matrix else ""
         yield f"{stage.head.name.lower()}{taps}({source})"
         yield from (f"{op} {self.name(vector)}" for op, vector in e.affine)
         residual = [f"add {self.name(e.residual)}"] if e.residual else []

@@ -115,7 +115,7 @@ def _fusion_summary(fused: dict[str, int] | None) -> str:
     parts = listed("attention", "log_prob", "top_k", "argmax")
     if programs := listed("network", "chain"):
         inside = listed("convolution", "batch norm", "conv activation", "skip connection", "pool")
-        inside += listed("product", "activation", "gate", "residual", "norm")
+        inside += listed("product", "float product", "activation", "gate", "residual", "norm")
         parts.append(f"{' and '.join(programs)} ({', '.join(inside)})")
     return f"Fused: {', '.join(parts) or 'nothing'}"
 

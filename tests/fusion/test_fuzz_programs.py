@@ -205,6 +205,12 @@ class Builder(Chooser):
     def dense(self, image):
         x = image.buffer
         out = new_buffer(self.numbers, x.pixels, self.pick(*self.widths))
+        if self.pick(False, False, False, True):
+            inner, dtype = self.pick(1, out.width), self.pick(*DTYPES)
+            shape = x.width * out.width // inner, inner
+            matrix = new_buffer(self.numbers, *shape, dtype=dtype, shared=True)
+            self.arrays[matrix.storage] = self.normal(1, math.prod(shape)) / x.width**0.5
+            return self.head(Stage(Head.PRODUCT, x, out, matrix=matrix), image.sizes)
         product = self.product(self.normal(x.width, out.width))
         return self.head(multiplication(*product, x, out), image.sizes)
 

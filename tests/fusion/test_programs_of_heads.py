@@ -62,7 +62,18 @@ def normed(x, cos, sin):
     return halves(x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + 1e-6) * scale, cos, sin) / 3
 
 
+def as_complex(x, cos, sin):
+    pairs = x.astype(np.float32).reshape(*x.shape[:-1], -1, 2)
+    turned = jax.lax.complex(pairs[..., 0], pairs[..., 1]) * (cos + 1j * sin)
+    return jnp.stack([turned.real, turned.imag], -1).reshape(x.shape)
+
+
+def tiled(x, cos, sin):
+    return halves(x, cos, sin) * jnp.tile(x[..., :4], 3)
+
+
 ROTATIONS = [halves, rotate_half, stacked, interleaved, in_pairs, flipped, rolled, partial, normed]
+ROTATIONS += [as_complex, tiled]
 # The batch, the tokens, the batch of the positions, and whether the heads come before the tokens.
 LAYOUTS = [(1, 1, 1, False), (1, 5, 1, True), (2, 5, 1, False), (2, 5, 2, True), (2, 1, 1, False)]
 

@@ -52,8 +52,9 @@ class ProgramBuilder {
   }
 
   const Buffer* New(int64_t pixels, int64_t width, Home home = Home::kCall, bool shared = false,
-                    Type type = Type::kFloat32) {
-    const int64_t spare = home <= Home::kCall && home != Home::kConstant && OneIn(5) ? 3 : 0;
+                    Type type = Type::kFloat32, bool is_dense = false) {
+    const int64_t spare =
+        !is_dense && home <= Home::kCall && home != Home::kConstant && OneIn(5) ? 3 : 0;
     const int64_t number = storages.size();
     storages.emplace_back().whole = {home,   type,  shared,        number,
                                      pixels, width, width + spare, Between(0, spare)};
@@ -61,10 +62,12 @@ class ProgramBuilder {
   }
 
   // None of its values is zero, so it can divide.
-  const Buffer* Given(int64_t pixels, int64_t width, bool shared, Type type = Type::kFloat32) {
-    const bool is_constant = shared && pixels * width == 1 && type == Type::kFloat32 && OneIn(2);
+  const Buffer* Given(int64_t pixels, int64_t width, bool shared, Type type = Type::kFloat32,
+                      bool is_matrix = false) {
+    const bool is_constant =
+        !is_matrix && shared && pixels * width == 1 && type == Type::kFloat32 && OneIn(2);
     const Buffer* b =
-        New(pixels, width, is_constant ? Home::kConstant : Home::kOperand, shared, type);
+        New(pixels, width, is_constant ? Home::kConstant : Home::kOperand, shared, type, is_matrix);
     Array<char>& given = storages.back().given;
     given.resize((shared ? 1 : items) * pixels * b->stride * b->ElementBytes());
     for (size_t at = 0; at < given.size(); at += b->ElementBytes()) {
@@ -136,6 +139,7 @@ class ProgramBuilder {
     if (stage.joins == Joins::kNothing) section_ = stages.size();
     const int reads = stage.input ? storages[stage.input->place].reads : 0;
     Use(stage.input, !stage.codes), Use(stage.out, false), Use(stage.epilogue.residual, true);
+    Use(stage.matrix, true);
     for (const AffineStep& step : stage.epilogue.affine) Use(step.vector, true);
     for (const Step& step : stage.tail) {
       Use(step.out, false);

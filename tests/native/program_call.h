@@ -152,7 +152,9 @@ class ProgramCall final : public Arguments {
 
   void PutHead(const Stage& s) {
     Put(s.input, s.out, s.fill);
-    if (s.head <= Head::kDepthwise) {
+    if (s.matrix) {
+      Put(kStoredProduct, s.matrix);
+    } else if (s.head <= Head::kDepthwise) {
       Put(next_product_++, s.groups, s.taps.size());
       for (const int64_t tap : s.taps) Put(tap);
       Put(s.codes, s.codes_of);

@@ -90,10 +90,18 @@ class RandomProgram : public ProgramBuilder {
       Stage stage;
       stage.head = Head::kProduct, stage.input = x.buffer, stage.pixels = x.Pixels();
       if (!made.empty()) stage.joins = Joins::kLoop;
-      const int64_t width = OneIn(3) ? x.buffer->width : Between(1, 8 * scale_);
-      const Layer* layer =
-          AddWeights(stage, {x.buffer->width, width, 1}, OneIn(6) ? Kind::kFloat : Kind(OneIn(4)));
-      if (stage.IsInt8() && OneIn(6)) stage.product.weights.stamp = kFloatSlice;
+      int64_t width = OneIn(3) ? x.buffer->width : Between(1, 8 * scale_);
+      const Layer* layer = nullptr;
+      if (OneIn(5)) {
+        if (OneIn(4)) width = kFloatPanel * Between(1, 3);
+        const int64_t inner = Any<int64_t>({1, width, width % kFloatPanel ? width : kFloatPanel});
+        stage.matrix =
+            Given(x.buffer->width * width / inner, inner, true, Type(Between(0, 2)), true);
+      } else {
+        layer = AddWeights(stage, {x.buffer->width, width, 1},
+                           OneIn(6) ? Kind::kFloat : Kind(OneIn(4)));
+        if (stage.IsInt8() && OneIn(6)) stage.product.weights.stamp = kFloatSlice;
+      }
       made.push_back({New(stage.pixels, width), x.sizes});
       AddEnding(stage, made.back().buffer);
       Add(stage, layer);

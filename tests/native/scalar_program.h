@@ -62,7 +62,7 @@ class ScalarStage {
 
   double OfEpilogue(Position at) {
     const Epilogue& e = s_.epilogue;
-    double y = Noted(layer_ ? OfWeights(at) : OfPixels(at));
+    double y = Noted(s_.matrix ? OfMatrix(at) : layer_ ? OfWeights(at) : OfPixels(at));
     for (const AffineStep& step : e.affine) {
       const char* const names[] = {"add", "sub", "mul", "div"};
       const double x = Read(*step.vector, at);
@@ -121,6 +121,16 @@ class ScalarStage {
     for (int64_t tap = 0; tap < (samples ? s_.resampling.Taps() : s_.window.Taps()); ++tap) {
       const double x = samples ? OfSample(at, tap) : UnderTap(at, tap);
       y = Noted(is_maximum ? std::max(y, x) : y + x);
+    }
+    return y;
+  }
+
+  double OfMatrix(Position at) {
+    const int64_t depth = s_.input->width, inner = s_.matrix->width;
+    double y = 0;
+    for (int64_t k = 0; k < depth; ++k) {
+      y = Noted(y + Read(*s_.input, {at.item, at.pixel, k}) *
+                        Read(*s_.matrix, {0, at.channel / inner * depth + k, at.channel % inner}));
     }
     return y;
   }

@@ -254,6 +254,16 @@ struct FloatMatrix {
   FloatType type;
 };
 
+// sums[rows][columns] = inputs[rows][depth] x weights. It may write up to a multiple of kFloatPanel
+// columns.
+struct StoredTile {
+  const float* inputs;
+  FloatMatrix weights;  // Their column stride is 1.
+  int64_t rows, depth, columns;
+  float* sums;
+  int64_t sums_stride;
+};
+
 struct ScoreBias {
   Strided<const float> values;  // [query][key]
   float factor;
@@ -342,6 +352,8 @@ struct Kernels {
   void (*multiply_windows)(const Int8Tile&, const Windows& windows);
   void (*multiply_float)(const FloatTile&);
   void (*multiply_mixed)(const MixedTile&);
+  void (*multiply_stored_rows)(const StoredTile&);     // By weights [depth][columns].
+  void (*multiply_stored_columns)(const StoredTile&);  // By weights [columns][depth].
   void (*finish)(const FinishJob&);
   void (*lstm_gates)(const GateJob&);
   void (*gru_gates)(const GateJob&);

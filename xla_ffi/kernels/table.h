@@ -15,6 +15,8 @@ constexpr Kernels MakeKernels(const char* name, int64_t panel_width, bool needs_
           MultiplyInt8<true>,
           MultiplyFloat,
           MultiplyMixed,
+          MultiplyStoredRows,
+          MultiplyStoredColumns,
           Finish,
           LstmGates,
           GruGates,

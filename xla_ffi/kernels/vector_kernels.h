@@ -14,6 +14,7 @@
 #include "kernels/operations.h"
 #include "kernels/attention.h"
 #include "kernels/attention_part.h"
+#include "kernels/stored_tile.h"
 #include "kernels/windows.h"
 #include "kernels/pixels.h"
 // clang-format on

@@ -5,6 +5,7 @@
 #include "base/profile.h"
 #include "gemm/machine.h"
 #include "gemm/multiply.h"
+#include "gemm/stored.h"
 #include "program/stage.h"
 
 namespace jaxint8 {
@@ -22,7 +23,8 @@ bool SameFloats(const float* a, const float* b, int64_t count) {
 bool SharesCodes(const Stage& stage, const Stage& before) {
   const Product &a = stage.product, &b = before.product;
   return stage.joins == Joins::kLoop && stage.HasFloatInput() == before.HasFloatInput() &&
-         stage.IsInt8() == before.IsInt8() && SameFloats(a.range, b.range, 2) &&
+         stage.IsInt8() == before.IsInt8() && !stage.matrix == !before.matrix &&
+         SameFloats(a.range, b.range, 2) &&
          SameFloats(a.smoothing, b.smoothing, 2 * a.weights.depth);
 }
 
@@ -30,6 +32,11 @@ bool SharesCodes(const Stage& stage, const Stage& before) {
 int64_t CodeStride(const Stage& stage) {
   const int64_t depth = stage.product.weights.depth;
   return (stage.IsInt8() ? RoundUp(depth, 8) : depth) * (stage.HasFloatInput() ? 4 : 1);
+}
+
+StoredWeights StoredOf(const Stage& stage) {
+  const Buffer& matrix = *stage.matrix;
+  return {matrix.data, static_cast<FloatType>(matrix.type), stage.input->width, matrix.width};
 }
 
 // What all the blocks of a segment share.
@@ -47,7 +54,9 @@ struct Plan {
       if (stage.head != Head::kProduct) continue;
       const Weights& w = stage.product.weights;
       Multiplication& own = products[&stage - segment.first];
-      own.tiling = ChooseTiling(backend, {block_rows, w.depth, w.columns}, 64, sharers);
+      own.tiling = stage.matrix
+                       ? ChooseStoredTiling(StoredOf(stage), block_rows, w.columns, sharers)
+                       : ChooseTiling(backend, {block_rows, w.depth, w.columns}, 64, sharers);
       own.finisher.emplace(stage, frame);
       own.shares_codes = &stage != segment.first && SharesCodes(stage, (&stage)[-1]);
       tile_sums = std::max(tile_sums, own.tiling.rows * own.tiling.columns);
@@ -124,7 +133,12 @@ class Block {
     const RowOperand x = frame.At(*stage.input, stage.pixels, row);
     if (stage.HasFloatInput()) {
       for (int64_t i = 0; i < count; ++i) {
-        PrepareFloats(product, x.data + i * x.stride, FloatRow(stage, row - first_ + i));
+        float* const to = FloatRow(stage, row - first_ + i);
+        if (stage.matrix) {
+          std::copy_n(x.data + i * x.stride, product.weights.depth, to);
+        } else {
+          PrepareFloats(product, x.data + i * x.stride, to);
+        }
       }
       return;
     }
@@ -155,8 +169,11 @@ class Block {
     int32_t* const sums = &sums_[member * plan_.tile_sums];
     const Frame frame = Of(member);
     if (stage.HasFloatInput()) {
-      MultiplyFloats(FloatRow(stage, row), area.rows, weights, column, stride,
-                     reinterpret_cast<float*>(sums));
+      const float* const inputs = FloatRow(stage, row);
+      float* const floats = reinterpret_cast<float*>(sums);
+      stage.matrix
+          ? MultiplyStored(inputs, area.rows, StoredOf(stage), column, area.columns, floats, stride)
+          : MultiplyFloats(inputs, area.rows, weights, column, stride, floats);
       return finisher.Finish(frame, area, {sums, stride});
     }
     MultiplyTile(tiling.engine, &codes_[row * CodeStride(stage)], area.rows, weights, column,

@@ -154,6 +154,12 @@ class StageCheck {
   void CheckWeights(int64_t depth) const {
     const Weights& weights = s_.product.weights;
     Fits(depth ? weights.columns == Width() : !weights.depth);
+    if (const Buffer* const m = s_.matrix) {
+      Fits(s_.head == Head::kProduct && m->home == Home::kOperand && m->shared &&
+           m->type <= Type::kFloat16 && m->width == m->stride && Width() % m->width == 0 &&
+           m->pixels == Width() / m->width * depth &&
+           (m->width == 1 || m->width == Width() || m->width % kFloatPanel == 0));
+    }
     if (s_.taps.empty()) return Fits(weights.depth == depth);
     const int64_t channels = s_.input->width / s_.groups;
     Fits(s_.head == Head::kConvolution && channels % 8 == 0 &&

@@ -110,6 +110,9 @@ struct Stage {
   int64_t groups = 1;
   Product product;            // A convolution's smoothing has no centres: padding must stay zero.
   std::vector<int64_t> taps;  // Those of the product's kernel that the window has, if not all.
+  // In place of the product's weights, those of a layer in float: see gemm/stored.h. Its width is
+  // their inner size.
+  const Buffer* matrix = nullptr;
   std::optional<UsualRange> usual_range;
   const Buffer* codes = nullptr;  // Of the input, which it tries first.
   int64_t codes_of = 0;           // The first stage that reads those.

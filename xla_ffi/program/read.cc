@@ -91,8 +91,14 @@ class ProgramReader {
   void ReadHead(Stage& stage) {
     stage.input = NextBuffer(), stage.out = NextBuffer();
     stage.fill = numbers_.Float();
-    if (stage.head >= Head::kProduct && stage.head <= Head::kDepthwise) {
-      const Multiplier& own = Element(products_, numbers_.Int());
+    const bool multiplies = stage.head >= Head::kProduct && stage.head <= Head::kDepthwise;
+    if (const int32_t number = multiplies ? numbers_.Int() : 0; number == kStoredProduct) {
+      stage.matrix = NextBuffer();
+      Require(stage.input && stage.out && stage.matrix, "a product of the program lacks a buffer");
+      stage.product.weights.depth = stage.input->width;
+      stage.product.weights.columns = stage.out->width;
+    } else if (multiplies) {
+      const Multiplier& own = Element(products_, number);
       Require(stage.input && own.channels == stage.input->width &&
                   own.depthwise == (stage.head == Head::kDepthwise),
               "a stage of the program does not fit its weights");

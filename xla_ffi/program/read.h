@@ -8,6 +8,9 @@
 
 namespace jaxint8 {
 
+// In place of a product's number, where the buffer of a stage's matrix follows.
+constexpr int32_t kStoredProduct = -1;
+
 struct Argument {
   void* data;
   std::optional<Type> type;   // Unless no buffer can have it.

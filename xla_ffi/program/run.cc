@@ -252,8 +252,11 @@ void RunProgram(Program program, Backend backend, Pool& pool) {
   ShareOut(stopwatch.Lap(), seconds, [&](size_t part, double share) {
     const Stage& stage = program.stages[part % program.stages.size()];
     if (share == 0) return;
-    const std::string_view other = stage.RunsByRows() ? "steps" : "pixels";
-    AddToProfile(stage.product.weights.depth ? ProfileKey(stage.product.weights) : other, share);
+    const Weights& weights = stage.product.weights;
+    const std::string_view other = stage.matrix         ? "floats"
+                                   : stage.RunsByRows() ? "steps"
+                                                        : "pixels";
+    AddToProfile(weights.panels || weights.floats ? ProfileKey(weights) : other, share);
   });
 }
 

@@ -18,6 +18,7 @@ def counts_of(program: Program) -> dict[str, int]:
     counts.update("product" if head is Head.PRODUCT else "convolution" for head in layers.values())
     for stage in program.stages:
         e = stage.epilogue
+        counts["float product"] += stage.matrix is not None
         counts["pool"] += stage.head in (Head.MAX, Head.SUM)
         counts["batch norm"] += any(
             op == "mul" and own.storage.shared and own.width > 1 for op, own in e.affine

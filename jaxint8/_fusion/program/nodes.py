@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from jaxint8._fusion.program.elements import element_steps, is_element_wise
+from jaxint8._fusion.program.float_layers import float_layer
 from jaxint8._fusion.program.operands import Operands, Shape
 from jaxint8._fusion.program.rearranging import WIDEST, channels_in_rows, joined_channels
 from jaxint8._graph.casts import FLOATS, is_idle_cast, uncast
@@ -234,6 +235,7 @@ def _flattened(p: Operands, node: Node) -> Buffer:
 _READERS = {
     "transpose": _flattened,
     operation_p.name: _layer,
+    "dot_general": float_layer,
     "concatenate": _concatenation,
     "stack": _concatenation,
     "pad": _padded_channels,
@@ -245,7 +247,7 @@ _READERS = {
 def read_node(p: Operands, node: Node) -> list[Buffer]:
     """Leaves its stages in `p`, and gives the buffer of each result."""
     p.begin()
-    require(node.outputs and not (node.passes or node.outputs[0].is_static))
+    require(node.outputs and not (node.passes or node.leaves or node.outputs[0].is_static))
     if any(move.cuts or move.flips for move in node.moves):
         return _cuts(p, node)
     require(len(node.outputs) == 1)

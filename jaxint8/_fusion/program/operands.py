@@ -132,15 +132,19 @@ class Operands:
             (size // n, n) for n in dict.fromkeys(widths) if isinstance(n, int) and size % n == 0
         ]
 
-    def _operand(self, value: Value, shape: Shape, shared: bool, expand: Any = None) -> Buffer:
+    def as_stored(self, value: Value, shape: Shape, shared: bool, expand: Any = None) -> Buffer:
+        """An operand of the call, in its own type of float."""
         require(fits_float32(value), "it is not on floats")
         dtype = value.dtype.name if value.dtype in FLOATS else "float32"
         storage = new_buffer(self.numbers, *shape, dtype=dtype, shared=shared).storage
         storage = storage if expand else self._storages.setdefault((value, shared), storage)
         self.given[storage] = Given(value, expand) if expand else Given(value)
         (self.needed if shared else self.read).append(value)
-        buffer = Buffer(storage, *shape)
-        if dtype == "float32":
+        return Buffer(storage, *shape)
+
+    def _operand(self, value: Value, shape: Shape, shared: bool, expand: Any = None) -> Buffer:
+        buffer = self.as_stored(value, shape, shared, expand)
+        if buffer.storage.dtype == "float32":
             return buffer
         return self.step("copy", shape, buffer, shared=_is_one_row(buffer))
 

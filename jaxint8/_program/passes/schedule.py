@@ -70,6 +70,8 @@ def _section_starts(program: Program) -> set[int]:
         run = list(group)
         products = filter(None, (program.stages[at].product for at in run))
         weights = sum(product.depth * product.columns for product in products)
+        matrices = filter(None, (program.stages[at].matrix for at in run))
+        weights += sum(4 * matrix.storage.size for matrix in matrices)
         if own == "shared":
             starts.update(run, [run[-1] + 1])
         elif own == "small" and weights > crossing[run[0]] + crossing[run[-1] + 1]:
