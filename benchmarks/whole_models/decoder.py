@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from examples.models.llama import EPSILON, ROTARY_BASE, Llama, Sizes
+from examples.models.llama import EPSILON, ROTARY_BASE, Sizes
 
 Arrays = dict[str, jax.Array]
 
@@ -94,10 +94,11 @@ class Decoder:
                 x, cache[number] = block(x, (weights, cache[number]))
         return jnp.einsum("BW,VW->BV", _rms_norm(x[:, -1], params["norm"]), params["tokens"]), cache
 
-    def params_of(self, model: Llama) -> Any:
+    def params_of(self, model: Any) -> Any:
+        """The weights of a `Llama`, in this spelling's dtype and layout."""
         width, head_width = self.sizes.width, self.sizes.head_width
-        shapes = dict.fromkeys(["query", "key", "value"], (width, -1, head_width))
-        shapes |= {"out": (-1, head_width, width), "down": (-1, width)}
+        shapes: dict[str, tuple[int, ...]] = {"out": (-1, head_width, width), "down": (-1, width)}
+        shapes |= dict.fromkeys(["query", "key", "value"], (width, -1, head_width))
         shapes |= dict.fromkeys(["gate", "up"], (width, -1))
         blocks = [
             {name: getattr(block, name).kernel[...].reshape(shapes[name]) for name in shapes}
