@@ -34,14 +34,15 @@ endfunction()
 
 add_library(core STATIC
   base/profile.cc base/scratch.cc base/team.cc
-  gemm/isa.cc gemm/machine.cc gemm/multiply.cc gemm/select.cc gemm/stored.cc gemm/weights.cc
+  gemm/engine.cc gemm/isa.cc gemm/machine.cc gemm/multiply.cc gemm/select.cc gemm/stored.cc
+  gemm/weights.cc
   operators/attention.cc operators/attention_head.cc operators/attention_mask.cc
   operators/attention_bundles.cc operators/attention_matrix.cc operators/attention_write.cc
   operators/attention_parts.cc operators/dense.cc operators/error_feedback.cc operators/heads.cc
   operators/experts.cc operators/look_up.cc operators/product.cc operators/recurrent.cc
   program/by_pixels.cc program/by_rows.cc program/check.cc program/read.cc program/resampling.cc
   program/run.cc program/stage.cc program/taps.cc program/usual_range.cc program/window.cc
-  program/window_codes.cc)
+  program/bands.cc program/window_codes.cc)
 target_include_directories(core PUBLIC "${CMAKE_CURRENT_SOURCE_DIR}")
 target_link_libraries(core PUBLIC Threads::Threads)
 # Fusing only where the source says so keeps results the same from one compiler to the next.

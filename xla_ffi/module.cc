@@ -60,16 +60,15 @@ nb::dict Operations() {
 std::string NativeIsa() { return ThisMachine().kernels ? ThisMachine().kernels->name : ""; }
 
 std::string OneDnnKernel() {
-  return ThisMachine().onednn ? ThisMachine().onednn->implementation : "";
+  return ThisMachine().onednn ? ThisMachine().onednn->traits.kernel : "";
 }
 
 bool UsesOneDnn(int32_t backend, int64_t rows, int64_t depth, int64_t columns, int threads,
                 bool cold) {
   if (!ThisMachine().kernels || depth < 1 || columns < 1) return false;
-  const ProductShape shape{rows, depth, columns};
-  return ChooseTiling(cold ? ForColdWeights(Backend{backend}) : Backend{backend}, shape, 64,
-                      ChooseThreads(shape, threads))
-             .engine == Engine::kOneDnn;
+  const ProductShape shape{rows, depth, columns, true, cold};
+  return ChooseTiling(Backend{backend}, shape, 64, ChooseThreads(Backend{backend}, shape, threads))
+             .engine == ThisMachine().onednn;
 }
 
 std::pair<int64_t, int64_t> PrimitiveCounts() {

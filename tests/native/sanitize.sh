@@ -30,10 +30,10 @@ fi
 echo "== AddressSanitizer and UndefinedBehaviorSanitizer"
 build address address,undefined,float-cast-overflow "$lacking"
 run address programs &
-run address base attention operators steps weights
+run address base attention engines operators steps weights
 wait $!
 if has avx512bw; then
-  JAXINT8_ISA=avx2 ONEDNN_MAX_CPU_ISA=AVX2 run address attention operators programs steps weights &
+  JAXINT8_ISA=avx2 ONEDNN_MAX_CPU_ISA=AVX2 run address attention engines operators programs steps weights &
   ONEDNN_MAX_CPU_ISA=AVX512_CORE run address operators # This and the next add only other tiles.
   wait $!
 fi

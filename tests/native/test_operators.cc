@@ -18,15 +18,19 @@ constexpr float kStep = 1.0f / 128;
 constexpr float kRange[] = {-128 * kStep, 127 * kStep};
 constexpr float kNaN = std::numeric_limits<float>::quiet_NaN();
 
+struct Sizes {
+  int64_t rows, depth, columns;
+};
+
 struct Case {
-  ProductShape shape;
+  Sizes shape;
   Kind kind;
   Backend backend;
   Pool& pool;
 };
 
 template <typename T>
-Rows RowsOf(const Array<T>& values, ProductShape shape, Rows::Type type = Rows::Type::kFloat) {
+Rows RowsOf(const Array<T>& values, Sizes shape, Rows::Type type = Rows::Type::kFloat) {
   return {type, values.data(), shape.rows, nullptr, nullptr, nullptr, shape.depth};
 }
 
@@ -257,23 +261,22 @@ void TestOverlappingCalls(Backend backend, Pool& pool) {
 
 void TestBackend(Backend backend) {
   ThreadPool alone(1), several(3);
-  const auto case_of = [&](ProductShape shape, Kind kind) {
+  const auto case_of = [&](Sizes shape, Kind kind) {
     std::snprintf(current_case, sizeof current_case, "backend %d, kind %d, shape %ld x %ld x %ld",
                   static_cast<int>(backend), static_cast<int>(kind), shape.rows, shape.depth,
                   shape.columns);
     return Case{shape, kind, backend, Between(0, 3) ? several : alone};
   };
-  std::vector<ProductShape> products = {{0, 5, 3},      {1, 1, 1},     {2, 65536, 3},
-                                        {1, 1030, 777}, {197, 67, 65}, {33, 257, 259},
-                                        {3, 9, 4099},   {13, 2113, 17}};
-  std::vector<ProductShape> sequences = {{0, 3, 3},    {1, 1, 1},     {1, 2100, 23},
-                                         {2, 33, 275}, {101, 13, 17}, {13, 65, 81}};
+  std::vector<Sizes> products = {{0, 5, 3},     {1, 1, 1},      {2, 65536, 3}, {1, 1030, 777},
+                                 {197, 67, 65}, {33, 257, 259}, {3, 9, 4099},  {13, 2113, 17}};
+  std::vector<Sizes> sequences = {{0, 3, 3},    {1, 1, 1},     {1, 2100, 23},
+                                  {2, 33, 275}, {101, 13, 17}, {13, 65, 81}};
   for (int64_t i = 1; i <= 66; ++i) products.push_back({i % 14 + 1, i, Between(1, 140)});
   for (int64_t i = 1; i <= 18; ++i) sequences.push_back({i % 7 + 1, Between(1, 40), i});
 
   for (const Kind kind :
        {Kind::kHeadroom, Kind::kFullRange, Kind::kExtreme, Kind::kFloat, Kind::kFloatSlice}) {
-    for (const ProductShape shape : products) {
+    for (const Sizes shape : products) {
       const Case c = case_of(shape, kind);
       if (kind != Kind::kFloat && kind != Kind::kFloatSlice) {
         TestMatmul<uint8_t>(c, Rows::Type::kUint8);
@@ -283,7 +286,7 @@ void TestBackend(Backend backend) {
       TestHeads(c);
       TestExperts(c);
     }
-    for (const ProductShape shape : sequences) {
+    for (const Sizes shape : sequences) {
       for (const Cell cell : {Cell::kLstm, Cell::kGru}) {
         TestRecurrent(case_of(shape, kind), cell, shape.rows == 1 ? 51 : Between(0, 5));
       }
@@ -303,5 +306,5 @@ int main() {
   std::printf("ok: native %s\n", machine.kernels->name);
   if (!machine.onednn) return std::puts("skipped: oneDNN") < 0;
   TestBackend(Backend::kOneDnn);
-  std::printf("ok: oneDNN %s\n", machine.onednn->implementation.c_str());
+  std::printf("ok: oneDNN %s\n", machine.onednn->traits.kernel.c_str());
 }

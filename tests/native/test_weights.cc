@@ -1,4 +1,4 @@
-// What works on weights alone: look-ups, error feedback, and the choice of tiles.
+// What works on weights alone: look-ups and error feedback.
 #include "fixtures.h"
 #include "operators/error_feedback.h"
 #include "operators/look_up.h"
@@ -41,22 +41,6 @@ void FeedbackCarriesTheErrors(Pool& pool) {
   }
 }
 
-// No CPU with AMX is needed to see what it would be given.
-void TilesSuitAmx() {
-  if (!ThisMachine().onednn) return;
-  onednn::Route amx = *ThisMachine().onednn;
-  amx.implementation = "brg:avx512_core_amx";
-  onednn::SetTraits(amx);
-  const onednn::Route* const own = std::exchange(const_cast<Machine&>(ThisMachine()).onednn, &amx);
-  for (const int64_t rows : {150, 200, 1000, 3136}) {
-    const ProductShape shape{rows, 768, 768};
-    CHECK(ChooseTiling(Backend::kAuto, shape, 64, 2).rows % 16 == 0);
-    CHECK(ChooseWindowTiling(Backend::kAuto, shape, 1, 2).rows % 16 == 0);
-    CHECK(ChooseRowSplit(Backend::kAuto, {shape}, 2).block_rows % 16 == 0);
-  }
-  const_cast<Machine&>(ThisMachine()).onednn = own;
-}
-
 }  // namespace
 }  // namespace jaxint8
 
@@ -66,6 +50,5 @@ int main() {
   ThreadPool pool(3);
   LookUpsReadTheColumns(pool);
   FeedbackCarriesTheErrors(pool);
-  TilesSuitAmx();
   std::printf("ok: look-ups and error feedback on %s\n", ThisMachine().kernels->name);
 }

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxint8 import fuse, ops
+from jaxint8 import fuse, info, ops
 
 from .. import oracle
 
@@ -62,6 +62,36 @@ def test_integers_are_exact(backend, first):
         expected = by_flax(np.int32(x), np.int32(values), groups, options)
         found = jax.jit(lambda x, w, options=options: ops.conv(x, w, **options))(x, weights)
         np.testing.assert_array_equal(found, expected, f"seed {seed}", strict=True)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])  # With a zero point of 0, and of 128.
+@pytest.mark.parametrize(
+    ("image", "kernel", "strides"),
+    [
+        ((23, 19), (3, 3, 16, 70), 1),
+        ((21, 30), (3, 3, 96, 24), 2),
+        ((7, 7), (5, 3, 160, 136), 1),
+        ((40,), (5, 24, 16), 3),
+    ],
+)
+def test_bands_of_rows_are_exact(monkeypatch, rng, image, kernel, strides, dtype):
+    if "onednn" not in info().available_backends:
+        pytest.skip("needs oneDNN")
+    monkeypatch.setenv("JAXINT8_BACKEND", "onednn")
+    x = rng.integers(0, 256, (1, *image, kernel[-2]), np.uint8).view(dtype)
+    values = rng.integers(-32, 32, kernel, np.int8)
+    found = ops.conv(x, ops.pack(values, np.ones(kernel[-1], np.float32)), strides=strides)
+    expected = by_flax(np.int32(x), np.int32(values), 1, {"strides": strides})
+    np.testing.assert_array_equal(found, expected, strict=True)
+
+
+@pytest.mark.parametrize("code", [1, 255])
+def test_weights_whose_sums_could_pass_float32_are_exact(backend, code):
+    """They have headroom, so only the sums themselves show whether oneDNN rounded them."""
+    x, values = np.full((3, 6, 256), code, np.uint8), np.full((3, 3, 256, 16), 31, np.int8)
+    x[0] -= np.arange(6 * 256).reshape(6, 256) % 768 == 0
+    found = ops.conv(x, ops.pack(values, np.ones(16, np.float32)), padding="VALID")
+    assert (np.asarray(found) == (9 * 256 * code - 1) * 31).all()
 
 
 def test_sums_beyond_float32_are_exact(backend):

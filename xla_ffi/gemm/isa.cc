@@ -48,9 +48,9 @@ std::vector<Isa> Built() {
       avx512 && limit == onednn::IsaLimit::kNone && __builtin_cpu_supports("avx512vnni");
   // Only AMD's rate has been measured.
   const bool fast_bfloat16 = __builtin_cpu_is("amd") && HasAvx512Bf16();
-  // Zen 4, as benchmarks.sweep shows. On Zen 5 the two are level.
-  const bool wins_ties = __builtin_cpu_is("amd") && Family() == 0x19;
-  return {{&kAvx512VnniKernels, vnni, fast_bfloat16, wins_ties},
+  // On Zen 4 benchmarks.sweep found 3 to 8% on large products. On Zen 5 the two are level.
+  const double lead = __builtin_cpu_is("amd") && Family() == 0x19 ? 1.03 : 1;
+  return {{&kAvx512VnniKernels, vnni, fast_bfloat16, lead},
           {&kAvx512BwKernels, avx512},
           {&kAvx2Kernels, avx2}};
 }

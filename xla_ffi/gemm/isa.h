@@ -11,7 +11,7 @@ struct Isa {
   const Kernels* kernels = nullptr;
   bool runs = false;
   bool fast_bfloat16 = false;  // Whether the kernels multiply pairs of them, at twice float's rate.
-  bool wins_ties = false;      // Whether our tile is faster than oneDNN's of the same instructions.
+  double lead = 1;  // How much faster our tile is than oneDNN's of the same instructions.
 };
 
 // Those that run, from the best down. Throws if JAXINT8_ISA names nothing in this build.

@@ -19,6 +19,7 @@ int64_t L2Bytes() {
   return 512 << 10;
 }
 
+// The engines are never destroyed: XLA's threads may outlive static destructors.
 Machine Detect() {
   Machine machine;
   machine.l2_bytes = L2Bytes();
@@ -27,14 +28,14 @@ Machine Detect() {
   Isa isa = allowed.front();
   machine.panel_width = isa.kernels->panel_width;
   if (const auto& route = onednn::FindRoute()) {
-    machine.onednn = &*route;
     machine.panel_width = route->panel_width;
     // The plainest tile, AVX2's, reads panels of any width.
     if (machine.panel_width != isa.kernels->panel_width) isa = allowed.back();
+    machine.onednn = MakeOneDnnEngine(*route, *isa.kernels, isa.lead).release();
   }
   machine.kernels = isa.kernels;
   machine.fast_bfloat16 = isa.fast_bfloat16;
-  machine.wins_ties = isa.wins_ties;
+  machine.native = MakeNativeEngine(*isa.kernels).release();
   return machine;
 }
 

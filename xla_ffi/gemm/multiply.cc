@@ -9,26 +9,37 @@
 namespace jaxint8 {
 namespace {
 
-// The widest codes, in bits, that the engine multiplies exactly by these weights.
-int ExactCodeBits(Engine engine, const Weights& weights) {
-  const Machine& machine = ThisMachine();
-  const bool onednn = engine == Engine::kOneDnn;
-  const bool saturates = onednn ? machine.onednn->saturates : machine.kernels->needs_headroom;
-  const bool rounds = onednn && machine.onednn->rounds;
+constexpr int32_t kExactInFloat = 1 << 24;
+
+// The widest codes, in bits, whose product with `bound` is at most `limit`.
+int CodeBits(int64_t bound, int64_t limit) {
   int bits = 8;
-  for (; bits > 1; bits /= 2) {
-    const int64_t largest = (1 << bits) - 1;
-    if ((!saturates || largest * weights.group_bound <= INT16_MAX) &&
-        (!rounds || largest * weights.column_bound <= 1 << 24)) {
-      break;
-    }
-  }
+  while (bits > 1 && ((1 << bits) - 1) * bound > limit) bits /= 2;
   return bits;
 }
 
+int UnsaturatedBits(const Engine& engine, const Weights& weights) {
+  return engine.traits.saturates ? CodeBits(weights.group_bound, INT16_MAX) : 8;
+}
+
+int UnroundedBits(const Engine& engine, const Weights& weights) {
+  return engine.traits.rounds ? CodeBits(weights.column_bound, kExactInFloat) : 8;
+}
+
+// A sum is rounded only once it is complete, so one that comes back small is exact.
+bool MayBeRounded(const Int8Tile& tile) {
+  const int32_t* const sums = tile.sums;
+  int large = 0;
+  for (int64_t i = 0, count = tile.rows * tile.columns; i < count; ++i) {
+    large |= (sums[i] >= kExactInFloat) | (sums[i] <= -kExactInFloat);
+  }
+  return large;
+}
+
 // The slow exact route: one pass for each `bits`-wide digit of the codes.
-void MultiplyByDigits(void (*multiply)(const Int8Tile&), const Int8Tile& tile, int bits) {
-  const int64_t code_count = tile.rows * tile.depth, sum_count = tile.rows * tile.columns;
+void MultiplyByDigits(const Engine& engine, const Int8Tile& tile, const Band* band, int bits) {
+  const int64_t code_count = band ? band->Bytes() : tile.rows * tile.depth;
+  const int64_t sum_count = tile.rows * tile.columns;
   const Scratch<uint8_t> digit_block(code_count + kRowSlack);
   const Scratch<int32_t> partial_block(sum_count);
   const uint8_t* const codes = tile.codes;
@@ -40,15 +51,15 @@ void MultiplyByDigits(void (*multiply)(const Int8Tile&), const Int8Tile& tile, i
   std::fill_n(sums, sum_count, 0);
   for (int shift = 0; shift < 8; shift += bits) {
     for (int64_t i = 0; i < code_count; ++i) digits[i] = codes[i] >> shift & ((1 << bits) - 1);
-    multiply(pass);
+    engine.Run(pass, band);
     for (int64_t i = 0; i < sum_count; ++i) sums[i] += pass.sums[i] * (1 << shift);
   }
 }
 
 }  // namespace
 
-bool IsExactInOnePass(Engine engine, const Weights& weights) {
-  return ExactCodeBits(engine, weights) == 8;
+bool IsExactInOnePass(const Engine& engine, const Weights& weights) {
+  return UnsaturatedBits(engine, weights) == 8 && UnroundedBits(engine, weights) == 8;
 }
 
 Int8Tile TileOf(const uint8_t* codes, int64_t rows, const Weights& weights, int64_t first_column,
@@ -64,17 +75,21 @@ Int8Tile TileOf(const uint8_t* codes, int64_t rows, const Weights& weights, int6
   return tile;
 }
 
-void MultiplyTile(Engine engine, const uint8_t* codes, int64_t rows, const Weights& weights,
-                  int64_t first_column, int64_t columns, int32_t* sums, Destination destination) {
+void MultiplyTile(const Engine& engine, const uint8_t* codes, int64_t rows, const Weights& weights,
+                  int64_t first_column, int64_t columns, int32_t* sums, Destination destination,
+                  const Band* band) {
   const Int8Tile tile = TileOf(codes, rows, weights, first_column, columns, sums, destination);
   for (int64_t n = first_column; tile.cold && n < first_column + columns; n += 16) {
     __builtin_prefetch(weights.scales + n);  // The epilogue would wait for these.
     __builtin_prefetch(weights.sums + n);
   }
-  const auto multiply =
-      engine == Engine::kOneDnn ? onednn::Multiply : ThisMachine().kernels->multiply_int8;
-  const int bits = ExactCodeBits(engine, weights);
-  bits == 8 ? multiply(tile) : MultiplyByDigits(multiply, tile, bits);
+  const int unsaturated = UnsaturatedBits(engine, weights);
+  const int unrounded = UnroundedBits(engine, weights);
+  if (unsaturated == 8) {
+    engine.Run(tile, band);
+    if (unrounded == 8 || !MayBeRounded(tile)) return;
+  }
+  MultiplyByDigits(engine, tile, band, std::min(unsaturated, unrounded));
 }
 
 void MultiplyFloats(const float* inputs, int64_t rows, const Weights& weights, int64_t first_column,

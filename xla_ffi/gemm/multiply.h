@@ -11,15 +11,15 @@ namespace jaxint8 {
 
 // Fills the dense sums[rows][columns] for the weights' columns from `first_column`, which start
 // a panel or stay within one. Both are multiples of 16, and the codes' stride is the depth rounded
-// up to 8.
-void MultiplyTile(Engine engine, const uint8_t* codes, int64_t rows, const Weights& weights,
+// up to 8, unless they are a band.
+void MultiplyTile(const Engine& engine, const uint8_t* codes, int64_t rows, const Weights& weights,
                   int64_t first_column, int64_t columns, int32_t* sums,
-                  Destination destination = {});
+                  Destination destination = {}, const Band* band = nullptr);
 
 // The same tile, for a kernel that is called directly. That needs IsExactInOnePass.
 Int8Tile TileOf(const uint8_t* codes, int64_t rows, const Weights& weights, int64_t first_column,
                 int64_t columns, int32_t* sums, Destination destination);
-bool IsExactInOnePass(Engine engine, const Weights& weights);
+bool IsExactInOnePass(const Engine& engine, const Weights& weights);
 
 // For inputs that are not quantized. With INT8 weights, their rows are padded to a multiple of 8.
 // The columns begin and end at multiples of kFloatPanel.

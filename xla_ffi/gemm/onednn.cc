@@ -13,11 +13,18 @@ namespace {
 
 // Tiles come in few shapes whatever the batch or the sequence length, and scales are no part of
 // the key.
-using Shape = std::array<int64_t, 3>;
+using Key = std::array<int64_t, 9>;
+
+Key KeyOf(const Int8Tile& tile, const Band* band) {
+  if (!band) return {tile.rows, tile.depth, tile.columns};
+  const BandAxis &y = band->lines, &x = band->blocks;  // Their sizes follow from the rest.
+  return {tile.rows, tile.depth, tile.columns, x.outputs,  x.taps,
+          x.stride,  y.stride,   band->above,  band->below};
+}
 
 struct SharedCache {
   std::mutex mutex;
-  Recent<Shape, Primitive, 512> primitives;
+  Recent<Key, Primitive, 512> primitives;
   int64_t built = 0;
 };
 
@@ -26,69 +33,79 @@ SharedCache& Cache() {
   return *cache;
 }
 
+Primitive SharedPrimitive(const Int8Tile& tile, const Band* band) {
+  SharedCache& cache = Cache();
+  const std::lock_guard lock(cache.mutex);
+  return cache.primitives.Find(KeyOf(tile, band), [&] {
+    ++cache.built;
+    return Primitive(tile, band);
+  });
+}
+
 bool HasIsa(dnnl::cpu_isa wanted) {
   const auto bits = static_cast<unsigned>(wanted);  // A later ISA's bits include the earlier's.
   return (static_cast<unsigned>(dnnl::get_effective_cpu_isa()) & bits) == bits;
 }
 
-// Whether a primitive gives the exact product of near-extreme codes and weight(k, n).
+// The code that step `k` of a row's depth meets.
+int CodeAt(const Int8Tile& tile, const Band* band, int64_t row, int64_t k) {
+  if (!band) return tile.codes[row * tile.depth + k];
+  const BandAxis &lines = band->lines, &blocks = band->blocks;
+  const int64_t line_depth = blocks.taps * kBandBlock;
+  const int64_t y = row / blocks.outputs * lines.stride + k / line_depth - band->above;
+  const int64_t block = y * blocks.size + row % blocks.outputs * blocks.stride;
+  return y < 0 || y >= lines.size ? 0 : tile.codes[block * kBandBlock + k % line_depth];
+}
+
+// The name of a primitive, if it gives the exact product of near-extreme codes and weight(k, n).
 template <typename WeightAt>
-bool IsExact(int64_t width, Shape shape, const WeightAt& weight, std::string& implementation) {
+std::optional<std::string> ExactKernel(int64_t width, std::array<int64_t, 3> shape,
+                                       const WeightAt& weight, const Band* band = nullptr) try {
   const auto [rows, depth, columns] = shape;
   const int64_t panel_bytes = RoundUp(depth, width) * width;
   std::vector<uint8_t> codes(rows * depth + kRowSlack);
   std::vector<int8_t> panels(CeilDiv(columns, width) * panel_bytes);
   std::vector<int32_t> sums(rows * columns), exact(rows * columns);
+  const Int8Tile tile{codes.data(), panels.data(), width,       panel_bytes, rows,
+                      depth,        columns,       sums.data(), {}};
   for (size_t i = 0; i < codes.size(); ++i) codes[i] = i % 23 ? 255 : i % 251;
   for (int64_t k = 0; k < depth; ++k) {
     for (int64_t n = 0; n < columns; ++n) {
       const int8_t value = weight(k, n);
       panels[n / width * panel_bytes + k / 4 * width * 4 + n % width * 4 + k % 4] = value;
-      for (int64_t m = 0; m < rows; ++m) exact[m * columns + n] += codes[m * depth + k] * value;
+      for (int64_t m = 0; m < rows; ++m) exact[m * columns + n] += CodeAt(tile, band, m, k) * value;
     }
   }
-  const Int8Tile tile{codes.data(), panels.data(), width,       panel_bytes, rows,
-                      depth,        columns,       sums.data(), {}};
-  const Primitive primitive(tile);
+  const Primitive primitive(tile, band);
   BoundPrimitive(primitive).Run(tile);
-  implementation = primitive.implementation;
-  return sums == exact;
-}
-
-std::optional<Route> TryRoute(int64_t width) try {
-  std::string name;
-  const auto with_headroom = [](int64_t k, int64_t n) { return (k * 37 + n * 11) % 129 - 64; };
-  const auto full_range = [](int64_t, int64_t n) { return n % 2 ? 127 : -128; };
-  const auto large_sums = [](int64_t k, int64_t n) { return 64 - (k * k + n) % 7; };
-  if (!IsExact(width, {1, 72, 80}, with_headroom, name) ||
-      !IsExact(width, {37, 200, 144}, with_headroom, name)) {
-    return std::nullopt;
-  }
-  Route route{name, width, true, true, {}, 1};
-  if (width == kMatmulPanel) {
-    const bool has_vnni =
-        HasIsa(dnnl::cpu_isa::avx2_vnni) || HasIsa(dnnl::cpu_isa::avx512_core_vnni);
-    route.saturates = !has_vnni || !IsExact(width, {17, 64, 64}, full_range, name);
-    route.rounds = !IsExact(width, {17, 2112, 16}, large_sums, name);
-  }
-  SetTraits(route);
-  return route;
+  return sums == exact ? std::optional(primitive.implementation) : std::nullopt;
 } catch (const dnnl::error&) {
   return std::nullopt;  // No such primitive on this CPU.
 } catch (const std::invalid_argument&) {
   return std::nullopt;  // Only a reference kernel.
 }
 
-}  // namespace
-
-void SetTraits(Route& route) {
-  const auto has = [&](const char* part) {
-    return route.implementation.find(part) != std::string::npos;
-  };
-  // Without VNNI, a vector of products takes three instructions.
-  route.tile = {(has("avx512") ? 64.0 : 32.0) / (route.saturates ? 3 : 1), 6};
-  if (has("amx")) route.tile = {1024, 16}, route.fewest_rows = 4;  // Untested on such a CPU.
+std::optional<Route> TryRoute(int64_t width) {
+  const auto with_headroom = [](int64_t k, int64_t n) { return (k * 37 + n * 11) % 129 - 64; };
+  const auto full_range = [](int64_t, int64_t n) { return n % 2 ? 127 : -128; };
+  const auto large_sums = [](int64_t k, int64_t n) { return 64 - (k * k + n) % 7; };
+  if (!ExactKernel(width, {1, 72, 80}, with_headroom)) return std::nullopt;
+  const std::optional<std::string> name = ExactKernel(width, {37, 200, 144}, with_headroom);
+  if (!name) return std::nullopt;
+  Route route{*name, width, /*saturates=*/true, /*rounds=*/true, /*takes_bands=*/false};
+  if (width == kMatmulPanel) {
+    const bool has_vnni =
+        HasIsa(dnnl::cpu_isa::avx2_vnni) || HasIsa(dnnl::cpu_isa::avx512_core_vnni);
+    route.saturates = !has_vnni || !ExactKernel(width, {17, 64, 64}, full_range);
+    route.rounds = !ExactKernel(width, {17, 2112, 16}, large_sums);
+  } else if (width == kBandBlock) {
+    const Band band{{3, 3, 2, 2}, {14, 6, 2, 5}, 1, 1};
+    route.takes_bands = ExactKernel(width, {10, 144, 16}, with_headroom, &band).has_value();
+  }
+  return route;
 }
+
+}  // namespace
 
 std::string Version() {
   const dnnl_version_t& version = *dnnl_version();
@@ -113,18 +130,15 @@ const std::optional<Route>& FindRoute() {
   return *route;
 }
 
-void Multiply(const Int8Tile& tile) {
-  thread_local Recent<Shape, BoundPrimitive, 64> bound;
-  const Shape shape{tile.rows, tile.depth, tile.columns};
-  const auto bind = [&] {
-    SharedCache& cache = Cache();
-    const std::lock_guard lock(cache.mutex);
-    return BoundPrimitive(cache.primitives.Find(shape, [&] {
-      ++cache.built;
-      return Primitive(tile);
-    }));
-  };
-  bound.Find(shape, bind).Run(tile);
+std::string Prepare(const Int8Tile& tile, const Band* band) {
+  return SharedPrimitive(tile, band).implementation;
+}
+
+void Run(const Int8Tile& tile, const Band* band) {
+  // Room for all the shapes of a deep network, which would otherwise push each other out in turn.
+  thread_local Recent<Key, BoundPrimitive, 256> bound;
+  const auto bind = [&] { return BoundPrimitive(SharedPrimitive(tile, band)); };
+  bound.Find(KeyOf(tile, band), bind).Run(tile);
 }
 
 CacheCounts CountPrimitives() {

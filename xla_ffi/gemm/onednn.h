@@ -1,13 +1,15 @@
 // u8 x s8 -> s32 tiles on oneDNN, one thread for each tile, on weights that are already packed.
 //
-// Only this plain product is asked of oneDNN. Per-row scales, post-ops and zero points send some
-// CPUs to a reference kernel, and its INT8 RNN shares one scale between x and h.
+// Only integer sums are asked of oneDNN, of a product or of a convolution. Per-row scales and zero
+// points send some CPUs to a reference kernel, and its INT8 RNN shares one scale between x and h.
+// On AVX2 its uint8 outputs are no faster than sums and our epilogue, and round differently.
 #pragma once
 
 #include <cstdint>
 #include <optional>
 #include <string>
 
+#include "gemm/band.h"
 #include "kernels/kernels.h"
 
 namespace jaxint8::onednn {
@@ -18,12 +20,8 @@ struct Route {
   int64_t panel_width;
   bool saturates;  // Adds pairs of products in int16.
   bool rounds;     // Passes its sums through float32.
-  TileTraits tile;
-  int64_t fewest_rows;  // Below this, its density gains nothing.
+  bool takes_bands;
 };
-
-// From its implementation and whether it saturates.
-void SetTraits(Route& route);
 
 // Empty in a build without oneDNN.
 std::string Version();
@@ -35,7 +33,9 @@ IsaLimit AllowedIsa();
 // Found on first use, by checking each candidate against an exact product.
 const std::optional<Route>& FindRoute();
 
-void Multiply(const Int8Tile& tile);
+// As in Engine.
+std::string Prepare(const Int8Tile& tile, const Band* band);
+void Run(const Int8Tile& tile, const Band* band);
 
 // How many primitives are cached, and how many were ever built.
 struct CacheCounts {

@@ -4,8 +4,6 @@
 
 namespace jaxint8::onednn {
 
-void SetTraits(Route&) {}
-
 std::string Version() { return ""; }
 
 IsaLimit AllowedIsa() { return IsaLimit::kNone; }
@@ -15,7 +13,9 @@ const std::optional<Route>& FindRoute() {
   return none;
 }
 
-void Multiply(const Int8Tile&) { Reject("this build has no oneDNN"); }
+std::string Prepare(const Int8Tile&, const Band*) { return ""; }
+
+void Run(const Int8Tile&, const Band*) { Reject("this build has no oneDNN"); }
 
 CacheCounts CountPrimitives() { return {0, 0}; }
 

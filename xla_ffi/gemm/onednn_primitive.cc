@@ -67,14 +67,22 @@ const dnnl::engine& Engine() {
 
 }  // namespace
 
-Primitive::Primitive(const Int8Tile& tile) {
+Primitive::Primitive(const Int8Tile& tile, const Band* band) {
   const OneThread one_thread;
   const int64_t m = tile.rows, k = tile.depth, n = tile.columns;
   dnnl::primitive_attr attributes;
   // The only mode in which two threads may run one primitive.
   attributes.set_scratchpad_mode(dnnl::scratchpad_mode::user);
   dnnl::primitive_desc description;
-  if (tile.panel_width == kMatmulPanel) {
+  if (band) {
+    const BandAxis &y = band->lines, &x = band->blocks;
+    codes = Desc({1, kBandBlock, y.size, x.size}, Type::u8, Tag::nhwc);
+    weights = Desc({n, kBandBlock, y.taps, x.taps}, Type::s8, Tag::OIhw2i8o4i);
+    sums = Desc({1, n, y.outputs, x.outputs}, Type::s32, Tag::nhwc);
+    description = dnnl::convolution_forward::primitive_desc(
+        Engine(), dnnl::prop_kind::forward_inference, dnnl::algorithm::convolution_direct, codes,
+        weights, sums, {y.stride, x.stride}, {band->above, 0}, {band->below, 0}, attributes);
+  } else if (tile.panel_width == kMatmulPanel) {
     codes = Desc({m, k}, Type::u8, Tag::ab);
     weights = Desc({k, n}, Type::s8, Tag::BA16a64b4a);
     sums = Desc({m, n}, Type::s32, Tag::ab);

@@ -5,6 +5,7 @@
 #include <oneapi/dnnl/dnnl.hpp>
 #include <string>
 
+#include "gemm/band.h"
 #include "kernels/kernels.h"
 
 namespace jaxint8::onednn {
@@ -14,8 +15,8 @@ namespace jaxint8::onednn {
 constexpr int64_t kMatmulPanel = 64;
 
 struct Primitive {
-  // Throws if oneDNN has only a reference kernel for the tile.
-  explicit Primitive(const Int8Tile& tile);
+  // Throws if oneDNN has only a reference kernel for the tile. A band needs panels of 8.
+  Primitive(const Int8Tile& tile, const Band* band);
 
   dnnl::primitive primitive;
   dnnl::memory::desc codes, weights, sums, scratchpad;

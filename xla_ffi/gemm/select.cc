@@ -15,104 +15,115 @@ constexpr double kWorthWaking = 6, kWorthMeeting = 0.8;
 
 constexpr double kFloatMultiplyAddsPerMicrosecond = 40e3, kBytesPerMicrosecond = 12e3;
 
-constexpr int64_t kMostTileRows = 96;
 // A thread with fewer rows of its own would spend its time reading all the weights.
 constexpr int64_t kFewestOwnRows = 48;
-constexpr int64_t kMostTileSums = 12 << 10;      // They are finished straight from cache.
-constexpr int64_t kMostTileWeights = 256 << 10;  // Smaller tasks balance better.
 // A product of few rows is so brief that waiting for its last tile is much of its time.
 constexpr int64_t kFewRows = 4, kMostWeightsOfFewRows = 96 << 10;
-
-// A rough time on one core.
-double Microseconds(ProductShape shape) {
-  const Costs& costs = ThisMachine().kernels->costs;
-  const double reading = costs.reading_in_rows * (StaysInL2(shape) ? 1 : 2);
-  return (shape.rows + reading) * (shape.depth + costs.epilogue_in_depth) * (shape.columns + 16) /
-         costs.multiply_adds_per_microsecond;
-}
 
 int AtMost(double threads, int available) {
   return static_cast<int>(std::clamp<double>(threads, 1, std::max(available, 1)));
 }
 
-Engine ChooseEngine(Backend backend, ProductShape tile) {
+template <typename Cost>
+const Engine& ChooseEngine(Backend backend, ProductShape shape, const Cost& cost) {
   const Machine& machine = ThisMachine();
+  if (!shape.is_int8) return *machine.native;
   if (backend == Backend::kOneDnn) {
     Require(machine.onednn, "oneDNN is not usable here. Compile with JAXINT8_BACKEND=auto.");
-    return Engine::kOneDnn;
+    return *machine.onednn;
   }
-  if (backend == Backend::kNative || !machine.onednn) return Engine::kNative;
-  const double ours = machine.kernels->tile.density, theirs = machine.onednn->tile.density;
-  if (ours > theirs || tile.rows < machine.onednn->fewest_rows) return Engine::kNative;
-  if (ours < theirs) return Engine::kOneDnn;
-  // The same instructions: the two are level once a tile hides oneDNN's cost for each call.
-  const bool large = tile.rows >= 32 && tile.depth >= 256 && tile.columns >= 64;
-  return large && !machine.wins_ties ? Engine::kOneDnn : Engine::kNative;
+  if (backend == Backend::kNative || !machine.onednn) return *machine.native;
+  const bool is_level = cost(*machine.onednn) <= kOneDnnAllowance * cost(*machine.native);
+  return is_level ? *machine.onednn : *machine.native;
 }
 
-const TileTraits& TraitsOf(Engine engine) {
-  return engine == Engine::kOneDnn ? ThisMachine().onednn->tile : ThisMachine().kernels->tile;
+const Engine& EngineOf(Backend backend, ProductShape shape) {
+  return ChooseEngine(backend, shape,
+                      [&](const Engine& engine) { return engine.Microseconds(shape); });
 }
 
-// Of the engine that tall tiles get.
-int64_t RowGroup(Backend backend) {
-  return TraitsOf(ChooseEngine(backend, {kMostTileRows, 1024, 1024})).row_group;
+// On the engine that it gets.
+double Microseconds(Backend backend, ProductShape shape) {
+  return EngineOf(backend, shape).Microseconds(shape);
+}
+
+double WindowMicroseconds(const Engine& engine, const WindowShape& shape) {
+  const bool copies = shape.has_table && !engine.Supports(Source::kTable);
+  const double copied = copies ? 1.0 * shape.product.rows * shape.product.depth : 0;
+  return engine.Microseconds(shape.product, engine.traits.limits.window_sums) +
+         copied / kBytesPerMicrosecond;
+}
+
+// Even tiles balance better than full ones with a short last.
+int64_t EvenColumns(int64_t columns, int64_t most, int64_t step) {
+  most = std::max(most / step, int64_t{1}) * step;
+  return RoundUp(CeilDiv(columns, CeilDiv(columns, most)), step);
+}
+
+// The height, from half of `most` to all of it, that leaves the busiest thread the fewest rows.
+int64_t EvenBandRows(int64_t rows, int64_t most, int64_t strips, int threads) {
+  const auto busiest = [&](int64_t own) {
+    return CeilDiv(CeilDiv(rows, own) * strips, threads) * own;
+  };
+  int64_t best = most = std::clamp<int64_t>(most, 1, CeilDiv(rows, CeilDiv(threads, strips)));
+  for (int64_t own = most - 1; 2 * own >= most; --own) {
+    if (busiest(own) < busiest(best)) best = own;
+  }
+  return best;
 }
 
 }  // namespace
 
-bool StaysInL2(ProductShape shape) {
-  return shape.depth * shape.columns <= ThisMachine().l2_bytes * 5 / 8;
-}
-
 Tiling ChooseTiling(Backend backend, ProductShape shape, int64_t column_step, int threads) {
-  const int64_t group = RowGroup(backend);
+  const Engine& engine = EngineOf(backend, shape);
+  const TileLimits& limits = engine.traits.limits;
+  const int64_t group = limits.row_group;
   // The quantized rows are reread for every strip of columns, so they must stay in L2.
-  const int64_t most_rows = std::clamp(ThisMachine().l2_bytes / 3 / shape.depth / group * group,
-                                       2 * group, kMostTileRows);
+  const int64_t most_rows =
+      std::clamp(ThisMachine().l2_bytes / 3 / shape.depth / group * group, 2 * group, limits.rows);
   const int64_t blocks = std::max<int64_t>(CeilDiv(shape.rows, most_rows), 1);
   const int64_t rows =
       blocks == 1 ? std::max<int64_t>(shape.rows, 1) : RoundUp(CeilDiv(shape.rows, blocks), group);
 
-  int64_t columns = std::min(kMostTileSums / rows, kMostTileWeights / shape.depth);
+  int64_t columns = std::min(limits.sums / rows, limits.weights / shape.depth);
   if (threads > 1) columns = std::min(columns, CeilDiv(shape.columns * blocks, 2 * threads));
   if (threads > 1 && rows <= kFewRows)
     columns = std::min(columns, kMostWeightsOfFewRows / shape.depth);
-  columns = std::max(columns / column_step, int64_t{1}) * column_step;
-  // Even tiles balance better than full ones with a short last.
-  columns = RoundUp(CeilDiv(shape.columns, CeilDiv(shape.columns, columns)), column_step);
-  return {rows, columns,
-          ChooseEngine(backend, {rows, shape.depth, std::min(columns, shape.columns)})};
+  return {rows, EvenColumns(shape.columns, columns, column_step), &engine};
 }
 
-Tiling ChooseWindowTiling(Backend backend, ProductShape shape, int64_t taps, int threads) {
-  constexpr int64_t kColumns = 64, kRows = 48, kMostPointers = 2048;
-  const Engine engine =
-      shape.depth
-          ? ChooseEngine(backend, {std::min(shape.rows, kMostTileRows), shape.depth, kColumns})
-          : Engine::kNative;
-  // The sums stay in L1, unless that would not hide oneDNN's cost for each call.
-  int64_t most = kRows * kColumns / std::clamp<int64_t>(RoundUp(shape.columns, 16), 16, kColumns);
-  if (engine == Engine::kOneDnn) most = kMostTileRows;
+Tiling ChooseWindowTiling(Backend backend, const WindowShape& windows, int threads) {
+  constexpr int64_t kStrip = 64, kMostPointers = 2048;
+  const ProductShape shape = windows.product;
+  const Engine& engine =
+      ChooseEngine(backend, shape, [&](const Engine& e) { return WindowMicroseconds(e, windows); });
+  const TileLimits& limits = engine.traits.limits;
+  int64_t columns = kStrip;
+  if (limits.window_columns > kStrip && !windows.is_grouped) {
+    // A small image is shared out by columns, so that each thread reads only some of the weights.
+    const int64_t sharers = shape.rows < threads * kFewestOwnRows ? threads : 1;
+    const int64_t most = std::min({limits.window_columns, limits.weights / shape.depth,
+                                   RoundUp(CeilDiv(shape.columns, sharers), kStrip)});
+    columns = EvenColumns(shape.columns, most, kStrip);
+  }
+  const int64_t strips = CeilDiv(shape.columns, columns);
+  int64_t most = limits.window_sums / std::clamp<int64_t>(RoundUp(shape.columns, 16), 16, columns);
+  if (const int64_t width = windows.band_width; width && engine.Supports(Source::kBand)) {
+    return {EvenBandRows(shape.rows / width, most / width, strips, threads) * width, columns,
+            &engine, /*in_bands=*/true};
+  }
   most =
       std::min(most, shape.depth ? std::max<int64_t>(ThisMachine().l2_bytes / 3 / shape.depth, 12)
-                                 : std::max<int64_t>(kMostPointers / taps, 1));
+                                 : std::max<int64_t>(kMostPointers / windows.taps, 1));
   // A few rows over the limit cost less than another pass over the weights.
   int64_t blocks = std::max<int64_t>((shape.rows + most / 2) / most, 1);
-  if (blocks * CeilDiv(shape.columns, kColumns) % threads) blocks = RoundUp(blocks, threads);
-  const int64_t rows = CeilDiv(shape.rows, blocks);
-  const int64_t group = TraitsOf(engine).row_group;
-  return {blocks > 1 && rows > group ? RoundUp(rows, group) : rows, kColumns, engine};
+  if (blocks * strips % threads) blocks = RoundUp(blocks, threads);
+  const int64_t rows = CeilDiv(shape.rows, blocks), group = limits.row_group;
+  return {blocks > 1 && rows > group ? RoundUp(rows, group) : rows, columns, &engine};
 }
 
-Backend ForColdWeights(Backend backend) {
-  const Machine& machine = ThisMachine();
-  const bool tie = machine.onednn && machine.onednn->tile.density == machine.kernels->tile.density;
-  return backend == Backend::kAuto && tie ? Backend::kNative : backend;
-}
-
-int ChooseThreads(ProductShape shape, int available) {
-  return AtMost(Microseconds(shape) / kWorthWaking, available);
+int ChooseThreads(Backend backend, ProductShape shape, int available) {
+  return AtMost(Microseconds(backend, shape) / kWorthWaking, available);
 }
 
 int ChooseAttentionThreads(int64_t heads, ProductShape head, int available) {
@@ -126,20 +137,26 @@ int ChooseReadingThreads(int64_t bytes, int available) {
 
 RowSplit ChooseRowSplit(Backend backend, const std::vector<ProductShape>& products, int available) {
   double work = 0;
-  for (const ProductShape& shape : products) work += Microseconds(shape);
+  for (const ProductShape& shape : products) work += Microseconds(backend, shape);
   const int threads = AtMost(work / kWorthWaking, available);
   const int64_t rows = products[0].rows;
   const bool by_rows = rows >= threads * kFewestOwnRows;
+  const auto is_lighter = [](const ProductShape& a, const ProductShape& b) {
+    return a.depth * a.columns < b.depth * b.columns;
+  };
+  const ProductShape& heaviest = *std::max_element(products.begin(), products.end(), is_lighter);
+  const TileLimits& limits = EngineOf(backend, heaviest).traits.limits;
   // With many blocks, smaller ones stay in L2 and leave less to wait for at the end.
-  const int64_t most = rows > 4 * threads * kFewestOwnRows ? kFewestOwnRows : kMostTileRows;
+  const int64_t most = rows > 2 * threads * limits.rows ? limits.rows / 2 : limits.rows;
   const int64_t blocks = RoundUp(CeilDiv(rows, most), by_rows ? threads : 1);
-  return {threads, by_rows, std::min(rows, RoundUp(CeilDiv(rows, blocks), RowGroup(backend)))};
+  return {threads, by_rows, std::min(rows, RoundUp(CeilDiv(rows, blocks), limits.row_group))};
 }
 
-SequenceThreads ChooseSequenceThreads(ProductShape step, int64_t input_depth, int64_t steps,
-                                      int available) {
-  const double each_step = Microseconds(step);
-  const double projection = Microseconds({step.rows * steps, input_depth, step.columns});
+SequenceThreads ChooseSequenceThreads(Backend backend, ProductShape step, int64_t input_depth,
+                                      int64_t steps, int available) {
+  const double each_step = Microseconds(backend, step);
+  const double projection =
+      Microseconds(backend, {step.rows * steps, input_depth, step.columns, step.is_int8});
   const int threads = AtMost((each_step * steps + projection) / kWorthWaking, available);
   // Whole sequences need no meetings, but each thread then reads all the weights at every step.
   if (step.rows >= threads * (StaysInL2(step) ? 2 : 48)) return {threads, Share::kRows};
@@ -151,7 +168,7 @@ SequenceThreads ChooseSequenceThreads(ProductShape step, int64_t input_depth, in
 
 int64_t ChooseProjectedRows(ProductShape projection) {
   // Small weights share L2 with the projections. Large ones are read again for every chunk.
-  return std::max<int64_t>(projection.rows, StaysInL2(projection) ? 48 : 2 * kMostTileRows);
+  return std::max<int64_t>(projection.rows, StaysInL2(projection) ? 48 : 192);
 }
 
 }  // namespace jaxint8

@@ -5,32 +5,41 @@
 #include <cstdint>
 #include <vector>
 
+#include "gemm/engine.h"
+#include "gemm/weights.h"
+
 namespace jaxint8 {
 
 enum class Backend : int32_t { kAuto, kOneDnn, kNative };
-enum class Engine { kOneDnn, kNative };
 
-struct ProductShape {
-  int64_t rows, depth, columns;
-};
+// Under kAuto, oneDNN gets every step on which its cost is at most this many times ours.
+constexpr double kOneDnnAllowance = 1.03;
 
 struct Tiling {
   int64_t rows, columns;
-  Engine engine;
+  const Engine* engine;
+  bool in_bands = false;  // Whether the engine gets bands. The rows are then whole rows of pixels.
 };
 
-bool StaysInL2(ProductShape shape);
+inline ProductShape ShapeOf(int64_t rows, const Weights& weights) {
+  return {rows, weights.depth, weights.columns, !weights.TakesFloats(), weights.cold};
+}
 
 // Tile columns come out as a multiple of `column_step`.
 Tiling ChooseTiling(Backend backend, ProductShape shape, int64_t column_step, int threads);
 
-// For one image's pixels. The depth is in bytes, and 0 where channels are not mixed.
-Tiling ChooseWindowTiling(Backend backend, ProductShape shape, int64_t taps, int threads);
+// The windows of one image.
+struct WindowShape {
+  ProductShape product;  // The depth is in bytes, and 0 where channels are not mixed.
+  int64_t taps;
+  bool is_grouped = false;
+  bool has_table = false;  // Whether an engine that reads no table must copy the windows.
+  int64_t band_width = 0;  // The outputs in a row, or 0 if they cannot be laid out as bands.
+};
 
-// Inside a model the weights come from afar. Our tile fetches them ahead, and so wins a tie.
-Backend ForColdWeights(Backend backend);
+Tiling ChooseWindowTiling(Backend backend, const WindowShape& shape, int threads);
 
-int ChooseThreads(ProductShape shape, int available);
+int ChooseThreads(Backend backend, ProductShape shape, int available);
 
 // `head` is queries by the depths of keys and values together by keys.
 int ChooseAttentionThreads(int64_t heads, ProductShape head, int available);
@@ -57,8 +66,8 @@ struct SequenceThreads {
   Share share;
 };
 
-SequenceThreads ChooseSequenceThreads(ProductShape step, int64_t input_depth, int64_t steps,
-                                      int available);
+SequenceThreads ChooseSequenceThreads(Backend backend, ProductShape step, int64_t input_depth,
+                                      int64_t steps, int available);
 
 // How many rows of input a recurrent layer projects at once.
 int64_t ChooseProjectedRows(ProductShape projection);

@@ -23,9 +23,9 @@ FloatMatrix From(const StoredWeights& weights, int64_t column) {
 
 Tiling ChooseStoredTiling(const StoredWeights& weights, int64_t rows, int64_t columns,
                           int threads) {
-  if (weights.inner == 1) return {rows, kFloatPanel, Engine::kNative};
+  if (weights.inner == 1) return {rows, kFloatPanel, ThisMachine().native};
   const int64_t tiles = RoundUp(CeilDiv(columns * rows, kMostStreamedSums), threads);
-  return {rows, RoundUp(CeilDiv(columns, tiles), kFloatPanel), Engine::kNative};
+  return {rows, RoundUp(CeilDiv(columns, tiles), kFloatPanel), ThisMachine().native};
 }
 
 void MultiplyStored(const float* inputs, int64_t rows, const StoredWeights& weights,

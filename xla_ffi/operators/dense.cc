@@ -7,7 +7,7 @@ namespace jaxint8 {
 void Dense(const Rows& rows, const Product& product, Activation activation, const float* residual,
            float* out, Backend backend, Pool& pool) {
   const int64_t columns = product.weights.columns;
-  Team team(pool, ChooseThreads({rows.count, product.weights.depth, columns}, pool.Threads()));
+  Team team(pool, ChooseThreads(backend, ShapeOf(rows.count, product.weights), pool.Threads()));
   PreferHugePages(out, rows.count * columns * sizeof(float));
   TiledProduct tiles(product, backend, rows.count, team);
   tiles.Run(rows, [&](const Tile& tile) {
@@ -17,7 +17,7 @@ void Dense(const Rows& rows, const Product& product, Activation activation, cons
 }
 
 void Matmul(const Rows& rows, const Weights& weights, int32_t* out, Backend backend, Pool& pool) {
-  Team team(pool, ChooseThreads({rows.count, weights.depth, weights.columns}, pool.Threads()));
+  Team team(pool, ChooseThreads(backend, ShapeOf(rows.count, weights), pool.Threads()));
   PreferHugePages(out, rows.count * weights.columns * sizeof(int32_t));
   TiledProduct(Product{weights}, backend, rows.count, team).Run(rows, [&](const Tile& tile) {
     const int32_t* const column_sums = weights.sums + tile.first_column;

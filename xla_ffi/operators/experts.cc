@@ -122,13 +122,13 @@ void Experts(const Rows& rows, const int32_t* ids, const ExpertStack& experts, f
   sorted.addresses = addresses.data();
 
   const ProductShape work{CeilDiv(routed, chosen), rows.stride, columns * chosen};
-  Team team(pool, ChooseThreads(work, pool.Threads()));
+  Team team(pool, ChooseThreads(backend, work, pool.Threads()));
   const std::vector<Piece> pieces = CutIntoPieces(groups, columns, team.size());
   team.Run(pieces.size(), [&](int64_t task, int) {
     const Piece& piece = pieces[task];
     Multiply(sorted.Slice(piece.first, piece.rows),
              SomeColumns(*piece.product, piece.first_column, piece.columns), &order[piece.first],
-             out + piece.first_column, columns, ForColdWeights(backend));
+             out + piece.first_column, columns, backend);
   });
 }
 

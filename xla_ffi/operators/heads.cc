@@ -19,8 +19,8 @@ int64_t RowsInPass(int64_t rows, int64_t bytes_for_row) {
   return std::min(rows, std::max<int64_t>(kPassBytes / bytes_for_row, 1));
 }
 
-int ThreadsFor(const Rows& rows, const Weights& weights, Pool& pool) {
-  return ChooseThreads({rows.count, weights.depth, weights.columns}, pool.Threads());
+int ThreadsFor(const Rows& rows, const Weights& weights, Backend backend, Pool& pool) {
+  return ChooseThreads(backend, ShapeOf(rows.count, weights), pool.Threads());
 }
 
 // The columns of a tile that are kept, counted from the first of all those.
@@ -81,7 +81,7 @@ void DenseLogProb(const Rows& rows, const Logits& logits, const int32_t* targets
   const Product& product = logits.product;
   const int64_t strips = CeilDiv(product.weights.columns, kStripColumns);
   const int64_t pass_rows = RowsInPass(rows.count, strips * 2 * sizeof(float));
-  Team team(pool, ThreadsFor(rows, product.weights, pool));
+  Team team(pool, ThreadsFor(rows, product.weights, backend, pool));
   TiledProduct tiles(product, backend, pass_rows, team, kStripColumns, true);
   const Scratch<float> maxima(pass_rows * strips), sums(pass_rows * strips);
 
@@ -115,7 +115,7 @@ void DenseTopK(const Rows& rows, const Logits& logits, int64_t k, float* values,
                Backend backend, Pool& pool) {
   const Kernels& kernels = *ThisMachine().kernels;
   const Product& product = logits.product;
-  Team team(pool, ThreadsFor(rows, product.weights, pool));
+  Team team(pool, ThreadsFor(rows, product.weights, backend, pool));
   const int64_t per_row = team.size() * k;  // A heap for each member.
   const int64_t pass_rows = RowsInPass(rows.count, per_row * sizeof(Candidate));
   TiledProduct tiles(product, backend, pass_rows, team, kStripColumns, true);

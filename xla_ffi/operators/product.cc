@@ -15,8 +15,7 @@ struct alignas(64) LoadedBlock {
 
 Tiling TilingOf(const Weights& weights, Backend backend, int64_t rows, int threads,
                 int64_t column_step, bool fixed_columns) {
-  Tiling tiling =
-      ChooseTiling(backend, {rows, weights.depth, weights.columns}, column_step, threads);
+  Tiling tiling = ChooseTiling(backend, ShapeOf(rows, weights), column_step, threads);
   if (fixed_columns) tiling.columns = column_step;
   return tiling;
 }
@@ -146,7 +145,7 @@ Tile TiledProduct::Compute(const Rows& rows, int64_t block, int64_t strip, int m
     MultiplyFloats(reinterpret_cast<const float*>(workspace.inputs), tile.rows, weights,
                    tile.first_column, tile.stride, static_cast<float*>(tile.sums));
   } else {
-    MultiplyTile(tiling_.engine, reinterpret_cast<const uint8_t*>(workspace.inputs), tile.rows,
+    MultiplyTile(*tiling_.engine, reinterpret_cast<const uint8_t*>(workspace.inputs), tile.rows,
                  weights, tile.first_column, tile.stride, workspace.sums);
   }
   return tile;

@@ -153,9 +153,8 @@ void Recur(const Recurrence& recurrence, Backend backend, Pool& pool) {
     if (r.final_c) std::copy_n(r.initial_c, r.batch * r.units, r.final_c);
     return;
   }
-  backend = ForColdWeights(backend);  // The two matrices take turns in the cache.
   const SequenceThreads threads = ChooseSequenceThreads(
-      {r.batch, r.units, r.hidden.weights.columns}, r.input.weights.depth, r.steps, pool.Threads());
+      backend, ShapeOf(r.batch, r.hidden.weights), r.input.weights.depth, r.steps, pool.Threads());
   Team team(pool, threads.count);
   PreferHugePages(r.y, r.batch * r.steps * r.units * sizeof(float));
   const GateOrderedBias input_bias(r, r.input), hidden_bias(r, r.hidden);

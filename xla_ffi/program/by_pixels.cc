@@ -6,13 +6,14 @@
 #include "base/require.h"
 #include "gemm/machine.h"
 #include "gemm/multiply.h"
+#include "program/bands.h"
 #include "program/window_codes.h"
 
 namespace jaxint8 {
 namespace {
 
 // How a tile gets at its windows.
-enum class Access { kDirect, kTable, kTableOfLines, kGathered };
+enum class Access { kDirect, kTable, kTableOfLines, kBand, kGathered };
 
 // A float32 total of more values would lose the low bits of each.
 constexpr int64_t kMostTapsInOneSum = 256;
@@ -56,7 +57,8 @@ class StageRun {
         row_bytes_(weights.floats ? weights.depth * sizeof(float) : RoundUp(weights.depth, 8)),
         tiling_(TilingFor(backend)),
         access_(ChooseAccess()),
-        source_bytes_(RoundUp(kRowSlack + tiling_.rows * SourceBytesOfARow(), 64)),
+        bands_(tiling_.in_bands ? std::optional(Bands(window_, channels_)) : std::nullopt),
+        source_bytes_(RoundUp(kRowSlack + SourceBytes(), 64)),
         sums_bytes_(stage.head == Head::kCopy ? 0
                                               : tiling_.rows * tiling_.columns * sizeof(int32_t)),
         tile_bytes_(
@@ -81,7 +83,7 @@ class StageRun {
     const int64_t blocks = CeilDiv(pixels_, tiling_.rows),
                   strips = CeilDiv(features_, tiling_.columns);
     // Threads divide whichever is larger, so that each reads only its own part of that.
-    const bool by_strips = access_ != Access::kGathered &&
+    const bool by_strips = access_ != Access::kGathered && access_ != Access::kBand &&
                            weights_.depth * weights_.columns > window_.Inputs() * channels_;
     team_.Run(blocks * strips, [&](int64_t task, int member) {
       by_strips ? RunTile(task % blocks, task / blocks, Of(member))
@@ -131,10 +133,15 @@ class StageRun {
   }
 
   Tiling TilingFor(Backend backend) const {
+    if (stage_.head == Head::kConvolution && weights_.panels) {
+      return ChooseConvolutionTiling(backend, window_, channels_, features_, stage_.groups,
+                                     input_.codes, team_.size());
+    }
     const int64_t joined = finisher_.joined();
     const int64_t depth = stage_.head == Head::kConvolution ? row_bytes_ : 0;
-    Tiling tiling = ChooseWindowTiling(backend, {CeilDiv(pixels_, joined), depth, features_}, taps_,
-                                       team_.size());
+    Tiling tiling = ChooseWindowTiling(
+        backend, {{CeilDiv(pixels_, joined), depth, features_, /*is_int8=*/false}, taps_},
+        team_.size());
     tiling.rows *= joined;
     return tiling;
   }
@@ -150,6 +157,10 @@ class StageRun {
     return taps_ * (sizeof(char*) + (stage_.head == Head::kResampling ? sizeof(float) : 0));
   }
 
+  int64_t SourceBytes() const {
+    return bands_ ? bands_->Of(0, tiling_.rows, false).Bytes() : tiling_.rows * SourceBytesOfARow();
+  }
+
   bool RangesEachWindow() const { return weights_.panels && !input_.codes; }
 
   // The epilogue knows one scale for each row, so these sums become floats before it.
@@ -157,6 +168,7 @@ class StageRun {
 
   Access ChooseAccess() const {
     if (RangesEachWindow()) return Access::kGathered;
+    if (tiling_.in_bands) return Access::kBand;
     if (stage_.head != Head::kConvolution) {
       return stage_.head == Head::kCopy ? Access::kDirect : Access::kTable;
     }
@@ -164,8 +176,8 @@ class StageRun {
         (weights_.floats ? input_.floats.stride == channels_ : ReadsInDepthOrder(stage_))) {
       return Access::kDirect;
     }
-    const bool in_place = ReadsInDepthOrder(stage_) && tiling_.engine == Engine::kNative &&
-                          IsExactInOnePass(Engine::kNative, weights_);
+    const bool in_place = ReadsInDepthOrder(stage_) && tiling_.engine->Supports(Source::kTable) &&
+                          IsExactInOnePass(*tiling_.engine, weights_);
     if (!in_place) return Access::kGathered;
     // With few channels, a tile would spend much of its time going from tap to tap.
     const WindowAxis& width = window_.axes[2];
@@ -239,8 +251,15 @@ class StageRun {
       kernels_.multiply_windows(
           TileOf(nullptr, area.rows, weights_, first, count, sums, destination),
           TableOf(area, group * channels, channels, own));
+    } else if (access_ == Access::kBand) {
+      const Band band = bands_->Of(area.row, area.rows, input_.scale.zero_point == 0);
+      if (std::exchange(own.loaded->block, area.block) != area.block) {
+        bands_->Write(band, area.row, image_, own.source);
+      }
+      MultiplyTile(*tiling_.engine, reinterpret_cast<const uint8_t*>(own.source), area.rows,
+                   weights_, first, count, sums, destination, &band);
     } else {
-      MultiplyTile(tiling_.engine, reinterpret_cast<const uint8_t*>(RowsOf(area, group, own)),
+      MultiplyTile(*tiling_.engine, reinterpret_cast<const uint8_t*>(RowsOf(area, group, own)),
                    area.rows, weights_, first, count, sums, destination);
     }
     if (ScalesEachGroup()) {
@@ -361,6 +380,7 @@ class StageRun {
   const int64_t pixels_, taps_, channels_, features_, element_bytes_, row_bytes_;
   const Tiling tiling_;
   const Access access_;
+  const std::optional<Bands> bands_;
   const int64_t source_bytes_, sums_bytes_, tile_bytes_, member_bytes_;
   const Scratch<char> memory_;
   const Pixels image_;
@@ -372,6 +392,18 @@ class StageRun {
 bool ReadsInDepthOrder(const Stage& stage) {
   return stage.head == Head::kConvolution && stage.IsInt8() &&
          stage.input->width / stage.groups % 8 == 0;
+}
+
+Tiling ChooseConvolutionTiling(Backend backend, const Window& window, int64_t channels,
+                               int64_t features, int64_t groups, bool has_codes, int threads) {
+  const int64_t own = channels / groups;
+  WindowShape shape{{window.Outputs(), RoundUp(window.Taps() * own, 8), features}, window.Taps()};
+  shape.is_grouped = groups > 1;
+  shape.has_table = has_codes && own % 8 == 0 && (groups > 1 || !window.IsPointwise());
+  if (has_codes && groups == 1 && Bands::Suit(window, channels)) {
+    shape.band_width = window.axes[2].outputs;
+  }
+  return ChooseWindowTiling(backend, shape, threads);
 }
 
 void RunByPixels(const Finisher& finisher, const Finisher* follower, const Frame& frame,

@@ -15,6 +15,10 @@ struct HeadInput {
 // Whether the stage reads its codes in depth order.
 bool ReadsInDepthOrder(const Stage& stage);
 
+// Of an INT8 convolution. Without `has_codes` it reads floats, and ranges each window.
+Tiling ChooseConvolutionTiling(Backend backend, const Window& window, int64_t channels,
+                               int64_t features, int64_t groups, bool has_codes, int threads);
+
 // `follower` is null, or finishes a copy that reads what `finisher` stores. The extents of their
 // targets are widened.
 void RunByPixels(const Finisher& finisher, const Finisher* follower, const Frame& frame,

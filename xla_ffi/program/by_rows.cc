@@ -56,7 +56,7 @@ struct Plan {
       Multiplication& own = products[&stage - segment.first];
       own.tiling = stage.matrix
                        ? ChooseStoredTiling(StoredOf(stage), block_rows, w.columns, sharers)
-                       : ChooseTiling(backend, {block_rows, w.depth, w.columns}, 64, sharers);
+                       : ChooseTiling(backend, ShapeOf(block_rows, w), 64, sharers);
       own.finisher.emplace(stage, frame);
       own.shares_codes = &stage != segment.first && SharesCodes(stage, (&stage)[-1]);
       tile_sums = std::max(tile_sums, own.tiling.rows * own.tiling.columns);
@@ -176,7 +176,7 @@ class Block {
           : MultiplyFloats(inputs, area.rows, weights, column, stride, floats);
       return finisher.Finish(frame, area, {sums, stride});
     }
-    MultiplyTile(tiling.engine, &codes_[row * CodeStride(stage)], area.rows, weights, column,
+    MultiplyTile(*tiling.engine, &codes_[row * CodeStride(stage)], area.rows, weights, column,
                  stride, sums, finisher.DestinationOf(frame, area.row, column));
     finisher.Finish(frame, area, {sums, stride, true, {1, 0}, &scales_[row]});
   }
@@ -233,9 +233,11 @@ void AddShapes(Stages stages, int64_t items, std::vector<ProductShape>& shapes) 
     const int64_t rows = items * stage.pixels;
     if (stage.head != Head::kNone) {
       const int64_t depth = std::max(stage.product.weights.depth, stage.window.Taps());
-      shapes.push_back({rows, depth, stage.out->width});
+      const bool is_int8 = !stage.HasFloatInput() && stage.head != Head::kDepthwise;
+      shapes.push_back({rows, depth, stage.out->width, is_int8});
     } else if (!has_products) {
-      shapes.push_back({rows, kStepDepth * static_cast<int64_t>(stage.tail.size()), stage.widest});
+      shapes.push_back({rows, kStepDepth * static_cast<int64_t>(stage.tail.size()), stage.widest,
+                        /*is_int8=*/false});
     }
   }
 }

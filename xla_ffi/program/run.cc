@@ -229,12 +229,11 @@ void MarkColdWeights(Program& program) {
 void RunProgram(Program program, Backend backend, Pool& pool) {
   if (program.items == 0 || program.stages.empty()) return;
   Stopwatch stopwatch;
-  backend = ForColdWeights(backend);
   MarkColdWeights(program);
   const Stages all{program.stages.data(), program.stages.data() + program.stages.size()};
   std::vector<ProductShape> shapes;
   AddShapes(all, program.items, shapes);
-  Team team(pool, ChooseRowSplit(Backend::kNative, shapes, pool.Threads()).threads), alone;
+  Team team(pool, ChooseRowSplit(backend, shapes, pool.Threads()).threads), alone;
   for (const Buffer& b : program.buffers) {
     if (b.home != Home::kResult || b.first) continue;
     PreferHugePages(b.data, program.items * b.pixels * b.stride * b.ElementBytes());

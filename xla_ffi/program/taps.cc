@@ -2,6 +2,7 @@
 
 #include <cstring>
 
+#include "gemm/machine.h"
 #include "gemm/multiply.h"
 
 namespace jaxint8 {
@@ -73,7 +74,7 @@ TapWeights::TapWeights(Program& program, Team& team) : memory_(Bytes(program)) {
       CopyStrip(stage, strip * kStrip, memory);
       if (own.floats) return;
       alignas(64) int32_t both[2][kStrip];
-      MultiplyTile(Engine::kNative, rows.data(), 2, own, strip * kStrip, kStrip, both[0]);
+      MultiplyTile(*ThisMachine().native, rows.data(), 2, own, strip * kStrip, kStrip, both[0]);
       for (int64_t n = 0; n < kStrip; ++n) sums[strip * kStrip + n] = both[0][n] - both[1][n];
     });
     if (!own.floats) own.sums = sums;

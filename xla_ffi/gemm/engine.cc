@@ -1,0 +1,89 @@
+#include "gemm/engine.h"
+
+#include <algorithm>
+
+#include "base/arithmetic.h"
+#include "gemm/machine.h"
+
+namespace jaxint8 {
+namespace {
+
+class NativeEngine final : public Engine {
+ public:
+  // A convolution's sums stay in L1. Cold weights are fetched ahead.
+  explicit NativeEngine(const Kernels& kernels)
+      : Engine({"native", kernels.name, kernels.needs_headroom, /*rounds=*/false,
+                TileLimits{kernels.tile.row_group, 96, 12 << 10, 256 << 10, 3 << 10, 64},
+                EngineCosts{1, 0, 2, 1}}),
+        kernels_(kernels) {}
+
+  bool Supports(Source source) const override { return source == Source::kTable; }
+  std::string Prepare(const Int8Tile&, const Band*) const override { return traits.kernel; }
+  void Run(const Int8Tile& tile, const Band*) const override { kernels_.multiply_int8(tile); }
+
+ private:
+  const Kernels& kernels_;
+};
+
+class OneDnnEngine final : public Engine {
+ public:
+  OneDnnEngine(Traits traits, bool takes_bands)
+      : Engine(std::move(traits)), takes_bands_(takes_bands) {}
+
+  bool Supports(Source source) const override { return source == Source::kBand && takes_bands_; }
+  std::string Prepare(const Int8Tile& tile, const Band* band) const override {
+    return onednn::Prepare(tile, band);
+  }
+  void Run(const Int8Tile& tile, const Band* band) const override { onednn::Run(tile, band); }
+
+ private:
+  const bool takes_bands_;
+};
+
+}  // namespace
+
+bool StaysInL2(ProductShape shape) {
+  return !shape.cold && shape.depth * shape.columns <= ThisMachine().l2_bytes * 5 / 8;
+}
+
+double Engine::Microseconds(ProductShape shape, int64_t tile_sums) const {
+  const Costs& cpu = ThisMachine().kernels->costs;
+  const EngineCosts& own = traits.costs;
+  const double reading = cpu.reading_in_rows * (StaysInL2(shape) ? 1 : own.cold_reading);
+  // One row waits for its weights, however fast the engine is.
+  const double rows = std::max(RoundUp(shape.rows, own.padded_rows) / own.speed, 1.0);
+  const double each_column =
+      (rows + reading) * shape.depth + (shape.rows + reading) * cpu.epilogue_in_depth;
+  const double columns = shape.columns;
+  const double tiles = std::max(
+      {1.0, columns * shape.rows / tile_sums, columns * shape.depth / traits.limits.weights});
+  return each_column * (columns + 16) / cpu.multiply_adds_per_microsecond +
+         tiles * own.call_microseconds;
+}
+
+std::unique_ptr<Engine> MakeNativeEngine(const Kernels& kernels) {
+  return std::make_unique<NativeEngine>(kernels);
+}
+
+std::unique_ptr<Engine> MakeOneDnnEngine(const onednn::Route& route, const Kernels& kernels,
+                                         double lead) {
+  const auto has = [&](const char* part) {
+    return route.implementation.find(part) != std::string::npos;
+  };
+  // Without VNNI, a vector of products takes three instructions.
+  const double density = (has("avx512") ? 64.0 : 32.0) / (route.saturates ? 3 : 1);
+  const double speed = density / kernels.tile.density / lead;
+  TileLimits limits{6, 96, 12 << 10, 256 << 10, 16 << 10, 256};
+  EngineCosts costs{speed, 0.6, 3, 1};
+  if (has("amx")) {
+    // Estimates, untested on such a CPU. Its peak is eight times VNNI's, but L2 cannot feed that.
+    // Each call configures the tile registers, and a tile must be large enough to hide it.
+    limits = {16, 192, 48 << 10, 512 << 10, 48 << 10, 256};
+    costs = {4 * speed, 1.5, 3, 16};
+  }
+  return std::make_unique<OneDnnEngine>(
+      Engine::Traits{"onednn", route.implementation, route.saturates, route.rounds, limits, costs},
+      route.takes_bands);
+}
+
+}  // namespace jaxint8

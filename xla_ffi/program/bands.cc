@@ -1,0 +1,103 @@
+#include "program/bands.h"
+
+#include <algorithm>
+#include <cstring>
+
+namespace jaxint8 {
+namespace {
+
+// In bytes. On Zen 3 a line of 192 runs at full speed, and one of 384 a sixth slower.
+constexpr int64_t kLongestLine = 192, kLongestPiece = 128, kShortestPiece = 32;
+// In outputs. A narrow row leaves registers idle, and the sums of a wide one leave the cache.
+constexpr int64_t kNarrowestRow = 4, kWidestRow = 512;
+
+// A whole line of the window, or an equal part of a pixel.
+int64_t PieceBytes(const WindowAxis& width, int64_t channels) {
+  if (width.taps * channels <= kLongestLine) return width.taps * channels;
+  int64_t bytes = std::min(channels, kLongestPiece);
+  while (channels % bytes) bytes -= kBandBlock;
+  return bytes;
+}
+
+int64_t Span(const WindowAxis& axis, int64_t outputs) {
+  return (outputs - 1) * axis.stride + axis.taps;
+}
+
+}  // namespace
+
+bool Bands::Suit(const Window& window, int64_t channels) {
+  const auto& [depth, height, width] = window.axes;
+  const auto reads_every_pixel = [](const WindowAxis& axis) {
+    return axis.dilation == 1 && axis.input_dilation == 1 && axis.stride <= axis.taps;
+  };
+  const bool is_flat = depth.taps == 1 && depth.outputs == 1 && depth.before == 0;
+  return is_flat && reads_every_pixel(height) && reads_every_pixel(width) && window.Taps() > 1 &&
+         window.edge == Edge::kZeros && width.outputs >= kNarrowestRow &&
+         width.outputs <= kWidestRow && channels % kBandBlock == 0 &&
+         PieceBytes(width, channels) >= std::min(kShortestPiece, channels);
+}
+
+Bands::Bands(const Window& window, int64_t channels)
+    : height_(window.axes[1]),
+      width_(window.axes[2]),
+      channels_(channels),
+      piece_bytes_(PieceBytes(width_, channels)),
+      pieces_(width_.taps * channels / piece_bytes_) {}
+
+int64_t Bands::TopOf(int64_t first) const {
+  return first / width_.outputs * height_.stride - height_.before;
+}
+
+Band Bands::Of(int64_t first, int64_t count, bool pads_with_zeros) const {
+  const int64_t rows = count / width_.outputs, top = TopOf(first), span = Span(height_, rows);
+  int64_t above = std::max<int64_t>(-top, 0);
+  int64_t below = std::max<int64_t>(top + span - height_.size, 0);
+  if (!pads_with_zeros || std::max(above, below) >= height_.taps) above = below = 0;
+  const BandAxis lines{(span - above - below) * pieces_, height_.taps * pieces_,
+                       height_.stride * pieces_, rows};
+  const int64_t taps = piece_bytes_ / kBandBlock;
+  const int64_t stride = pieces_ > 1 ? taps : width_.stride * channels_ / kBandBlock;
+  const BandAxis blocks{(width_.outputs - 1) * stride + taps, taps, stride, width_.outputs};
+  return {lines, blocks, above * pieces_, below * pieces_};
+}
+
+char* Bands::WriteRow(const char* row, const char* padding, char* to) const {
+  const int64_t span = Span(width_, width_.outputs);
+  const int64_t begin = row ? std::clamp<int64_t>(width_.before, 0, span) : span;
+  const int64_t end = std::clamp(width_.before + width_.size, begin, span);
+  std::memset(to, *padding, begin * channels_);
+  if (begin < end) {
+    std::memcpy(to + begin * channels_, row + (begin - width_.before) * channels_,
+                (end - begin) * channels_);
+  }
+  std::memset(to + end * channels_, *padding, (span - end) * channels_);
+  return to + span * channels_;
+}
+
+// Bytes are written in order, so what spills over is soon overwritten.
+char* Bands::WritePieces(const char* row, const char* padding, char* to) const {
+  const WindowAxis width = width_;  // So that the copies cannot alias them.
+  const int64_t channels = channels_, bytes = piece_bytes_;
+  for (int64_t tap = 0; tap < width.taps; ++tap) {
+    for (int64_t offset = 0; offset < channels; offset += bytes) {
+      for (int64_t i = 0; i < width.outputs; ++i, to += bytes) {
+        const int64_t x = i * width.stride + tap - width.before;
+        const char* const from = row && x >= 0 && x < width.size ? row + x * channels : padding;
+        for (int64_t at = 0; at < bytes; at += 32) std::memcpy(to + at, from + offset + at, 32);
+      }
+    }
+  }
+  return to;
+}
+
+void Bands::Write(const Band& band, int64_t first, const Pixels& image, char* codes) const {
+  const int64_t top = TopOf(first) + band.above / pieces_;
+  for (int64_t y = top; y < top + band.lines.size / pieces_; ++y) {
+    const bool is_inside = y >= 0 && y < height_.size;
+    const char* const row = is_inside ? image.data + y * width_.size * channels_ : nullptr;
+    codes =
+        pieces_ > 1 ? WritePieces(row, image.padding, codes) : WriteRow(row, image.padding, codes);
+  }
+}
+
+}  // namespace jaxint8
