@@ -113,6 +113,7 @@ class RandomProgram : public ProgramBuilder {
     Window& window = stage.window;
     window.edge = Edge(OneIn(4) ? Between(1, 2) : 0);
     const bool is_global = stage.head == Head::kSum && !keeps_shape && OneIn(3);
+    const bool is_plain = stage.head == Head::kDepthwise && OneIn(2);  // It may run by lines.
     for (int i = 0; i < 3; ++i) {
       WindowAxis& axis = window.axes[i];
       axis.size = axis.outputs = sizes[i];
@@ -121,6 +122,7 @@ class RandomProgram : public ProgramBuilder {
         axis.taps = Between(1, 4), axis.dilation = Between(1, 2), axis.before = Between(-1, 3);
         if (!keeps_shape) axis.stride = Between(1, 3), axis.outputs = Between(1, sizes[i] + 1);
         if (window.edge == Edge::kZeros && OneIn(6)) axis.input_dilation = 2;
+        if (is_plain) axis.taps = Between(1, 6), axis.dilation = axis.input_dilation = 1;
         if (OneIn(5)) axis.margin_before = Between(0, 2), axis.margin_after = Between(0, 2);
       }
       sizes[i] = axis.outputs;

@@ -90,6 +90,19 @@ inline void MulAddOneByte(Ints codes, Ints weights, Ints& sums) {
   sums += AddNeighbours(MulAddBytes(codes, weights));
 }
 
+// Each lane gets a byte of `a` and a byte of `b`, as two int16.
+inline Ints LoadBytePairs(const uint8_t* a, const uint8_t* b) {
+  const auto load = [](const uint8_t* from) {
+    return _mm256_broadcastq_epi64(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(from)));
+  };
+  const Bits places = Bits{0, 1, 2, 3, 4, 5, 6, 7} * 0x00020002 + 0x80018000;
+  return (Ints)_mm256_shuffle_epi8(_mm256_unpacklo_epi8(load(a), load(b)), (__m256i)places);
+}
+inline void MulAddShorts(Ints a, Ints b, Ints& sums) {
+  sums += (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+  asm("" : "+v"(sums));  // Or GCC copies every sum in every iteration.
+}
+
 constexpr bool kHasPairs = false;
 inline Floats Pair(Floats, Floats) { __builtin_unreachable(); }
 inline Floats MulAddPairs(Floats, Floats, Floats) { __builtin_unreachable(); }

@@ -17,6 +17,10 @@ inline Ints AddNeighbours(Shorts x) {
 inline void MulAddOneByte(Ints codes, Ints weights, Ints& sums) {
   sums += AddNeighbours(MulAddBytes(codes, weights));
 }
+inline void MulAddShorts(Ints a, Ints b, Ints& sums) {
+  sums += (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b);
+  asm("" : "+v"(sums));  // Or GCC copies every sum in every iteration.
+}
 
 constexpr bool kHasPairs = false;
 inline Floats Pair(Floats, Floats) { __builtin_unreachable(); }

@@ -48,6 +48,14 @@ inline Ints Zip(Ints a, Ints b) {
   return (Ints)_mm512_permutex2var_epi32((__m512i)a, (__m512i)lanes, (__m512i)b);
 }
 
+// Each lane gets a byte of `a` and a byte of `b`, as two int16.
+inline Ints LoadBytePairs(const uint8_t* a, const uint8_t* b) {
+  const auto load = [](const uint8_t* from) {
+    return (Ints)_mm512_cvtepu8_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
+  };
+  return load(a) | load(b) << 16;
+}
+
 // Four vectors as bytes, one after another, saturated once the zero point is added.
 inline Ints PackCodes(const Ints (&x)[4], int32_t zero_point, bool in_depth_order) {
   const auto half = [&](Ints a, Ints b) {

@@ -11,6 +11,9 @@ namespace {
 inline void MulAddOneByte(Ints codes, Ints weights, Ints& sums) {
   asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(codes), "v"(weights));
 }
+inline void MulAddShorts(Ints a, Ints b, Ints& sums) {
+  asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+}
 // As assembly, so that this file still builds for CPUs without bfloat16, which never run it.
 constexpr bool kHasPairs = true;
 inline Floats Pair(Floats a, Floats b) {

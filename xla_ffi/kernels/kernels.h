@@ -102,6 +102,29 @@ struct WindowJob {
   int64_t out_stride;
 };
 
+// The stride of pairs, and of their sums.
+constexpr int64_t kPairedChannels = 64;
+
+// out[i][channel] = the bytes of pixels first + 2i and first + 2i + 1 of a line, as two int16.
+// Channels are written up to a multiple of 16, and may be read 4 bytes beyond that.
+struct PairsJob {
+  const uint8_t* line;
+  int64_t stride, size;
+  const uint8_t* padding;  // Stands for the pixels outside [0, size).
+  int64_t first, pairs, channels;
+  bool is_signed;
+  int32_t* out;
+};
+
+// sums[step][phase][channel] = the sum over taps of pairs[tap][step] . weights[phase][tap].
+struct SlideJob {
+  const int32_t* const* pairs;
+  int64_t taps;
+  const int32_t* weights;
+  int64_t phases, steps, channels;  // One phase or two.
+  int32_t* sums;
+};
+
 // Of some values and zero. `fault` becomes NaN if a value is not finite.
 struct Extent {
   float low, high, fault;
@@ -375,6 +398,8 @@ struct Kernels {
   // Rounds two operands to bfloat16, and stores each pair as one float. See Isa::fast_bfloat16.
   void (*pair)(const RowJob&);
   void (*reduce_windows)(const WindowJob&);
+  void (*pair_up)(const PairsJob&);
+  void (*slide)(const SlideJob&);
   void (*finish_pixels)(const PixelJob&);
   // Puts codes into depth order. It may go on for up to kRowSlack bytes more.
   void (*order_depth)(uint8_t* codes, int64_t count);

@@ -65,6 +65,15 @@ inline Ints Zip(Ints a, Ints b) {
   return kHalf ? vzip2q_s32(a, b) : vzip1q_s32(a, b);
 }
 
+// Each lane gets a byte of `a` and a byte of `b`, as two int16.
+inline Ints LoadBytePairs(const uint8_t* a, const uint8_t* b) {
+  return (Ints)vmovl_u8(vzip1_u8(vld1_u8(a), vld1_u8(b)));
+}
+inline void MulAddShorts(Ints a, Ints b, Ints& sums) {
+  const int16x8_t x = (int16x8_t)a, y = (int16x8_t)b;
+  sums += vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y));
+}
+
 constexpr bool kHasPairs = false;
 inline Floats Pair(Floats, Floats) { __builtin_unreachable(); }
 inline Floats MulAddPairs(Floats, Floats, Floats) { __builtin_unreachable(); }

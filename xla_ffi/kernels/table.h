@@ -33,6 +33,8 @@ constexpr Kernels MakeKernels(const char* name, int64_t panel_width, bool needs_
           Magnitude,
           PairRows,
           ReduceWindows,
+          PairUp,
+          Slide,
           FinishPixels,
           OrderDepth};
 }

@@ -16,5 +16,6 @@
 #include "kernels/attention_part.h"
 #include "kernels/stored_tile.h"
 #include "kernels/windows.h"
+#include "kernels/depthwise.h"
 #include "kernels/pixels.h"
 // clang-format on

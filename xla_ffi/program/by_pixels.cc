@@ -7,6 +7,8 @@
 #include "gemm/machine.h"
 #include "gemm/multiply.h"
 #include "program/bands.h"
+#include "program/depthwise.h"
+#include "program/endings.h"
 #include "program/window_codes.h"
 
 namespace jaxint8 {
@@ -46,8 +48,7 @@ class StageRun {
         input_(input),
         team_(team),
         finisher_(finisher),
-        follower_(follower),
-        targets_(finisher.targets().size() + (follower ? follower->targets().size() : 0)),
+        endings_(finisher, follower, frame, team.size()),
         window_(WindowOver(stage, frame.items)),
         pixels_(frame.items * stage.pixels),
         taps_(stage.head == Head::kResampling ? stage.resampling.Taps() : window_.Taps()),
@@ -61,10 +62,7 @@ class StageRun {
         source_bytes_(RoundUp(kRowSlack + SourceBytes(), 64)),
         sums_bytes_(stage.head == Head::kCopy ? 0
                                               : tiling_.rows * tiling_.columns * sizeof(int32_t)),
-        tile_bytes_(
-            stage.tail.empty() && !follower ? 0 : frame.program->tiles * kTileSlot * sizeof(float)),
-        member_bytes_(sizeof(Loaded) + source_bytes_ + 2 * sums_bytes_ + tile_bytes_ +
-                      RoundUp(targets_ * sizeof(Extent), 64)),
+        member_bytes_(sizeof(Loaded) + source_bytes_ + 2 * sums_bytes_),
         memory_(team.size() * member_bytes_ + PaddingValues() * element_bytes_ + kRowSlack),
         image_{input.codes ? reinterpret_cast<const char*>(input.codes)
                            : reinterpret_cast<const char*>(input.floats.data),
@@ -76,10 +74,7 @@ class StageRun {
 
   void Run() {
     if (access_ != Access::kDirect) FillPadding();
-    for (int member = 0; member < team_.size(); ++member) {
-      *Of(member).loaded = {-1, -1};
-      std::fill_n(Of(member).extents, targets_, Extent{});
-    }
+    for (int member = 0; member < team_.size(); ++member) *Of(member).loaded = {-1, -1};
     const int64_t blocks = CeilDiv(pixels_, tiling_.rows),
                   strips = CeilDiv(features_, tiling_.columns);
     // Threads divide whichever is larger, so that each reads only its own part of that.
@@ -89,47 +84,25 @@ class StageRun {
       by_strips ? RunTile(task % blocks, task / blocks, Of(member))
                 : RunTile(task / strips, task % strips, Of(member));
     });
-    for (int member = 0; member < team_.size(); ++member) {
-      const Extent* const rest = Widen(finisher_, Of(member).extents);
-      if (follower_) Widen(*follower_, rest);
-    }
+    endings_.WidenExtents();
   }
 
  private:
-  static constexpr int64_t kTileSlot = kTileFloats + 16;
-
   struct Workspace {
     int member;
     Loaded* loaded;
     char* source;
     int32_t *sums, *spare_sums;
-    float* tiles;
-    Extent* extents;
   };
   struct Block : Area {
     int64_t block, stride;
   };
 
-  static const Extent* Widen(const Finisher& finisher, const Extent* own) {
-    for (const CodeTarget& target : finisher.targets()) {
-      Extent& whole = *target.output.extent;
-      whole = {std::min(whole.low, own->low), std::max(whole.high, own->high),
-               whole.fault + own->fault};
-      ++own;
-    }
-    return own;
-  }
-
   Workspace Of(int member) const {
     char* const loaded = &memory_[member * member_bytes_];
     char* const sums = loaded + sizeof(Loaded) + source_bytes_;
-    return {member,
-            reinterpret_cast<Loaded*>(loaded),
-            loaded + sizeof(Loaded),
-            reinterpret_cast<int32_t*>(sums),
-            reinterpret_cast<int32_t*>(sums + sums_bytes_),
-            reinterpret_cast<float*>(sums + 2 * sums_bytes_),
-            reinterpret_cast<Extent*>(sums + 2 * sums_bytes_ + tile_bytes_)};
+    return {member, reinterpret_cast<Loaded*>(loaded), loaded + sizeof(Loaded),
+            reinterpret_cast<int32_t*>(sums), reinterpret_cast<int32_t*>(sums + sums_bytes_)};
   }
 
   Tiling TilingFor(Backend backend) const {
@@ -358,13 +331,7 @@ class StageRun {
     if (stage_.out->type == Type::kSums) return StoreSums(area, own);
     if (input_.codes) sums.scale = input_.scale;
     if (window_codes_ && sums.are_integers) sums.scales = window_codes_->Scales(own.member);
-    Frame frame = frame_;
-    frame.tiles = own.tiles, frame.tile_floats = kTileSlot;
-    finisher_.Finish(frame, area, sums, own.extents);
-    if (!follower_) return;
-    const RowOperand made = frame.At(stage_.Final(), stage_.pixels, row);
-    follower_->Finish(frame, area, {made.data + column, made.stride},
-                      own.extents + finisher_.targets().size());
+    endings_.Finish(area, sums, own.member);
   }
 
   const Kernels& kernels_ = *ThisMachine().kernels;
@@ -374,14 +341,13 @@ class StageRun {
   const HeadInput input_;
   Team& team_;
   const Finisher& finisher_;
-  const Finisher* const follower_;
-  const int64_t targets_;
+  const Endings endings_;
   const Window window_;
   const int64_t pixels_, taps_, channels_, features_, element_bytes_, row_bytes_;
   const Tiling tiling_;
   const Access access_;
   const std::optional<Bands> bands_;
-  const int64_t source_bytes_, sums_bytes_, tile_bytes_, member_bytes_;
+  const int64_t source_bytes_, sums_bytes_, member_bytes_;
   const Scratch<char> memory_;
   const Pixels image_;
   std::optional<WindowCodes> window_codes_;
@@ -410,6 +376,7 @@ void RunByPixels(const Finisher& finisher, const Finisher* follower, const Frame
                  const HeadInput& input, Backend backend, Team& team) {
   const Stage& stage = finisher.stage();
   Require(input.codes || stage.out->type != Type::kSums, "exact sums need finite inputs");
+  if (RunsByLines(stage, input)) return RunByLines(finisher, follower, frame, input, team);
   std::optional<InFloat> in_float;
   if (stage.head == Head::kDepthwise && stage.IsInt8() && !input.codes) in_float.emplace(stage);
   const Weights& weights = in_float ? in_float->weights : stage.product.weights;
