@@ -66,6 +66,10 @@ def _head(stage: Stage, x: Array, product: Product | None) -> Array:
     return (taken * samples.weights[None, ..., None]).sum(2)
 
 
+def _stored(x: Array, matrix: Array) -> Array:
+    return jnp.einsum("ipk,okn->ipon", x, matrix.reshape(-1, x.shape[-1], matrix.shape[-1]))
+
+
 class _Memory:
     """Every buffer is read as `[items or 1, pixels, width]`."""
 
@@ -104,11 +108,8 @@ def evaluate(
         if stage.input and stage.out:
             product = products[stage.product.number] if stage.product else None
             x = memory.read(stage.input)
-            if stage.matrix:
-                matrix = memory.read(stage.matrix).reshape(-1, x.shape[-1], stage.matrix.width)
-                y = jnp.einsum("ipk,okn->ipon", x, matrix).reshape(items, *stage.out.shape)
-            else:
-                y = _head(stage, x, product).reshape(items, *stage.out.shape)
+            y = _stored(x, memory.read(stage.matrix)) if stage.matrix else _head(stage, x, product)
+            y = y.reshape(items, *stage.out.shape)
             memory.write(stage.out, memory.finish(stage.epilogue, y))
         for step in stage.tail:
             op, operands = (

@@ -317,4 +317,6 @@ def test_a_random_program_keeps_its_values(agrees, seed):
     agrees(native, reference, (arrays, products), tolerance=1e-4, flips=0.5)
     alone = native([x[-1:] for x in arrays], products)
     for among_others, by_itself in zip(native(arrays, products), alone, strict=True):
-        np.testing.assert_array_equal(among_others[-1:], by_itself, str(ready))
+        np.testing.assert_array_equal(
+            np.float32(among_others[-1:]), np.float32(by_itself), str(ready)
+        )
