@@ -11,7 +11,7 @@ from unittest import mock
 
 import jaxint8
 from benchmarks.calls import Call, dense_call
-from jaxint8._runtime.info import kernel_name
+from jaxint8._runtime.info import product_kernel
 
 _ROWS = (1, 4, 16, 64, 1024, 131_072)
 _SIDES = (32, 256, 1024, 4096)
@@ -53,7 +53,7 @@ def main() -> None:
         if rows * depth * columns > _MOST_MULTIPLY_ADDS or rows * (depth + columns) > _MOST_VALUES:
             continue
         timed = measure((rows, depth, columns))
-        picked = kernel_name(rows, depth, columns).split()[0]
+        picked = product_kernel(rows, depth, columns).split()[0]
         regrets.append(timed[picked][0] / min(warm for warm, _ in timed.values()))
         extra = max(extra for _, extra in timed.values())
         if rows * (depth + columns) <= _MOST_VALUES_FOR_FIRST_CALLS:

@@ -42,7 +42,8 @@ add_library(core STATIC
   operators/experts.cc operators/look_up.cc operators/product.cc operators/recurrent.cc
   program/by_pixels.cc program/by_rows.cc program/check.cc program/read.cc program/resampling.cc
   program/run.cc program/stage.cc program/taps.cc program/usual_range.cc program/window.cc
-  program/bands.cc program/depthwise.cc program/endings.cc program/window_codes.cc)
+  program/bands.cc program/depthwise.cc program/endings.cc program/kernel_names.cc
+  program/window_codes.cc)
 target_include_directories(core PUBLIC "${CMAKE_CURRENT_SOURCE_DIR}")
 target_link_libraries(core PUBLIC Threads::Threads)
 # Fusing only where the source says so keeps results the same from one compiler to the next.

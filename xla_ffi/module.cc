@@ -13,9 +13,9 @@
 #include "base/require.h"
 #include "base/team.h"
 #include "gemm/machine.h"
-#include "gemm/select.h"
 #include "handlers/handlers.h"
 #include "operators/error_feedback.h"
+#include "program/kernel_names.h"
 
 namespace jaxint8 {
 namespace {
@@ -63,12 +63,19 @@ std::string OneDnnKernel() {
   return ThisMachine().onednn ? ThisMachine().onednn->traits.kernel : "";
 }
 
-bool UsesOneDnn(int32_t backend, int64_t rows, int64_t depth, int64_t columns, int threads,
-                bool cold) {
-  if (!ThisMachine().kernels || depth < 1 || columns < 1) return false;
-  const ProductShape shape{rows, depth, columns, true, cold};
-  return ChooseTiling(Backend{backend}, shape, 64, ChooseThreads(Backend{backend}, shape, threads))
-             .engine == ThisMachine().onednn;
+// `call_bytes` are those of all the weights in its call, or 0 for a product that is alone.
+std::string ProductKernel(int32_t backend, int64_t rows, int64_t depth, int64_t columns,
+                          int64_t call_bytes, int threads) {
+  const bool cold = !StaysInL2({1, 1, call_bytes});
+  return KernelOfProduct(Backend{backend}, {rows, depth, columns, /*is_int8=*/true, cold},
+                         call_bytes > 0, threads);
+}
+
+std::string ConvolutionKernel(int32_t backend, const std::vector<int32_t>& window, int64_t channels,
+                              int64_t features, int64_t groups, bool has_codes, int threads) {
+  Numbers numbers(window.data(), window.data() + window.size());
+  return KernelOfConvolution(Backend{backend}, ReadWindow(numbers), channels, features, groups,
+                             has_codes, threads);
 }
 
 std::pair<int64_t, int64_t> PrimitiveCounts() {
@@ -112,7 +119,8 @@ NB_MODULE(_native, module) {
   module.def("onednn_version", onednn::Version);
   module.def("panel_width", [] { return ThisMachine().panel_width; });
   module.def("fast_bfloat16", [] { return ThisMachine().fast_bfloat16; });
-  module.def("uses_onednn", UsesOneDnn);
+  module.def("product_kernel", ProductKernel);
+  module.def("convolution_kernel", ConvolutionKernel);
   module.def("primitive_counts", PrimitiveCounts);
   module.def("limit_threads", LimitThreads);
   module.def("helped_loops", HelpedLoops);

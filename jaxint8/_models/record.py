@@ -64,6 +64,8 @@ class Record:
     fusion_left_out: dict[str, str] = dataclasses.field(default_factory=dict)
     fusion_ends: tuple[FusionEnd, ...] = ()
     left_to_xla: tuple[FusionEnd, ...] = ()
+    # For each convolution, its groups and then its encoded window, on which its kernel depends.
+    windows: dict[str, tuple[int, ...]] = dataclasses.field(default_factory=dict)
 
     @property
     def permits(self) -> Permits:
@@ -89,7 +91,7 @@ _END_KEYS = ("operation", "line", "reason", "count")
 _KEYS = ("int8_share", "float_bytes", "bytes", "output_error", "tolerance", "float_score", "score")
 _NOTE_KEYS = (
     *("worst_output", "held_out_rows", "caveats", "fused", "unread", "ran_function"),
-    *("bfloat16_attention_from", "fusion_left_out"),
+    *("bfloat16_attention_from", "fusion_left_out", "windows"),
 )
 
 
@@ -114,6 +116,7 @@ def decode_record(document: Mapping[str, Any]) -> Record:
     for key in _LISTS_OF_ENDS:
         ends = document.get("notes", {}).get(key, ())
         notes[key] = tuple(FusionEnd(**_values(end, _END_KEYS)) for end in ends)
+    notes["windows"] = {name: tuple(own) for name, own in notes.get("windows", {}).items()}
     return Record(layers=rows, call=fields["call"], **_values(fields, _KEYS), **notes)
 
 

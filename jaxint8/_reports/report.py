@@ -11,8 +11,8 @@ from typing import Any
 from jaxint8._fusion.ends import FusionEnd
 from jaxint8._fusion.fuse import is_enabled
 from jaxint8._models.hosts import record_of
-from jaxint8._models.record import LayerReport, Record, Row
-from jaxint8._runtime.info import kernel_name
+from jaxint8._models.record import LayerReport, Record
+from jaxint8._reports.kernels import engine_shares, kernels_of
 from jaxint8._table import Table, Tabular, grouped_table, range_text, size_text
 
 _MOST_ENDS = 5
@@ -44,9 +44,16 @@ class Report(Tabular):
         blank = Record(layers=(), int8_share=0, float_bytes=0, bytes=0, output_error=0)
         vars(self).update(_shown(blank, Report) | state)
 
+    @property
+    def engine_shares(self) -> dict[str, float]:
+        """Of the multiply-adds in INT8, the share that each engine does on this CPU."""
+        return engine_shares(self.layers)
+
     def to_dict(self) -> dict[str, Any]:
         """Plain data, as JSON would hold it."""
-        return json.loads(json.dumps(dataclasses.asdict(self)))
+        return json.loads(
+            json.dumps(dataclasses.asdict(self) | {"engine_shares": self.engine_shares})
+        )
 
     def _table(self) -> Table:
         counts = collections.Counter(layer.name for layer in self.layers)
@@ -56,8 +63,10 @@ class Report(Tabular):
         ]
         limit = "" if self.tolerance is None else f" (tolerance {self.tolerance:g})"
         rows_held_out = f", with {self.held_out_rows:,} rows held out" if self.held_out_rows else ""
+        engines = [f"{name} {share:.1%}" for name, share in self.engine_shares.items()]
         summary = [
             f"Multiply-adds in INT8: {self.int8_share:.1%}",
+            *[f"Engines: {', '.join(engines)} of those"] * bool(engines),
             size_summary(self.float_bytes, self.bytes),
             f"{error_summary(self.output_error, self.worst_output)}{limit}{rows_held_out}",
         ]
@@ -157,13 +166,6 @@ def _shown(source: Any, result: type) -> dict[str, Any]:
     return {name: value for name, value in vars(source).items() if name in names}
 
 
-def _layer(row: Row, chained: bool) -> LayerReport:
-    cold = row.kind in ("conv", "lstm", "gru") or (chained and row.kind == "dense")
-    shape = None if row.mode == "float" else row.product_shape
-    shown = LayerReport(**_shown(row, LayerReport))
-    return dataclasses.replace(shown, kernel=shape and kernel_name(*shape, cold))
-
-
 def report(model: Any) -> Report:
     """What was quantized, what stayed in float and why, and how far the outputs moved."""
     record = record_of(model)
@@ -173,6 +175,7 @@ def report(model: Any) -> Report:
         )
     fields = _shown(record, Report)
     fields["layers"] = tuple(
-        _layer(row, "product" in (record.fused or ())) for row in record.layers
+        LayerReport(**_shown(row, LayerReport) | {"kernel": kernel})
+        for row, kernel in zip(record.layers, kernels_of(record), strict=True)
     )
     return Report(**fields)

@@ -5,7 +5,9 @@ import dataclasses
 import functools
 import importlib.metadata
 import platform
+from collections.abc import Sequence
 from pathlib import Path
+from types import ModuleType
 
 import jax
 import numpy as np
@@ -13,6 +15,9 @@ import numpy as np
 from jaxint8._runtime import backend, extension, threads
 
 _POOL = "XLA's pool"
+_MOST_SIZE = 2**31 - 1  # A larger product gets the same kernel.
+# As `Window.encoded` gives 3 x 3 taps on 28 x 28 pixels.
+_USUAL_WINDOW = (0, *(1, 1, 1, 1, 1, 1, 0, 0, 0), *(28, 28, 3, 1, 1, 1, 1, 0, 0) * 2)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,13 +35,19 @@ class Info:
     threads: int
     note: str | None
     thread_limit: str = _POOL
+    kernels: dict[str, str] | None = dataclasses.field(default=None, hash=False)
 
     def __str__(self) -> str:
         onednn = f"{self.onednn_version} ({self.onednn_kernel or 'unused'})"
+        work: dict[str, list[str]] = {}
+        for name, kernel in (self.kernels or {}).items():
+            work.setdefault(kernel, []).append(name)
+        kernels = [f"{kernel} for {', '.join(names)}" for kernel, names in work.items()]
         lines = {
             "jaxint8": f"{self.version} on jax {self.jax_version}",
             "CPU": f"{self.cpu} ({self.isa or 'no tuned path'})",
             "backend": f"{self.backend} (available: {', '.join(self.available_backends)})",
+            "kernels": f"\n{'':9}".join(kernels),
             "oneDNN": onednn if self.onednn_version else "none",
             "threads": f"{self.threads} (limited by {self.thread_limit})",
             "note": self.note,
@@ -74,29 +85,52 @@ def _threads(pool: int) -> threads.Limit:
     return min(filter(None, limits), key=lambda limit: limit.threads)
 
 
-def kernel_name(rows: int, depth: int, columns: int, cold: bool = False) -> str:
-    """The kernel that multiplies `[rows, depth]` by `[depth, columns]` on this CPU.
-
-    `cold` is for a product among others in one call, whose weights are not in cache.
-    """
+def _extension_in_use() -> tuple[ModuleType, int, int] | None:
+    """With the backend's code and the number of threads. None if XLA multiplies."""
     name = backend.active_backend()
     native = None if name == "xla" else backend.tuned_extension()
     if native is None:
+        return None
+    return native, backend.BACKEND_CODES[name], _threads(_pool_threads()).threads
+
+
+def product_kernel(rows: int, depth: int, columns: int, call_bytes: int = 0) -> str:
+    """The engine and the kernel that multiply `[rows, depth]` by `[depth, columns]` on this CPU.
+
+    A depth of 0 stands for a depthwise convolution. For a product in a program or a recurrent
+    layer, `call_bytes` is the size of all the weights there, which push each other out of cache.
+    """
+    if (in_use := _extension_in_use()) is None:
         return "xla"
-    count = _threads(_pool_threads()).threads
-    # The choice is the same for any larger product, whose multiply-adds could overflow.
-    shape = min(rows, 1 << 20), min(depth, 1 << 20), min(columns, 1 << 20)
-    if native.uses_onednn(backend.BACKEND_CODES[name], *shape, count, cold):
-        return f"onednn {native.onednn_kernel()}"
-    return f"native {native.native_isa()}"
+    native, code, count = in_use
+    if depth == 0:
+        return f"native {native.native_isa()}"
+    rows, columns, call_bytes = (min(n, _MOST_SIZE) for n in (max(rows, 1), columns, call_bytes))
+    return native.product_kernel(code, rows, depth, columns, call_bytes, count)
+
+
+def convolution_kernel(
+    window: Sequence[int], channels: int, features: int, groups: int, has_range: bool
+) -> str:
+    """The same for a convolution, given its encoded window and whether its input has a range."""
+    if (in_use := _extension_in_use()) is None:
+        return "xla"
+    native, code, count = in_use
+    return native.convolution_kernel(code, window, channels, features, groups, has_range, count)
 
 
 def info() -> Info:
     """The CPU, the backend, oneDNN's version, the thread count and what limits it.
 
-    Under `auto`, `backend` is the one that large products get. `report` names each layer's kernel.
+    Under `auto`, `backend` is the engine that large products get, and `kernels` has what runs some
+    typical kinds of work. `report` names each layer's kernel.
     """
-    name = kernel_name(1024, 1024, 1024).split()[0]
+    kernels = {
+        "large products": product_kernel(1024, 1024, 1024),
+        "single rows": product_kernel(1, 1024, 1024),
+        "convolutions": convolution_kernel(_USUAL_WINDOW, 128, 128, 1, has_range=True),
+        "depthwise ones": product_kernel(1024, 0, 128),
+    }
     try:
         native, available = backend.tuned_extension(), backend.available_backends()
         note = backend.shortfall()
@@ -108,11 +142,12 @@ def info() -> Info:
         jax_version=jax.__version__,
         cpu=_cpu_name(),
         isa=native.native_isa() if native else None,
-        backend=name,
+        backend=kernels["large products"].split()[0],
         available_backends=available,
         onednn_version=(native and native.onednn_version()) or None,
         onednn_kernel=(native and native.onednn_kernel()) or None,
         threads=limit.threads,
         thread_limit=limit.cause,
         note=note,
+        kernels=kernels,
     )

@@ -22,6 +22,10 @@ def test_info_names_the_backend_and_is_plain_data(backend):
     assert info.threads >= 1
     assert json.loads(json.dumps(dataclasses.asdict(info)))["cpu"] == info.cpu
     assert f"backend  {backend} " in str(info)
+    engines = {work: kernel.split()[0] for work, kernel in info.kernels.items()}
+    assert engines.pop("depthwise ones") == backend.replace("onednn", "native")
+    assert set(engines.values()) == {backend}
+    assert f"kernels  {info.kernels['large products']} for large products" in str(info)
 
 
 def test_unknown_backend_lists_the_usable_ones(monkeypatch):

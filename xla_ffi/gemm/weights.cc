@@ -17,7 +17,6 @@ struct Header {
 constexpr int32_t kMagic = 0x3138494a;  // "JI81"
 constexpr int64_t kHeaderBytes = 256;
 constexpr int64_t kColumnPadding = 64;
-constexpr int64_t kMostDepth = 65536;  // 255 * 128 * depth must fit int32.
 
 int64_t Columns(WeightShape shape) {
   Require(shape.depth > 0 && shape.units > 0, "weights need at least one row and one column");

@@ -53,6 +53,8 @@ struct WeightShape {
   int64_t depth, units, gates;
 };
 
+constexpr int64_t kMostDepth = 65536;  // 255 * 128 * depth must fit int32.
+
 // Stands for the width of a panel in the header of depthwise weights.
 constexpr int64_t kDepthwisePanel = 4;
 

@@ -103,6 +103,18 @@ void Window::Check() const {
           "an image or a window has too many pixels, or an unknown edge");
 }
 
+Window ReadWindow(Numbers& numbers) {
+  Window window;
+  window.edge = Edge{numbers.Int()};
+  for (WindowAxis& a : window.axes) {
+    for (int64_t* field : {&a.size, &a.outputs, &a.taps, &a.stride, &a.dilation, &a.input_dilation,
+                           &a.before, &a.margin_before, &a.margin_after}) {
+      *field = numbers.Int();
+    }
+  }
+  return window;
+}
+
 void FindPixels(const Window& window, const Pixels& image, int64_t first, int64_t count,
                 const char** table) {
   const WindowAxis width = window.axes[2];

@@ -4,6 +4,7 @@
 #include <array>
 #include <cstdint>
 
+#include "base/numbers.h"
 #include "kernels/kernels.h"
 
 namespace jaxint8 {
@@ -30,6 +31,9 @@ struct Window {
   // Throws unless every count is positive and none of the products above can overflow.
   void Check() const;
 };
+
+// As `Window.encoded` writes it, unchecked.
+Window ReadWindow(Numbers& numbers);
 
 // One image with its channels last, and its padding, which is as long as a line of the window.
 struct Pixels {

@@ -1,0 +1,53 @@
+import dataclasses
+
+import flax.linen as nn
+import jax
+import numpy as np
+import pytest
+
+import jaxint8
+from jaxint8._models.hosts import record_of
+from jaxint8._models.record import Record
+from jaxint8._reports.kernels import kernels_of
+
+pytestmark = pytest.mark.skipif(not jaxint8.info().onednn_kernel, reason="needs oneDNN")
+
+
+class Net(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        x = nn.relu(nn.Conv(16, (3, 3), name="dense")(x))
+        x = nn.relu(nn.Conv(16, (3, 3), feature_group_count=16, name="depthwise")(x))
+        return nn.Conv(32, (1, 1), padding=(-1, 0), name="pointwise")(x)
+
+
+@pytest.fixture(scope="module")
+def quantized():
+    x = np.random.default_rng(0).random((4, 12, 12, 8), np.float32)
+    variables = jax.jit(Net().init)(jax.random.key(0), x)
+    options = {"tolerance": None, "remedies": False}
+    return *jaxint8.quantize(Net(), variables, data=[x], **options), x
+
+
+@pytest.fixture
+def onednn(monkeypatch):
+    monkeypatch.setenv("JAXINT8_BACKEND", "onednn")
+
+
+def test_the_report_gives_each_engines_share(quantized, onednn, monkeypatch):
+    report = jaxint8.report(quantized[0])
+    depthwise, others = 144 * 9 * 16, 144 * 72 * 16 + 120 * 16 * 32
+    shares = {"onednn": others / (others + depthwise), "native": depthwise / (others + depthwise)}
+    assert report.engine_shares == pytest.approx(shares)
+    assert report.to_dict()["engine_shares"] == report.engine_shares
+    assert "Engines: onednn 91.6%, native 8.4% of those" in str(report)
+    monkeypatch.setenv("JAXINT8_BACKEND", "native")
+    assert jaxint8.report(quantized[0]).engine_shares == {"native": 1}
+
+
+@pytest.mark.parametrize("window", [(), (0,), (1, 0, 3), (1, *[0] * 28), (1, *[2**40] * 28)])
+def test_without_a_usable_window_a_convolution_counts_as_a_product(quantized, onednn, window):
+    record = dataclasses.replace(record_of(quantized[0]), windows={"dense": window})
+    stored = Record.loads(record.dumps())
+    assert stored.windows == record.windows
+    assert next(kernels_of(stored)) == f"onednn {jaxint8.info().onednn_kernel}"
