@@ -1,17 +1,25 @@
-"""oneDNN against the native kernels over many shapes: the timings behind xla_ffi/gemm/select.cc.
+"""oneDNN against the native kernels over many shapes, which checks the costs in gemm/engine.cc.
 
 Set ONEDNN_MAX_CPU_ISA=AVX2 to sweep an older instruction set on a newer CPU.
 """
 
+import argparse
+import functools
 import itertools
 import os
 import statistics
 import time
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 from unittest import mock
 
+import jax
+import numpy as np
+
 import jaxint8
-from benchmarks.calls import Call, dense_call
-from jaxint8._runtime.info import product_kernel
+from benchmarks.calls import Call, compiled, dense_call, lstm_call, random, random_weights
+from jaxint8 import ops
+from jaxint8._runtime.backend import BACKEND_CODES, tuned_extension
 
 _ROWS = (1, 4, 16, 64, 1024, 131_072)
 _SIDES = (32, 256, 1024, 4096)
@@ -19,7 +27,69 @@ _MOST_MULTIPLY_ADDS = 5e9
 _MOST_VALUES = 4e7
 # Beyond this, a first call mostly times the first touch of its buffers.
 _MOST_VALUES_FOR_FIRST_CALLS = 2.5e6
-_BACKENDS = ("onednn", "native")
+_ENGINES = ("onednn", "native")
+_BACKENDS = (*_ENGINES, "auto")
+_ALLOWANCE = 1.03  # As in xla_ffi/gemm/select.h.
+
+
+class Case(NamedTuple):
+    name: str
+    make: Callable[[], Call]
+    values: int = 0  # Of its input and output, if they may be many.
+    product: tuple[int, int, int] | None = None  # If it is just one.
+
+
+class Timing(NamedTuple):
+    """In seconds."""
+
+    warm: float
+    first_extra: float
+
+
+def _products() -> Iterator[Case]:
+    for depth, columns, rows in itertools.product(_SIDES, _SIDES, _ROWS):
+        shape, values = (rows, depth, columns), rows * (depth + columns)
+        if rows * depth * columns <= _MOST_MULTIPLY_ADDS and values <= _MOST_VALUES:
+            name = f"Dense {rows} x {depth} x {columns}"
+            yield Case(name, functools.partial(dense_call, *shape), values, shape)
+
+
+def _convolution_call(side: int, taps: int, channels: int) -> Call:
+    weights = ops.quantize_weights(np.asarray(random(taps, taps, channels, channels)))
+    convolve = functools.partial(ops.conv, input_range=(0, 4))
+    return compiled(convolve, random(1, side, side, channels), weights)
+
+
+def _convolutions() -> Iterator[Case]:
+    for taps, side, channels in itertools.product((1, 3), (7, 20, 64), (24, 64, 192, 512)):
+        name = f"Conv {taps} x {taps} on {side} x {side} x {channels}"
+        yield Case(name, functools.partial(_convolution_call, side, taps, channels))
+
+
+def _program_call(rows: int, width: int) -> Call:
+    def layers(x: jax.Array, up: ops.Weights, down: ops.Weights) -> jax.Array:
+        return ops.dense(jax.nn.relu(ops.dense(x, up)), down)
+
+    weights = random_weights(width, 4 * width), random_weights(4 * width, width)
+    return compiled(jaxint8.fuse(layers), random(rows, width), *weights)
+
+
+def _programs() -> Iterator[Case]:
+    for width, rows in itertools.product((128, 768), (1, 16, 256)):
+        yield Case(f"MLP {rows} x {width}", functools.partial(_program_call, rows, width))
+
+
+def _recurrences() -> Iterator[Case]:
+    for units, batch in itertools.product((128, 768), (1, 8, 64)):
+        yield Case(f"LSTM {units}, batch {batch}", functools.partial(lstm_call, batch, 8, units))
+
+
+_FAMILIES = {
+    "products": _products,
+    "convolutions": _convolutions,
+    "programs": _programs,
+    "recurrences": _recurrences,
+}
 
 
 def _seconds(call: Call) -> float:
@@ -28,12 +98,12 @@ def _seconds(call: Call) -> float:
     return time.perf_counter() - start
 
 
-def measure(shape: tuple[int, int, int]) -> dict[str, tuple[float, float]]:
-    """For each backend, the seconds of a warm call and what the first call took beyond that."""
+def measure(case: Case) -> dict[str, Timing]:
+    """Under each backend."""
     calls, first = {}, {}
     for backend in _BACKENDS:
         with mock.patch.dict(os.environ, JAXINT8_BACKEND=backend):
-            calls[backend] = dense_call(*shape)
+            calls[backend] = case.make()
         first[backend] = _seconds(calls[backend])
     times: dict[str, list[float]] = {backend: [] for backend in _BACKENDS}
     for _, backend in itertools.product(range(5), _BACKENDS):
@@ -41,27 +111,42 @@ def measure(shape: tuple[int, int, int]) -> dict[str, tuple[float, float]]:
         while time.perf_counter() < end:
             times[backend].append(_seconds(calls[backend]))
     warm = {backend: sorted(own)[len(own) // 4] for backend, own in times.items()}
-    return {backend: (warm[backend], first[backend] - warm[backend]) for backend in _BACKENDS}
+    return {backend: Timing(own, first[backend] - own) for backend, own in warm.items()}
+
+
+def _expected_ratio(product: tuple[int, int, int]) -> float:
+    """Of oneDNN's cost to ours."""
+    native = tuned_extension()
+    assert native is not None
+    theirs, ours = (native.product_cost(BACKEND_CODES[name], *product) for name in _ENGINES)
+    return theirs / ours
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=list(_FAMILIES), default=list(_FAMILIES))
+    cases = [case for name in parser.parse_args().only for case in _FAMILIES[name]()]
+    if "onednn" not in jaxint8.info().available_backends:
+        raise SystemExit("The sweep compares oneDNN with our kernels, and this machine lacks it.")
     print(jaxint8.info(), end="\n\n")
-    print("| M | K | N | onednn us | native us | auto picks | against the best | first call +ms |")
-    print("|--:|--:|--:|--:|--:|---|--:|--:|")
-    regrets, extras = [], []
-    for depth, columns, rows in itertools.product(_SIDES, _SIDES, _ROWS):
-        if rows * depth * columns > _MOST_MULTIPLY_ADDS or rows * (depth + columns) > _MOST_VALUES:
-            continue
-        timed = measure((rows, depth, columns))
-        picked = product_kernel(rows, depth, columns).split()[0]
-        regrets.append(timed[picked][0] / min(warm for warm, _ in timed.values()))
-        extra = max(extra for _, extra in timed.values())
-        if rows * (depth + columns) <= _MOST_VALUES_FOR_FIRST_CALLS:
-            extras.append(extra)
-        warm = " | ".join(f"{timed[backend][0] * 1e6:.1f}" for backend in _BACKENDS)
+    print(
+        "| Case | onednn us | native us | Their ratio | By the costs | auto against the best "
+        "| First call +ms |\n|---|--:|--:|--:|--:|--:|--:|"
+    )
+    regrets, extras, errors, withheld = [], [], [], []
+    for case in cases:
+        timed = measure(case)
+        theirs, ours, auto = (timed[backend].warm for backend in _BACKENDS)
+        regrets.append(auto / min(theirs, ours))
+        extra = max(own.first_extra for own in timed.values())
+        extras += [extra] * (case.values <= _MOST_VALUES_FOR_FIRST_CALLS)
+        expected = case.product and _expected_ratio(case.product)
+        if expected:
+            errors.append(abs(theirs / ours / expected - 1))
+            withheld += [case.name] * (theirs / ours <= _ALLOWANCE < expected)
         print(
-            f"| {rows} | {depth} | {columns} | {warm} | {picked} | {regrets[-1]:.2f} "
-            f"| {extra * 1e3:.2f} |",
+            f"| {case.name} | {theirs * 1e6:.1f} | {ours * 1e6:.1f} | {theirs / ours:.2f} "
+            f"| {f'{expected:.2f}' if expected else ''} | {regrets[-1]:.2f} | {extra * 1e3:.2f} |",
             flush=True,
         )
     print(
@@ -70,6 +155,11 @@ def main() -> None:
         f"{statistics.median(extras) * 1e3:.2f} ms more (median), and {max(extras) * 1e3:.2f} ms "
         "at worst."
     )
+    if errors:
+        print(
+            f"On products the costs miss the ratio by {statistics.median(errors):.1%} (median). "
+            f"oneDNN was within 3%, and was not chosen, on: {', '.join(withheld) or 'none'}."
+        )
 
 
 if __name__ == "__main__":

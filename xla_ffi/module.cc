@@ -71,6 +71,11 @@ std::string ProductKernel(int32_t backend, int64_t rows, int64_t depth, int64_t 
                          call_bytes > 0, threads);
 }
 
+double ProductCost(int32_t backend, int64_t rows, int64_t depth, int64_t columns) {
+  Require(ThisMachine().kernels, "this CPU has no tuned kernels");
+  return Microseconds(Backend{backend}, {rows, depth, columns});
+}
+
 std::string ConvolutionKernel(int32_t backend, const std::vector<int32_t>& window, int64_t channels,
                               int64_t features, int64_t groups, bool has_codes, int threads) {
   Numbers numbers(window.data(), window.data() + window.size());
@@ -120,6 +125,7 @@ NB_MODULE(_native, module) {
   module.def("panel_width", [] { return ThisMachine().panel_width; });
   module.def("fast_bfloat16", [] { return ThisMachine().fast_bfloat16; });
   module.def("product_kernel", ProductKernel);
+  module.def("product_cost", ProductCost);
   module.def("convolution_kernel", ConvolutionKernel);
   module.def("primitive_counts", PrimitiveCounts);
   module.def("limit_threads", LimitThreads);

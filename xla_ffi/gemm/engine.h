@@ -26,7 +26,7 @@ enum class Source { kTable, kBand };
 
 struct TileLimits {
   int64_t row_group;  // Tiles are fastest with a multiple of this many rows.
-  int64_t rows;
+  int64_t rows, columns;
   int64_t sums;                         // They are finished straight from cache.
   int64_t weights;                      // Smaller tasks balance better.
   int64_t window_sums, window_columns;  // Of a convolution, whose epilogue is a larger part.
@@ -55,7 +55,9 @@ class Engine {
   virtual ~Engine() = default;
 
   virtual bool Supports(Source source) const = 0;
-  // A rough time on one core, with the epilogue, in tiles of at most so many sums.
+  // A rough time on one core, with the epilogue. This is what decides the number of threads.
+  double WorkMicroseconds(ProductShape shape) const;
+  // The same, with the calls for tiles of at most so many sums.
   double Microseconds(ProductShape shape, int64_t tile_sums) const;
   double Microseconds(ProductShape shape) const { return Microseconds(shape, traits.limits.sums); }
 

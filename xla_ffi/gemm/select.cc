@@ -42,9 +42,8 @@ const Engine& EngineOf(Backend backend, ProductShape shape) {
                       [&](const Engine& engine) { return engine.Microseconds(shape); });
 }
 
-// On the engine that it gets.
-double Microseconds(Backend backend, ProductShape shape) {
-  return EngineOf(backend, shape).Microseconds(shape);
+double WorkMicroseconds(Backend backend, ProductShape shape) {
+  return EngineOf(backend, shape).WorkMicroseconds(shape);
 }
 
 double WindowMicroseconds(const Engine& engine, const WindowShape& shape) {
@@ -74,6 +73,10 @@ int64_t EvenBandRows(int64_t rows, int64_t most, int64_t strips, int threads) {
 
 }  // namespace
 
+double Microseconds(Backend backend, ProductShape shape) {
+  return EngineOf(backend, shape).Microseconds(shape);
+}
+
 Tiling ChooseTiling(Backend backend, ProductShape shape, int64_t column_step, int threads) {
   const Engine& engine = EngineOf(backend, shape);
   const TileLimits& limits = engine.traits.limits;
@@ -85,7 +88,7 @@ Tiling ChooseTiling(Backend backend, ProductShape shape, int64_t column_step, in
   const int64_t rows =
       blocks == 1 ? std::max<int64_t>(shape.rows, 1) : RoundUp(CeilDiv(shape.rows, blocks), group);
 
-  int64_t columns = std::min(limits.sums / rows, limits.weights / shape.depth);
+  int64_t columns = std::min({limits.columns, limits.sums / rows, limits.weights / shape.depth});
   if (threads > 1) columns = std::min(columns, CeilDiv(shape.columns * blocks, 2 * threads));
   if (threads > 1 && rows <= kFewRows)
     columns = std::min(columns, kMostWeightsOfFewRows / shape.depth);
@@ -123,7 +126,7 @@ Tiling ChooseWindowTiling(Backend backend, const WindowShape& windows, int threa
 }
 
 int ChooseThreads(Backend backend, ProductShape shape, int available) {
-  return AtMost(Microseconds(backend, shape) / kWorthWaking, available);
+  return AtMost(WorkMicroseconds(backend, shape) / kWorthWaking, available);
 }
 
 int ChooseAttentionThreads(int64_t heads, ProductShape head, int available) {
@@ -137,7 +140,7 @@ int ChooseReadingThreads(int64_t bytes, int available) {
 
 RowSplit ChooseRowSplit(Backend backend, const std::vector<ProductShape>& products, int available) {
   double work = 0;
-  for (const ProductShape& shape : products) work += Microseconds(backend, shape);
+  for (const ProductShape& shape : products) work += WorkMicroseconds(backend, shape);
   const int threads = AtMost(work / kWorthWaking, available);
   const int64_t rows = products[0].rows;
   const bool by_rows = rows >= threads * kFewestOwnRows;
@@ -154,9 +157,9 @@ RowSplit ChooseRowSplit(Backend backend, const std::vector<ProductShape>& produc
 
 SequenceThreads ChooseSequenceThreads(Backend backend, ProductShape step, int64_t input_depth,
                                       int64_t steps, int available) {
-  const double each_step = Microseconds(backend, step);
+  const double each_step = WorkMicroseconds(backend, step);
   const double projection =
-      Microseconds(backend, {step.rows * steps, input_depth, step.columns, step.is_int8});
+      WorkMicroseconds(backend, {step.rows * steps, input_depth, step.columns, step.is_int8});
   const int threads = AtMost((each_step * steps + projection) / kWorthWaking, available);
   // Whole sequences need no meetings, but each thread then reads all the weights at every step.
   if (step.rows >= threads * (StaysInL2(step) ? 2 : 48)) return {threads, Share::kRows};

@@ -25,6 +25,9 @@ inline ProductShape ShapeOf(int64_t rows, const Weights& weights) {
   return {rows, weights.depth, weights.columns, !weights.TakesFloats(), weights.cold};
 }
 
+// A rough time on one core, on the engine that it gets.
+double Microseconds(Backend backend, ProductShape shape);
+
 // Tile columns come out as a multiple of `column_step`.
 Tiling ChooseTiling(Backend backend, ProductShape shape, int64_t column_step, int threads);
 
