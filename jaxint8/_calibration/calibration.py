@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxint8._calibration import file
 from jaxint8._calibration.findings import Findings
+from jaxint8._calibration.findings import Workload as Workload  # Where pickles look for it.
 from jaxint8._calibration.plot import plot_histograms
 from jaxint8._files.container import FilePath
 from jaxint8._ops.checks import value_range
@@ -23,6 +24,9 @@ class Calibration(Tabular, Mapping[str, tuple[float, float]]):
 
     def __init__(self, found: Findings) -> None:
         self._found = found
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._found = state["_found"] if "_found" in state else file.from_pickle_1(state)
 
     def __getitem__(self, name: str) -> tuple[float, float]:
         if name not in self._found.ranges:

@@ -89,6 +89,28 @@ def write(path: FilePath, found: Findings) -> None:
     container.write(path, "calibration", container.NEWEST_VERSION, document, tensors)
 
 
+def _findings(contents: Mapping[str, Any]) -> Findings:
+    distinct = list(map(_decode_statistics, contents["statistics"]))
+    return Findings(
+        {name: (float(low), float(high)) for name, (low, high) in contents["ranges"].items()},
+        {name: distinct[at] for name, at in contents["inputs"].items()},
+        Batch(*contents["first_shapes"]),
+        [Batch(*batch) for batch in contents["sample"]],
+        contents["held_out"],
+        Workload(**{key: own for key, own in contents["workload"].items() if key in _WORKLOAD}),
+        contents["method"],
+        set(contents["edited"]),
+    )
+
+
+def from_pickle_1(state: Mapping[str, Any]) -> Findings:
+    """Takes the attributes of a `Calibration` of the release that wrote version 1."""
+    contents = {name.removeprefix("_"): own for name, own in state.items()}
+    inputs = contents["statistics"].items()
+    contents["statistics"] = {name: vars(own.histogram) | vars(own) for name, own in inputs}
+    return _findings(_from_version_1(contents | {"workload": vars(contents["workload"])}))
+
+
 def read(path: FilePath) -> Findings:
     with container.reading(path, "calibration") as (document, tensors, _):
         contents = trees.decode(document, tensors, "calibration", stand_ins=True)
@@ -98,14 +120,4 @@ def read(path: FilePath) -> Findings:
             check(contents, VERSION_1, "calibration")
             contents = _from_version_1(contents)
         check_contents(contents)
-        distinct = list(map(_decode_statistics, contents["statistics"]))
-        return Findings(
-            {name: (float(low), float(high)) for name, (low, high) in contents["ranges"].items()},
-            {name: distinct[at] for name, at in contents["inputs"].items()},
-            Batch(*contents["first_shapes"]),
-            [Batch(*batch) for batch in contents["sample"]],
-            contents["held_out"],
-            Workload(**{key: own for key, own in contents["workload"].items() if key in _WORKLOAD}),
-            contents["method"],
-            set(contents["edited"]),
-        )
+        return _findings(contents)

@@ -125,8 +125,10 @@ class InputStatistics:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A pickle of an earlier release has no statistics of images."""
-        none = RowSample(len(state["extremes"].lows), 0)
-        vars(self).update({"details": none, "pixels": none} | state)
+        vars(self).update(state)
+        if "extremes" in state:  # `Calibration` converts those of the first release.
+            none = RowSample(len(state["extremes"].lows), 0)
+            vars(self).update({"details": none, "pixels": none} | state)
 
     @property
     def trial_rows(self) -> np.ndarray:

@@ -52,6 +52,10 @@ class Comparison(Tabular):
     clipped: dict[str, float]
     left_to_xla: tuple[FusionEnd, ...] = ()
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickle of an earlier release lacks the later fields."""
+        vars(self).update({"worst_output": None, "clipped": {}} | state)
+
     @property
     def speedup(self) -> float:
         return self.float_seconds / self.seconds

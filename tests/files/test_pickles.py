@@ -41,8 +41,15 @@ def test_a_convolution_of_sequences_is_no_further_from_float(relative_error):
     assert 0 < relative_error(y, expected) <= relative_error(stored["y"], expected)
 
 
-def test_a_calibration_is_saved_and_quantizes(tmp_path, relative_error):
-    calibration, model, x = unpickled("calibration2"), pickled.Pictures(), unpickled("conv2")["x"]
+def test_a_comparison_prints():
+    comparison = unpickled("comparison1")
+    assert comparison.to_dict()["clipped"] == {} and comparison.layers[0].name in str(comparison)
+
+
+@pytest.mark.filterwarnings("ignore:.*(held out|not be faster)")
+@pytest.mark.parametrize(("version", "model"), [(1, pickled.Tagger()), (2, pickled.Pictures())])
+def test_a_calibration_is_saved_and_quantizes(tmp_path, relative_error, version, model):
+    calibration, x = unpickled(f"calibration{version}"), unpickled("conv2")["x"]
     calibration.save(tmp_path / "calibration")
     assert dict(jaxint8.Calibration.load(tmp_path / "calibration")) == dict(calibration)
     variables = jax.jit(model.init)(jax.random.key(0), x)
