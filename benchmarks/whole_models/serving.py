@@ -16,7 +16,7 @@ from benchmarks.peers.llama_cpp import LlamaCpp
 from benchmarks.timing import race
 from benchmarks.whole_models import footprint
 from benchmarks.whole_models.measure import mean_divergence
-from benchmarks.whole_models.tables import table
+from benchmarks.whole_models.tables import milliseconds, table
 from jaxint8 import ops
 
 Extend = Callable[[np.ndarray, int], np.ndarray]
@@ -73,7 +73,7 @@ def _speeds(model: Any, qmodel: Any, ids: np.ndarray, seconds: float) -> str:
             calls["floor"] = _floor(model.sizes.width, weights + cached * (start > 128))
         times = race(calls, seconds)
         divergences = {own: mean_divergence(logits[own], logits["Flax FP32"]) for own in sessions}
-        cells = [f"{times[own] * 1e3:.3g} ({divergences[own]:.4f})" for own in sessions]
+        cells = [f"{milliseconds(times[own])} ({divergences[own]:.4f})" for own in sessions]
         ratios = [f"{times[own] / times['jaxint8']:.2f}x" for own in sessions if own != "jaxint8"]
         floor = f"{times['jaxint8'] / times['floor']:.2f}" if count == 1 else ""
         rows.append([name, cells[0].split()[0], *cells[1:], *ratios, floor])
