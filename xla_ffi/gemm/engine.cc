@@ -8,14 +8,12 @@
 namespace jaxint8 {
 namespace {
 
-constexpr int64_t kAny = INT32_MAX;
-
 class NativeEngine final : public Engine {
  public:
   // A convolution's sums stay in L1. Cold weights are fetched ahead.
   explicit NativeEngine(const Kernels& kernels)
       : Engine({"native", kernels.name, kernels.needs_headroom, /*rounds=*/false,
-                TileLimits{kernels.tile.row_group, 96, kAny, 12 << 10, 256 << 10, 3 << 10, 64},
+                TileLimits{kernels.tile.row_group, 96, 12 << 10, 256 << 10, 3 << 10, 64},
                 EngineCosts{1, 0, 2, 1}}),
         kernels_(kernels) {}
 
@@ -61,9 +59,8 @@ double Engine::WorkMicroseconds(ProductShape shape) const {
 
 double Engine::Microseconds(ProductShape shape, int64_t tile_sums) const {
   const double columns = shape.columns;
-  const double tiles =
-      std::max({1.0, columns / traits.limits.columns, columns * shape.rows / tile_sums,
-                columns * shape.depth / traits.limits.weights});
+  const double tiles = std::max(
+      {1.0, columns * shape.rows / tile_sums, columns * shape.depth / traits.limits.weights});
   return WorkMicroseconds(shape) + tiles * traits.costs.call_microseconds;
 }
 
@@ -79,14 +76,12 @@ std::unique_ptr<Engine> MakeOneDnnEngine(const onednn::Route& route, const Kerne
   // Without VNNI, a vector of products takes three instructions.
   const double density = (has("avx512") ? 64.0 : 32.0) / (route.saturates ? 3 : 1);
   const double speed = density / kernels.tile.density / lead;
-  // On a wider tile of few rows, its 1 x 1 convolution calls a kernel for every eight columns.
-  const int64_t columns = has("1x1") ? 256 : kAny;
-  TileLimits limits{6, 96, columns, 12 << 10, 256 << 10, 16 << 10, 256};
+  TileLimits limits{6, 96, 12 << 10, 256 << 10, 16 << 10, 256};
   EngineCosts costs{speed, 0.6, 3, 1};
   if (has("amx")) {
     // Estimates, untested on such a CPU. Its peak is eight times VNNI's, but L2 cannot feed that.
     // Each call configures the tile registers, and a tile must be large enough to hide it.
-    limits = {16, 192, kAny, 48 << 10, 512 << 10, 48 << 10, 256};
+    limits = {16, 192, 48 << 10, 512 << 10, 48 << 10, 256};
     costs = {4 * speed, 1.5, 3, 16};
   }
   return std::make_unique<OneDnnEngine>(

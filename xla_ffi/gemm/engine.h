@@ -26,7 +26,7 @@ enum class Source { kTable, kBand };
 
 struct TileLimits {
   int64_t row_group;  // Tiles are fastest with a multiple of this many rows.
-  int64_t rows, columns;
+  int64_t rows;
   int64_t sums;                         // They are finished straight from cache.
   int64_t weights;                      // Smaller tasks balance better.
   int64_t window_sums, window_columns;  // Of a convolution, whose epilogue is a larger part.

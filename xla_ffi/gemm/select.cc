@@ -88,7 +88,7 @@ Tiling ChooseTiling(Backend backend, ProductShape shape, int64_t column_step, in
   const int64_t rows =
       blocks == 1 ? std::max<int64_t>(shape.rows, 1) : RoundUp(CeilDiv(shape.rows, blocks), group);
 
-  int64_t columns = std::min({limits.columns, limits.sums / rows, limits.weights / shape.depth});
+  int64_t columns = std::min(limits.sums / rows, limits.weights / shape.depth);
   if (threads > 1) columns = std::min(columns, CeilDiv(shape.columns * blocks, 2 * threads));
   if (threads > 1 && rows <= kFewRows)
     columns = std::min(columns, kMostWeightsOfFewRows / shape.depth);
