@@ -175,7 +175,7 @@ def report(model: Any) -> Report:
         )
     fields = _shown(record, Report)
     fields["layers"] = tuple(
-        LayerReport(**_shown(row, LayerReport) | {"kernel": kernel})
+        dataclasses.replace(LayerReport(**_shown(row, LayerReport)), kernel=kernel)
         for row, kernel in zip(record.layers, kernels_of(record), strict=True)
     )
     return Report(**fields)
