@@ -94,6 +94,17 @@ def test_weights_whose_sums_could_pass_float32_are_exact(backend, code):
     assert (np.asarray(found) == (9 * 256 * code - 1) * 31).all()
 
 
+@pytest.mark.parametrize(
+    "kernel", [(1, 1, 8, 17), (1, 1, 24, 144), (1, 1, 192, 70), (1, 1, 13, 40), (3, 3, 3, 32)]
+)
+def test_thin_products_on_a_static_range_are_exact(rng, kernel):
+    x = rng.integers(-55, 200, (23, 27, kernel[2]), np.int32, endpoint=True)
+    values = rng.integers(-32, 32, kernel, np.int8)
+    weights = ops.pack(values, np.ones(kernel[-1], np.float32))
+    found = ops.conv(np.float32(x), weights, input_range=(-55, 200))
+    np.testing.assert_allclose(found, by_flax(x, np.int32(values), 1, {}), rtol=2e-7)
+
+
 def test_sums_beyond_float32_are_exact(backend):
     x, values = np.full((3, 3, 512), 255, np.uint8), np.full((3, 3, 512, 16), 127, np.int8)
     x[0, 0, 0] = 254

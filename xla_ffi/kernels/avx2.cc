@@ -110,8 +110,9 @@ inline Floats MulAddPairs(Floats, Floats, Floats) { __builtin_unreachable(); }
 // Four vectors as bytes, one after another, saturated once the zero point is added.
 inline Ints PackCodes(const Ints (&x)[4], int32_t zero_point, bool in_depth_order) {
   const auto half = [&](Ints a, Ints b) {
-    return _mm256_adds_epi16(_mm256_packs_epi32((__m256i)a, (__m256i)b),
-                             _mm256_set1_epi16(zero_point));
+    const __m256i shorts = _mm256_packs_epi32((__m256i)a, (__m256i)b);
+    if (__builtin_constant_p(zero_point) && zero_point == 0) return shorts;
+    return _mm256_adds_epi16(shorts, _mm256_set1_epi16(zero_point));
   };
   const __m256i bytes =
       _mm256_permutevar8x32_epi32(_mm256_packus_epi16(half(x[0], x[1]), half(x[2], x[3])),
@@ -126,6 +127,7 @@ inline Ints PackCodes(const Ints (&x)[4], int32_t zero_point, bool in_depth_orde
 #include "kernels/vector_kernels.h"
 // The tile uses their helpers.
 #include "kernels/headroom_tile.h"
+#include "kernels/thin_tile.h"
 
 // A strip of 16 columns stays in L1 while all the rows pass over it.
 template <int kPanelWidth, bool kInPlace>
@@ -163,7 +165,8 @@ void MultiplyInt8(const Int8Tile& tile, const Windows& windows) {
 
 }  // namespace
 
-extern const Kernels kAvx2Kernels = MakeKernels("avx2", /*panel_width=*/8, /*needs_headroom=*/true,
-                                                TileTraits{64.0 / 5, 6}, Costs{110e3, 0.5, 24});
+extern const Kernels kAvx2Kernels =
+    MakeKernels("avx2", /*panel_width=*/8, /*needs_headroom=*/true, TileTraits{64.0 / 5, 6},
+                Costs{110e3, 0.5, 24}, FinishPixels<ThinSums>);
 
 }  // namespace jaxint8

@@ -10,6 +10,10 @@ template <bool kSigned>
     for (int64_t pair = 0; pair < job.pairs; ++pair, out += kPairedChannels) {
       const uint8_t *const a = pixel(job.first + 2 * pair), *const b =
                                                                 pixel(job.first + 2 * pair + 1);
+      if (job.ahead) {
+        __builtin_prefetch(a + job.ahead + channels - 1);
+        __builtin_prefetch(b + job.ahead + channels - 1);
+      }
       for (int64_t n = 0; n < channels; n += kLanes) {
         const Bits both = (Bits)LoadBytePairs(a + n, b + n);
         Store(out + n, (Floats)(kSigned ? both | (both & 0x00800080) * 0x1fe : both));

@@ -6,7 +6,7 @@ template <Activation kActivation, typename V>
   if constexpr (kActivation == Activation::kGelu) return Gelu(x);
   if constexpr (kActivation == Activation::kTanh) return Tanh(x);
   if constexpr (kActivation == Activation::kSigmoid) return Sigmoid(x);
-  if constexpr (kActivation == Activation::kSilu) return x * Sigmoid(x);
+  if constexpr (kActivation == Activation::kSilu) return Silu(x);
   if constexpr (kActivation == Activation::kExactGelu) return ExactGelu(x);
   if constexpr (kActivation == Activation::kHardSwish)
     return x * Clamp(MulAdd(x, Splat(1.0f / 6), Splat(0.5f)), 0.0f, 1.0f);

@@ -114,6 +114,7 @@ struct PairsJob {
   int64_t first, pairs, channels;
   bool is_signed;
   int32_t* out;
+  int64_t ahead = 0;  // How far the pixels that will be needed next lie from these, if any.
 };
 
 // sums[step][phase][channel] = the sum over taps of pairs[tap][step] . weights[phase][tap].
@@ -140,6 +141,15 @@ struct CodeOutput {
   int64_t stride;
 };
 
+constexpr int64_t kMostThinDepth = 192;
+
+// Weights, from a column on, that an epilogue multiplies by itself. In place of its sums it gets
+// dense rows of codes, whose stride still counts four bytes.
+struct ThinWeights {
+  const int8_t* panels;  // Or null.
+  int64_t panel_width, panel_bytes, column;
+};
+
 // y = clamp(activation((dequantized sums + bias) * factors + shifts + residual)).
 // Every pointer but `sums` may be null, and `out` may be `residual`.
 struct PixelJob {
@@ -158,6 +168,7 @@ struct PixelJob {
   float* out;
   int64_t out_stride;
   CodeOutput next;
+  ThinWeights thin = {};
 };
 
 // An Int8Tile in float.
@@ -401,6 +412,8 @@ struct Kernels {
   void (*pair_up)(const PairsJob&);
   void (*slide)(const SlideJob&);
   void (*finish_pixels)(const PixelJob&);
+  // The same for a job with `thin` weights, which have headroom. Null where it is not known to pay.
+  void (*multiply_pixels)(const PixelJob&);
   // Puts codes into depth order. It may go on for up to kRowSlack bytes more.
   void (*order_depth)(uint8_t* codes, int64_t count);
 };

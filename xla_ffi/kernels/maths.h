@@ -7,6 +7,9 @@ template <typename V>
   return Min(Splat(high), Max(Splat(low), x));
 }
 
+// Adding this rounds to an integer, and leaves the biased exponent in the low bits.
+constexpr float kRounder = 12582912.0f + 127.0f;
+
 // 2^t = power * (1 + rest), for t from -126 to 127. Keeping `rest` apart keeps tanh precise near
 // zero.
 template <typename V>
@@ -16,8 +19,6 @@ struct Exp2Parts {
 
 template <typename V>
 [[gnu::always_inline]] inline Exp2Parts<V> SplitExp2(V t) {
-  // Adding this rounds t to an integer, and leaves the biased exponent in the low bits.
-  constexpr float kRounder = 12582912.0f + 127.0f;
   const V shifted = t + kRounder;
   const V r = t - (shifted - kRounder);
   // Minimax fit of (2^r - 1) / r on [-0.5, 0.5].
@@ -49,6 +50,22 @@ template <typename V>
   // XLA's threads flush 2^-127 to zero, so a huge negative x times its sigmoid is zero too.
   const Exp2Parts<V> e = SplitExp2(Clamp(x * -kLog2E, -126.0f, 127.0f));
   return 1.0f / MulAdd(e.power, e.rest, e.power + 1.0f);
+}
+
+// x / (1 + e^-x). Unlike tanh, it needs no precision near zero, so its polynomial is shorter.
+template <typename V>
+[[gnu::always_inline]] inline V Silu(V x) {
+  const V t = Clamp(x * -kLog2E, -126.0f, 128.0f);  // The power is infinite at 128.
+  const V shifted = t + kRounder;
+  const V r = t - (shifted - kRounder);
+  // Minimax fit of 2^r on [-0.5, 0.5], to within 1e-7 of it.
+  V p = Splat(1.32647274e-03f);
+  p = MulAdd(p, r, Splat(9.67151297e-03f));
+  p = MulAdd(p, r, Splat(5.55073375e-02f));
+  p = MulAdd(p, r, Splat(2.40222421e-01f));
+  p = MulAdd(p, r, Splat(6.93146978e-01f));
+  p = MulAdd(p, r, Splat(1.0f));
+  return x / MulAdd(LowBitsAsExponent(shifted), p, Splat(1.0f));
 }
 
 template <typename V>

@@ -1,57 +1,36 @@
 // The epilogue between convolutions: from a tile of sums to the next layer's codes, in one pass.
 
-// Some columns of a job, and their factors. Four vectors go together: side by side if the strip is
-// wide, and otherwise one from each of four rows.
+// Four vectors that go together: side by side if they are wide, and otherwise one from each of four
+// rows, of which those after `last` repeat it. Each has `count` lanes.
 template <bool kWide>
-struct ColumnStrip {
-  [[gnu::always_inline]] ColumnStrip(const PixelJob& job, int64_t first)
-      : column(first),
-        count(kWide ? kLanes : Least(job.columns - first, kLanes)),
-        in_depth_order(job.next.in_depth_order),
-        reorders(in_depth_order && (kWide || kLanes >= 8)) {
-    const Several factors = OfColumns(job.factors, 1);
-    scales = OfColumns(job.column_scales, 1) * job.input.scale * factors;
-    shifts = MulAdd(OfColumns(job.bias, 0), factors, OfColumns(job.shifts, 0));
-    column_sums = OfColumns(reinterpret_cast<const float*>(job.column_sums), 0);
-    zeros = Several::Of(
-        [&](int i) { return (Floats)((Bits)column_sums[i] * (Bits)Splat(job.input.zero_point)); });
-    smoothing = OfColumns(job.next.factors, 1);
-  }
+struct Four {
+  int64_t row, last, column, count;
 
-  [[gnu::always_inline]] Floats Read(const float* at) const {
-    return kWide || count == kLanes ? Load(at) : LoadFirst(at, count);
+  [[gnu::always_inline]] int64_t Row(int i) const { return kWide ? row : row + Least(i, last); }
+  [[gnu::always_inline]] int64_t At(int i, int64_t stride) const {
+    return Row(i) * stride + column + (kWide ? i * kLanes : 0);
   }
-  [[gnu::always_inline]] Several OfColumns(const float* values, float otherwise) const {
-    if (!values) return Several(otherwise);
-    return kWide ? LoadSeveral(values + column) : Several(Read(values + column));
-  }
-  [[gnu::always_inline]] Several Centred(const Several& sums) const {
+  [[gnu::always_inline]] Several Read(const float* values, int64_t stride) const {
     return Several::Of([&](int i) {
-      return __builtin_convertvector((Ints)((Bits)sums[i] - (Bits)zeros[i]), Floats);
+      const float* const at = values + At(i, stride);
+      return kWide || count == kLanes ? Load(at) : LoadFirst(at, count);
     });
   }
-
-  // Calls body(row, last) for each four vectors. Those after `last` repeat its row.
-  template <typename Body>
-  [[gnu::always_inline]] static void ForEachFour(int64_t rows, const Body& body) {
-    for (int64_t row = 0; row < rows; row += kWide ? 1 : Several::kCount) {
-      body(row, kWide ? 0 : Least(rows - 1 - row, Several::kCount - 1));
-    }
-  }
-  [[gnu::always_inline]] int64_t At(int64_t row, int64_t last, int i, int64_t stride) const {
-    return row * stride + column + (kWide ? i * kLanes : Least(i, last) * stride);
-  }
-
-  [[gnu::always_inline]] void StoreCodes(const CodeOutput& next, int64_t row, int64_t last,
-                                         Floats codes) const {
-    if (kWide)
-      return Store(reinterpret_cast<float*>(next.codes + At(row, 0, 0, next.stride)), codes);
+  [[gnu::always_inline]] void Write(float* values, int64_t stride, const Several& y) const {
 #pragma GCC unroll 4
     for (int i = 0; i < Several::kCount; ++i) {
-      uint8_t* const to = next.codes + At(row, last, i, next.stride);
+      float* const to = values + At(i, stride);
+      count == kLanes ? Store(to, y[i]) : StoreFirst(to, y[i], count);
+    }
+  }
+  [[gnu::always_inline]] void WriteCodes(const CodeOutput& next, Floats codes) const {
+    if (kWide) return Store(reinterpret_cast<float*>(next.codes + At(0, next.stride)), codes);
+#pragma GCC unroll 4
+    for (int i = 0; i < Several::kCount; ++i) {
+      uint8_t* const to = next.codes + At(i, next.stride);
       const char* const own = reinterpret_cast<const char*>(&codes) + i * kLanes;
       // Fewer than eight codes of a row are put in order as they are stored.
-      if (kLanes < 8 && in_depth_order) {
+      if (kLanes < 8 && next.in_depth_order) {
         __builtin_memcpy(to - column % 8 / 2, own, 2);
         __builtin_memcpy(to - column % 8 / 2 + 4, own + 2, 2);
         continue;
@@ -61,10 +40,69 @@ struct ColumnStrip {
                                  : __builtin_memcpy(to, own, count);
     }
   }
+};
+
+// The columns of a job that one Four spans, and their factors.
+template <bool kWide>
+struct ColumnStrip {
+  [[gnu::always_inline]] ColumnStrip(const PixelJob& job, int64_t first)
+      : column(first),
+        count(kWide ? kLanes : Least(job.columns - first, kLanes)),
+        reorders(job.next.in_depth_order && (kWide || kLanes >= 8)) {
+    const Several factors = OfColumns(job.factors, 1);
+    scales = OfColumns(job.column_scales, 1) * job.input.scale * factors;
+    shifts = MulAdd(OfColumns(job.bias, 0), factors, OfColumns(job.shifts, 0));
+    column_sums = OfColumns(reinterpret_cast<const float*>(job.column_sums), 0);
+    zeros = Several::Of(
+        [&](int i) { return (Floats)((Bits)column_sums[i] * (Bits)Splat(job.input.zero_point)); });
+    smoothing = OfColumns(job.next.factors, 1);
+  }
+
+  [[gnu::always_inline]] Several OfColumns(const float* values, float otherwise) const {
+    if (!values) return Several(otherwise);
+    return Four<kWide>{0, 0, column, count}.Read(values, 0);
+  }
+
+  // Whole ones have a loop of their own, in which their sizes are constants.
+  template <typename Body>
+  [[gnu::always_inline]] void ForEachFour(int64_t rows, const Body& body) const {
+    constexpr int64_t kRows = kWide ? 1 : Several::kCount;
+    int64_t row = 0;
+    for (; (kWide || count == kLanes) && row + kRows <= rows; row += kRows) {
+      body(Four<kWide>{row, kRows - 1, column, kLanes});
+    }
+    for (; !kWide && row < rows; row += kRows) {
+      body(Four<kWide>{row, Least(rows - row, kRows) - 1, column, count});
+    }
+  }
 
   const int64_t column, count;
-  const bool in_depth_order, reorders;
+  const bool reorders;
   Several scales, shifts, column_sums, zeros, smoothing;
+};
+
+// The sums of a tile that was multiplied before. thin_tile.h has another source of them.
+template <bool kWide>
+struct StoredSums {
+  StoredSums(const PixelJob&, const ColumnStrip<kWide>&) {}
+
+  // As floats, without the zero point's part. kPlain promises integers that share one scale.
+  template <bool kPlain = false>
+  [[gnu::always_inline]] Several At(const PixelJob& job, const ColumnStrip<kWide>& strip,
+                                    Four<kWide> four) const {
+    const Several sums = four.Read(static_cast<const float*>(job.sums), job.sums_stride);
+    const auto centred = [&](int i, Bits zero) {
+      return __builtin_convertvector((Ints)((Bits)sums[i] - zero), Floats);
+    };
+    if (!kPlain && job.row_scales) {
+      return Several::Of([&](int i) {
+        const RowScale own = job.row_scales[four.Row(i)];
+        return centred(i, (Bits)strip.column_sums[i] * (Bits)Splat(own.zero_point)) * own.scale;
+      });
+    }
+    if (!kPlain && !job.column_sums) return sums;
+    return Several::Of([&](int i) { return centred(i, (Bits)strip.zeros[i]); });
+  }
 };
 
 // An Extent for each lane.
@@ -94,51 +132,33 @@ template <Activation kActivation>
   return Activate<kActivation>(y);
 }
 
-template <Activation kActivation, bool kWide>
+template <template <bool> class Source, Activation kActivation, bool kWide>
 [[gnu::flatten, gnu::noinline]] void FinishStrip(const PixelJob& shared, int64_t column) {
   const PixelJob job = shared;  // So that stores cannot alias its fields.
   const ColumnStrip<kWide> strip(job, column);
   const float inverse = 1.0f / job.next.scale.scale;
+  const Source<kWide> sums(job, strip);
   Measure measure;
-  strip.ForEachFour(job.rows, [&](int64_t row, int64_t last) {
-    const auto read = [&](const float* values, int64_t stride) {
-      return Several::Of(
-          [&](int i) { return strip.Read(values + strip.At(row, last, i, stride)); });
-    };
-    Several y = read(static_cast<const float*>(job.sums), job.sums_stride);
-    if (job.row_scales) {
-      y = Several::Of([&](int i) {
-        const RowScale own = job.row_scales[row + Least(i, last)];
-        const Bits zero = (Bits)strip.column_sums[i] * (Bits)Splat(own.zero_point);
-        return __builtin_convertvector((Ints)((Bits)y[i] - zero), Floats) * own.scale;
-      });
-    } else if (job.column_sums) {
-      y = strip.Centred(y);
-    }
-    y = MulAdd(y, strip.scales, strip.shifts);
-    if (job.residual && !job.residual_last) y = y + read(job.residual, job.residual_stride);
-    y = Clamp(Activate<kActivation>(y, job.slope), job.low, job.high);
-    if (job.residual && job.residual_last) y = y + read(job.residual, job.residual_stride);
-    if (job.out) {
-#pragma GCC unroll 4
-      for (int i = 0; i < Several::kCount; ++i) {
-        float* const to = job.out + strip.At(row, last, i, job.out_stride);
-        kWide || strip.count == kLanes ? Store(to, y[i]) : StoreFirst(to, y[i], strip.count);
-      }
-    }
+  const bool clamps = job.low > -kInfinity || job.high < kInfinity;
+  strip.ForEachFour(job.rows, [&](Four<kWide> four) {
+    Several y = MulAdd(sums.At(job, strip, four), strip.scales, strip.shifts);
+    if (job.residual && !job.residual_last) y = y + four.Read(job.residual, job.residual_stride);
+    y = Activate<kActivation>(y, job.slope);
+    if (clamps) y = Clamp(y, job.low, job.high);
+    if (job.residual && job.residual_last) y = y + four.Read(job.residual, job.residual_stride);
+    if (job.out) four.Write(job.out, job.out_stride, y);
     if (!job.next.codes) return;
-    measure.Add(y = y * strip.smoothing, kWide ? kLanes : strip.count);
-    strip.StoreCodes(job.next, row, last,
-                     CodesOf(y * inverse, job.next.scale.zero_point, strip.reorders));
+    measure.Add(y = y * strip.smoothing, four.count);
+    four.WriteCodes(job.next, CodesOf(y * inverse, job.next.scale.zero_point, strip.reorders));
   });
   measure.Widen(job.next.extent);
 }
 
 // The usual case, of integer sums that become only codes. Factors under which no sum can overflow
 // leave nothing to check for each value. Rounding keeps order, so the clamp can wait until the
-// codes are bytes, and the extent follows from each column's extremes. Without kSigned, the clamp
-// leaves nothing below zero.
-template <Activation kActivation, bool kWide, bool kSigned>
+// codes are bytes, and the extent follows from each column's extremes. Without kSigned, the
+// clamp begins at zero, and so do the codes.
+template <template <bool> class Source, Activation kActivation, bool kWide, bool kSigned>
 [[gnu::flatten, gnu::noinline]] void FinishCodes(const PixelJob& shared, int64_t column) {
   using Bytes = uint8_t __attribute__((vector_size(sizeof(Floats))));
   // These commute with a positive factor, so that one multiply takes a sum to its code.
@@ -149,28 +169,26 @@ template <Activation kActivation, bool kWide, bool kSigned>
   const Several most = MulAdd(Absolute(strip.scales), 0x1p31f, Absolute(strip.shifts)) * to_steps;
   const auto fits = [&](int i) { return most[i] < 0x1p30f; };
   if (Any(~(fits(0) & fits(1) & fits(2) & fits(3)))) {
-    return FinishStrip<kActivation, kWide>(shared, column);
+    return FinishStrip<Source, kActivation, kWide>(shared, column);
   }
   const Several scales = kJoins ? strip.scales * to_steps : strip.scales;
   const Several shifts = kJoins ? strip.shifts * to_steps : strip.shifts;
   const auto codes_of = [&](const Several& steps) {
-    return (Bytes)BoundedCodesOf(steps, job.next.scale.zero_point, strip.reorders);
+    return (Bytes)BoundedCodesOf(steps, kSigned ? job.next.scale.zero_point : 0, strip.reorders);
   };
   const Bytes least_codes = codes_of(Min(Max(to_steps * job.low, -kMostSteps), kMostSteps));
   const Bytes most_codes = codes_of(Max(Min(to_steps * job.high, kMostSteps), -kMostSteps));
+  const Source<kWide> sums(job, strip);
   Several lows(0.0f), highs(0.0f);
-  strip.ForEachFour(job.rows, [&](int64_t row, int64_t last) {
-    Several y = strip.Centred(Several::Of([&](int i) {
-      return strip.Read(static_cast<const float*>(job.sums) +
-                        strip.At(row, last, i, job.sums_stride));
-    }));
-    y = Activate<kActivation>(MulAdd(y, scales, shifts), job.slope);
+  strip.ForEachFour(job.rows, [&](Four<kWide> four) {
+    Several y = MulAdd(sums.template At<true>(job, strip, four), scales, shifts);
+    y = Activate<kActivation>(y, job.slope);
     if constexpr (!kJoins) y = y * to_steps;
     if constexpr (kSigned) lows = Min(lows, y);
     highs = Max(highs, y);
     Bytes codes = codes_of(y);
-    codes = codes > least_codes ? codes : least_codes;
-    strip.StoreCodes(job.next, row, last, (Floats)(codes < most_codes ? codes : most_codes));
+    if constexpr (kSigned) codes = codes > least_codes ? codes : least_codes;
+    four.WriteCodes(job.next, (Floats)(codes < most_codes ? codes : most_codes));
   });
   Measure measure;
   const auto add = [&](const Several& steps) {
@@ -190,30 +208,33 @@ inline void ForEachStrip(const PixelJob& job, void (*wide)(const PixelJob&, int6
   for (; column < job.columns; column += kLanes) narrow(job, column);
 }
 
-template <Activation kActivation>
+template <template <bool> class Source, Activation kActivation>
 void FinishStrips(const PixelJob& job) {
   // With a smaller scale, the joined factors could overflow.
   const bool only_codes = job.column_sums && !job.row_scales && job.next.codes && !job.residual &&
                           !job.out && job.next.scale.scale > 1e-15f;
   if constexpr (kActivation == Activation::kNone) {
-    if (only_codes && job.low >= 0 && job.high >= 0) {
-      return ForEachStrip(job, FinishCodes<kActivation, true, false>,
-                          FinishCodes<kActivation, false, false>);
+    if (only_codes && job.low == 0 && job.high >= 0 && job.next.scale.zero_point == 0) {
+      return ForEachStrip(job, FinishCodes<Source, kActivation, true, false>,
+                          FinishCodes<Source, kActivation, false, false>);
     }
   }
   // Those that convolutional nets have. None of them makes a value larger.
   if constexpr (kActivation == Activation::kNone || kActivation == Activation::kLeakyRelu ||
                 kActivation == Activation::kSilu || kActivation == Activation::kHardSwish) {
     if (only_codes) {
-      return ForEachStrip(job, FinishCodes<kActivation, true, true>,
-                          FinishCodes<kActivation, false, true>);
+      return ForEachStrip(job, FinishCodes<Source, kActivation, true, true>,
+                          FinishCodes<Source, kActivation, false, true>);
     }
   }
-  ForEachStrip(job, FinishStrip<kActivation, true>, FinishStrip<kActivation, false>);
+  ForEachStrip(job, FinishStrip<Source, kActivation, true>,
+               FinishStrip<Source, kActivation, false>);
 }
 
+template <template <bool> class Source>
 void FinishPixels(const PixelJob& job) {
-  if (job.activation == Activation::kLeakyRelu) return FinishStrips<Activation::kLeakyRelu>(job);
+  if (job.activation == Activation::kLeakyRelu)
+    return FinishStrips<Source, Activation::kLeakyRelu>(job);
   WithActivation(job.activation,
-                 [&](auto kind) { FinishStrips<Activation{decltype(kind)::value}>(job); });
+                 [&](auto kind) { FinishStrips<Source, Activation{decltype(kind)::value}>(job); });
 }

@@ -1,7 +1,8 @@
 // The table of an ISA, from its own `MultiplyInt8` and the shared kernels.
 
 constexpr Kernels MakeKernels(const char* name, int64_t panel_width, bool needs_headroom,
-                              TileTraits tile, Costs costs) {
+                              TileTraits tile, Costs costs,
+                              void (*multiply_pixels)(const PixelJob&) = nullptr) {
   return {name,
           panel_width,
           needs_headroom,
@@ -35,6 +36,7 @@ constexpr Kernels MakeKernels(const char* name, int64_t panel_width, bool needs_
           ReduceWindows,
           PairUp,
           Slide,
-          FinishPixels,
+          FinishPixels<StoredSums>,
+          multiply_pixels,
           OrderDepth};
 }

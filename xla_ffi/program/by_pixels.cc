@@ -20,6 +20,8 @@ enum class Access { kDirect, kTable, kTableOfLines, kBand, kGathered };
 // A float32 total of more values would lose the low bits of each.
 constexpr int64_t kMostTapsInOneSum = 256;
 
+constexpr int64_t kMostThinRows = 256;
+
 // The block and the group whose table or rows a member holds.
 struct alignas(64) Loaded {
   int64_t block, group;
@@ -58,10 +60,12 @@ class StageRun {
         row_bytes_(weights.floats ? weights.depth * sizeof(float) : RoundUp(weights.depth, 8)),
         tiling_(TilingFor(backend)),
         access_(ChooseAccess()),
+        is_thin_(IsThin(tiling_)),
         bands_(tiling_.in_bands ? std::optional(Bands(window_, channels_)) : std::nullopt),
         source_bytes_(RoundUp(kRowSlack + SourceBytes(), 64)),
-        sums_bytes_(stage.head == Head::kCopy ? 0
-                                              : tiling_.rows * tiling_.columns * sizeof(int32_t)),
+        sums_bytes_(stage.head == Head::kCopy || is_thin_
+                        ? 0
+                        : tiling_.rows * tiling_.columns * sizeof(int32_t)),
         member_bytes_(sizeof(Loaded) + source_bytes_ + 2 * sums_bytes_),
         memory_(team.size() * member_bytes_ + PaddingValues() * element_bytes_ + kRowSlack),
         image_{input.codes ? reinterpret_cast<const char*>(input.codes)
@@ -105,10 +109,30 @@ class StageRun {
             reinterpret_cast<int32_t*>(sums), reinterpret_cast<int32_t*>(sums + sums_bytes_)};
   }
 
+  // Whether the epilogue multiplies too. A single strip of our tile is faster without that.
+  bool IsThin(const Tiling& tiling) const {
+    const bool has_dense_rows = window_.IsPointwise() || !ReadsInDepthOrder(stage_);
+    const bool is_one_pass = finisher_.targets().size() <= 1 && stage_.out->type != Type::kSums;
+    return kernels_.multiply_pixels && tiling.engine == ThisMachine().native &&
+           stage_.head == Head::kConvolution && stage_.groups == 1 && input_.codes &&
+           has_dense_rows && is_one_pass && row_bytes_ <= kMostThinDepth && features_ > 16 &&
+           IsExactInOnePass(*tiling.engine, weights_);
+  }
+
+  // No sums have to stay in L1, so tiles grow for as long as the threads have plenty of them.
+  Tiling Taller(Tiling tiling) const {
+    const int64_t strips = CeilDiv(features_, tiling.columns);
+    const int64_t fewest = team_.size() > 1 ? CeilDiv(8 * team_.size(), strips) : 1;
+    const int64_t blocks = std::max(fewest, CeilDiv(pixels_, kMostThinRows));
+    tiling.rows = RoundUp(std::max(tiling.rows, CeilDiv(pixels_, blocks)), 4);
+    return tiling;
+  }
+
   Tiling TilingFor(Backend backend) const {
     if (stage_.head == Head::kConvolution && weights_.panels) {
-      return ChooseConvolutionTiling(backend, window_, channels_, features_, stage_.groups,
-                                     input_.codes, team_.size());
+      const Tiling tiling = ChooseConvolutionTiling(backend, window_, channels_, features_,
+                                                    stage_.groups, input_.codes, team_.size());
+      return IsThin(tiling) ? Taller(tiling) : tiling;
     }
     const int64_t joined = finisher_.joined();
     const int64_t depth = stage_.head == Head::kConvolution ? row_bytes_ : 0;
@@ -325,6 +349,9 @@ class StageRun {
     Sums sums{own.sums, area.stride, weights_.panels && !ScalesEachGroup()};
     if (stage_.head == Head::kCopy) {
       sums = {input_.floats.data + row * input_.floats.stride + column, input_.floats.stride};
+    } else if (is_thin_) {
+      sums.data = RowsOf(area, 0, own), sums.stride = row_bytes_ / sizeof(int32_t);
+      sums.thin = {weights_.panels, weights_.panel_width, weights_.panel_bytes, column};
     } else {
       stage_.head == Head::kConvolution ? Multiply(area, own) : Reduce(area, own);
     }
@@ -346,6 +373,7 @@ class StageRun {
   const int64_t pixels_, taps_, channels_, features_, element_bytes_, row_bytes_;
   const Tiling tiling_;
   const Access access_;
+  const bool is_thin_;
   const std::optional<Bands> bands_;
   const int64_t source_bytes_, sums_bytes_, member_bytes_;
   const Scratch<char> memory_;

@@ -9,8 +9,9 @@ namespace jaxint8 {
 namespace {
 
 constexpr int64_t kMostTaps = 9;  // Along an axis.
-// The outputs that are taken from a line, and that are finished, at once. Both then stay in L1.
-constexpr int64_t kMostSpan = 32, kMostFinished = 56;
+// The outputs that are taken from a line, and that are finished, at once. Fewer would fit
+// L1 better, but pay more for the epilogue's setup.
+constexpr int64_t kMostSpan = 64, kMostFinished = 112;
 // Each band pairs up its first lines again.
 constexpr int64_t kBandLines = 28;
 
@@ -71,7 +72,7 @@ class LineRun {
     kernels_.pair_up({input_.codes + (is_inside ? y : 0) * width_.size * channels_ + column,
                       channels_, is_inside ? width_.size : 0, padding_,
                       x * width_.stride - width_.before, steps + line_taps_ - 1, columns, false,
-                      out});
+                      out, 2 * height_.stride * width_.size * channels_});
   }
 
   // The outputs of lines [first, end), for one strip of channels.

@@ -58,12 +58,17 @@ int64_t JoinedPixels(const Stage& stage, const std::vector<CodeTarget>& targets)
 }
 
 PixelJob Skipping(PixelJob job, int64_t columns) {
-  job.sums = static_cast<const float*>(job.sums) + columns;
+  job.sums = static_cast<const float*>(job.sums) + (job.thin.panels ? 0 : columns);
+  job.thin.column += columns;
   job.column_sums = From(job.column_sums, columns);
   for (auto* array : {&job.column_scales, &job.bias, &job.factors, &job.shifts, &job.residual}) {
     *array = From(*array, columns);
   }
   return job;
+}
+
+void FinishPixels(const Kernels& kernels, const PixelJob& job) {
+  (job.thin.panels ? kernels.multiply_pixels : kernels.finish_pixels)(job);
 }
 
 void Repeat(float* values, int64_t count, int64_t times) {
@@ -159,7 +164,7 @@ PixelJob Finisher::Unfolded(const Frame& frame, Area area, PixelJob job, float* 
   plain.factors = plain.shifts = plain.residual = nullptr, plain.activation = Activation::kNone;
   plain.low = -__builtin_inff(), plain.high = __builtin_inff();
   plain.out = values, plain.out_stride = area.columns;
-  kernels_.finish_pixels(plain);
+  FinishPixels(kernels_, plain);
   for (const auto& [kind, vector] : stage_.epilogue.affine) {
     const float* const operand = OperandOf(stage_, *vector, frame, area).data;
     for (int64_t i = 0; i < area.rows * area.columns; ++i) {
@@ -169,7 +174,7 @@ PixelJob Finisher::Unfolded(const Frame& frame, Area area, PixelJob job, float* 
     }
   }
   job.sums = values, job.sums_stride = area.columns, job.input = {1, 0};
-  job.row_scales = nullptr, job.column_sums = nullptr;
+  job.row_scales = nullptr, job.column_sums = nullptr, job.thin = {};
   job.column_scales = job.bias = job.factors = job.shifts = nullptr;
   return job;
 }
@@ -189,7 +194,7 @@ Destination Finisher::DestinationOf(const Frame& frame, int64_t row, int64_t col
 }
 
 void Finisher::RunKernel(const PixelJob& job) const {
-  if (joined_ == 1) return kernels_.finish_pixels(job);
+  if (joined_ == 1) return FinishPixels(kernels_, job);
   PixelJob own = job;
   const int64_t step = job.columns * joined_, rest = job.rows % joined_ * job.columns;
   own.rows /= joined_;
@@ -268,12 +273,13 @@ void Finisher::RunEpilogue(const Frame& frame, Area area, const Sums& sums, RowO
                e.high,
                floats,
                out.stride,
-               {}};
+               {},
+               sums.thin};
   std::optional<Scratch<float>> values;
   if (factors && unfolded_[item]) {
     job = Unfolded(frame, area, job, values.emplace(area.rows * area.columns).data());
   }
-  stage_.tail.empty() ? Emit(job, area, extents) : kernels_.finish_pixels(job);
+  stage_.tail.empty() ? Emit(job, area, extents) : FinishPixels(kernels_, job);
 }
 
 void Finisher::Finish(const Frame& frame, Area whole, const Sums& all, Extent* extents) const {

@@ -18,6 +18,7 @@ struct Sums {
   bool are_integers = false;
   RowScale scale = {1, 0};           // Of the input, for integers.
   const RowScale* scales = nullptr;  // Or one for each row.
+  ThinWeights thin = {};             // If the sums are still to be made.
 };
 
 // Channels [first, first + count) of a stage. The pointers of `output` are those of the first.
