@@ -24,6 +24,7 @@ class Workload:
     Attributes:
         rows: For each layer that ran, the rows that went through each of its products in all.
         call_shapes: For each of those, the (rows, steps) of its last call.
+        windows: For each convolution, its groups and then the encoded window of its last call.
         refused: The layers that could not be probed, and why.
         partly_run: The layers that are also called in a branch or a loop that never ran.
     """
@@ -35,6 +36,7 @@ class Workload:
     call_shapes: dict[str, tuple[int, int]] = dataclasses.field(default_factory=dict)
     refused: dict[str, str] = dataclasses.field(default_factory=dict)
     partly_run: list[str] = dataclasses.field(default_factory=list)
+    windows: dict[str, list[int]] = dataclasses.field(default_factory=dict)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A pickle of an earlier release lacks the later fields, which get their defaults."""

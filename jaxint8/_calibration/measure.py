@@ -24,13 +24,17 @@ def _count_work(workload: Workload, batch: Batch, probed: Probed) -> int:
     workload.examples += batch.examples()
     workload.other_multiply_adds += probed.other_multiply_adds
     total = probed.other_multiply_adds
-    for spec, _, rows, steps, inputs, *_ in probed.calls:
+    for spec, _, rows, steps, inputs, window, *_ in probed.calls:
         if not inputs:  # A look-up.
             workload.rows.setdefault(spec.name, 0)
             workload.call_shapes.setdefault(spec.name, (0, 1))
             continue
         workload.rows[spec.name] = workload.rows.get(spec.name, 0) + rows * steps
         workload.call_shapes[spec.name] = (rows, steps)
+        if (
+            window and spec.filters
+        ):  # Files hold no negative counts, and a crop runs as padding does.
+            workload.windows[spec.name] = [spec.filters.groups, *map(abs, window.encoded())]
         total += rows * steps * sum(depth * columns for depth, columns in spec.shapes)
     return total
 

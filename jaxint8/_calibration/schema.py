@@ -97,6 +97,7 @@ _CONTENTS = {
         "call_shapes": ByName((COUNT, COUNT)),
         "refused": ByName(TEXT),
         "partly_run?": [TEXT],
+        "windows?": ByName([COUNT]),
     },
     "method": Is(
         "a name, null or false", lambda own: own is None or own is False or type(own) is str

@@ -153,6 +153,7 @@ def build(
         fusion_left_out=left_out,
         fusion_ends=fusion.ends,
         left_to_xla=fusion.leftovers,
+        windows={name: tuple(own) for name, own in workload.windows.items()},
         int8_share=in_int8 / max(total, 1),
         float_bytes=size_of(host.variables),
         bytes=size_of(host.variables_with(specs, states)),

@@ -45,6 +45,25 @@ def test_the_report_gives_each_engines_share(quantized, onednn, monkeypatch):
     assert jaxint8.report(quantized[0]).engine_shares == {"native": 1}
 
 
+def test_a_saved_model_names_the_kernels_that_ran(quantized, onednn, run_python, tmp_path):
+    qmodel, qvariables, _ = quantized
+    jaxint8.save(tmp_path / "model", qmodel, qvariables)
+    loaded, _ = jaxint8.load(tmp_path / "model", Net())
+    named = [row.kernel.split() for row in jaxint8.report(loaded).layers]
+    code = """
+        import numpy as np
+        from jaxint8 import ops
+        for kernel in (3, 3, 8, 16), (1, 1, 16, 32):
+            x, weights = np.ones((12, 12, kernel[2])), ops.quantize_weights(np.ones(kernel))
+            for _ in range(2):  # The first call of all checks some other kernels too.
+                print("layer", flush=True)
+                ops.conv(x, weights, input_range=(0, 1)).block_until_ready()
+    """
+    runs = run_python(code, ONEDNN_VERBOSE="1", JAXINT8_BACKEND="onednn").split("layer\n")[2::2]
+    first, last = (run.partition(",exec,")[2].split(",")[2] for run in runs)
+    assert named == [["onednn", first], ["native", jaxint8.info().isa], ["onednn", last]]
+
+
 @pytest.mark.parametrize("window", [(), (0,), (1, 0, 3), (1, *[0] * 28), (1, *[2**40] * 28)])
 def test_without_a_usable_window_a_convolution_counts_as_a_product(quantized, onednn, window):
     record = dataclasses.replace(record_of(quantized[0]), windows={"dense": window})
