@@ -13,13 +13,16 @@ from jaxint8._ops.weights import Weights
 from jaxint8._weights.quantized import Part, QuantizedParam, QuantizedWeight
 
 
-def _encode_weight(path: Any, shape: Any, dtype: Any, parts: Any, folds: Any) -> Any:
-    return path, shape, dtype.name, [(encode_spec(spec), number) for spec, number in parts], folds
+def _encode_weight(path: Any, shape: Any, dtype: Any, parts: Any, *rest: Any) -> Any:
+    return path, shape, dtype.name, [(encode_spec(spec), number) for spec, number in parts], *rest
 
 
-def _decode_weight(path: Any, shape: Any, dtype: str, parts: Any, folds: Any = ()) -> Any:
+def _decode_weight(
+    path: Any, shape: Any, dtype: str, parts: Any, folds: Any = (), mesh_axes: Any = ()
+) -> Any:
     own = tuple(Part(decode_spec(spec), number) for spec, number in parts)
-    return tuple(path), tuple(shape), jnp.dtype(dtype), own, tuple(map(decode_fold, folds))
+    rest = tuple(map(decode_fold, folds)), tuple(map(tuple, mesh_axes))
+    return tuple(path), tuple(shape), jnp.dtype(dtype), own, *rest
 
 
 def _encode_packed(shape: Any, gates: int, filters: Filters | None) -> Any:
