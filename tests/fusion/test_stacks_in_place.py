@@ -95,7 +95,7 @@ def test_a_decoder_copies_nothing(name, normal, monkeypatch):
     shapes = tuple(jax.ShapeDtypeStruct(own.shape, own.dtype) for own in args)
     function, params = jaxint8.quantize(model, weights, data=[shapes])
     compiled, size = temporaries(function, params, *args, donated=2)
-    assert size < 2 * WIDTH * WIDTH  # The weights of one layer.
+    assert size < WIDTH * WIDTH  # The bytes of one layer's smallest matrix.
     assert jaxint8.report(function).left_to_xla == ()
     monkeypatch.setenv("JAXINT8_FUSION", "0")
     expected = jax.jit(lambda *args: function(*args))(params, *args)

@@ -162,7 +162,7 @@ BAD_CALLS = [
     ("program", "wrong dtype or shape", {"x": np.ones((2, 8), np.float16)}),
     ("program", "wrong dtype or shape", {"results": [ints(2, 4)]}),
     ("program", "the call needs", {"weights": packed(9, 4)}),
-    ("program", "float", {"weights": floats(9, 64)}),
+    ("program", "576 values instead of 512", {"weights": floats(9, 64)}),
     ("program", "is missing", {"smoothing": None}),
     ("program", "cut short", {"program": program()[:-1]}),
     ("program", "too long.* export it again", {"program": program(more=[0])}),
