@@ -9,7 +9,7 @@ _MOST_INTERLEAVED = 4
 
 
 class Run(NamedTuple):
-    """As `ChannelRun` in xla_ffi/kernels/kernels.h."""
+    """As `ChannelRun` in xla_ffi/kernels/jobs/rows.h."""
 
     length: int
     to: int

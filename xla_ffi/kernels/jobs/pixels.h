@@ -1,0 +1,113 @@
+// The arguments of the kernels of convolutions and pools, and of their epilogue.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/jobs/products.h"
+
+namespace jaxint8 {
+
+// Where the rows of a tile lie, when each is a window of pixels that is read in place.
+struct Windows {
+  const char* const* pixels;  // [tap][stride]
+  int64_t taps, stride;
+  int64_t offset;  // In bytes, of the first channel.
+  int64_t channels;
+  const char* zeros = nullptr;  // The padding, if its codes are 0, so that it can be skipped.
+};
+
+// A QuantizeJob whose rows are windows of floats. With several taps, channels are a multiple of 8.
+struct WindowCodesJob {
+  Windows windows;
+  int64_t count;
+  const float* range;
+  const float* factors;  // One for each value of a window, or null.
+  uint8_t* codes;
+  int64_t stride;
+  RowScale* scales;
+};
+
+// kWeightedSum has a weight for each tap of each row, as resizing needs.
+enum class Reduction { kCodesTimesWeights, kFloatsTimesWeights, kMaximum, kSum, kWeightedSum };
+
+// out[row][channel] = each channel of a window, reduced alone. Codes give int32.
+struct WindowJob {
+  Reduction reduction;
+  Windows windows;
+  int64_t rows;
+  const void* weights;  // [tap][weight_stride], int8 or float.
+  int64_t weight_stride;
+  void* out;  // Rows are padded to a multiple of 16.
+  int64_t out_stride;
+};
+
+// The stride of pairs, and of their sums.
+constexpr int64_t kPairedChannels = 64;
+
+// out[i][channel] = the bytes of pixels first + 2i and first + 2i + 1 of a line, as two int16.
+// Channels are written up to a multiple of 16, and may be read 4 bytes beyond that.
+struct PairsJob {
+  const uint8_t* line;
+  int64_t stride, size;
+  const uint8_t* padding;  // Stands for the pixels outside [0, size).
+  int64_t first, pairs, channels;
+  bool is_signed;
+  int32_t* out;
+  int64_t ahead = 0;  // How far the pixels that will be needed next lie from these, if any.
+};
+
+// sums[step][phase][channel] = the sum over taps of pairs[tap][step] . weights[phase][tap].
+struct SlideJob {
+  const int32_t* const* pairs;
+  int64_t taps;
+  const int32_t* weights;
+  int64_t phases, steps, channels;  // One phase or two.
+  int32_t* sums;
+};
+
+// Of some values and zero. `fault` becomes NaN if a value is not finite.
+struct Extent {
+  float low, high, fault;
+};
+
+// The codes that the next convolution reads, which are y * factors on `scale`.
+struct CodeOutput {
+  uint8_t* codes;        // Null for no output.
+  const float* factors;  // Or null.
+  RowScale scale;
+  bool in_depth_order;  // That of QuantizeJob. Otherwise the channels keep theirs.
+  Extent* extent;       // Widened by y * factors.
+  int64_t stride;
+};
+
+constexpr int64_t kMostThinDepth = 192;
+
+// Weights, from a column on, that an epilogue multiplies by itself. In place of its sums it gets
+// dense rows of codes, whose stride still counts four bytes.
+struct ThinWeights {
+  const int8_t* panels;  // Or null.
+  int64_t panel_width, panel_bytes, column;
+};
+
+// y = clamp(activation((dequantized sums + bias) * factors + shifts + residual)).
+// Every pointer but `sums` may be null, and `out` may be `residual`.
+struct PixelJob {
+  const void* sums;  // int32, or float without `column_sums`.
+  int64_t sums_stride, rows, columns;
+  RowScale input;
+  const RowScale* row_scales;  // One for each row, with an `input` of {1, 0}.
+  const float* column_scales;
+  const int32_t* column_sums;
+  const float *bias, *factors, *shifts;
+  const float* residual;
+  int64_t residual_stride;
+  bool residual_last;  // Added after the clamp instead.
+  Activation activation;
+  float slope, low, high;  // A leaky ReLU's slope is between 0 and 1.
+  float* out;
+  int64_t out_stride;
+  CodeOutput next;
+  ThinWeights thin = {};
+};
+
+}  // namespace jaxint8

@@ -1,0 +1,142 @@
+// The arguments of the kernels that quantize, multiply and finish the tiles of a product.
+#pragma once
+
+#include <cstdint>
+
+namespace jaxint8 {
+
+// Recurrent weights hold 16 units of one gate, then the same 16 units of the next gate.
+constexpr int64_t kGateUnits = 16;
+// Float weights are stored as [panel][depth][kFloatPanel].
+constexpr int64_t kFloatPanel = 64;
+// Quantized rows may be read this many bytes past their end.
+constexpr int64_t kRowSlack = 64;
+
+// The functions that an epilogue has built in. Exported programs hold these numbers.
+enum class Activation : int32_t {
+  kNone,
+  kRelu,
+  kGelu,
+  kTanh,
+  kSigmoid,
+  kSilu,
+  kExactGelu,
+  kHardSwish,
+  kLast = kHardSwish,
+  kLeakyRelu  // Only in a PixelJob, which has its slope.
+};
+
+// value = scale * (code - zero_point). The scale is NaN if the row held a NaN or an infinity.
+struct RowScale {
+  float scale;
+  int32_t zero_point;
+};
+
+// Codes are written in depth order 0 1 4 5 2 3 6 7, as the weights are: see gemm/weights.h.
+struct QuantizeJob {
+  const float* const* rows;
+  int64_t count;
+  int64_t depth;
+  const float* range;      // {low, high}, or null for each row's own.
+  const float* smoothing;  // Centres then factors, `depth` of each, or null.
+  uint8_t* codes;
+  int64_t stride;
+  RowScale* scales;
+};
+
+// Floats, laid out as a tile is, that its epilogue will touch. They are fetched as the tile is
+// multiplied. Either may be null.
+struct Destination {
+  const float *out, *residual;
+  int64_t out_stride, residual_stride;
+};
+
+// sums[rows][columns] = codes[rows][depth] x weights. Both are dense. Depth is a multiple of 8
+// and columns of 16.
+struct Int8Tile {
+  const uint8_t* codes;
+  const int8_t* weights;  // The first panel.
+  int64_t panel_width;
+  int64_t panel_bytes;
+  int64_t rows, depth, columns;
+  int32_t* sums;
+  Destination destination;
+  const int32_t* column_sums = nullptr;  // Of the weights.
+  bool cold = false;  // Whether the weights come from memory. With few rows, that is all the time.
+};
+
+// An Int8Tile in float.
+struct FloatTile {
+  const float* inputs;
+  const float* weights;
+  int64_t rows, depth, columns;
+  float* sums;
+};
+
+// A FloatTile whose weights are INT8. Its rows of inputs are padded with zeros to `depth`, which is
+// a multiple of 8.
+struct MixedTile {
+  const float* inputs;
+  const int8_t* weights;  // The first panel.
+  int64_t panel_width, panel_bytes;
+  const float* column_scales;
+  int64_t rows, depth, columns;
+  float* sums;
+};
+
+// out = activation(dequantized sums + bias) + residual. `out` may be `sums`.
+struct FinishJob {
+  const void* sums;  // int32, or float when `row_scales` is null.
+  int64_t sums_stride;
+  int64_t rows, columns;
+  const RowScale* row_scales;
+  const float* column_scales;
+  const int32_t* column_sums;
+  const float* bias;  // Or null.
+  Activation activation;
+  const float* residual;  // Or null.
+  int64_t residual_stride;
+  float* out;
+  int64_t out_stride;
+};
+
+// One step for `units` units of some rows. Both products are in gate order, biases included.
+struct GateJob {
+  const float* from_input;
+  int64_t input_stride;
+  const float* from_hidden;
+  int64_t hidden_stride;
+  int64_t rows, units;
+  const float* previous;  // h
+  float* next;            // h
+  float* cell;            // c, updated in place. LSTM only.
+  int64_t state_stride;
+};
+
+template <typename T>
+struct Strided {
+  T* data;
+  int64_t row_stride, column_stride;
+};
+
+// Exported programs hold these numbers.
+enum class FloatType : int32_t { kFloat32, kBfloat16, kFloat16 };
+
+// Its strides count elements.
+struct FloatMatrix {
+  void* data;
+  int64_t row_stride, column_stride;
+  FloatType type;
+};
+
+// sums[rows][columns] = inputs[rows][depth] x weights. It may write up to a multiple of kFloatPanel
+// columns.
+struct StoredTile {
+  const float* inputs;
+  FloatMatrix weights;  // Their column stride is 1.
+  int64_t rows, depth, columns;
+  float* sums;
+  int64_t sums_stride;
+};
+
+}  // namespace jaxint8
