@@ -43,6 +43,7 @@ add_library(core STATIC
   program/by_pixels.cc program/by_rows.cc program/check.cc program/read.cc program/resampling.cc
   program/run.cc program/stage.cc program/taps.cc program/usual_range.cc program/window.cc
   program/bands.cc program/depthwise.cc program/endings.cc program/kernel_names.cc
+  program/convolve.cc program/reduce.cc program/tile_plan.cc program/tile_source.cc
   program/window_codes.cc)
 target_include_directories(core PUBLIC "${CMAKE_CURRENT_SOURCE_DIR}")
 target_link_libraries(core PUBLIC Threads::Threads)

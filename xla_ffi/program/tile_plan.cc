@@ -1,0 +1,116 @@
+#include "program/tile_plan.h"
+
+#include "gemm/machine.h"
+#include "gemm/multiply.h"
+#include "program/bands.h"
+
+namespace jaxint8 {
+namespace {
+
+constexpr int64_t kMostThinRows = 256;
+
+Window WindowOver(const Stage& stage, int64_t items) {
+  Window window = stage.window;
+  if (window.IsPointwise()) {
+    window = {};
+    window.axes[2].size = window.axes[2].outputs = items * stage.pixels;
+  } else if (items > 1) {
+    window.axes[0].size = window.axes[0].outputs = items;
+  }
+  return window;
+}
+
+// A single strip of our tile is faster if the epilogue does not multiply.
+bool IsThin(const TilePlan& plan, const Finisher& finisher, const Tiling& tiling) {
+  const bool has_dense_rows = plan.window.IsPointwise() || !ReadsInDepthOrder(plan.stage);
+  const bool is_one_pass = finisher.targets().size() <= 1 && plan.stage.out->type != Type::kSums;
+  return ThisMachine().kernels->multiply_pixels && tiling.engine == ThisMachine().native &&
+         plan.stage.head == Head::kConvolution && plan.stage.groups == 1 && plan.input.codes &&
+         has_dense_rows && is_one_pass && plan.row_bytes <= kMostThinDepth && plan.features > 16 &&
+         IsExactInOnePass(*tiling.engine, plan.weights);
+}
+
+// No sums have to stay in L1, so tiles grow for as long as the threads have plenty of them.
+Tiling Taller(const TilePlan& plan, Tiling tiling, int threads) {
+  const int64_t strips = CeilDiv(plan.features, tiling.columns);
+  const int64_t fewest = threads > 1 ? CeilDiv(8 * threads, strips) : 1;
+  const int64_t blocks = std::max(fewest, CeilDiv(plan.pixels, kMostThinRows));
+  tiling.rows = RoundUp(std::max(tiling.rows, CeilDiv(plan.pixels, blocks)), 4);
+  return tiling;
+}
+
+Tiling TilingFor(const TilePlan& plan, const Finisher& finisher, Backend backend, int threads) {
+  if (plan.stage.head == Head::kConvolution && plan.weights.panels) {
+    const Tiling tiling =
+        ChooseConvolutionTiling(backend, plan.window, plan.channels, plan.features,
+                                plan.stage.groups, plan.input.codes, threads);
+    return IsThin(plan, finisher, tiling) ? Taller(plan, tiling, threads) : tiling;
+  }
+  const int64_t joined = finisher.joined();
+  const int64_t depth = plan.stage.head == Head::kConvolution ? plan.row_bytes : 0;
+  Tiling tiling = ChooseWindowTiling(
+      backend, {{CeilDiv(plan.pixels, joined), depth, plan.features, /*is_int8=*/false}, plan.taps},
+      threads);
+  tiling.rows *= joined;
+  return tiling;
+}
+
+Access ChooseAccess(const TilePlan& plan) {
+  if (plan.RangesEachWindow()) return Access::kGathered;
+  if (plan.tiling.in_bands) return Access::kBand;
+  if (plan.stage.head != Head::kConvolution) {
+    return plan.stage.head == Head::kCopy ? Access::kDirect : Access::kTable;
+  }
+  if (plan.window.IsPointwise() && plan.stage.groups == 1 &&
+      (plan.weights.floats ? plan.input.floats.stride == plan.channels
+                           : ReadsInDepthOrder(plan.stage))) {
+    return Access::kDirect;
+  }
+  const bool in_place = ReadsInDepthOrder(plan.stage) &&
+                        plan.tiling.engine->Supports(Source::kTable) &&
+                        IsExactInOnePass(*plan.tiling.engine, plan.weights);
+  if (!in_place) return Access::kGathered;
+  // With few channels, a tile would spend much of its time going from tap to tap.
+  const WindowAxis& width = plan.window.axes[2];
+  const bool taps_touch = plan.stage.groups == 1 && width.dilation * width.input_dilation == 1;
+  const bool by_lines = taps_touch && width.taps > 1 && plan.channels <= 128 && width.size >= 16;
+  return by_lines ? Access::kTableOfLines : Access::kTable;
+}
+
+}  // namespace
+
+bool ReadsInDepthOrder(const Stage& stage) {
+  return stage.head == Head::kConvolution && stage.IsInt8() &&
+         stage.input->width / stage.groups % 8 == 0;
+}
+
+Tiling ChooseConvolutionTiling(Backend backend, const Window& window, int64_t channels,
+                               int64_t features, int64_t groups, bool has_codes, int threads) {
+  const int64_t own = channels / groups;
+  WindowShape shape{{window.Outputs(), RoundUp(window.Taps() * own, 8), features}, window.Taps()};
+  shape.is_grouped = groups > 1;
+  shape.has_table = has_codes && own % 8 == 0 && (groups > 1 || !window.IsPointwise());
+  if (has_codes && groups == 1 && Bands::Suit(window, channels)) {
+    shape.band_width = window.axes[2].outputs;
+  }
+  return ChooseWindowTiling(backend, shape, threads);
+}
+
+TilePlan::TilePlan(const Finisher& finisher, const Weights& weights, const HeadInput& input,
+                   int64_t items, Backend backend, int threads)
+    : stage(finisher.stage()),
+      weights(weights),
+      input(input),
+      window(WindowOver(stage, items)),
+      pixels(items * stage.pixels),
+      taps(stage.head == Head::kResampling ? stage.resampling.Taps() : window.Taps()),
+      channels(stage.input->width),
+      features(stage.out->width),
+      element_bytes(input.codes ? 1 : sizeof(float)),
+      row_bytes(weights.floats ? weights.depth * sizeof(float) : RoundUp(weights.depth, 8)) {
+  tiling = TilingFor(*this, finisher, backend, threads);
+  access = ChooseAccess(*this);
+  is_thin = IsThin(*this, finisher, tiling);
+}
+
+}  // namespace jaxint8

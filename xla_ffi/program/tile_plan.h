@@ -1,0 +1,48 @@
+// How a stage that reads windows is cut into tiles, and how those get at their windows.
+#pragma once
+
+#include "program/stage.h"
+
+namespace jaxint8 {
+
+// A head reads one or the other.
+struct HeadInput {
+  const uint8_t* codes;
+  RowScale scale;
+  RowOperand floats;
+};
+
+// Whether the stage reads its codes in depth order.
+bool ReadsInDepthOrder(const Stage& stage);
+
+// Of an INT8 convolution. Without `has_codes` it reads floats, and ranges each window.
+Tiling ChooseConvolutionTiling(Backend backend, const Window& window, int64_t channels,
+                               int64_t features, int64_t groups, bool has_codes, int threads);
+
+enum class Access { kDirect, kTable, kTableOfLines, kBand, kGathered };
+
+struct TilePlan {
+  // `weights` are the stage's own, or stand for them.
+  TilePlan(const Finisher& finisher, const Weights& weights, const HeadInput& input, int64_t items,
+           Backend backend, int threads);
+
+  bool RangesEachWindow() const { return weights.panels && !input.codes; }
+  // The epilogue knows one scale for each row, so these sums become floats before it.
+  bool ScalesEachGroup() const { return RangesEachWindow() && stage.groups > 1; }
+
+  const Stage& stage;
+  const Weights& weights;
+  const HeadInput input;
+  const Window window;  // Several items are one image, with a new outer axis.
+  const int64_t pixels, taps, channels, features, element_bytes, row_bytes;
+  Tiling tiling;
+  Access access;
+  bool is_thin;  // Whether the epilogue multiplies too.
+};
+
+// The tile of a block of pixels and a strip of channels. Its sums are `stride` apart.
+struct PixelTile : Area {
+  int64_t block, stride;
+};
+
+}  // namespace jaxint8

@@ -1,0 +1,51 @@
+// Gives each member of a team the windows of its tile: as rows, behind a table, or as a band.
+#pragma once
+
+#include <optional>
+
+#include "base/scratch.h"
+#include "program/bands.h"
+#include "program/tile_plan.h"
+#include "program/window_codes.h"
+
+namespace jaxint8 {
+
+// What it returns lasts until the member's next tile, and serves again if that has the same block.
+class TileSource {
+ public:
+  TileSource(const TilePlan& plan, int members);
+
+  const char* RowsOf(const PixelTile& tile, int64_t group, int member) const;
+  Windows TableOf(const PixelTile& tile, int64_t channel, int64_t channels, int member) const;
+  // Its codes are `CodesOf(member)`.
+  Band BandOf(const PixelTile& tile, int member) const;
+  uint8_t* CodesOf(int member) const { return reinterpret_cast<uint8_t*>(Own(member)); }
+  // Those that go with a resampling's table.
+  float* SampleWeights(int member) const;
+  // Those of the rows, if each window has its own range.
+  const RowScale* Scales(int member) const { return window_codes_->Scales(member); }
+
+ private:
+  // The block and the group whose table or rows a member holds.
+  struct alignas(64) Loaded {
+    int64_t block, group;
+  };
+
+  Loaded& LoadedBy(int member) const {
+    return *reinterpret_cast<Loaded*>(&memory_[member * member_bytes_]);
+  }
+  char* Own(int member) const { return &memory_[member * member_bytes_ + sizeof(Loaded)]; }
+  int64_t PaddingValues() const;
+  int64_t BytesOfARow() const;
+  int64_t Bytes() const;
+  void FillPadding() const;
+
+  const TilePlan& plan_;
+  const std::optional<Bands> bands_;
+  const int64_t member_bytes_;
+  const Scratch<char> memory_;
+  const Pixels image_;
+  std::optional<WindowCodes> window_codes_;
+};
+
+}  // namespace jaxint8
