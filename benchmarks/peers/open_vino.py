@@ -102,8 +102,8 @@ def float_layers(compiled: Any) -> list[str]:
     for node in compiled.get_runtime_model().get_ops():
         kind, dtype = _describe(node)
         if kind in _WEIGHTED and dtype not in _INT8:
-            batch, _, *pixels = node.get_output_shape(0)
-            if kind != "Convolution" or batch * math.prod(pixels) > 1:
+            _, _, *pixels = node.get_output_shape(0)
+            if kind != "Convolution" or math.prod(pixels) > 1:
                 found.add(kind)
     return sorted(found)
 

@@ -1,7 +1,7 @@
 """Time whole models in jaxint8, JAX FP32, ONNX Runtime INT8 and OpenVINO INT8.
 
-The encoders and the Flax ResNets are pretrained, with weights from huggingface.co. The other nets
-have random weights. The inputs are Python's help topics, as text or as speech synthesized by
+The encoders, the Flax ResNets and MobileNetV3 are pretrained, with weights from huggingface.co. The
+other nets have random weights. The inputs are Python's help topics, as text or as speech made by
 eSpeak NG, and scikit-image's photographs. Some models also race other spellings of themselves:
 MiniLM outside Flax, MiniLM and the Flax ResNets in bfloat16, tiny images as a dense layer, and
 ConvTranspose as a sub-pixel convolution.
@@ -35,7 +35,7 @@ from benchmarks.whole_models.measure import Result, measure
 from benchmarks.whole_models.subject import Subject
 from benchmarks.whole_models.tables import markdown
 
-_IN_KERAS = ("unet", "yolo", "ResNet50V2", "DenseNet121", "ConvNeXtTiny", "MobileNetV3Small")
+_IN_KERAS = ("mobilenetv3", "unet", "yolo", "ResNet50V2", "DenseNet121", "ConvNeXtTiny")
 
 
 def _in_keras(name: str, archive: Path | None) -> Subject:

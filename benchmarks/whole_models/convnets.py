@@ -13,12 +13,14 @@ from benchmarks.whole_models.subject import Subject, in_bfloat16
 from examples.models import pictures
 
 _CALIBRATION, _HELD_OUT = 40, 96
+# An archive has more variety than crops of a few photographs. FP32 takes a minute for a thousand.
+_HELD_OUT_OF_ARCHIVE = 288
 
 
 def pixels(
     archive: Path | None, side: int, calibration: int, held_out: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """That many pictures to calibrate on, and that many others, or all the rest of an archive."""
+    """That many pictures to calibrate on, and that many others, if the archive has them."""
     if archive is None:
         return (
             pictures.crops(pictures.CALIBRATION, calibration, side),
@@ -26,23 +28,32 @@ def pixels(
         )
     from PIL import Image, ImageOps
 
+    def spread(names: np.ndarray, count: int) -> np.ndarray:
+        return names[np.linspace(0, len(names), min(count, len(names)), endpoint=False, dtype=int)]
+
     with zipfile.ZipFile(archive) as files:
-        opened = (Image.open(files.open(name)).convert("RGB") for name in sorted(files.namelist()))
-        found = np.array([ImageOps.fit(one, (side, side)) for one in opened])
-    spread = np.linspace(0, len(found), calibration, endpoint=False, dtype=int)
-    return found[spread], np.delete(found, spread, 0)
+
+        def read(names: np.ndarray) -> np.ndarray:
+            opened = (Image.open(files.open(name)).convert("RGB") for name in names)
+            return np.array([ImageOps.fit(one, (side, side)) for one in opened])
+
+        names = np.sort(files.namelist())
+        seen = spread(names, calibration)
+        return read(seen), read(spread(np.setdiff1d(names, seen), held_out))
 
 
-def _classifier(
+def classifier(
     name: str, model: Any, variables: Any, exported: Any, archive: Path | None
 ) -> Subject:
+    """A model of ImageNet's normalized pictures, with `exported` as its ONNX form."""
     from benchmarks.whole_models.onnx_convnets import channels_first
 
     def batches(raw: np.ndarray, size: int) -> list[Any]:
         x = pictures.normalized(raw)
         return [(x[at : at + size],) for at in range(0, len(x) - size + 1, size)]
 
-    calibration, held_out = pixels(archive, pictures.SIDE, _CALIBRATION, _HELD_OUT)
+    scored = _HELD_OUT_OF_ARCHIVE if archive else _HELD_OUT
+    calibration, held_out = pixels(archive, pictures.SIDE, _CALIBRATION, scored)
     return Subject(
         name,
         model,
@@ -66,7 +77,7 @@ def resnet(depth: int, archive: Path | None) -> Subject:
 
     model, variables = pretrained(depth)
     exported = onnx_convnets.resnet(variables)
-    subject = _classifier(f"resnet{depth}", model, variables, exported, archive)
+    subject = classifier(f"resnet{depth}", model, variables, exported, archive)
     return replace(subject, variants={"bfloat16": in_bfloat16(model, variables)})
 
 
@@ -78,4 +89,4 @@ def mobile(name: str, archive: Path | None) -> Subject:
     model = Mobile(efficient=name == "efficientnet")
     variables = jax.jit(model.init)(jax.random.key(0), np.zeros((1, 32, 32, 3), np.float32))
     exported = onnx_convnets.mobile(variables, model.efficient)
-    return _classifier(name, model, variables, exported, archive)
+    return classifier(name, model, variables, exported, archive)

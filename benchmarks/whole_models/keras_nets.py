@@ -1,10 +1,13 @@
-"""Vision nets in stock Keras on the JAX backend. Their weights are random, so only speed counts.
+"""Vision nets in stock Keras on the JAX backend.
 
-Between them they have most of the steps that lie between convolutions. All take pixels from 0
-to 255.
+Between them they have most of the steps that lie between convolutions. MobileNetV3 is trained.
+The others take pixels from 0 to 255, and their weights are random, so only their speed counts.
 """
 
+import io
 import os
+from collections.abc import Callable
+from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,15 +19,17 @@ import numpy as np
 from benchmarks.peers import onnx_runtime
 from benchmarks.whole_models import onnx_keras
 from benchmarks.whole_models.cache import cached
-from benchmarks.whole_models.convnets import pixels
+from benchmarks.whole_models.convnets import classifier, pixels
 from benchmarks.whole_models.onnx_convnets import channels_first, channels_last
 from benchmarks.whole_models.subject import Subject
+from examples.models import pictures
 
 os.environ["KERAS_BACKEND"] = "jax"
 import keras
 from keras import layers
 
-_CALIBRATION, _BATCH, _HELD_OUT = 16, 4, 6
+_CALIBRATION, _BATCH, _HELD_OUT = 16, 4, 8
+_PRESETS = {"mobilenetv3": "hf://timm/mobilenetv3_small_100.lamb_in1k"}
 
 
 def _unet_level(x: Any, width: int, levels_below: int) -> Any:
@@ -81,7 +86,8 @@ def _detector() -> Any:
     return keras.Model(picture, layers.Conv2D(4 + 80, 1)(x))  # A box, and a score for each class.
 
 
-def _build(name: str) -> Any:
+def build(name: str) -> Any:
+    """`name` is "mobilenetv3", "unet", "yolo" or a function of `keras.applications`."""
     rng = np.random.default_rng(0)
 
     def kernel(_: Any, shape: tuple[int, ...], dtype: Any = None) -> np.ndarray:
@@ -89,10 +95,19 @@ def _build(name: str) -> Any:
 
     # Keras's own initializer compiles once for each shape, which takes most of a run.
     with mock.patch.object(keras.initializers.GlorotUniform, "__call__", kernel):
+        if name in _PRESETS:
+            from keras_hub.models import ImageClassifier
+
+            with redirect_stdout(io.StringIO()):  # It prints a line for each weight.
+                return ImageClassifier.from_preset(_PRESETS[name], preprocessor=None)
         if own := {"unet": _unet, "yolo": _detector}.get(name):
             return own()
         application = getattr(keras.applications, name)
         return application(weights=None, input_shape=(224, 224, 3), classifier_activation=None)
+
+
+def function(net: Any) -> Callable[[Any, Any], Any]:
+    return lambda weights, x: net.stateless_call(*weights, x)[0]
 
 
 def _state(net: Any) -> tuple[list[jax.Array], ...]:
@@ -120,27 +135,32 @@ def _imitate_training(net: Any, x: np.ndarray, folder: Path) -> None:
 
 
 def subject(name: str, archive: Path | None) -> Subject:
-    """`name` is "unet", "yolo" or a function of `keras.applications`."""
-    net = _build(name)
+    net = build(name)
+    if name in _PRESETS:
+        exported = onnx_keras.translate(net, pictures.SIDE)
+        return classifier(name, function(net), _state(net), exported, archive)
     side = net.input_shape[1]
     calibration, held_out = pixels(archive, side, _CALIBRATION, _HELD_OUT)
-    calibration, held_out = calibration.astype(np.float32), held_out[:_HELD_OUT].astype(np.float32)
+    calibration, held_out = calibration.astype(np.float32), held_out.astype(np.float32)
     folder = cached(
         f"{name}-weights",
         partial(_imitate_training, net, calibration),
-        data=[calibration.tobytes(), Path(__file__).read_bytes()],
-        code=[],
+        data=[calibration.tobytes(), *(weights.tobytes() for weights in net.get_weights())],
+        code=[_imitate_training],
         packages=["keras"],
     )
     with np.load(folder / "weights.npz") as weights:
         net.set_weights(list(weights.values()))
     return Subject(
         name,
-        lambda weights, x: net.stateless_call(*weights, x)[0],
+        function(net),
         _state(net),
         [(batch,) for batch in np.split(calibration, _CALIBRATION // _BATCH)],
-        {f"1 x {side} x {side}": [(picture[None],) for picture in held_out]},
-        onnx_keras.translate(net),
+        {
+            f"{size} x {side} x {side}": [(x,) for x in np.split(held_out, _HELD_OUT // size)]
+            for size in (1, 8)
+        },
+        onnx_keras.translate(net, side),
         channels_first,
         onnx_runtime.quantize_statically,
         is_transformer=False,

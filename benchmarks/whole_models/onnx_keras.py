@@ -15,15 +15,19 @@ from benchmarks.peers.onnx_graph import Graph
 Rule = Callable[..., str | list[str]]
 
 
-def translate(net: Any) -> Any:
-    """The input is named "x", and holds one picture."""
-    from keras import tree
-
-    def moved(shape: tuple[int, ...]) -> tuple[int, ...]:
-        return (1, shape[-1], *shape[1:-1])
-
+def translate(net: Any, side: int) -> Any:
+    """The input is named "x", and holds any number of square pictures."""
     graph = Graph()
-    names = {id(net.inputs[0]): graph.input("x", np.float32, moved(net.input_shape))}
+    y = _apply(graph, net, graph.input("x", np.float32, ("batch", 3, side, side)))
+    *pixels, channels = net.output_shape[1:]
+    return graph.model({y: ("batch", channels, *pixels)})
+
+
+def _functional(graph: Graph, model: Any, x: str) -> str:
+    from keras import Model, tree
+
+    net = Model(model.inputs, model.outputs)  # A subclass has a configuration of its own.
+    names = {id(net.inputs[0]): x}
     calls = {entry["name"]: entry["inbound_nodes"] for entry in net.get_config()["layers"]}
     for step in net.operations:
         for call in calls[step.name]:  # The input has none, and no layer is called twice.
@@ -31,7 +35,15 @@ def translate(net: Any) -> Any:
             numbers = [value for value in call["args"] if isinstance(value, float)]
             results = tree.flatten(_apply(graph, step, *operands, *numbers))
             names.update(zip(map(id, tree.flatten(step.output)), results, strict=True))
-    return graph.model({names[id(net.outputs[0])]: moved(net.output_shape)})
+    return names[id(net.outputs[0])]
+
+
+def _block(graph: Graph, layer: Any, x: str) -> str:
+    """A layer whose `call` only applies other layers and operations."""
+    from keras import Input, Model
+
+    image = Input(layer.input.shape[1:])
+    return _functional(graph, Model(image, layer.call(image)), x)
 
 
 def _apply(graph: Graph, step: Any, *operands: Any) -> Any:
@@ -42,7 +54,7 @@ def _apply(graph: Graph, step: Any, *operands: Any) -> Any:
 
 
 def _sequence(graph: Graph, step: Any, x: str) -> str:
-    for layer in step.layers:
+    for layer in filter(lambda layer: type(layer).__name__ != "InputLayer", step.layers):
         x = _apply(graph, layer, x)
     return x
 
@@ -53,6 +65,8 @@ def _activate(graph: Graph, layer: Any, x: str) -> str:
             return x
         case "silu":
             return graph.op("Mul", x, graph.op("Sigmoid", x))
+        case "hard_sigmoid":
+            return graph.op("HardSigmoid", x, alpha=1 / 6)
         case "gelu":
             doubled = graph.op("Add", graph.op("Erf", graph.op("Div", x, 2**0.5)), 1.0)
             return graph.op("Mul", graph.op("Mul", x, doubled), 0.5)
@@ -184,22 +198,30 @@ _RULES: dict[str, Rule] = {
     "BatchNormalization": _batch_norm,
     "Concatenate": _plain("Concat", axis=1),
     "Conv2D": _conv,
+    "ConvBnActBlock": _block,
     "Dense": _dense,
     "DepthwiseConv2D": _conv,
+    "DepthwiseConvBlock": _block,
     "Dropout": lambda graph, layer, x: x,
     "Flatten": _plain("Flatten"),
+    "Functional": _functional,
     "GlobalAveragePooling2D": _global_pool,
     "GroupNormalization": _group_norm,
+    "InvertedResidualBlock": _block,
     "LayerNormalization": _layer_norm,
     "LayerScale": lambda graph, layer, x: _affine(graph, x, layer.gamma, 0),
     "LeakyReLU": lambda graph, layer, x: graph.op("LeakyRelu", x, alpha=layer.negative_slope),
     "MaxPooling2D": _pool("MaxPool"),
+    "Mean": _global_pool,
+    "MobileNetBackbone": _functional,
+    "MobileNetImageClassifier": _sequence,
     "Multiply": _plain("Mul"),
     "Normalization": _standardize,
     "ReLU": _relu,
     "Rescaling": lambda graph, layer, x: _affine(graph, x, layer.scale, layer.offset),
     "Sequential": _sequence,
     "Split": _split,
+    "SqueezeAndExcite2D": _block,
     "UpSampling2D": _upsample,
     "ZeroPadding2D": _pad,
 }
