@@ -30,7 +30,7 @@ from jaxint8._ops.weights import (
     unpack_matrix,
 )
 
-BUNDLE = [one_of(("smoothing", "bias"))]
+BUNDLE = [one_of(("smoothing", "bias", "usual_range"))]
 
 
 def _finite_and(wanted: str, test: Callable[[np.ndarray], np.ndarray]) -> Is:
@@ -102,7 +102,7 @@ def _check_stored(spec: LayerSpec, stored: Any, bundled: Sequence[str]) -> None:
         for key in stored[name]:
             require(key in schema or f"{key}?" in schema, f"'{where}/{name}' cannot have '{key}'")
     require(
-        not bundled or (spec.is_plain and {*bundled, "values"} <= stored["input"].keys()),
+        not bundled or (spec.may_bundle and {*bundled, "values"} <= stored["input"].keys()),
         f"'{spec.name}' cannot bundle {list(bundled)} with its weights",
     )
 

@@ -33,7 +33,7 @@ class Bias(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Attention:
-    """The scores, as `Scoring` and `QueryNumbers` in xla_ffi/kernels/kernels.h describe them.
+    """The scores, as `Scoring` and `QueryNumbers` in xla_ffi/kernels/jobs/attention.h.
 
     The factors multiply the scale, the cap and the result. They and the sink may differ from one
     head or query to the next.

@@ -163,6 +163,11 @@ class LayerSpec:
         return isinstance(self.arrangement, Arrangement)
 
     @property
+    def may_bundle(self) -> bool:
+        """Whether its companions may lie in the array of its packed weights."""
+        return self.is_plain or self.filters is not None
+
+    @property
     def name(self) -> str:
         return path_name(self.path)
 

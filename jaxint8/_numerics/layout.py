@@ -1,8 +1,8 @@
 """The packed form of weights. xla_ffi/gemm/weights.h describes and reads it.
 
 INT8 weights are one `[rows, 4 * panel_width]` array, so its shape names its layout, and a jitted
-call pays for one argument. For the same reason a smoothing and a bias may be bundled at its end.
-Float weights are `[panels, K, 64]`.
+call pays for one argument. For the same reason a smoothing, a bias and a usual range may be
+bundled at its end. Float weights are `[panels, K, 64]`.
 """
 
 import concurrent.futures
@@ -58,12 +58,6 @@ class Layout(NamedTuple):
     @property
     def int8_shape(self) -> tuple[int, int]:
         return self.int8_bytes // (4 * self.panel_width), 4 * self.panel_width
-
-    @property
-    def bundle_bytes(self) -> dict[str, int]:
-        """In their order. They differ, so that an array's size tells which it has."""
-        smoothing, bias = round_up(8 * self.depth, _HEADER_BYTES), 4 * self.stored_columns
-        return {"smoothing": smoothing + _HEADER_BYTES * (smoothing == bias), "bias": bias}
 
     @property
     def float_shape(self) -> tuple[int, int, int]:
@@ -193,10 +187,22 @@ def with_stamp(packed: Array, stamp: Array) -> jax.Array:
     return jnp.asarray(packed).at[divmod(_STAMP_AT, packed.shape[-1])].set(stamp.astype(np.int8))
 
 
-def stamped(packed: Array, layout: Layout, stamp: int, bundle: Mapping[str, Array]) -> np.ndarray:
-    """A copy, with these arrays bundled."""
+def _bundle_bytes(layout: Layout, channels: int) -> dict[str, int]:
+    """In their order. No two sets have the same total, so an array's size tells which it has."""
+    smoothing, bias = round_up(8 * channels, _HEADER_BYTES), 4 * layout.stored_columns
+    smoothing += _HEADER_BYTES * (smoothing == bias)
+    usual, taken = _HEADER_BYTES, (smoothing, bias, smoothing + bias, abs(smoothing - bias))
+    while usual in taken:
+        usual += _HEADER_BYTES
+    return {"smoothing": smoothing, "bias": bias, "usual_range": usual}
+
+
+def stamped(
+    packed: Array, layout: Layout, channels: int, stamp: int, bundle: Mapping[str, Array]
+) -> np.ndarray:
+    """A copy, with these arrays bundled. A smoothing has entries for so many `channels`."""
     sections = [np.asarray(packed).ravel()[: layout.int8_bytes]]
-    for name, size in layout.bundle_bytes.items():
+    for name, size in _bundle_bytes(layout, channels).items():
         if name in bundle:
             sections.append(pad_axis(np.ravel(bundle[name]).view(np.int8), 0, size))
     flat = np.concatenate(sections)
@@ -204,19 +210,20 @@ def stamped(packed: Array, layout: Layout, stamp: int, bundle: Mapping[str, Arra
     return flat.reshape(-1, packed.shape[-1])
 
 
-def bundled_names(shape: tuple[int, ...], layout: Layout) -> tuple[str, ...] | None:
+def bundled_names(shape: tuple[int, ...], layout: Layout, channels: int) -> tuple[str, ...] | None:
     """Of a packed array of this shape, which may be a stack's. None if no bundle has its size."""
-    sizes = layout.bundle_bytes
-    bundles = {0: (), sum(sizes.values()): tuple(sizes)} | {n: (own,) for own, n in sizes.items()}
+    bundles: dict[int, tuple[str, ...]] = {0: ()}
+    for name, size in _bundle_bytes(layout, channels).items():
+        bundles |= {total + size: (*names, name) for total, names in bundles.items()}
     return bundles.get(shape[-2] * shape[-1] - layout.int8_bytes)
 
 
-def read_bundle(packed: Array, layout: Layout) -> dict[str, Array]:
+def read_bundle(packed: Array, layout: Layout, channels: int) -> dict[str, Array]:
     found, stack, row = {}, packed.shape[:-2], layout.int8_shape[0]
-    for name in bundled_names(packed.shape, layout) or ():
-        rows = layout.bundle_bytes[name] // packed.shape[-1]
+    shapes = {"smoothing": (2, channels), "bias": (layout.units,), "usual_range": (4,)}
+    for name in bundled_names(packed.shape, layout, channels) or ():
+        shape, rows = shapes[name], _bundle_bytes(layout, channels)[name] // packed.shape[-1]
         floats = packed[..., row : row + rows, :].reshape(*stack, -1).view(np.float32)
-        shape = (2, layout.depth) if name == "smoothing" else (layout.units,)
         found[name], row = floats[..., : np.prod(shape)].reshape(*stack, *shape), row + rows
     return found
 

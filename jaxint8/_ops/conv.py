@@ -19,7 +19,7 @@ from jaxint8._ops.conv_reference import exact_sums, filters_of_product, float_co
 from jaxint8._ops.custom_call import Result
 from jaxint8._ops.dense import ACTIVATIONS, check_activation
 from jaxint8._ops.operation import Products, run
-from jaxint8._ops.product import Product, checked_product
+from jaxint8._ops.product import Product, checked_product, unbundled
 from jaxint8._ops.program_call import multiplication, run_program
 from jaxint8._ops.weights import Weights, is_int8, to_matrix
 from jaxint8._program.passes import prepared
@@ -63,7 +63,9 @@ class Conv:
     def reference(
         self, rows: tuple[Array, Array | None], shared: Products, differentiable: bool
     ) -> list[Array]:
-        (x, residual), (product,) = rows, shared
+        (x, residual), product = rows, unbundled(shared[0])
+        if not is_image(self.window.sizes):
+            product = product._replace(usual_range=None)
         if self.dtype == np.int32:
             assert product.input_range is not None
             return [exact_sums(x, product, self.window, product.input_range)[0]]
@@ -106,8 +108,6 @@ def apply_conv(x: Array, product: Product, operation: Conv, residual: Any = None
         x = jnp.zeros((*batch, *window.outputs, x.shape[-1]), np.float32)
         window = window_of(window.outputs, window.taps, 1, "SAME", 1, 1)
         operation = dataclasses.replace(operation, window=window)
-    if not is_image(window.sizes):
-        product = product._replace(usual_range=None)
     return run(operation, (x, residual), (product,), len(batch))[0]
 
 

@@ -18,6 +18,7 @@ from jaxint8._ops.slices import taken
 from jaxint8._ops.weights import (
     Weights,
     bundled_names,
+    channels_of,
     filters_of,
     float_weights,
     is_int8,
@@ -78,13 +79,17 @@ def _stamp(product: Product) -> int:
     return _STAMPED + sum(1 << bit for bit, name in enumerate(_READ_BY_HANDLERS) if name in own)
 
 
+def has_usual_range(product: Product) -> bool:
+    return product.usual_range is not None or "usual_range" in bundled_names(product.weights)
+
+
 def unbundled(product: Product) -> Product:
     """With the companions that are bundled with its weights as arrays of their own too."""
     weights = product.weights
     if not bundled_names(weights):
         return product
     packed = weights.packed if is_traced(weights.packed) else np.asarray(weights.packed)
-    bundle = layouts.read_bundle(packed, named_layout(weights))
+    bundle = layouts.read_bundle(packed, named_layout(weights), channels_of(weights))
     return with_companions(weights, companions_of(product) | bundle)._replace(source=product.source)
 
 
@@ -99,9 +104,13 @@ def stamped(product: Product, bundled: Collection[str] = ()) -> Product:
         return product
     stamp = _stamp(product) + (_FLOAT_SLICE if product.in_float else 0)
     bundle = {name: array for name, array in companions_of(product).items() if name in bundled}
-    packed = layouts.stamped(product.weights.packed, layout_of(product.weights), stamp, bundle)
-    weights = dataclasses.replace(product.weights, packed=packed)
-    return product._replace(weights=weights, **dict.fromkeys(bundle))
+    weights = product.weights
+    packed = layouts.stamped(
+        weights.packed, layout_of(weights), channels_of(weights), stamp, bundle
+    )
+    return product._replace(
+        weights=dataclasses.replace(weights, packed=packed), **dict.fromkeys(bundle)
+    )
 
 
 def has_its_companions(product: Product, packed: Array) -> Array:

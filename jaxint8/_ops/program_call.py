@@ -3,13 +3,15 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 
 from jaxint8._numerics.arrays import Array
+from jaxint8._numerics.usual_range import is_image
 from jaxint8._numerics.window import Window
 from jaxint8._ops.custom_call import Result, Shared, custom_call
-from jaxint8._ops.product import Product
-from jaxint8._ops.slices import Slice
+from jaxint8._ops.product import Product, has_usual_range, is_foreign, unbundled
+from jaxint8._ops.slices import Slice, taken
 from jaxint8._ops.weights import filters_of
 from jaxint8._program.encode import encoded, products_of
 from jaxint8._program.program import Buffer, Head, Multiplier, Program, Stage, Storage
@@ -26,7 +28,7 @@ def multiplication(
         *weights.shape,
         groups=filters.groups if filters and head is Head.CONV else 1,
         has_range=product.input_range is not None,
-        has_usual_range=product.usual_range is not None,
+        has_usual_range=bool(window and is_image(window.sizes)) and has_usual_range(product),
         is_int8=weights.packed.dtype == jnp.int8,
     )
     return Stage(head, x, out, window, product=multiplier)
@@ -39,10 +41,13 @@ def _operands(
         array: Any = arrays[storage]
         array = array if isinstance(array, Slice) else jnp.asarray(array, storage.dtype)
         yield Shared(array.ravel()) if storage.shared else array.reshape(*batch, storage.size)
-    for number in products_of(program):
-        yield products[number]
-        if products[number].usual_range is not None:
-            yield Shared(products[number].usual_range)
+    for number, stage in products_of(program).items():
+        product = products[number]
+        if is_foreign(product.weights):  # Repacking drops the bundle.
+            product = unbundled(jax.tree.map(taken, product))
+        yield product
+        if stage.product and stage.product.has_usual_range:
+            yield Shared(product.usual_range)
 
 
 def run_program(

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxint8._numerics import layout as layouts
 from jaxint8._numerics.arrays import Array, is_traced
-from jaxint8._numerics.filters import Filters
+from jaxint8._numerics.filters import Filters, geometry_of
 from jaxint8._numerics.headroom import quantize_columns
 from jaxint8._numerics.layout import Layout
 from jaxint8._numerics.window import MOST_AXES
@@ -74,10 +74,16 @@ def named_layout(weights: Weights) -> Layout:
     return Layout(depth, columns // gates, gates, weights.packed.shape[-1] // 4)
 
 
+def channels_of(weights: Weights) -> int:
+    """The inputs that a smoothing has entries for."""
+    return geometry_of(weights.shape, weights._filters).channels
+
+
 def bundled_names(weights: Weights) -> tuple[str, ...]:
-    packed = weights.packed
-    may_have = is_int8(weights) and packed.ndim > 1
-    return (may_have and layouts.bundled_names(packed.shape, named_layout(weights))) or ()
+    if not is_int8(weights) or len(weights.packed.shape) < 2:
+        return ()
+    layout = named_layout(weights)
+    return layouts.bundled_names(weights.packed.shape, layout, channels_of(weights)) or ()
 
 
 def layout_of(weights: Weights, name: str = "weights") -> Layout:

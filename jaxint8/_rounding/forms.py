@@ -9,7 +9,8 @@ import numpy as np
 
 from jaxint8._calibration.statistics import InputStatistics
 from jaxint8._layers import stacks
-from jaxint8._ops.product import Product
+from jaxint8._ops.product import Product, unbundled
+from jaxint8._ops.weights import bundled_names
 from jaxint8._rounding.choice import choose, is_well_seen, overall_score
 from jaxint8._rounding.plan import Form, ProductPlan, Site
 from jaxint8._rounding.ranges import usual_range
@@ -91,7 +92,7 @@ def _build(request: Request, level: str, choices: Sequence[Choice]) -> Product:
     by_slice = list(map(build_one, matrices, request.seen, bounds, choices))
     # The layer's own bias stays an array of floats, which can be trained.
     ours = ["smoothing"] + ["bias"] * (matrices[0].bias is None)
-    return stacks.stacked_product(by_slice, spec.stack, ours if spec.is_plain else ())
+    return stacks.stacked_product(by_slice, spec.stack, ours if spec.may_bundle else ())
 
 
 def _form(request: Request, level: str, choices: Sequence[Choice]) -> Form:
@@ -115,10 +116,14 @@ def _form(request: Request, level: str, choices: Sequence[Choice]) -> Form:
 def _with_usual_range(form: Form, request: Request, choices: Sequence[Choice]) -> Form:
     """Trying the usual range first keeps a convolution's input in uint8, and clips nothing."""
     ranges = list(map(usual_range, request.seen, (own.smoothing for own in choices)))
-    stacked = stacks.stacked(ranges, request.site.spec.stack)
-    return dataclasses.replace(
-        form, build=lambda: form.product._replace(usual_range=stacked), has_range=True
-    )
+
+    def build() -> Product:
+        stack, bundled = request.site.spec.stack, bundled_names(form.product.weights)
+        pairs = zip(stacks.slices(unbundled(form.product), stack), ranges, strict=True)
+        by_slice = [product._replace(usual_range=own) for product, own in pairs]
+        return stacks.stacked_product(by_slice, stack, (*bundled, "usual_range"))
+
+    return dataclasses.replace(form, build=build, has_range=True)
 
 
 def _add_dynamic_forms(

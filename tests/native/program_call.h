@@ -57,12 +57,12 @@ class ProgramCall final : public Arguments {
     return {const_cast<UsualRange*>(&*usual), Type::kFloat32, 1, 4, 4};
   }
 
-  Product NextProduct(WeightShape shape, int64_t channels, bool depthwise) override {
+  Product NextProduct(WeightShape shape, bool depthwise) override {
     Require(next_product_ < products_.size(), "a product is missing");
     const Stage& s = program_.stages[products_[next_product_++]];
     const Weights& weights = s.product.weights;
     Require(shape.depth == weights.depth && shape.units == weights.columns &&
-                (!s.product.smoothing || channels == s.input->width) &&
+                (!s.product.smoothing || shape.channels == s.input->width) &&
                 (weights.floats || depthwise == (s.head == Head::kDepthwise)),
             "the product has another shape");
     return s.product;

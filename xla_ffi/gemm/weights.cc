@@ -1,6 +1,7 @@
 #include "gemm/weights.h"
 
 #include <algorithm>
+#include <cstdlib>
 #include <cstring>
 
 #include "base/arithmetic.h"
@@ -23,14 +24,26 @@ int64_t Columns(WeightShape shape) {
   return shape.gates == 1 ? shape.units : RoundUp(shape.units, kGateUnits) * shape.gates;
 }
 
-bool FindBundle(const int8_t* data, int64_t bytes, Weights& weights) {
-  const int64_t bias = 4 * RoundUp(weights.columns, kColumnPadding);
-  int64_t smoothing = RoundUp(8 * weights.depth, kHeaderBytes);
+// As `Layout.bundle_bytes`: the sizes are such that no two sets of them have the same total.
+bool FindBundle(const int8_t* data, int64_t bytes, int64_t channels, int64_t stored_columns,
+                Weights& weights) {
+  const int64_t bias = 4 * stored_columns;
+  int64_t smoothing = RoundUp(8 * channels, kHeaderBytes), usual = kHeaderBytes;
   if (smoothing == bias) smoothing += kHeaderBytes;
-  const bool both = bytes == smoothing + bias;
-  if (both || bytes == smoothing) weights.smoothing = reinterpret_cast<const float*>(data);
-  if (both || bytes == bias) weights.bias = reinterpret_cast<const float*>(data + bytes - bias);
-  return weights.smoothing || weights.bias;
+  while (usual == smoothing || usual == bias || usual == smoothing + bias ||
+         usual == std::abs(smoothing - bias)) {
+    usual += kHeaderBytes;
+  }
+  for (int set = 1; set < 8; ++set) {
+    const int64_t sizes[] = {set & 1 ? smoothing : 0, set & 2 ? bias : 0, set & 4 ? usual : 0};
+    if (sizes[0] + sizes[1] + sizes[2] != bytes) continue;
+    const float** const fields[] = {&weights.smoothing, &weights.bias, &weights.usual_range};
+    for (int i = 0; i < 3; data += sizes[i++]) {
+      if (sizes[i]) *fields[i] = reinterpret_cast<const float*>(data);
+    }
+    return true;
+  }
+  return false;
 }
 
 }  // namespace
@@ -58,9 +71,9 @@ Weights ViewInt8Weights(const int8_t* data, int64_t bytes, WeightShape shape, in
       depthwise ? shape.depth : RoundUp(shape.depth, std::max<int64_t>(panel_width, 8));
   if (depthwise) panel_width = columns;
   const int64_t expected = kHeaderBytes + columns * (depth + 8);
-  Require(
-      bytes == expected || (!depthwise && FindBundle(data + expected, bytes - expected, weights)),
-      "the packed weights have ", bytes, " bytes instead of ", expected);
+  Require(bytes == expected || (bytes > expected && FindBundle(data + expected, bytes - expected,
+                                                               shape.channels, columns, weights)),
+          "the packed weights have ", bytes, " bytes instead of ", expected);
   weights.panels = data + kHeaderBytes;
   weights.panel_width = panel_width;
   weights.panel_bytes = depth * panel_width;

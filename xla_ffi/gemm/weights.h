@@ -4,7 +4,7 @@
 // for each column. A panel is [depth / 4][width][4], which is oneDNN's own blocked layout, so
 // oneDNN and our tiles read the same bytes. Each eight steps of depth are stored in the order
 // 0 1 4 5 2 3 6 7. Two consecutive quads then hold matching halves of the same groups of four.
-// A smoothing and a bias may be bundled after the sums. The array's size tells which.
+// A smoothing, a bias and a usual range may be bundled after the sums. The size tells which.
 //
 // Depthwise weights are one panel of [depth][columns], with the columns padded to 16.
 #pragma once
@@ -33,7 +33,8 @@ struct Weights {
   int64_t panel_bytes = 0;
   const float* scales = nullptr;
   const int32_t* sums = nullptr;
-  const float *smoothing = nullptr, *bias = nullptr;  // Those that are bundled.
+  // Those that are bundled.
+  const float *smoothing = nullptr, *bias = nullptr, *usual_range = nullptr;
   // The largest total of the weights of one sign: in a group of four, and in a column.
   int64_t group_bound = 0;
   int64_t column_bound = 0;
@@ -51,6 +52,7 @@ inline std::string_view ProfileKey(const Weights& weights) {
 // What the call expects: `units` outputs for each of `gates` gates.
 struct WeightShape {
   int64_t depth, units, gates;
+  int64_t channels = depth;  // The inputs that a smoothing has entries for.
 };
 
 constexpr int64_t kMostDepth = 65536;  // 255 * 128 * depth must fit int32.

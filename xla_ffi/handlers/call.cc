@@ -126,13 +126,13 @@ Weights Call::PackedWeights(WeightShape shape, Panels panels) {
                          shape, width);
 }
 
-Product Call::ProductOperands(WeightShape shape, int64_t channels, Panels panels) {
+Product Call::ProductOperands(WeightShape shape, Panels panels) {
   Product product{PackedWeights(shape, panels)};
   product.bias = Floats("the bias", {shape.gates * shape.units}, true);
   product.range = Floats("the input range", {2}, true);
-  product.smoothing = Floats("the smoothing", {2, channels}, true);
+  product.smoothing = Floats("the smoothing", {2, shape.channels}, true);
   if (profile_key_.empty() && !product.weights.floats) profile_key_ = ProfileKey(product.weights);
-  return WithCompanions(product, channels);
+  return WithCompanions(product);
 }
 
 ffi::AnyBuffer Call::Result(size_t result) const {

@@ -45,10 +45,7 @@ class Call final : public Pool {
   Rows InputRows();
   Weights PackedWeights(WeightShape shape, Panels panels = Panels::kForThisCpu);
   // Weights, bias, range and smoothing.
-  Product ProductOperands(WeightShape shape) {
-    return ProductOperands(shape, shape.depth, Panels::kForThisCpu);
-  }
-  Product ProductOperands(WeightShape shape, int64_t channels, Panels panels);
+  Product ProductOperands(WeightShape shape, Panels panels = Panels::kForThisCpu);
 
   ffi::AnyBuffer Result(size_t result) const;
   int64_t ResultSize(size_t result, size_t axis) const;

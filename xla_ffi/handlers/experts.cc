@@ -41,7 +41,7 @@ void HandleExperts(Call& call) {
     const Weights weights = WeightsOf(stack, expert, {depth, columns, 1});
     if (!weights.floats) key = ProfileKey(weights);
     return WithCompanions(
-        {weights, own(biases, columns), own(ranges, 2), own(smoothings, 2 * depth)}, depth);
+        {weights, own(biases, columns), own(ranges, 2), own(smoothings, 2 * depth)});
   };
   Experts(rows, ids, {count, columns, product}, call.FloatResult(0, {rows.count, columns}),
           call.backend(), call);

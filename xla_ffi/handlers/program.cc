@@ -29,9 +29,8 @@ class CallArguments final : public Arguments {
 
   Argument NextArray(const char* name) override { return ArrayOf(call_.Next(name)); }
   Argument Result(int64_t number) override { return ArrayOf(call_.Result(number)); }
-  Product NextProduct(WeightShape shape, int64_t channels, bool depthwise) override {
-    return call_.ProductOperands(shape, channels,
-                                 depthwise ? Panels::kDepthwise : Panels::kForThisCpu);
+  Product NextProduct(WeightShape shape, bool depthwise) override {
+    return call_.ProductOperands(shape, depthwise ? Panels::kDepthwise : Panels::kForThisCpu);
   }
 
  private:

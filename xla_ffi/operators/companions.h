@@ -7,11 +7,10 @@
 namespace jaxint8 {
 
 // Adds those that are bundled with the weights, and checks that none is missing or stale.
-// `channels` are the inputs that a smoothing has entries for.
-inline Product WithCompanions(Product product, int64_t channels) {
+inline Product WithCompanions(Product product) {
   const Weights& weights = product.weights;
   if (!product.bias) product.bias = weights.bias;
-  if (!product.smoothing && channels == weights.depth) product.smoothing = weights.smoothing;
+  if (!product.smoothing) product.smoothing = weights.smoothing;
   const int32_t stamp = kStamped | (product.bias ? kWithBias : 0) |
                         (product.range ? kWithRange : 0) | (product.smoothing ? kWithSmoothing : 0);
   Require(!weights.stamp || (weights.stamp & ~kFloatSlice) == stamp,

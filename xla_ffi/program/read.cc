@@ -78,11 +78,14 @@ class ProgramReader {
   }
 
   void ReadProduct(Multiplier& own) {
-    const WeightShape shape{numbers_.Int(), numbers_.Int(), 1};
-    own.channels = numbers_.Int(), own.depthwise = numbers_.Int();
-    own.product = call_.NextProduct(shape, own.channels, own.depthwise);
+    const WeightShape shape{numbers_.Int(), numbers_.Int(), 1, numbers_.Int()};
+    own.channels = shape.channels, own.depthwise = numbers_.Int();
+    own.product = call_.NextProduct(shape, own.depthwise);
     if (!numbers_.Int()) return;
-    const Argument usual = call_.NextArray("the usual range");
+    Argument usual = call_.NextArray("the usual range");
+    if (const float* const bundled = own.product.weights.usual_range; bundled && !usual.size) {
+      usual = {const_cast<float*>(bundled), Type::kFloat32, 1, 4, 4};
+    }
     Require(usual.type == Type::kFloat32 && usual.rank == 1 && usual.size > 0 && usual.size <= 4,
             "the usual range must be at most 4 float32 numbers");
     std::memcpy(&own.usual_range.emplace(), usual.data, usual.size * sizeof(float));

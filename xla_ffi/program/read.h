@@ -21,7 +21,7 @@ struct Argument {
 class Arguments {
  public:
   virtual Argument NextArray(const char* name) = 0;
-  virtual Product NextProduct(WeightShape shape, int64_t channels, bool depthwise) = 0;
+  virtual Product NextProduct(WeightShape shape, bool depthwise) = 0;
   virtual Argument Result(int64_t number) = 0;
 
  protected:
