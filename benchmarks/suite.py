@@ -76,7 +76,7 @@ def describe_machine(with_jaxint8: bool) -> Machine:
 
         info = jaxint8.info()
         machine.cpu, machine.threads = info.cpu, info.threads
-        machine.isa, machine.backend = info.isa, info.backend
+        machine.isa, machine.backend = info.isa, info.backend_setting
         _measure_ceiling(machine)
         if info.onednn_version:
             machine.versions["oneDNN"] = info.onednn_version

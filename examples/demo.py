@@ -18,13 +18,16 @@ def main() -> None:
     after = score([int8(qvariables, ids) for ids in held_out])["perplexity"]
     both = jaxint8.compare(model, variables, qmodel, qvariables, data=held_out[:1])
 
+    shares = jaxint8.report(qmodel).engine_shares
+    engines = " and ".join(f"{share:.0%} of the work on {name}" for name, share in shares.items())
+
     print("A byte-level LSTM language model, on held-out text from Python's documentation")
     print("      perplexity  ms a batch  size in MB")
     print(f"FP32  {before:10.4f}  {both.float_seconds * 1e3:10.2f}  {both.float_bytes / 1e6:10.2f}")
     print(f"INT8  {after:10.4f}  {both.seconds * 1e3:10.2f}  {both.bytes / 1e6:10.2f}")
     print(
         f"Perplexity {after / before - 1:+.2%}, {both.speedup:.1f}x the speed and "
-        f"{both.float_bytes / both.bytes:.1f}x smaller, on the {jaxint8.info().backend} backend."
+        f"{both.float_bytes / both.bytes:.1f}x smaller, with {engines}."
     )
 
 

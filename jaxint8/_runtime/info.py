@@ -36,6 +36,7 @@ class Info:
     note: str | None
     thread_limit: str = _POOL
     kernels: dict[str, str] | None = dataclasses.field(default=None, hash=False)
+    backend_setting: str | None = None
 
     def __str__(self) -> str:
         onednn = f"{self.onednn_version} ({self.onednn_kernel or 'unused'})"
@@ -43,10 +44,11 @@ class Info:
         for name, kernel in (self.kernels or {}).items():
             work.setdefault(kernel, []).append(name)
         kernels = [f"{kernel} for {', '.join(names)}" for kernel, names in work.items()]
+        setting = self.backend_setting or self.backend
         lines = {
             "jaxint8": f"{self.version} on jax {self.jax_version}",
             "CPU": f"{self.cpu} ({self.isa or 'no tuned path'})",
-            "backend": f"{self.backend} (available: {', '.join(self.available_backends)})",
+            "backend": f"{setting} (available: {', '.join(self.available_backends)})",
             "kernels": f"\n{'':9}".join(kernels),
             "oneDNN": onednn if self.onednn_version else "none",
             "threads": f"{self.threads} (limited by {self.thread_limit})",
@@ -122,8 +124,9 @@ def convolution_kernel(
 def info() -> Info:
     """The CPU, the backend, oneDNN's version, the thread count and what limits it.
 
-    Under `auto`, `backend` is the engine that large products get, and `kernels` has what runs some
-    typical kinds of work. `report` names each layer's kernel.
+    `backend_setting` is the one in force, and is what prints. `auto` chooses for each step, so
+    `backend` is then only the engine that large products get. `kernels` has what runs some typical
+    kinds of work, and `report` names each layer's kernel.
     """
     kernels = {
         "large products": product_kernel(1024, 1024, 1024),
@@ -150,4 +153,5 @@ def info() -> Info:
         thread_limit=limit.cause,
         note=note,
         kernels=kernels,
+        backend_setting=backend.active_backend(),
     )
