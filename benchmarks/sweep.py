@@ -20,6 +20,7 @@ import jaxint8
 from benchmarks.calls import Call, compiled, dense_call, lstm_call, random, random_weights
 from jaxint8 import ops
 from jaxint8._runtime.backend import BACKEND_CODES, tuned_extension
+from jaxint8._runtime.info import convolution_kernel, product_kernel
 
 _ROWS = (1, 4, 16, 64, 1024, 131_072)
 _SIDES = (32, 256, 1024, 4096)
@@ -29,12 +30,16 @@ _MOST_VALUES = 4e7
 _MOST_VALUES_FOR_FIRST_CALLS = 2.5e6
 _ENGINES = ("onednn", "native")
 _BACKENDS = (*_ENGINES, "auto")
+# The costs leave out JAX's own time, which is much of a shorter call.
+_LEAST_COMPARED_SECONDS = 30e-6
+_ROUNDS, _BURST_SECONDS = 15, 0.002
 _ALLOWANCE = 1.03  # As in xla_ffi/gemm/select.h.
 
 
 class Case(NamedTuple):
     name: str
     make: Callable[[], Call]
+    kernel: Callable[[], str]  # Of its largest product, under the backend in force.
     values: int = 0  # Of its input and output, if they may be many.
     product: tuple[int, int, int] | None = None  # If it is just one.
 
@@ -51,7 +56,8 @@ def _products() -> Iterator[Case]:
         shape, values = (rows, depth, columns), rows * (depth + columns)
         if rows * depth * columns <= _MOST_MULTIPLY_ADDS and values <= _MOST_VALUES:
             name = f"Dense {rows} x {depth} x {columns}"
-            yield Case(name, functools.partial(dense_call, *shape), values, shape)
+            make, kernel = (functools.partial(f, *shape) for f in (dense_call, product_kernel))
+            yield Case(name, make, kernel, values, shape)
 
 
 def _convolution_call(side: int, taps: int, channels: int) -> Call:
@@ -63,7 +69,10 @@ def _convolution_call(side: int, taps: int, channels: int) -> Call:
 def _convolutions() -> Iterator[Case]:
     for taps, side, channels in itertools.product((1, 3), (7, 20, 64), (24, 64, 192, 512)):
         name = f"Conv {taps} x {taps} on {side} x {side} x {channels}"
-        yield Case(name, functools.partial(_convolution_call, side, taps, channels))
+        axes = (1, 1, 1, 1, 1, 1, 0, 0, 0), *[(side, side, taps, 1, 1, 1, taps // 2, 0, 0)] * 2
+        window = (0, *itertools.chain(*axes))  # As `Window.encoded` gives it.
+        kernel = functools.partial(convolution_kernel, window, channels, channels, 1, True)
+        yield Case(name, functools.partial(_convolution_call, side, taps, channels), kernel)
 
 
 def _program_call(rows: int, width: int) -> Call:
@@ -76,12 +85,15 @@ def _program_call(rows: int, width: int) -> Call:
 
 def _programs() -> Iterator[Case]:
     for width, rows in itertools.product((128, 768), (1, 16, 256)):
-        yield Case(f"MLP {rows} x {width}", functools.partial(_program_call, rows, width))
+        kernel = functools.partial(product_kernel, rows, width, 4 * width, 8 * width**2)
+        yield Case(f"MLP {rows} x {width}", functools.partial(_program_call, rows, width), kernel)
 
 
 def _recurrences() -> Iterator[Case]:
     for units, batch in itertools.product((128, 768), (1, 8, 64)):
-        yield Case(f"LSTM {units}, batch {batch}", functools.partial(lstm_call, batch, 8, units))
+        make = functools.partial(lstm_call, batch, 8, units)
+        kernel = functools.partial(product_kernel, batch, units, 4 * units, 8 * units**2)
+        yield Case(f"LSTM {units}, batch {batch}", make, kernel)
 
 
 _FAMILIES = {
@@ -98,6 +110,23 @@ def _seconds(call: Call) -> float:
     return time.perf_counter() - start
 
 
+def _burst(call: Call) -> float:
+    end, times = time.perf_counter() + _BURST_SECONDS, [_seconds(call)]
+    while time.perf_counter() < end:
+        times.append(_seconds(call))
+    return statistics.median_low(times)
+
+
+def warm_seconds(calls: dict[str, Call]) -> dict[str, float]:
+    """A shared core's speed drifts by more than 3%, so a burst is compared with its neighbour."""
+    rounds = [{name: _burst(call) for name, call in calls.items()} for _ in range(_ROUNDS)]
+    ours = sorted(own["native"] for own in rounds)[_ROUNDS // 4]
+    return {
+        name: ours * statistics.median(own[name] / own["native"] for own in rounds)
+        for name in calls
+    }
+
+
 def measure(case: Case) -> dict[str, Timing]:
     """Under each backend."""
     calls, first = {}, {}
@@ -105,13 +134,7 @@ def measure(case: Case) -> dict[str, Timing]:
         with mock.patch.dict(os.environ, JAXINT8_BACKEND=backend):
             calls[backend] = case.make()
         first[backend] = _seconds(calls[backend])
-    times: dict[str, list[float]] = {backend: [] for backend in _BACKENDS}
-    for _, backend in itertools.product(range(5), _BACKENDS):
-        end = time.perf_counter() + 0.01
-        while time.perf_counter() < end:
-            times[backend].append(_seconds(calls[backend]))
-    warm = {backend: sorted(own)[len(own) // 4] for backend, own in times.items()}
-    return {backend: Timing(own, first[backend] - own) for backend, own in warm.items()}
+    return {name: Timing(own, first[name] - own) for name, own in warm_seconds(calls).items()}
 
 
 def _expected_ratio(product: tuple[int, int, int]) -> float:
@@ -130,10 +153,10 @@ def main() -> None:
         raise SystemExit("The sweep compares oneDNN with our kernels, and this machine lacks it.")
     print(jaxint8.info(), end="\n\n")
     print(
-        "| Case | onednn us | native us | Their ratio | By the costs | auto against the best "
-        "| First call +ms |\n|---|--:|--:|--:|--:|--:|--:|"
+        "| Case | onednn us | native us | Their ratio | By the costs | auto takes "
+        "| auto against the best | First call +ms |\n|---|--:|--:|--:|--:|---|--:|--:|"
     )
-    regrets, extras, errors, withheld = [], [], [], []
+    regrets, extras, errors, withheld, misplaced = [], [], [], [], []
     for case in cases:
         timed = measure(case)
         theirs, ours, auto = (timed[backend].warm for backend in _BACKENDS)
@@ -141,12 +164,17 @@ def main() -> None:
         extra = max(own.first_extra for own in timed.values())
         extras += [extra] * (case.values <= _MOST_VALUES_FOR_FIRST_CALLS)
         expected = case.product and _expected_ratio(case.product)
-        if expected:
+        if expected and ours > _LEAST_COMPARED_SECONDS:
             errors.append(abs(theirs / ours / expected - 1))
-            withheld += [case.name] * (theirs / ours <= _ALLOWANCE < expected)
+        with mock.patch.dict(os.environ, JAXINT8_BACKEND="auto"):
+            chosen = case.kernel().split()[0]
+        is_level = theirs / ours <= _ALLOWANCE
+        withheld += [case.name] * (is_level and chosen != "onednn")
+        misplaced += [case.name] * (not is_level and chosen == "onednn")
         print(
             f"| {case.name} | {theirs * 1e6:.1f} | {ours * 1e6:.1f} | {theirs / ours:.2f} "
-            f"| {f'{expected:.2f}' if expected else ''} | {regrets[-1]:.2f} | {extra * 1e3:.2f} |",
+            f"| {f'{expected:.2f}' if expected else ''} | {chosen} | {regrets[-1]:.2f} "
+            f"| {extra * 1e3:.2f} |",
             flush=True,
         )
     print(
@@ -155,11 +183,10 @@ def main() -> None:
         f"{statistics.median(extras) * 1e3:.2f} ms more (median), and {max(extras) * 1e3:.2f} ms "
         "at worst."
     )
+    print(f"oneDNN was within 3%, and was not chosen, on: {'; '.join(withheld) or 'none'}.")
+    print(f"It was not within 3%, and was chosen, on: {'; '.join(misplaced) or 'none'}.")
     if errors:
-        print(
-            f"On products the costs miss the ratio by {statistics.median(errors):.1%} (median). "
-            f"oneDNN was within 3%, and was not chosen, on: {', '.join(withheld) or 'none'}."
-        )
+        print(f"On long products the costs miss by {statistics.median(errors):.1%} (median).")
 
 
 if __name__ == "__main__":
