@@ -10,10 +10,11 @@ namespace {
 // Makes the choices those of another CPU while it lasts. Nothing may run meanwhile.
 class OtherCpu {
  public:
-  OtherCpu(TileTraits tile, Costs costs, const char* onednn, bool has_vnni, double lead = 1) {
+  OtherCpu(TileTraits tile, Costs costs, const char* onednn, bool has_vnni, double lead = 1,
+           const char* bands = "") {
     kernels_.tile = tile, kernels_.costs = costs;
     native_ = MakeNativeEngine(kernels_);
-    onednn_ = MakeOneDnnEngine({onednn, 64, !has_vnni, false, false}, kernels_, lead);
+    onednn_ = MakeOneDnnEngine({onednn, 64, !has_vnni, false, bands}, kernels_, lead);
     machine_ = {&kernels_, native_.get(), onednn_.get(), 64, /*l2_bytes=*/1 << 20};
   }
   ~OtherCpu() { machine_ = own_; }
@@ -70,6 +71,17 @@ void OneDnnGetsTies() {
   CHECK(!GetsOneDnn({1024, 1024, 1024}));
 }
 
+void BandsOfPixelsSpareTheCopies() {
+  const OtherCpu cpu(kVnniTile, kVnniCosts, "brg:avx512_core_vnni", true, 1, "brgconv");
+  const auto tiling = [](int64_t side, int64_t channels) {
+    const WindowShape shape{{side * side, 9 * channels, channels}, 9, false, true, side};
+    return ChooseWindowTiling(Backend::kAuto, shape, 2);
+  };
+  const Tiling large = tiling(28, 128);
+  CHECK(large.in_bands && large.rows % 28 == 0 && large.columns == 64);
+  CHECK(tiling(7, 64).engine == ThisMachine().native);
+}
+
 void TilesAndThreadsSuitAmx() {
   const OtherCpu cpu(kVnniTile, kVnniCosts, "brg:avx512_core_amx", true);
   CHECK(!GetsOneDnn({2, 768, 768}) && GetsOneDnn({16, 768, 768}));
@@ -92,6 +104,11 @@ Window RandomWindow() {
     WindowAxis& axis = window.axes[i];
     axis.size = Between(1, 12), axis.outputs = Between(1, 12), axis.taps = Between(1, 4);
     axis.stride = Between(1, 2), axis.before = Between(-1, 4);
+    if (Between(0, 3) == 0) continue;
+    // As a model would have it: the padding is within a window of the image.
+    axis.before = Between(0, axis.taps - 1);
+    const int64_t padded = axis.size + axis.before + Between(0, axis.taps - 1);
+    axis.outputs = std::max<int64_t>(padded - axis.taps, 0) / axis.stride + 1;
   }
   return window;
 }
@@ -115,13 +132,14 @@ std::vector<uint8_t> WindowAt(const Window& window, const uint8_t* image, int64_
 }
 
 void BandsAreExact(const Engine& engine) {
-  int skipped = 0, in_pieces = 0, whole = 0;
+  const bool of_pixels = engine.Supports(Source::kBandOfPixels);
+  int skipped = 0, in_place = 0, in_pieces = 0, in_rows = 0;
   for (int round = 0; round < 150; ++round) {
     std::snprintf(current_case, sizeof current_case, "band %d", round);
     const Window window = RandomWindow();
     const int64_t channels = 8 * (round % 2 ? Between(1, 8) : Between(9, 40));
-    if (!Bands::Suit(window, channels)) continue;
-    const int64_t features = 16 * Between(1, 3), depth = window.Taps() * channels;
+    const int64_t features = of_pixels ? 64 : 16 * Between(1, 3), depth = window.Taps() * channels;
+    if (!Bands::Suit(window, channels, features)) continue;
     const Layer layer({depth, features, 1}, Kind(Between(0, 2)));
     const uint8_t zero_point = Between(0, 1) * Between(1, 255);
     const auto image = Random<uint8_t>(window.Inputs() * channels + kRowSlack, 0, 255);
@@ -129,26 +147,31 @@ void BandsAreExact(const Engine& engine) {
 
     const int64_t height = window.axes[1].outputs, width = window.axes[2].outputs;
     const int64_t top = Between(0, height - 1), count = Between(1, height - top) * width;
-    const Bands bands(window, channels);
-    const Band band = bands.Of(top * width, count, zero_point == 0);
-    CHECK(band.Bytes() <= bands.Of(0, count, false).Bytes());
-    Array<char> codes(band.Bytes() + kRowSlack);
-    bands.Write(band, top * width,
-                {reinterpret_cast<const char*>(image.data()), padding.data(), channels},
-                codes.data());
+    const Bands bands(window, channels, zero_point == 0);
+    const Band band = bands.Of(top * width, count);
+    CHECK(band.Bytes() <= bands.Bytes(count));
     Array<int32_t> sums(count * features);
-    MultiplyTile(engine, reinterpret_cast<uint8_t*>(codes.data()), count, layer.product.weights, 0,
-                 features, sums.data(), {}, &band);
+    if (!engine.Takes(TileOf(nullptr, count, layer.product.weights, 0, features, nullptr, {}),
+                      band)) {
+      CHECK(of_pixels);
+      continue;
+    }
+    const Pixels pixels{reinterpret_cast<const char*>(image.data()), padding.data(), channels};
+    const char* const own_codes = bands.InPlace(band, top * width, pixels);
+    Array<char> written(band.Bytes() + kRowSlack);
+    if (!own_codes) bands.Write(band, top * width, pixels, written.data());
+    MultiplyTile(engine, reinterpret_cast<const uint8_t*>(own_codes ? own_codes : written.data()),
+                 count, layer.product.weights, 0, features, sums.data(), {}, &band);
     for (int64_t row = 0; row < count; ++row) {
       const auto own = WindowAt(window, image.data(), channels, zero_point, top * width + row);
       for (int64_t n = row % 7; n < features; n += 7) {
         CHECK(sums[row * features + n] == layer.Dot<int32_t>(own.data(), n));
       }
     }
-    skipped += band.above + band.below > 0;
-    ++(band.lines.taps > window.axes[1].taps ? in_pieces : whole);
+    skipped += band.lines.before + band.lines.after > 0;
+    ++(own_codes ? in_place : band.lines.taps > window.axes[1].taps ? in_pieces : in_rows);
   }
-  CHECK(std::min({skipped, in_pieces, whole}) > 5);
+  CHECK(std::min({skipped, of_pixels ? in_place : in_pieces, in_rows}) > 5);
 }
 
 }  // namespace
@@ -160,10 +183,15 @@ int main() {
   WithoutVnniOurTileWins();
   AvxVnniPaysNoOverheadForOneRow();
   OneDnnGetsTies();
+  BandsOfPixelsSpareTheCopies();
   TilesAndThreadsSuitAmx();
   const Engine* const onednn = ThisMachine().onednn;
-  const bool has_bands = onednn && onednn->Supports(Source::kBand);
-  CHECK(has_bands == (onednn && ThisMachine().panel_width == kBandBlock));
+  const bool has_bands = onednn && (onednn->Supports(Source::kBandOfPixels) ||
+                                    onednn->Supports(Source::kBandOfNarrowBlocks));
+  // AVX-VNNI's convolution takes no panel of 64, and AMX's is untried.
+  const std::string kernel = onednn ? onednn->traits.kernel : "amx";
+  CHECK(has_bands ==
+        (kernel.find("avx2_vnni") == kernel.npos && kernel.find("amx") == kernel.npos));
   if (has_bands) BandsAreExact(*onednn);
   std::printf("ok: the choice of engine%s\n", has_bands ? ", and bands" : "");
 }

@@ -16,8 +16,8 @@ pytestmark = pytest.mark.skipif(not jaxint8.info().onednn_kernel, reason="needs 
 class Net(nn.Module):
     @nn.compact
     def __call__(self, x):
-        x = nn.relu(nn.Conv(16, (3, 3), name="dense")(x))
-        x = nn.relu(nn.Conv(16, (3, 3), feature_group_count=16, name="depthwise")(x))
+        x = nn.relu(nn.Conv(64, (3, 3), name="dense")(x))
+        x = nn.relu(nn.Conv(64, (3, 3), feature_group_count=64, name="depthwise")(x))
         return nn.Conv(32, (1, 1), padding=(-1, 0), name="pointwise")(x)
 
 
@@ -36,7 +36,7 @@ def onednn(monkeypatch):
 
 def test_the_report_gives_each_engines_share(quantized, onednn, monkeypatch):
     report = jaxint8.report(quantized[0])
-    depthwise, others = 144 * 9 * 16, 144 * 72 * 16 + 120 * 16 * 32
+    depthwise, others = 144 * 9 * 64, 144 * 72 * 64 + 120 * 64 * 32
     shares = {"onednn": others / (others + depthwise), "native": depthwise / (others + depthwise)}
     assert report.engine_shares == pytest.approx(shares)
     assert report.to_dict()["engine_shares"] == report.engine_shares
@@ -53,7 +53,7 @@ def test_a_saved_model_names_the_kernels_that_ran(quantized, onednn, run_python,
     code = """
         import numpy as np
         from jaxint8 import ops
-        for kernel in (3, 3, 8, 16), (1, 1, 16, 32):
+        for kernel in (3, 3, 8, 64), (1, 1, 64, 32):
             x, weights = np.ones((12, 12, kernel[2])), ops.quantize_weights(np.ones(kernel))
             for _ in range(2):  # The first call of all checks some other kernels too.
                 print("layer", flush=True)
@@ -70,3 +70,10 @@ def test_without_a_usable_window_a_convolution_counts_as_a_product(quantized, on
     stored = Record.loads(record.dumps())
     assert stored.windows == record.windows
     assert next(kernels_of(stored)) == f"onednn {jaxint8.info().onednn_kernel}"
+
+
+def test_info_does_not_pass_auto_off_as_one_engine(monkeypatch):
+    monkeypatch.delenv("JAXINT8_BACKEND", raising=False)
+    info = jaxint8.info()
+    assert info.backend_setting == "auto" and "backend  auto (" in str(info)
+    assert info.kernels["large products"].startswith(info.backend)

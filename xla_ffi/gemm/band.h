@@ -1,27 +1,29 @@
 // Some rows of an image, as the input of a convolution that reads packed weights as they are.
 //
-// oneDNN wants a kernel's taps inside each block of eight input channels. Packed weights have the
-// channels inside each tap. The two agree if there are only eight channels, so a band counts each
-// eight codes as a pixel: a window of 3 x 3 x 64 is 3 lines of 24 blocks, and moves 8 at a time.
+// Packed weights have the input channels inside each tap. So do those of oneDNN's BRGEMM
+// convolution, and a block of its bands is simply a pixel. Its AVX2 convolution wants the taps
+// inside each eight channels. The two orders agree if there are only eight, so there each eight
+// codes count as a pixel: a window of 3 x 3 x 64 is 3 lines of 24 blocks, and moves 8 at a time.
 #pragma once
 
 #include <cstdint>
 
 namespace jaxint8 {
 
-constexpr int64_t kBandBlock = 8;
+constexpr int64_t kNarrowBlock = 8;
 
 struct BandAxis {
   int64_t size, taps, stride, outputs;
+  // Zeros, which are neither stored nor multiplied. There are fewer than `taps` on each side.
+  int64_t before = 0, after = 0;
 };
 
-// A tile's codes are [lines.size][blocks.size][kBandBlock], and its rows are the outputs.
+// A tile's codes are [lines.size][blocks.size][block], and its rows are the outputs.
 struct Band {
   BandAxis lines, blocks;
-  // Lines of zeros, which are neither stored nor multiplied. There are fewer than `lines.taps`.
-  int64_t above, below;
+  int64_t block;
 
-  int64_t Bytes() const { return lines.size * blocks.size * kBandBlock; }
+  int64_t Bytes() const { return lines.size * blocks.size * block; }
 };
 
 }  // namespace jaxint8

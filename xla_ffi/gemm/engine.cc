@@ -14,7 +14,7 @@ class NativeEngine final : public Engine {
   explicit NativeEngine(const Kernels& kernels)
       : Engine({"native", kernels.name, kernels.needs_headroom, /*rounds=*/false,
                 TileLimits{kernels.tile.row_group, 96, 12 << 10, 256 << 10, 3 << 10, 64},
-                EngineCosts{1, 0, 2, 1}}),
+                EngineCosts{1, 0, 0, 2, 1}}),
         kernels_(kernels) {}
 
   bool Supports(Source source) const override { return source == Source::kTable; }
@@ -27,17 +27,20 @@ class NativeEngine final : public Engine {
 
 class OneDnnEngine final : public Engine {
  public:
-  OneDnnEngine(Traits traits, bool takes_bands)
-      : Engine(std::move(traits)), takes_bands_(takes_bands) {}
+  OneDnnEngine(Traits traits, std::optional<Source> bands)
+      : Engine(std::move(traits)), bands_(bands) {}
 
-  bool Supports(Source source) const override { return source == Source::kBand && takes_bands_; }
+  bool Supports(Source source) const override { return source == bands_; }
+  bool Takes(const Int8Tile& tile, const Band& band) const override {
+    return onednn::Takes(tile, band);
+  }
   std::string Prepare(const Int8Tile& tile, const Band* band) const override {
     return onednn::Prepare(tile, band);
   }
   void Run(const Int8Tile& tile, const Band* band) const override { onednn::Run(tile, band); }
 
  private:
-  const bool takes_bands_;
+  const std::optional<Source> bands_;
 };
 
 }  // namespace
@@ -61,7 +64,8 @@ double Engine::Microseconds(ProductShape shape, int64_t tile_sums) const {
   const double columns = shape.columns;
   const double tiles = std::max(
       {1.0, columns * shape.rows / tile_sums, columns * shape.depth / traits.limits.weights});
-  return WorkMicroseconds(shape) + tiles * traits.costs.call_microseconds;
+  return WorkMicroseconds(shape) + traits.costs.step_microseconds +
+         tiles * traits.costs.call_microseconds;
 }
 
 std::unique_ptr<Engine> MakeNativeEngine(const Kernels& kernels) {
@@ -76,17 +80,22 @@ std::unique_ptr<Engine> MakeOneDnnEngine(const onednn::Route& route, const Kerne
   // Without VNNI, a vector of products takes three instructions.
   const double density = (has("avx512") ? 64.0 : 32.0) / (route.saturates ? 3 : 1);
   const double speed = density / kernels.tile.density / lead;
-  TileLimits limits{6, 96, 12 << 10, 256 << 10, 16 << 10, 256};
-  EngineCosts costs{speed, 0.6, 3, 1};
+  // With VNNI, a call costs more than finishing a convolution's sums from L2 does.
+  TileLimits limits{6, 96, 12 << 10, 256 << 10, route.saturates ? 16 << 10 : 32 << 10, 256};
+  EngineCosts costs{speed, 2, 0.55, 2.5, 1};
   if (has("amx")) {
     // Estimates, untested on such a CPU. Its peak is eight times VNNI's, but L2 cannot feed that.
     // Each call configures the tile registers, and a tile must be large enough to hide it.
     limits = {16, 192, 48 << 10, 512 << 10, 48 << 10, 256};
-    costs = {4 * speed, 1.5, 3, 16};
+    costs = {4 * speed, 2, 1.5, 3, 16};
+  }
+  std::optional<Source> bands;
+  if (!route.band_implementation.empty()) {
+    bands = route.panel_width == kNarrowBlock ? Source::kBandOfNarrowBlocks : Source::kBandOfPixels;
   }
   return std::make_unique<OneDnnEngine>(
       Engine::Traits{"onednn", route.implementation, route.saturates, route.rounds, limits, costs},
-      route.takes_bands);
+      bands);
 }
 
 }  // namespace jaxint8

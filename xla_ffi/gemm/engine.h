@@ -22,7 +22,7 @@ struct ProductShape {
 };
 
 // Besides dense rows, a tile's codes may be windows behind a table of pointers, or a band.
-enum class Source { kTable, kBand };
+enum class Source { kTable, kBandOfPixels, kBandOfNarrowBlocks };
 
 struct TileLimits {
   int64_t row_group;  // Tiles are fastest with a multiple of this many rows.
@@ -35,6 +35,7 @@ struct TileLimits {
 // Beside the `Costs` of the CPU's kernels, which also finish every engine's tiles.
 struct EngineCosts {
   double speed;              // As a multiple of our tile's.
+  double step_microseconds;  // Once, as its code and its records have left the caches.
   double call_microseconds;  // For each tile.
   double cold_reading;       // How many times as long as from L2 it waits for cold weights.
   int64_t padded_rows;       // It works on a multiple of this many rows.
@@ -55,6 +56,8 @@ class Engine {
   virtual ~Engine() = default;
 
   virtual bool Supports(Source source) const = 0;
+  // Whether it has a kernel for a band of this shape, and of a kind that it supports.
+  virtual bool Takes(const Int8Tile&, const Band&) const { return false; }
   // A rough time on one core, with the epilogue. This is what decides the number of threads.
   double WorkMicroseconds(ProductShape shape) const;
   // The same, with the calls for tiles of at most so many sums.

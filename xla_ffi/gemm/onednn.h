@@ -18,9 +18,9 @@ namespace jaxint8::onednn {
 struct Route {
   std::string implementation;
   int64_t panel_width;
-  bool saturates;  // Adds pairs of products in int16.
-  bool rounds;     // Passes its sums through float32.
-  bool takes_bands;
+  bool saturates;                   // Adds pairs of products in int16.
+  bool rounds;                      // Passes its sums through float32.
+  std::string band_implementation;  // Empty if there is none.
 };
 
 // Empty in a build without oneDNN.
@@ -34,6 +34,7 @@ IsaLimit AllowedIsa();
 const std::optional<Route>& FindRoute();
 
 // As in Engine.
+bool Takes(const Int8Tile& tile, const Band& band);
 std::string Prepare(const Int8Tile& tile, const Band* band);
 void Run(const Int8Tile& tile, const Band* band);
 

@@ -13,6 +13,8 @@ const std::optional<Route>& FindRoute() {
   return none;
 }
 
+bool Takes(const Int8Tile&, const Band&) { return false; }
+
 std::string Prepare(const Int8Tile&, const Band*) { return ""; }
 
 void Run(const Int8Tile&, const Band*) { Reject("this build has no oneDNN"); }

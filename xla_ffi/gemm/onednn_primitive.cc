@@ -3,8 +3,8 @@
 #include <dlfcn.h>
 
 #include <array>
+#include <cstring>
 
-#include "base/require.h"
 #include "base/scratch.h"
 
 #if DNNL_CPU_RUNTIME != DNNL_RUNTIME_OMP && DNNL_CPU_RUNTIME != DNNL_RUNTIME_SEQ
@@ -76,12 +76,14 @@ Primitive::Primitive(const Int8Tile& tile, const Band* band) {
   dnnl::primitive_desc description;
   if (band) {
     const BandAxis &y = band->lines, &x = band->blocks;
-    codes = Desc({1, kBandBlock, y.size, x.size}, Type::u8, Tag::nhwc);
-    weights = Desc({n, kBandBlock, y.taps, x.taps}, Type::s8, Tag::OIhw2i8o4i);
+    codes = Desc({1, band->block, y.size, x.size}, Type::u8, Tag::nhwc);
+    weights = Desc({n, band->block, y.taps, x.taps}, Type::s8,
+                   tile.panel_width == kMatmulPanel ? Tag::OhwI64o4i : Tag::OIhw2i8o4i);
     sums = Desc({1, n, y.outputs, x.outputs}, Type::s32, Tag::nhwc);
     description = dnnl::convolution_forward::primitive_desc(
         Engine(), dnnl::prop_kind::forward_inference, dnnl::algorithm::convolution_direct, codes,
-        weights, sums, {y.stride, x.stride}, {band->above, 0}, {band->below, 0}, attributes);
+        weights, sums, {y.stride, x.stride}, {y.before, x.before}, {y.after, x.after}, attributes,
+        /*allow_empty=*/true);
   } else if (tile.panel_width == kMatmulPanel) {
     codes = Desc({m, k}, Type::u8, Tag::ab);
     weights = Desc({k, n}, Type::s8, Tag::BA16a64b4a);
@@ -96,9 +98,8 @@ Primitive::Primitive(const Int8Tile& tile, const Band* band) {
         Engine(), dnnl::prop_kind::forward_inference, dnnl::algorithm::convolution_direct, codes,
         weights, sums, {1, 1}, {0, 0}, {0, 0}, attributes);
   }
+  if (!description || std::strstr(description.impl_info_str(), "ref")) return;
   implementation = description.impl_info_str();
-  Require(implementation.find("ref") == std::string::npos, "oneDNN has only the slow kernel '",
-          implementation, "' for a ", m, " x ", k, " x ", n, " tile. Set JAXINT8_BACKEND=native.");
   scratchpad = description.scratchpad_desc();
   primitive = dnnl::primitive(description);
 }

@@ -15,12 +15,12 @@ namespace jaxint8::onednn {
 constexpr int64_t kMatmulPanel = 64;
 
 struct Primitive {
-  // Throws if oneDNN has only a reference kernel for the tile. A band needs panels of 8.
+  // A band of pixels needs one whole panel of 64, and one of narrow blocks needs panels of 8.
   Primitive(const Int8Tile& tile, const Band* band);
 
   dnnl::primitive primitive;
   dnnl::memory::desc codes, weights, sums, scratchpad;
-  std::string implementation;
+  std::string implementation;  // Empty if oneDNN has only a reference kernel.
 };
 
 // A primitive with the argument objects of one thread. Making those costs more than a small tile.

@@ -17,7 +17,8 @@ constexpr double kFloatMultiplyAddsPerMicrosecond = 40e3, kBytesPerMicrosecond =
 
 // A thread with fewer rows of its own would spend its time reading all the weights.
 constexpr int64_t kFewestOwnRows = 48;
-// A product of few rows is so brief that waiting for its last tile is much of its time.
+// A product of few rows is so brief that waiting for its last tile is much of its time. That
+// is still cheaper than more calls of oneDNN.
 constexpr int64_t kFewRows = 4, kMostWeightsOfFewRows = 96 << 10;
 
 int AtMost(double threads, int available) {
@@ -46,8 +47,15 @@ double WorkMicroseconds(Backend backend, ProductShape shape) {
   return EngineOf(backend, shape).WorkMicroseconds(shape);
 }
 
+bool GetsBands(const Engine& engine, const WindowShape& shape) {
+  return shape.band_width &&
+         (engine.Supports(Source::kBandOfPixels) || engine.Supports(Source::kBandOfNarrowBlocks));
+}
+
 double WindowMicroseconds(const Engine& engine, const WindowShape& shape) {
-  const bool copies = shape.has_table && !engine.Supports(Source::kTable);
+  // To write a band takes about as long as to fill a table.
+  const bool copies =
+      shape.has_table && !engine.Supports(Source::kTable) && !GetsBands(engine, shape);
   const double copied = copies ? 1.0 * shape.product.rows * shape.product.depth : 0;
   return engine.Microseconds(shape.product, engine.traits.limits.window_sums) +
          copied / kBytesPerMicrosecond;
@@ -90,7 +98,7 @@ Tiling ChooseTiling(Backend backend, ProductShape shape, int64_t column_step, in
 
   int64_t columns = std::min(limits.sums / rows, limits.weights / shape.depth);
   if (threads > 1) columns = std::min(columns, CeilDiv(shape.columns * blocks, 2 * threads));
-  if (threads > 1 && rows <= kFewRows)
+  if (threads > 1 && rows <= kFewRows && engine.traits.costs.call_microseconds == 0)
     columns = std::min(columns, kMostWeightsOfFewRows / shape.depth);
   return {rows, EvenColumns(shape.columns, columns, column_step), &engine};
 }
@@ -102,7 +110,10 @@ Tiling ChooseWindowTiling(Backend backend, const WindowShape& windows, int threa
       ChooseEngine(backend, shape, [&](const Engine& e) { return WindowMicroseconds(e, windows); });
   const TileLimits& limits = engine.traits.limits;
   int64_t columns = kStrip;
-  if (limits.window_columns > kStrip && !windows.is_grouped) {
+  const bool in_bands = GetsBands(engine, windows);
+  const bool is_one_panel =
+      windows.is_grouped || (in_bands && engine.Supports(Source::kBandOfPixels));
+  if (limits.window_columns > kStrip && !is_one_panel) {
     // A small image is shared out by columns, so that each thread reads only some of the weights.
     const int64_t sharers = shape.rows < threads * kFewestOwnRows ? threads : 1;
     const int64_t most = std::min({limits.window_columns, limits.weights / shape.depth,
@@ -111,7 +122,7 @@ Tiling ChooseWindowTiling(Backend backend, const WindowShape& windows, int threa
   }
   const int64_t strips = CeilDiv(shape.columns, columns);
   int64_t most = limits.window_sums / std::clamp<int64_t>(RoundUp(shape.columns, 16), 16, columns);
-  if (const int64_t width = windows.band_width; width && engine.Supports(Source::kBand)) {
+  if (const int64_t width = windows.band_width; in_bands) {
     return {EvenBandRows(shape.rows / width, most / width, strips, threads) * width, columns,
             &engine, /*in_bands=*/true};
   }

@@ -1,36 +1,50 @@
 // Lays out an image's codes as bands, for an engine that slides the window itself.
 //
-// Where a line of the window is short, a band is just some rows of the image, with their padding.
-// But oneDNN unrolls a line, and the code for a long one falls out of the CPU's cache of decoded
-// instructions. So a long line is cut into pieces, and each piece is a line of the band. That
-// copies a pixel once for each tap across, and not for each tap of the window.
+// A band of pixels is just some rows of the image. It is read in place if the padding is code 0,
+// and otherwise copied with its padding. So is a band of narrow blocks, if a line of the window is
+// short. But oneDNN unrolls such a line, and the code for a long one falls out of the CPU's cache
+// of decoded instructions. So a long line is cut into pieces, and each piece is a line of the band.
+// That copies a pixel once for each tap across, and not for each tap of the window.
 #pragma once
 
 #include "gemm/band.h"
+#include "gemm/select.h"
 #include "program/window.h"
 
 namespace jaxint8 {
 
 class Bands {
  public:
-  // Whether a convolution with one group can be laid out so.
-  static bool Suit(const Window& window, int64_t channels);
+  // Whether a convolution with one group can be laid out so, for this machine's oneDNN.
+  static bool Suit(const Window& window, int64_t channels, int64_t features);
 
-  Bands(const Window& window, int64_t channels);
+  // With `pads_with_zeros`, the engine skips what it can of the padding.
+  Bands(const Window& window, int64_t channels, bool pads_with_zeros);
 
-  // For outputs [first, first + count), which are whole rows. With `pads_with_zeros`, the engine
-  // skips the rows above and below the image.
-  Band Of(int64_t first, int64_t count, bool pads_with_zeros) const;
-  // The band that begins at output `first`. It may read and write kRowSlack bytes too many.
+  // Whether the tiling's engine has a kernel for each of its bands. oneDNN prefers another order
+  // of the weights at some sizes, and then has none for ours.
+  bool AreTaken(const Tiling& tiling) const;
+
+  // For outputs [first, first + count), which are whole rows.
+  Band Of(int64_t first, int64_t count) const;
+  // The most that a band of so many outputs takes.
+  int64_t Bytes(int64_t count) const;
+  // The codes of the band that begins at output `first`, or null if they must be written.
+  const char* InPlace(const Band& band, int64_t first, const Pixels& image) const;
+  // It may read and write kRowSlack bytes too many.
   void Write(const Band& band, int64_t first, const Pixels& image, char* codes) const;
 
  private:
   int64_t TopOf(int64_t first) const;
+  // With the padding above and below the image skipped or not.
+  BandAxis LinesOf(int64_t first, int64_t rows, bool skips) const;
+  BandAxis WrittenBlocks() const;
   char* WriteRow(const char* row, const char* padding, char* to) const;
   char* WritePieces(const char* row, const char* padding, char* to) const;
 
   const WindowAxis height_, width_;
-  const int64_t channels_, piece_bytes_, pieces_;
+  const bool pads_with_zeros_, of_pixels_;
+  const int64_t channels_, block_, piece_bytes_, pieces_;
 };
 
 }  // namespace jaxint8

@@ -30,7 +30,8 @@ class StageRun {
     const int64_t strips = CeilDiv(plan_.features, plan_.tiling.columns);
     // Threads divide whichever is larger, so that each reads only its own part of that.
     const bool by_strips =
-        plan_.access != Access::kGathered && plan_.access != Access::kBand &&
+        plan_.access != Access::kGathered &&
+        !plan_.tiling.engine->Supports(Source::kBandOfNarrowBlocks) &&
         plan_.weights.depth * plan_.weights.columns > plan_.window.Inputs() * plan_.channels;
     team_.Run(blocks * strips, [&](int64_t task, int member) {
       RunTile(

@@ -27,9 +27,9 @@ void MultiplyGroup(const TilePlan& plan, const TileSource& source, const PixelTi
     kernels.multiply_windows(TileOf(nullptr, tile.rows, weights, first, count, sums, destination),
                              source.TableOf(tile, group * channels, channels, member));
   } else if (plan.access == Access::kBand) {
-    const Band band = source.BandOf(tile, member);
-    MultiplyTile(*plan.tiling.engine, source.CodesOf(member), tile.rows, weights, first, count,
-                 sums, destination, &band);
+    const auto [band, codes] = source.BandOf(tile, member);
+    MultiplyTile(*plan.tiling.engine, reinterpret_cast<const uint8_t*>(codes), tile.rows, weights,
+                 first, count, sums, destination, &band);
   } else {
     MultiplyTile(*plan.tiling.engine,
                  reinterpret_cast<const uint8_t*>(source.RowsOf(tile, group, member)), tile.rows,

@@ -50,7 +50,7 @@ std::string KernelOfConvolution(Backend backend, const Window& window, int64_t c
   const Tiling tiling =
       ChooseConvolutionTiling(backend, window, channels, features, groups, has_codes, threads);
   if (!tiling.in_bands) return NameOf(tiling, shape);
-  const Band band = Bands(window, channels).Of(0, tiling.rows, true);
+  const Band band = Bands(window, channels, /*pads_with_zeros=*/true).Of(0, tiling.rows);
   return NameOf(tiling, shape, &band);
 }
 

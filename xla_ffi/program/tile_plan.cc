@@ -41,9 +41,9 @@ Tiling Taller(const TilePlan& plan, Tiling tiling, int threads) {
 
 Tiling TilingFor(const TilePlan& plan, const Finisher& finisher, Backend backend, int threads) {
   if (plan.stage.head == Head::kConvolution && plan.weights.panels) {
-    const Tiling tiling =
-        ChooseConvolutionTiling(backend, plan.window, plan.channels, plan.features,
-                                plan.stage.groups, plan.input.codes, threads);
+    const Tiling tiling = ChooseConvolutionTiling(
+        backend, plan.window, plan.channels, plan.features, plan.stage.groups, plan.input.codes,
+        threads, plan.input.scale.zero_point == 0);
     return IsThin(plan, finisher, tiling) ? Taller(plan, tiling, threads) : tiling;
   }
   const int64_t joined = finisher.joined();
@@ -85,13 +85,18 @@ bool ReadsInDepthOrder(const Stage& stage) {
 }
 
 Tiling ChooseConvolutionTiling(Backend backend, const Window& window, int64_t channels,
-                               int64_t features, int64_t groups, bool has_codes, int threads) {
+                               int64_t features, int64_t groups, bool has_codes, int threads,
+                               bool pads_with_zeros) {
   const int64_t own = channels / groups;
   WindowShape shape{{window.Outputs(), RoundUp(window.Taps() * own, 8), features}, window.Taps()};
   shape.is_grouped = groups > 1;
   shape.has_table = has_codes && own % 8 == 0 && (groups > 1 || !window.IsPointwise());
-  if (has_codes && groups == 1 && Bands::Suit(window, channels)) {
+  if (has_codes && groups == 1 && Bands::Suit(window, channels, features)) {
     shape.band_width = window.axes[2].outputs;
+    const Tiling tiling = ChooseWindowTiling(backend, shape, threads);
+    if (!tiling.in_bands || Bands(window, channels, pads_with_zeros).AreTaken(tiling))
+      return tiling;
+    shape.band_width = 0;
   }
   return ChooseWindowTiling(backend, shape, threads);
 }

@@ -17,7 +17,8 @@ bool ReadsInDepthOrder(const Stage& stage);
 
 // Of an INT8 convolution. Without `has_codes` it reads floats, and ranges each window.
 Tiling ChooseConvolutionTiling(Backend backend, const Window& window, int64_t channels,
-                               int64_t features, int64_t groups, bool has_codes, int threads);
+                               int64_t features, int64_t groups, bool has_codes, int threads,
+                               bool pads_with_zeros = true);
 
 enum class Access { kDirect, kTable, kTableOfLines, kBand, kGathered };
 

@@ -9,7 +9,8 @@ namespace jaxint8 {
 
 TileSource::TileSource(const TilePlan& plan, int members)
     : plan_(plan),
-      bands_(plan.tiling.in_bands ? std::optional(Bands(plan.window, plan.channels))
+      bands_(plan.tiling.in_bands ? std::optional(Bands(plan.window, plan.channels,
+                                                        plan.input.scale.zero_point == 0))
                                   : std::nullopt),
       member_bytes_(sizeof(Loaded) + RoundUp(kRowSlack + Bytes(), 64)),
       memory_(members * member_bytes_ + PaddingValues() * plan.element_bytes + kRowSlack),
@@ -38,8 +39,7 @@ int64_t TileSource::BytesOfARow() const {
 }
 
 int64_t TileSource::Bytes() const {
-  return bands_ ? bands_->Of(0, plan_.tiling.rows, false).Bytes()
-                : plan_.tiling.rows * BytesOfARow();
+  return bands_ ? bands_->Bytes(plan_.tiling.rows) : plan_.tiling.rows * BytesOfARow();
 }
 
 void TileSource::FillPadding() const {
@@ -78,7 +78,7 @@ const char* TileSource::RowsOf(const PixelTile& tile, int64_t group, int member)
   if (plan_.access == Access::kDirect) return image_.data + tile.row * image_.stride;
   if (LoadedBy(member).block == tile.block && LoadedBy(member).group == group) return Own(member);
   LoadedBy(member) = {tile.block, group};
-  uint8_t* const codes = CodesOf(member);
+  uint8_t* const codes = reinterpret_cast<uint8_t*>(Own(member));
   if (window_codes_) {
     window_codes_->Write(tile.row, tile.rows, group, member, codes);
     return Own(member);
@@ -92,12 +92,13 @@ const char* TileSource::RowsOf(const PixelTile& tile, int64_t group, int member)
   return Own(member);
 }
 
-Band TileSource::BandOf(const PixelTile& tile, int member) const {
-  const Band band = bands_->Of(tile.row, tile.rows, plan_.input.scale.zero_point == 0);
+std::pair<Band, const char*> TileSource::BandOf(const PixelTile& tile, int member) const {
+  const Band band = bands_->Of(tile.row, tile.rows);
+  if (const char* codes = bands_->InPlace(band, tile.row, image_)) return {band, codes};
   if (std::exchange(LoadedBy(member).block, tile.block) != tile.block) {
     bands_->Write(band, tile.row, image_, Own(member));
   }
-  return band;
+  return {band, Own(member)};
 }
 
 }  // namespace jaxint8

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <utility>
 
 #include "base/scratch.h"
 #include "program/bands.h"
@@ -17,9 +18,7 @@ class TileSource {
 
   const char* RowsOf(const PixelTile& tile, int64_t group, int member) const;
   Windows TableOf(const PixelTile& tile, int64_t channel, int64_t channels, int member) const;
-  // Its codes are `CodesOf(member)`.
-  Band BandOf(const PixelTile& tile, int member) const;
-  uint8_t* CodesOf(int member) const { return reinterpret_cast<uint8_t*>(Own(member)); }
+  std::pair<Band, const char*> BandOf(const PixelTile& tile, int member) const;
   // Those that go with a resampling's table.
   float* SampleWeights(int member) const;
   // Those of the rows, if each window has its own range.
