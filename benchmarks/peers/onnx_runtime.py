@@ -101,7 +101,8 @@ def quantize_statically(model: Any, feeds: list[Feed], kinds: list[str] | None =
         prepared, path = Path(directory, "prepared.onnx"), Path(directory, "int8.onnx")
         onnx.save(model, prepared)
         with chdir(directory):  # Where it fails, it leaves the model there.
-            quant_pre_process(prepared, prepared)
+            # Merging tells it that a resize by 1.0 keeps the batch.
+            quant_pre_process(prepared, prepared, auto_merge=True)
         quantize_static(
             prepared,
             path,
