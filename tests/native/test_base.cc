@@ -135,6 +135,15 @@ void AHelperStaysForTheNextTeam() {
   CHECK(stayed);
 }
 
+void HelpersAreSummonedAheadOnlyOnce() {
+  StalledPool pool;
+  Team team(pool, 3), alone;
+  team.SummonAll(), alone.SummonAll();
+  CHECK(pool.queue.size() == 2);
+  RunLoops(team, 4);
+  CHECK(pool.queue.size() == 2);
+}
+
 void NoMoreThreadsThanTasks() {
   StalledPool pool;
   Team team(pool, 64);
@@ -256,6 +265,7 @@ int main() {
   AHelperThatLeftIsAskedBack();
   AHelperStaysForTheNextTeam();
   NoMoreThreadsThanTasks();
+  HelpersAreSummonedAheadOnlyOnce();
   HelpersMayStartAfterTheEnd();
   HelpersMayJoinHalfway();
   RefusedSchedulingDismissesHelpers();

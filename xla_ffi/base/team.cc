@@ -18,8 +18,9 @@ using Clock = std::chrono::steady_clock;
 
 // A helper that finds no work for this long gives its thread back to the pool.
 constexpr auto kPatience = std::chrono::milliseconds(2);
-// After a call, a helper waits this long for the next. Waking it again would take about as long.
-constexpr auto kLinger = std::chrono::microseconds(60);
+// After a call, a helper waits for the next: about as long as waking it again would take, and as
+// long as the pool needs to make another such call.
+constexpr std::chrono::microseconds kLinger(60), kLongestLinger(600);
 // A pool that keeps blocking the caller until its task ends is asked no more.
 constexpr int kMostBlocked = 4;
 
@@ -140,7 +141,7 @@ Lobby<Post>& TheLobby() {
 
 class Team::Board {
  public:
-  explicit Board(int size) : ranges_(size), gone_(size) {
+  Board(int size, Clock::duration linger) : ranges_(size), gone_(size), linger_(linger) {
     for (auto& gone : gone_) gone.store(true, std::memory_order_relaxed);
   }
 
@@ -174,7 +175,7 @@ class Team::Board {
         backoff.Wait();
       }
     }
-    return dismissed_at_ + kLinger;
+    return dismissed_at_ + linger_;
   }
 
   // Cleared by the leader, and set again by a member that gives up waiting.
@@ -206,6 +207,7 @@ class Team::Board {
   std::vector<std::atomic<bool>> gone_;
   std::atomic<bool> dismissed_{false};
   Clock::time_point dismissed_at_;
+  const Clock::duration linger_;
   std::atomic<bool> failed_{false};
   std::exception_ptr failure_;
   alignas(64) Loop loop_{};
@@ -223,7 +225,7 @@ int64_t HelpedLoops() { return helped_loops; }
 
 Team::Team(Pool& pool, int size) {
   if (size <= 1) return;
-  board_ = std::make_shared<Board>(size);
+  board_ = std::make_shared<Board>(size, std::min(kLinger + pool.DispatchTime(), kLongestLinger));
   ++teams_led_here;
   pool_ = &pool;
   size_ = size;
@@ -249,11 +251,15 @@ void Team::Summon(int member) {
   blocked_ += board_->Gone(member);
 }
 
-void Team::Share(int64_t tasks, const Loop& loop) {
-  Require(tasks <= TaskRange::kMostTasks, "the call needs ", tasks, " tiles. Split the batch.");
-  for (int member = 1; member < size_ && member < tasks && blocked_ < kMostBlocked; ++member) {
+void Team::SummonUpTo(int64_t members) {
+  for (int member = 1; member < size_ && member < members && blocked_ < kMostBlocked; ++member) {
     if (board_->Gone(member)) Summon(member);
   }
+}
+
+void Team::Share(int64_t tasks, const Loop& loop) {
+  Require(tasks <= TaskRange::kMostTasks, "the call needs ", tasks, " tiles. Split the batch.");
+  SummonUpTo(tasks);
   board_->Lead(tasks, loop);
 }
 

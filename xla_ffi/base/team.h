@@ -9,6 +9,7 @@
 // loop to the next, and then takes from the far end of the others' shares.
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <functional>
 #include <memory>
@@ -19,6 +20,8 @@ class Pool {
  public:
   virtual int Threads() = 0;
   virtual void Schedule(std::function<void()> work) = 0;
+  // Roughly the least time between this call and another like it.
+  virtual std::chrono::microseconds DispatchTime() { return {}; }
 
  protected:
   ~Pool() = default;
@@ -38,13 +41,16 @@ class Team {
   // The calling thread alone.
   Team() = default;
   // The calling thread and up to `size - 1` helpers, which spin briefly between loops. None is
-  // summoned until a loop has a task for it.
+  // summoned until a loop has a task for it, or the caller asks.
   Team(Pool& pool, int size);
   ~Team();
   Team(const Team&) = delete;
   Team& operator=(const Team&) = delete;
 
   int size() const { return size_; }
+
+  // Lets the helpers wake while the caller does something alone.
+  void SummonAll() { SummonUpTo(size_); }
 
   // Calls body(task, member) once for each task, and rethrows the first exception.
   // `order` is the direction in which each member walks its share.
@@ -69,6 +75,7 @@ class Team {
   class Board;
 
   void Summon(int member);
+  void SummonUpTo(int64_t members);
   void Share(int64_t tasks, const Loop& loop);
 
   Pool* pool_ = nullptr;

@@ -28,6 +28,10 @@ class Call final : public Pool {
   int PoolThreads() const { return static_cast<int>(pool_.num_threads()); }
   int Threads() override { return WithinLimit(PoolThreads()); }
   void Schedule(std::function<void()> work) override { pool_.Schedule(std::move(work)); }
+  // JAX takes about a microsecond for each array, once a call has flushed the caches.
+  std::chrono::microseconds DispatchTime() override {
+    return std::chrono::microseconds(operands_.size());
+  }
 
   // Credits the time so far to the first INT8 weights that were read.
   void AddToProfile() { jaxint8::AddToProfile(profile_key_, stopwatch_.Lap()); }
