@@ -197,3 +197,17 @@ def test_cut_and_foreign_weights_are_rejected_and_the_next_call_works(native, mo
             call("dense", weights=weights)
     np.testing.assert_allclose(call("dense")[0], 8, rtol=0.02)
     np.testing.assert_allclose(call("program")[0], np.exp(call("dense")[0]), rtol=1e-5)
+
+
+def test_a_program_that_was_read_before_keeps_nothing_of_that_call(native):
+    def run(rows, **changes):
+        changes |= {"x": floats(rows, 8) / 8, "results": [floats(rows, 4)]}
+        return np.log(call("program", **changes)[0])
+
+    zeros = np.zeros((1, 8, 64), np.float32)
+    for _ in range(2):
+        np.testing.assert_allclose(run(2), floats(2, 4), 0.02)
+        np.testing.assert_allclose(run(5, bias=floats(4)), 2 * floats(5, 4), 0.02)
+        np.testing.assert_allclose(run(3, weights=zeros), 0 * floats(3, 4), atol=1e-6)
+        with pytest.raises(Exception, match="the call needs"):
+            run(2, weights=packed(9, 4))

@@ -13,6 +13,10 @@ class Numbers {
   Numbers(const int32_t* first, const int32_t* end) : next_(first), end_(end) {}
   bool empty() const { return next_ == end_; }
 
+  // Those that are left.
+  const int32_t* begin() const { return next_; }
+  const int32_t* end() const { return end_; }
+
   int32_t Int() {
     Require(!empty(), "the description of the call is cut short");
     return *next_++;

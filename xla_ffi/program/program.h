@@ -148,6 +148,7 @@ struct Program {
 // Throws unless every stage stays within its buffers.
 void CheckProgram(Program& program);
 
-void RunProgram(Program program, Backend backend, Pool& pool);
+// A program is run again with other arguments, so this may leave changes only in its products.
+void RunProgram(Program& program, Backend backend, Pool& pool);
 
 }  // namespace jaxint8

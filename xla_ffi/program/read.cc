@@ -1,6 +1,8 @@
 #include "program/read.h"
 
+#include <algorithm>
 #include <cstring>
+#include <list>
 #include <utility>
 
 #include "gemm/machine.h"
@@ -9,17 +11,25 @@ namespace jaxint8 {
 namespace {
 
 constexpr const char* kExportAgain = ". If it was exported by another release, export it again.";
+// What a thread keeps beside its latest program. A number takes about 20 bytes once it is read.
+constexpr size_t kMostPrograms = 64, kMostNumbers = 1 << 17;
 
-class ProgramReader {
+UsualRange NextUsualRange(Arguments& call, const float* bundled) {
+  Argument given = call.NextArray("the usual range");
+  if (bundled && !given.size) given = {const_cast<float*>(bundled), Type::kFloat32, 1, 4, 4};
+  Require(given.type == Type::kFloat32 && given.rank == 1 && given.size > 0 && given.size <= 4,
+          "the usual range must be at most 4 float32 numbers");
+  UsualRange range{};
+  std::memcpy(&range, given.data, given.size * sizeof(float));
+  return range;
+}
+
+// A program, and where the arguments of a call go in it.
+class ReadProgram {
  public:
-  ProgramReader(Arguments& call, Numbers numbers) : call_(call), numbers_(numbers) {}
-
-  // The result points into this reader.
-  Program Read() {
-    program_.items = call_.Result(0).items;
-    const int64_t operands = numbers_.Count();
-    operands_.reserve(operands);
-    for (int64_t i = 0; i < operands; ++i) operands_.push_back(call_.NextArray("an array"));
+  explicit ReadProgram(Numbers numbers)
+      : source_(numbers.begin(), numbers.end()), numbers_(numbers) {
+    operands_.resize(numbers_.Count());
     program_.buffers.resize(numbers_.Count());
     constants_.resize(program_.buffers.size());
     for (Buffer& buffer : program_.buffers) ReadBuffer(buffer);
@@ -28,16 +38,51 @@ class ProgramReader {
     program_.stages.resize(numbers_.Count());
     for (Stage& stage : program_.stages) ReadStage(stage);
     Require(numbers_.empty(), "the description of the call is too long", kExportAgain);
-    return std::move(program_);
+  }
+  ReadProgram(const ReadProgram&) = delete;  // Its stages point at its own buffers.
+
+  const std::vector<int32_t>& source() const { return source_; }
+
+  // Replaces all that came from an earlier call's arguments.
+  Program& BoundTo(Arguments& call) {
+    const int64_t items = call.Result(0).items;
+    is_checked_ &= std::exchange(program_.items, items) == items;
+    for (Argument& operand : operands_) operand = call.NextArray("an array");
+    for (Buffer* const buffer : arguments_) Bind(*buffer, call);
+    for (Multiplier& product : products_) Bind(product, call);
+    if (!is_checked_) CheckProgram(program_);
+    is_checked_ = true;
+    return program_;
   }
 
  private:
   struct Multiplier {
-    Product product;
-    std::optional<UsualRange> usual_range;
-    int64_t channels;
-    bool depthwise;
+    WeightShape shape;
+    bool depthwise, has_usual_range;
+    std::vector<Stage*> stages;
+    bool is_int8 = false, has_range = false;  // All that CheckProgram sees of its operands.
   };
+
+  void Bind(Buffer& b, Arguments& call) {
+    const Argument array =
+        b.home == Home::kOperand ? Element(operands_, b.place) : call.Result(b.place);
+    Require(array.data && array.type == b.type && array.rank == (b.shared ? 1 : 2) &&
+                (b.shared || array.items == program_.items) && array.size == b.pixels * b.stride,
+            "an array of the program has the wrong dtype or shape");
+    b.data = static_cast<char*>(array.data);
+  }
+
+  void Bind(Multiplier& own, Arguments& call) {
+    const Product product = call.NextProduct(own.shape, own.depthwise);
+    const bool is_int8 = product.weights.panels, has_range = product.range;
+    is_checked_ &= std::exchange(own.is_int8, is_int8) == is_int8;
+    is_checked_ &= std::exchange(own.has_range, has_range) == has_range;
+    std::optional<UsualRange> usual_range;
+    if (own.has_usual_range) usual_range = NextUsualRange(call, product.weights.usual_range);
+    for (Stage* const stage : own.stages) {
+      stage->product = product, stage->usual_range = usual_range;
+    }
+  }
 
   template <typename T>
   T& Element(std::vector<T>& all, int64_t index) {
@@ -68,27 +113,13 @@ class ProgramReader {
       b.data = reinterpret_cast<char*>(&constants_[&b - program_.buffers.data()]);
       std::memcpy(b.data, &bits, sizeof bits);
     } else if (b.home == Home::kOperand || b.home == Home::kResult) {
-      const Argument array =
-          b.home == Home::kOperand ? Element(operands_, b.place) : call_.Result(b.place);
-      Require(array.type == b.type && array.rank == (b.shared ? 1 : 2) &&
-                  (b.shared || array.items == program_.items) && array.size == b.pixels * b.stride,
-              "an array of the program has the wrong dtype or shape");
-      b.data = static_cast<char*>(array.data);
+      arguments_.push_back(&b);
     }
   }
 
   void ReadProduct(Multiplier& own) {
-    const WeightShape shape{numbers_.Int(), numbers_.Int(), 1, numbers_.Int()};
-    own.channels = shape.channels, own.depthwise = numbers_.Int();
-    own.product = call_.NextProduct(shape, own.depthwise);
-    if (!numbers_.Int()) return;
-    Argument usual = call_.NextArray("the usual range");
-    if (const float* const bundled = own.product.weights.usual_range; bundled && !usual.size) {
-      usual = {const_cast<float*>(bundled), Type::kFloat32, 1, 4, 4};
-    }
-    Require(usual.type == Type::kFloat32 && usual.rank == 1 && usual.size > 0 && usual.size <= 4,
-            "the usual range must be at most 4 float32 numbers");
-    std::memcpy(&own.usual_range.emplace(), usual.data, usual.size * sizeof(float));
+    own.shape = {numbers_.Int(), numbers_.Int(), 1, numbers_.Int()};
+    own.depthwise = numbers_.Int(), own.has_usual_range = numbers_.Int();
   }
 
   void ReadHead(Stage& stage) {
@@ -101,11 +132,11 @@ class ProgramReader {
       stage.product.weights.depth = stage.input->width;
       stage.product.weights.columns = stage.out->width;
     } else if (multiplies) {
-      const Multiplier& own = Element(products_, number);
-      Require(stage.input && own.channels == stage.input->width &&
+      Multiplier& own = Element(products_, number);
+      Require(stage.input && own.shape.channels == stage.input->width &&
                   own.depthwise == (stage.head == Head::kDepthwise),
               "a stage of the program does not fit its weights");
-      stage.product = own.product, stage.usual_range = own.usual_range;
+      own.stages.push_back(&stage);
       stage.groups = numbers_.Int();
       stage.taps.resize(numbers_.Count());
       for (int64_t& tap : stage.taps) tap = numbers_.Int();
@@ -156,13 +187,38 @@ class ProgramReader {
     }
   }
 
-  Arguments& call_;
-  Numbers numbers_;
+  const std::vector<int32_t> source_;
+  Numbers numbers_;  // Only while it is being read.
   Program program_{};
+  bool is_checked_ = false;
   std::vector<Argument> operands_;
+  std::vector<Buffer*> arguments_;  // Those whose home is an operand or a result.
   std::vector<float> constants_;
   std::vector<Multiplier> products_;
 };
+
+// The programs that this thread ran last, the latest first. They are known by their content. Each
+// thread has its own, since a program holds the arguments of the call that is running it.
+using Programs = std::list<ReadProgram>;
+thread_local Programs recent;
+
+// A call takes its program out of the list, so one that throws leaves nothing half bound.
+Programs Take(Numbers numbers) {
+  const auto found = std::find_if(recent.begin(), recent.end(), [&](const ReadProgram& own) {
+    return std::equal(own.source().begin(), own.source().end(), numbers.begin(), numbers.end());
+  });
+  Programs taken;
+  if (found != recent.end()) {
+    taken.splice(taken.begin(), recent, found);
+    return taken;
+  }
+  size_t count = 0, size = 0;
+  recent.remove_if([&](const ReadProgram& own) {
+    return ++count >= kMostPrograms || (size += own.source().size()) > kMostNumbers;
+  });
+  taken.emplace_front(numbers);
+  return taken;
+}
 
 }  // namespace
 
@@ -170,10 +226,9 @@ void ReadAndRunProgram(Numbers numbers, Arguments& arguments, Backend backend, P
   const Argument first = arguments.Result(0);
   if (first.items == 0) return;
   Require(first.size > 0, "the first result of the program is empty");
-  ProgramReader reader(arguments, numbers);
-  Program program = reader.Read();
-  CheckProgram(program);
-  RunProgram(std::move(program), backend, pool);
+  Programs taken = Take(numbers);
+  RunProgram(taken.front().BoundTo(arguments), backend, pool);
+  recent.splice(recent.begin(), taken);
 }
 
 }  // namespace jaxint8

@@ -28,7 +28,8 @@ class Arguments {
   ~Arguments() = default;
 };
 
-// Throws unless the numbers are a program that fits its arguments.
+// Throws unless the numbers are a program that fits its arguments. A thread reads and checks a
+// program once, and on later calls only the arguments.
 void ReadAndRunProgram(Numbers numbers, Arguments& arguments, Backend backend, Pool& pool);
 
 }  // namespace jaxint8

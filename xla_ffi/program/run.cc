@@ -226,7 +226,7 @@ void MarkColdWeights(Program& program) {
 
 }  // namespace
 
-void RunProgram(Program program, Backend backend, Pool& pool) {
+void RunProgram(Program& program, Backend backend, Pool& pool) {
   if (program.items == 0 || program.stages.empty()) return;
   Stopwatch stopwatch;
   MarkColdWeights(program);
@@ -234,6 +234,7 @@ void RunProgram(Program program, Backend backend, Pool& pool) {
   std::vector<ProductShape> shapes;
   AddShapes(all, program.items, shapes);
   Team team(pool, ChooseRowSplit(backend, shapes, pool.Threads()).threads), alone;
+  if (all.first->once) team.SummonAll();
   for (const Buffer& b : program.buffers) {
     if (b.home != Home::kResult || b.first) continue;
     PreferHugePages(b.data, program.items * b.pixels * b.stride * b.ElementBytes());
