@@ -12,7 +12,7 @@ class OtherCpu {
  public:
   OtherCpu(TileTraits tile, Costs costs, const char* onednn, bool has_vnni, double lead = 1,
            const char* bands = "") {
-    kernels_.tile = tile, kernels_.costs = costs;
+    kernels_.tile = tile, kernels_.costs = costs, kernels_.needs_headroom = tile.density < 64;
     native_ = MakeNativeEngine(kernels_);
     onednn_ = MakeOneDnnEngine({onednn, 64, !has_vnni, false, bands}, kernels_, lead);
     machine_ = {&kernels_, native_.get(), onednn_.get(), 64, /*l2_bytes=*/1 << 20};

@@ -79,9 +79,12 @@ std::unique_ptr<Engine> MakeOneDnnEngine(const onednn::Route& route, const Kerne
   };
   // Without VNNI, a vector of products takes three instructions.
   const double density = (has("avx512") ? 64.0 : 32.0) / (route.saturates ? 3 : 1);
-  const double speed = density / kernels.tile.density / lead;
-  // With VNNI, a call costs more than finishing a convolution's sums from L2 does.
-  TileLimits limits{6, 96, 12 << 10, 256 << 10, route.saturates ? 16 << 10 : 32 << 10, 256};
+  // VNNI runs on two of the vector ports, and a mix of multiplies and adds on at least three.
+  const double ports = !route.saturates && kernels.needs_headroom ? 2.0 / 3 : 1;
+  const double speed = density * ports / kernels.tile.density / lead;
+  TileLimits limits{6, 96, 12 << 10, 256 << 10, 16 << 10, 256};
+  // With VNNI, a call costs more than finishing its sums from L2 does.
+  if (!route.saturates) limits.sums *= 2, limits.window_sums *= 2;
   EngineCosts costs{speed, 2, 0.55, 2.5, 1};
   if (has("amx")) {
     // Estimates, untested on such a CPU. Its peak is eight times VNNI's, but L2 cannot feed that.
