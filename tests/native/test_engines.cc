@@ -60,8 +60,10 @@ void AvxVnniPaysNoOverheadForOneRow() {
 void OneDnnGetsTies() {
   {
     const OtherCpu level(kVnniTile, kVnniCosts, "brg:avx512_core_vnni", true);
-    CHECK(GetsOneDnn({1024, 1024, 1024}) &&
-          GetsOneDnn({192, 2048, 2048, /*is_int8=*/true, /*cold=*/true}));
+    CHECK(GetsOneDnn({1024, 1024, 1024}) && GetsOneDnn({256, 768, 768}));
+    // Only our tile fetches weights ahead.
+    CHECK(!GetsOneDnn({256, 768, 768, /*is_int8=*/true, /*cold=*/true}) &&
+          !GetsOneDnn({1024, 4096, 1024}));
     CHECK(!GetsOneDnn({1, 1024, 1024}) && !GetsOneDnn({1024, 32, 32}));
     // It would have to copy the windows of the larger kernel.
     CHECK(OfConvolution(28, 1, 1024).engine == ThisMachine().onednn);

@@ -14,7 +14,7 @@ class NativeEngine final : public Engine {
   explicit NativeEngine(const Kernels& kernels)
       : Engine({"native", kernels.name, kernels.needs_headroom, /*rounds=*/false,
                 TileLimits{kernels.tile.row_group, 96, 12 << 10, 256 << 10, 3 << 10, 64},
-                EngineCosts{1, 0, 0, 2, 1}}),
+                EngineCosts{1, 0, 0, 0, 1}}),
         kernels_(kernels) {}
 
   bool Supports(Source source) const override { return source == Source::kTable; }
@@ -43,16 +43,18 @@ class OneDnnEngine final : public Engine {
   const std::optional<Source> bands_;
 };
 
+int64_t BytesThatStayInL2() { return ThisMachine().l2_bytes * 5 / 8; }
+
 }  // namespace
 
 bool StaysInL2(ProductShape shape) {
-  return !shape.cold && shape.depth * shape.columns <= ThisMachine().l2_bytes * 5 / 8;
+  return !shape.cold && shape.depth * shape.columns <= BytesThatStayInL2();
 }
 
 double Engine::WorkMicroseconds(ProductShape shape) const {
   const Costs& cpu = ThisMachine().kernels->costs;
   const EngineCosts& own = traits.costs;
-  const double reading = cpu.reading_in_rows * (StaysInL2(shape) ? 1 : own.cold_reading);
+  const double reading = cpu.reading_in_rows * (StaysInL2(shape) ? 1 : 2);
   // One row waits for its weights, however fast the engine is.
   const double rows = std::max(RoundUp(shape.rows, own.padded_rows) / own.speed, 1.0);
   const double each_column =
@@ -60,12 +62,17 @@ double Engine::WorkMicroseconds(ProductShape shape) const {
   return each_column * (shape.columns + 16) / cpu.multiply_adds_per_microsecond;
 }
 
-double Engine::Microseconds(ProductShape shape, int64_t tile_sums) const {
-  const double columns = shape.columns;
-  const double tiles = std::max(
-      {1.0, columns * shape.rows / tile_sums, columns * shape.depth / traits.limits.weights});
-  return WorkMicroseconds(shape) + traits.costs.step_microseconds +
-         tiles * traits.costs.call_microseconds;
+double Engine::Microseconds(ProductShape shape, int64_t tile_rows, int64_t tile_sums) const {
+  const EngineCosts& own = traits.costs;
+  const double columns = shape.columns, bytes = columns * shape.depth;
+  const double passes = CeilDiv(shape.rows, tile_rows);
+  const double tiles =
+      std::max({1.0, columns * shape.rows / tile_sums, passes * bytes / traits.limits.weights});
+  const double cold_bytes = shape.cold ? bytes : std::max(bytes - BytesThatStayInL2(), 0.0);
+  // A few rows have too little work for any engine to hide the wait behind.
+  const double stalled_rows = std::min(passes * own.stalled_rows, shape.rows / 8.0);
+  return WorkMicroseconds(shape) + own.step_microseconds + tiles * own.call_microseconds +
+         stalled_rows * cold_bytes / ThisMachine().kernels->costs.multiply_adds_per_microsecond;
 }
 
 std::unique_ptr<Engine> MakeNativeEngine(const Kernels& kernels) {
@@ -85,7 +92,7 @@ std::unique_ptr<Engine> MakeOneDnnEngine(const onednn::Route& route, const Kerne
   TileLimits limits{6, 96, 12 << 10, 256 << 10, 16 << 10, 256};
   // With VNNI, a call costs more than finishing its sums from L2 does.
   if (!route.saturates) limits.sums *= 2, limits.window_sums *= 2;
-  EngineCosts costs{speed, 2, 0.55, 2.5, 1};
+  EngineCosts costs{speed, 2, 0.55, 3, 1};
   if (has("amx")) {
     // Estimates, untested on such a CPU. Its peak is eight times VNNI's, but L2 cannot feed that.
     // Each call configures the tile registers, and a tile must be large enough to hide it.

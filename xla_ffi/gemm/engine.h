@@ -37,8 +37,8 @@ struct EngineCosts {
   double speed;              // As a multiple of our tile's.
   double step_microseconds;  // Once, as its code and its records have left the caches.
   double call_microseconds;  // For each tile.
-  double cold_reading;       // How many times as long as from L2 it waits for cold weights.
-  int64_t padded_rows;       // It works on a multiple of this many rows.
+  double stalled_rows;  // A pass over cold weights waits for this many rows' time, unlike ours.
+  int64_t padded_rows;  // It works on a multiple of this many rows.
 };
 
 class Engine {
@@ -60,9 +60,11 @@ class Engine {
   virtual bool Takes(const Int8Tile&, const Band&) const { return false; }
   // A rough time on one core, with the epilogue. This is what decides the number of threads.
   double WorkMicroseconds(ProductShape shape) const;
-  // The same, with the calls for tiles of at most so many sums.
-  double Microseconds(ProductShape shape, int64_t tile_sums) const;
-  double Microseconds(ProductShape shape) const { return Microseconds(shape, traits.limits.sums); }
+  // The same, with the calls and the stalls of tiles of at most so many rows and sums.
+  double Microseconds(ProductShape shape, int64_t tile_rows, int64_t tile_sums) const;
+  double Microseconds(ProductShape shape) const {
+    return Microseconds(shape, traits.limits.rows, traits.limits.sums);
+  }
 
   // Readies the kernel for tiles of this shape, as their first run otherwise does, and names it.
   // `band` is null for dense rows.

@@ -21,6 +21,8 @@ constexpr int64_t kFewestOwnRows = 48;
 // is still cheaper than more calls of oneDNN.
 constexpr int64_t kFewRows = 4, kMostWeightsOfFewRows = 96 << 10;
 
+constexpr int64_t kStrip = 64;  // The columns of our convolutions' tiles.
+
 int AtMost(double threads, int available) {
   return static_cast<int>(std::clamp<double>(threads, 1, std::max(available, 1)));
 }
@@ -52,13 +54,18 @@ bool GetsBands(const Engine& engine, const WindowShape& shape) {
          (engine.Supports(Source::kBandOfPixels) || engine.Supports(Source::kBandOfNarrowBlocks));
 }
 
+bool IsOnePanel(const Engine& engine, const WindowShape& shape) {
+  return shape.is_grouped || (shape.band_width && engine.Supports(Source::kBandOfPixels));
+}
+
 double WindowMicroseconds(const Engine& engine, const WindowShape& shape) {
   // To write a band takes about as long as to fill a table.
   const bool copies =
       shape.has_table && !engine.Supports(Source::kTable) && !GetsBands(engine, shape);
   const double copied = copies ? 1.0 * shape.product.rows * shape.product.depth : 0;
-  return engine.Microseconds(shape.product, engine.traits.limits.window_sums) +
-         copied / kBytesPerMicrosecond;
+  const int64_t sums = engine.traits.limits.window_sums;
+  const int64_t columns = IsOnePanel(engine, shape) ? kStrip : engine.traits.limits.window_columns;
+  return engine.Microseconds(shape.product, sums / columns, sums) + copied / kBytesPerMicrosecond;
 }
 
 // Even tiles balance better than full ones with a short last.
@@ -104,16 +111,13 @@ Tiling ChooseTiling(Backend backend, ProductShape shape, int64_t column_step, in
 }
 
 Tiling ChooseWindowTiling(Backend backend, const WindowShape& windows, int threads) {
-  constexpr int64_t kStrip = 64, kMostPointers = 2048;
+  constexpr int64_t kMostPointers = 2048;
   const ProductShape shape = windows.product;
   const Engine& engine =
       ChooseEngine(backend, shape, [&](const Engine& e) { return WindowMicroseconds(e, windows); });
   const TileLimits& limits = engine.traits.limits;
   int64_t columns = kStrip;
-  const bool in_bands = GetsBands(engine, windows);
-  const bool is_one_panel =
-      windows.is_grouped || (in_bands && engine.Supports(Source::kBandOfPixels));
-  if (limits.window_columns > kStrip && !is_one_panel) {
+  if (limits.window_columns > kStrip && !IsOnePanel(engine, windows)) {
     // A small image is shared out by columns, so that each thread reads only some of the weights.
     const int64_t sharers = shape.rows < threads * kFewestOwnRows ? threads : 1;
     const int64_t most = std::min({limits.window_columns, limits.weights / shape.depth,
@@ -122,7 +126,7 @@ Tiling ChooseWindowTiling(Backend backend, const WindowShape& windows, int threa
   }
   const int64_t strips = CeilDiv(shape.columns, columns);
   int64_t most = limits.window_sums / std::clamp<int64_t>(RoundUp(shape.columns, 16), 16, columns);
-  if (const int64_t width = windows.band_width; in_bands) {
+  if (const int64_t width = windows.band_width; GetsBands(engine, windows)) {
     return {EvenBandRows(shape.rows / width, most / width, strips, threads) * width, columns,
             &engine, /*in_bands=*/true};
   }
