@@ -98,6 +98,12 @@ inline Ints LoadBytePairs(const uint8_t* a, const uint8_t* b) {
   const Bits places = Bits{0, 1, 2, 3, 4, 5, 6, 7} * 0x00020002 + 0x80018000;
   return (Ints)_mm256_shuffle_epi8(_mm256_unpacklo_epi8(load(a), load(b)), (__m256i)places);
 }
+// Each four bytes become two lanes of int16: the even ones, and then the odd ones.
+inline Ints LoadEvenAndOdd(const char* from) {
+  const __m128i bytes = _mm_loadu_si128(reinterpret_cast<const __m128i*>(from));
+  const Bits places = Bits{0, 1, 4, 5, 8, 9, 12, 13} * 0x00010001 + 0x80028000;
+  return (Ints)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(bytes), (__m256i)places);
+}
 inline void MulAddShorts(Ints a, Ints b, Ints& sums) {
   sums += (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
   asm("" : "+v"(sums));  // Or GCC copies every sum in every iteration.
@@ -128,6 +134,7 @@ inline Ints PackCodes(const Ints (&x)[4], int32_t zero_point, bool in_depth_orde
 // The tile uses their helpers.
 #include "kernels/headroom_tile.h"
 #include "kernels/thin_tile.h"
+#include "kernels/winograd.h"
 
 // A strip of 16 columns stays in L1 while all the rows pass over it.
 template <int kPanelWidth, bool kInPlace>
@@ -167,6 +174,6 @@ void MultiplyInt8(const Int8Tile& tile, const Windows& windows) {
 
 extern const Kernels kAvx2Kernels =
     MakeKernels("avx2", /*panel_width=*/8, /*needs_headroom=*/true, TileTraits{64.0 / 5, 6},
-                Costs{110e3, 0.5, 24}, FinishPixels<ThinSums>);
+                Costs{110e3, 0.5, 24}, &kWinograd<2>, FinishPixels<ThinSums>);
 
 }  // namespace jaxint8

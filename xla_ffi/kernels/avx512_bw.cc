@@ -7,10 +7,6 @@ namespace {
 
 #include "kernels/avx512_vectors.h"
 
-using Shorts = int16_t __attribute__((vector_size(64)));
-inline Shorts MulAddBytes(Ints codes, Ints weights) {
-  return (Shorts)_mm512_maddubs_epi16((__m512i)codes, (__m512i)weights);
-}
 inline Ints AddNeighbours(Shorts x) {
   return (Ints)_mm512_madd_epi16((__m512i)x, _mm512_set1_epi16(1));
 }
@@ -30,6 +26,7 @@ inline Floats MulAddPairs(Floats, Floats, Floats) { __builtin_unreachable(); }
 #include "kernels/vector_kernels.h"
 // The tile uses their helpers.
 #include "kernels/headroom_tile.h"
+#include "kernels/winograd.h"
 
 template <bool kInPlace>
 void MultiplyInt8(const Int8Tile& tile, const Windows& windows) {
@@ -56,6 +53,6 @@ void MultiplyInt8(const Int8Tile& tile, const Windows& windows) {
 
 extern const Kernels kAvx512BwKernels =
     MakeKernels("avx512_bw", kPanelWidth, /*needs_headroom=*/true, TileTraits{128.0 / 5, 4},
-                Costs{120e3, 1.0, 32});
+                Costs{120e3, 1.0, 32}, &kWinograd<2>);
 
 }  // namespace jaxint8

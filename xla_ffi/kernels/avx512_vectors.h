@@ -56,6 +56,18 @@ inline Ints LoadBytePairs(const uint8_t* a, const uint8_t* b) {
   return load(a) | load(b) << 16;
 }
 
+using Shorts = int16_t __attribute__((vector_size(64)));
+inline Shorts MulAddBytes(Ints codes, Ints weights) {
+  return (Shorts)_mm512_maddubs_epi16((__m512i)codes, (__m512i)weights);
+}
+
+// Each four bytes become two lanes of int16: the even ones, and then the odd ones.
+inline Ints LoadEvenAndOdd(const char* from) {
+  const __m256i bytes = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from));
+  const __m512i order = _mm512_set4_epi32(0x0f0e0b0a, 0x0d0c0908, 0x07060302, 0x05040100);
+  return (Ints)_mm512_shuffle_epi8(_mm512_cvtepu8_epi16(bytes), order);
+}
+
 // Four vectors as bytes, one after another, saturated once the zero point is added.
 inline Ints PackCodes(const Ints (&x)[4], int32_t zero_point, bool in_depth_order) {
   const auto half = [&](Ints a, Ints b) {

@@ -29,6 +29,7 @@ inline Floats MulAddPairs(Floats a, Floats b, Floats sums) {
 
 // The shared kernels come last: they are written over everything above.
 #include "kernels/vector_kernels.h"
+#include "kernels/winograd.h"
 
 template <int kRows, int kVectors, bool kInPlace>
 [[gnu::noinline]] void Int8Block(const Int8Tile& tile, const Windows& windows, int64_t row,
@@ -104,7 +105,8 @@ void MultiplyInt8(const Int8Tile& tile, const Windows& windows) {
 
 }  // namespace
 
-extern const Kernels kAvx512VnniKernels = MakeKernels(
-    "avx512_vnni", kPanelWidth, /*needs_headroom=*/false, TileTraits{64, 6}, Costs{400e3, 2.0, 64});
+extern const Kernels kAvx512VnniKernels =
+    MakeKernels("avx512_vnni", kPanelWidth, /*needs_headroom=*/false, TileTraits{64, 6},
+                Costs{400e3, 2.0, 64}, &kWinograd<1>);
 
 }  // namespace jaxint8

@@ -10,6 +10,7 @@
 #include "kernels/jobs/pixels.h"
 #include "kernels/jobs/products.h"
 #include "kernels/jobs/rows.h"
+#include "kernels/jobs/winograd.h"
 
 namespace jaxint8 {
 
@@ -35,6 +36,7 @@ struct Kernels {
   bool needs_headroom;
   TileTraits tile;
   Costs costs;
+  const WinogradKernels* winograd;  // Null where int16 is too slow for it to pay.
 
   RowScale (*scale_of_range)(float low, float high);
   RowScale (*scale_of_fixed_range)(const float* range);  // NaN unless it is finite and in order.

@@ -175,7 +175,8 @@ void MultiplyInt8(const Int8Tile& tile, const Windows& windows) {
 }  // namespace
 
 // The costs are those of two dot products a cycle at 3 GHz.
-extern const Kernels kNeonKernels = MakeKernels("neon", kPanelWidth, /*needs_headroom=*/false,
-                                                TileTraits{16, kTileRows}, Costs{90e3, 1.0, 32});
+extern const Kernels kNeonKernels =
+    MakeKernels("neon", kPanelWidth, /*needs_headroom=*/false, TileTraits{16, kTileRows},
+                Costs{90e3, 1.0, 32}, /*winograd=*/nullptr);
 
 }  // namespace jaxint8

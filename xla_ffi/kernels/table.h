@@ -1,13 +1,14 @@
 // The table of an ISA, from its own `MultiplyInt8` and the shared kernels.
 
 constexpr Kernels MakeKernels(const char* name, int64_t panel_width, bool needs_headroom,
-                              TileTraits tile, Costs costs,
+                              TileTraits tile, Costs costs, const WinogradKernels* winograd,
                               void (*multiply_pixels)(const PixelJob&) = nullptr) {
   return {name,
           panel_width,
           needs_headroom,
           tile,
           costs,
+          winograd,
           ScaleOfRange,
           ScaleOfFixedRange,
           Quantize,

@@ -5,6 +5,7 @@
 #include "program/depthwise.h"
 #include "program/endings.h"
 #include "program/reduce.h"
+#include "program/winograd.h"
 
 namespace jaxint8 {
 namespace {
@@ -51,17 +52,6 @@ class StageRun {
             RoundUp(columns, 16)};
   }
 
-  void StoreSums(const PixelTile& tile, const int32_t* sums) const {
-    const uint32_t zero_point = plan_.input.scale.zero_point;
-    for (int64_t row = 0; row < tile.rows; ++row) {
-      const float* const pixel = frame_.At(*stage_.out, stage_.pixels, tile.row + row).data;
-      int32_t* const to = reinterpret_cast<int32_t*>(const_cast<float*>(pixel)) + tile.column;
-      for (int64_t n = 0; n < tile.columns; ++n) {
-        to[n] = sums[row * tile.stride + n] - zero_point * plan_.weights.sums[tile.column + n];
-      }
-    }
-  }
-
   void RunTile(const PixelTile& tile, int member) const {
     const Weights& weights = plan_.weights;
     const HeadInput& input = plan_.input;
@@ -79,7 +69,6 @@ class StageRun {
     } else {
       ReduceTile(plan_, source_, tile, member, own);
     }
-    if (stage_.out->type == Type::kSums) return StoreSums(tile, own);
     if (input.codes) sums.scale = input.scale;
     if (plan_.RangesEachWindow() && sums.are_integers) sums.scales = source_.Scales(member);
     endings_.Finish(tile, sums, member);
@@ -103,6 +92,9 @@ void RunByPixels(const Finisher& finisher, const Finisher* follower, const Frame
   const Stage& stage = finisher.stage();
   Require(input.codes || stage.out->type != Type::kSums, "exact sums need finite inputs");
   if (RunsByLines(stage, input)) return RunByLines(finisher, follower, frame, input, team);
+  if (const auto block = ChooseWinogradBlock(backend, stage, input, team.size())) {
+    return RunByWinograd(finisher, follower, frame, input, *block, team);
+  }
   std::optional<InFloat> in_float;
   if (stage.head == Head::kDepthwise && stage.IsInt8() && !input.codes) in_float.emplace(stage);
   const Weights& weights = in_float ? in_float->weights : stage.product.weights;

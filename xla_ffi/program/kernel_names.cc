@@ -7,6 +7,7 @@
 #include "gemm/machine.h"
 #include "program/bands.h"
 #include "program/by_pixels.h"
+#include "program/winograd.h"
 
 namespace jaxint8 {
 namespace {
@@ -47,6 +48,11 @@ std::string KernelOfConvolution(Backend backend, const Window& window, int64_t c
           "a convolution needs channels, groups and threads");
   const ProductShape shape{window.Outputs(), window.Taps() * (channels / groups), features};
   Check(shape);
+  if (has_codes && groups == 1 &&
+      ChooseWinogradBlock(backend, window, channels, features, threads)) {
+    const Engine::Traits& own = ThisMachine().native->traits;
+    return own.name + " " + own.kernel + " winograd";
+  }
   const Tiling tiling =
       ChooseConvolutionTiling(backend, window, channels, features, groups, has_codes, threads);
   if (!tiling.in_bands) return NameOf(tiling, shape);
