@@ -174,6 +174,6 @@ void MultiplyInt8(const Int8Tile& tile, const Windows& windows) {
 
 extern const Kernels kAvx2Kernels =
     MakeKernels("avx2", /*panel_width=*/8, /*needs_headroom=*/true, TileTraits{64.0 / 5, 6},
-                Costs{110e3, 0.5, 24}, &kWinograd<2>, FinishPixels<ThinSums>);
+                Costs{110e3, 0.5, 24}, &kWinograd<2>, {FinishPixels<ThinSums>, ThinSumsPay});
 
 }  // namespace jaxint8

@@ -11,6 +11,9 @@ namespace {
 inline void MulAddOneByte(Ints codes, Ints weights, Ints& sums) {
   asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(codes), "v"(weights));
 }
+inline void MulAddQuads(Ints codes, Ints weights, Ints& sums) {
+  asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(codes), "v"(weights));
+}
 inline void MulAddShorts(Ints a, Ints b, Ints& sums) {
   asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
 }
@@ -29,6 +32,9 @@ inline Floats MulAddPairs(Floats a, Floats b, Floats sums) {
 
 // The shared kernels come last: they are written over everything above.
 #include "kernels/vector_kernels.h"
+// These use their helpers.
+#include "kernels/depthwise_quads.h"
+#include "kernels/thin_quads.h"
 #include "kernels/winograd.h"
 
 template <int kRows, int kVectors, bool kInPlace>
@@ -105,8 +111,8 @@ void MultiplyInt8(const Int8Tile& tile, const Windows& windows) {
 
 }  // namespace
 
-extern const Kernels kAvx512VnniKernels =
-    MakeKernels("avx512_vnni", kPanelWidth, /*needs_headroom=*/false, TileTraits{64, 6},
-                Costs{400e3, 2.0, 64}, &kWinograd<1>);
+extern const Kernels kAvx512VnniKernels = MakeKernels(
+    "avx512_vnni", kPanelWidth, /*needs_headroom=*/false, TileTraits{64, 6}, Costs{400e3, 2.0, 64},
+    &kWinograd<1>, {FinishPixels<QuadSums>, QuadSumsPay, SlideQuads});
 
 }  // namespace jaxint8

@@ -29,6 +29,14 @@ struct Costs {
   double epilogue_in_depth;  // Finishing a tile takes as long as this much more depth.
 };
 
+// For layers with few products for each output. Each is null where it is not known to pay.
+struct ThinKernels {
+  // As `finish_pixels`, for a job with `thin` weights, and whether that beats a tile of sums.
+  void (*multiply_pixels)(const PixelJob&) = nullptr;
+  bool (*pays)(int64_t depth, int64_t columns) = nullptr;
+  void (*slide_quads)(const DepthwiseJob&) = nullptr;
+};
+
 struct Kernels {
   const char* name;
   int64_t panel_width;  // The one that multiply_int8 is fastest on. Only AVX2's reads others.
@@ -37,6 +45,7 @@ struct Kernels {
   TileTraits tile;
   Costs costs;
   const WinogradKernels* winograd;  // Null where int16 is too slow for it to pay.
+  ThinKernels thin;
 
   RowScale (*scale_of_range)(float low, float high);
   RowScale (*scale_of_fixed_range)(const float* range);  // NaN unless it is finite and in order.
@@ -73,8 +82,6 @@ struct Kernels {
   void (*pair_up)(const PairsJob&);
   void (*slide)(const SlideJob&);
   void (*finish_pixels)(const PixelJob&);
-  // The same for a job with `thin` weights, which have headroom. Null where it is not known to pay.
-  void (*multiply_pixels)(const PixelJob&);
   // Puts codes into depth order. It may go on for up to kRowSlack bytes more.
   void (*order_depth)(uint8_t* codes, int64_t count);
 };

@@ -2,13 +2,14 @@
 
 constexpr Kernels MakeKernels(const char* name, int64_t panel_width, bool needs_headroom,
                               TileTraits tile, Costs costs, const WinogradKernels* winograd,
-                              void (*multiply_pixels)(const PixelJob&) = nullptr) {
+                              ThinKernels thin = {}) {
   return {name,
           panel_width,
           needs_headroom,
           tile,
           costs,
           winograd,
+          thin,
           ScaleOfRange,
           ScaleOfFixedRange,
           Quantize,
@@ -38,6 +39,5 @@ constexpr Kernels MakeKernels(const char* name, int64_t panel_width, bool needs_
           PairUp,
           Slide,
           FinishPixels<StoredSums>,
-          multiply_pixels,
           OrderDepth};
 }

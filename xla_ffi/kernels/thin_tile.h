@@ -1,6 +1,8 @@
 // A product of little depth, whose sums go from the registers into the epilogue. Storing them and
 // setting up a tile would take as long as multiplying. The arithmetic is that of headroom_tile.h.
 
+constexpr int64_t kMostThinDepth = 192;
+
 template <bool kWide>
 class ThinSums {
  public:
@@ -52,3 +54,6 @@ class ThinSums {
   Bits starts_[kVectors];
   Ints weights_[kMostThinDepth / 4][kVectors];
 };
+
+// A single strip of the usual tile is faster.
+bool ThinSumsPay(int64_t depth, int64_t columns) { return depth <= kMostThinDepth && columns > 16; }

@@ -3,6 +3,7 @@
 // Each line of the input is widened once, into pairs of neighbouring pixels, and stays in L1 for
 // all the windows that cross it. One instruction then multiplies two taps. With a stride of 1, odd
 // outputs begin in the middle of a pair, so they have weights of their own that are moved by a tap.
+// With VNNI, the usual square windows are read in place instead: see kernels/depthwise_quads.h.
 #pragma once
 
 #include "program/by_pixels.h"

@@ -68,7 +68,7 @@ PixelJob Skipping(PixelJob job, int64_t columns) {
 }
 
 void FinishPixels(const Kernels& kernels, const PixelJob& job) {
-  (job.thin.panels ? kernels.multiply_pixels : kernels.finish_pixels)(job);
+  (job.thin.panels ? kernels.thin.multiply_pixels : kernels.finish_pixels)(job);
 }
 
 void Repeat(float* values, int64_t count, int64_t times) {

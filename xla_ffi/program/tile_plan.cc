@@ -20,14 +20,12 @@ Window WindowOver(const Stage& stage, int64_t items) {
   return window;
 }
 
-// A single strip of our tile is faster if the epilogue does not multiply.
-bool IsThin(const TilePlan& plan, const Finisher& finisher, const Tiling& tiling) {
+bool IsThin(const TilePlan& plan, const Finisher& finisher, Backend backend) {
   const bool has_dense_rows = plan.window.IsPointwise() || !ReadsInDepthOrder(plan.stage);
   const bool is_one_pass = finisher.targets().size() <= 1 && plan.stage.out->type != Type::kSums;
-  return ThisMachine().kernels->multiply_pixels && tiling.engine == ThisMachine().native &&
-         plan.stage.head == Head::kConvolution && plan.stage.groups == 1 && plan.input.codes &&
-         has_dense_rows && is_one_pass && plan.row_bytes <= kMostThinDepth && plan.features > 16 &&
-         IsExactInOnePass(*tiling.engine, plan.weights);
+  return plan.stage.head == Head::kConvolution && plan.stage.groups == 1 && plan.input.codes &&
+         has_dense_rows && is_one_pass && IsThinProduct(backend, plan.row_bytes, plan.features) &&
+         IsExactInOnePass(*ThisMachine().native, plan.weights);
 }
 
 // No sums have to stay in L1, so tiles grow for as long as the threads have plenty of them.
@@ -42,9 +40,9 @@ Tiling Taller(const TilePlan& plan, Tiling tiling, int threads) {
 Tiling TilingFor(const TilePlan& plan, const Finisher& finisher, Backend backend, int threads) {
   if (plan.stage.head == Head::kConvolution && plan.weights.panels) {
     const Tiling tiling = ChooseConvolutionTiling(
-        backend, plan.window, plan.channels, plan.features, plan.stage.groups, plan.input.codes,
-        threads, plan.input.scale.zero_point == 0);
-    return IsThin(plan, finisher, tiling) ? Taller(plan, tiling, threads) : tiling;
+        plan.is_thin ? Backend::kNative : backend, plan.window, plan.channels, plan.features,
+        plan.stage.groups, plan.input.codes, threads, plan.input.scale.zero_point == 0);
+    return plan.is_thin ? Taller(plan, tiling, threads) : tiling;
   }
   const int64_t joined = finisher.joined();
   const int64_t depth = plan.stage.head == Head::kConvolution ? plan.row_bytes : 0;
@@ -84,6 +82,11 @@ bool ReadsInDepthOrder(const Stage& stage) {
          stage.input->width / stage.groups % 8 == 0;
 }
 
+bool IsThinProduct(Backend backend, int64_t depth, int64_t columns) {
+  const ThinKernels& thin = ThisMachine().kernels->thin;
+  return backend != Backend::kOneDnn && thin.pays && thin.pays(depth, columns);
+}
+
 Tiling ChooseConvolutionTiling(Backend backend, const Window& window, int64_t channels,
                                int64_t features, int64_t groups, bool has_codes, int threads,
                                bool pads_with_zeros) {
@@ -113,9 +116,9 @@ TilePlan::TilePlan(const Finisher& finisher, const Weights& weights, const HeadI
       features(stage.out->width),
       element_bytes(input.codes ? 1 : sizeof(float)),
       row_bytes(weights.floats ? weights.depth * sizeof(float) : RoundUp(weights.depth, 8)) {
+  is_thin = IsThin(*this, finisher, backend);
   tiling = TilingFor(*this, finisher, backend, threads);
   access = ChooseAccess(*this);
-  is_thin = IsThin(*this, finisher, tiling);
 }
 
 }  // namespace jaxint8

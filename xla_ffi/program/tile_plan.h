@@ -15,6 +15,9 @@ struct HeadInput {
 // Whether the stage reads its codes in depth order.
 bool ReadsInDepthOrder(const Stage& stage);
 
+// Whether dense rows of codes are multiplied inside their epilogue, and not by an engine's tile.
+bool IsThinProduct(Backend backend, int64_t depth, int64_t columns);
+
 // Of an INT8 convolution. Without `has_codes` it reads floats, and ranges each window.
 Tiling ChooseConvolutionTiling(Backend backend, const Window& window, int64_t channels,
                                int64_t features, int64_t groups, bool has_codes, int threads,

@@ -65,6 +65,21 @@ struct SlideJob {
   int32_t* sums;
 };
 
+// sums[line][output][channel], for a square window of 3, 5 or 7 taps and up to 64 channels. Up to
+// 64 channels may be read and written for each pixel.
+struct DepthwiseJob {
+  const uint8_t* codes;
+  int64_t height, width, stride;
+  int32_t zero_point;     // Stands for the pixels outside the image.
+  const int8_t* weights;  // [tap][weight_stride]
+  int64_t weight_stride, taps;
+  int64_t step;       // From one window to the next, along both axes: 1 or 2.
+  int64_t top, left;  // Of the first window.
+  int64_t lines, outputs, channels;
+  int32_t* sums;
+  int64_t sums_stride;
+};
+
 // Of some values and zero. `fault` becomes NaN if a value is not finite.
 struct Extent {
   float low, high, fault;
@@ -79,8 +94,6 @@ struct CodeOutput {
   Extent* extent;       // Widened by y * factors.
   int64_t stride;
 };
-
-constexpr int64_t kMostThinDepth = 192;
 
 // Weights, from a column on, that an epilogue multiplies by itself. In place of its sums it gets
 // dense rows of codes, whose stride still counts four bytes.
