@@ -99,7 +99,9 @@ class ProgramCall final : public Arguments {
   const Buffer* Overwritten(const Storage& own, Home home) const {
     const Stage& maker = program_.stages[own.first];
     const Buffer* const added = maker.epilogue.residual;
-    if (!added || maker.RunsByRows() || maker.out->place != own.whole.place) return nullptr;
+    if (!added || maker.RunsByRows() || maker.joins == Joins::kSegment ||
+        maker.out->place != own.whole.place)
+      return nullptr;
     const Storage& old = program_.storages[added->place];
     const bool fits = added->place < own.whole.place && old.reads == 1 && !old.is_coded &&
                       !added->shared && added->pixels == maker.pixels &&

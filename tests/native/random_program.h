@@ -15,6 +15,7 @@ class RandomProgram : public ProgramBuilder {
     images_.push_back({nullptr, is_flat ? Sizes{1, 1, 1} : sizes});
     images_[0].buffer = Given(images_[0].Pixels(), RandomWidth(), false);
     if (OneIn(3)) AddSharedSteps();
+    if (!is_flat && OneIn(4)) AddChain();
     for (int64_t left = Between(1, 6); left > 0; --left) {
       Image x = OneIn(4) ? images_[Between(0, images_.size() - 1)] : images_.back();
       if (OneIn(5)) x.buffer = SomeChannels(*x.buffer);
@@ -217,6 +218,34 @@ class RandomProgram : public ProgramBuilder {
       Add(stage, layer);
     }
     return x;
+  }
+
+  // Each stage alone reads what the one before makes, from an image with lines for three threads.
+  void AddChain() {
+    Image x{nullptr, {1, Between(9, 26), Between(1, scale_)}};
+    x.buffer = Given(x.Pixels(), OneIn(6) ? Between(60, 100) : RandomWidth(), false);
+    for (int64_t at = 0, count = Between(2, 4); at < count; ++at) {
+      Stage stage;
+      stage.head = Any({Head::kConvolution, Head::kDepthwise, Head::kDepthwise, Head::kCopy});
+      stage.input = x.buffer;
+      const int64_t taps = stage.head == Head::kDepthwise ? Any({3, 3, 5, 7, 2}) : Any({1, 1, 3});
+      const int64_t stride = taps > 1 && OneIn(4) ? 2 : 1;
+      for (int i = 1; i < 3 && stage.head != Head::kCopy; ++i) {
+        WindowAxis& axis = stage.window.axes[i];
+        axis = {x.sizes[i], CeilDiv(x.sizes[i], stride), taps, stride, 1, 1, Between(0, taps - 1)};
+        if (taps > 1 && OneIn(4)) axis.outputs = std::max<int64_t>(axis.outputs - 1, 1);
+        if (taps > 1 && OneIn(4)) axis.margin_before = Between(0, 2), axis.margin_after = 1;
+        x.sizes[i] = axis.outputs;
+      }
+      const int64_t width = stage.head == Head::kConvolution ? RandomWidth() : x.buffer->width;
+      stage.pixels = x.Pixels();
+      const Layer* layer = stage.head == Head::kCopy ? nullptr : ChooseFilters(stage, width);
+      if (at > 0) stage.joins = Joins::kSegment;
+      AddEnding(stage,
+                x.buffer = New(stage.pixels, width, Home::kCall, false, Type::kFloat32, true));
+      Add(stage, layer);
+    }
+    images_.push_back(x);
   }
 
   // One stage, or two whose results lie side by side.

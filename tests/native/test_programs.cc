@@ -1,5 +1,6 @@
 // Programs on fenced buffers: against scalar arithmetic, in every home, and damaged at random.
 // An argument multiplies the number of programs.
+#include "program/chain.h"
 #include "scalar_program.h"
 
 // A damaged program may ask for any amount of memory, and must then get std::bad_alloc.
@@ -93,6 +94,15 @@ void ProgramsMatchScalarArithmetic(int first, int count, Backend backend, Pool& 
       differs |= home == Home::kResult && planned.arrays[i] != stored.arrays[i];
     }
     CHECK(only_codes || !differs);
+    // Several threads take a chain in bands, and one takes so small an image stage by stage.
+    const auto is_chained = [](const Stage& s) {
+      return !s.RunsByRows() && s.joins == Joins::kSegment;
+    };
+    if (std::any_of(program.stages.begin(), program.stages.end(), is_chained)) {
+      const auto by_several = planned.arrays;
+      planned.Run(planned.numbers, backend, one);
+      CHECK(planned.arrays == by_several);
+    }
     inexact += differs;
   }
   CHECK(inexact <= 1 + count / 200);
@@ -152,7 +162,7 @@ int main(int arguments, char** values) {
     ProgramsMatchScalarArithmetic(300 * times, 60 * times, Backend::kOneDnn, pool);
   CHECK(*std::min_element(homes, homes + 7) > 20 &&
         std::min({accepted, declined, part_writes, followers}) > 5);
-  CHECK(HelpedLoops() > 0);
+  CHECK(HelpedLoops() > 0 && ChainsRun(/*kept=*/true) > 10 && ChainsRun(/*kept=*/false) > 3);
 #if !defined(__SANITIZE_THREAD__)  // The buffers of a damaged program may overlap.
   DamagedProgramsAreRefusedOrRun(200 * times, pool);
 #endif

@@ -52,7 +52,7 @@ class QuadWindow {
       const uint8_t* lines[kQuads * 4];
 #pragma GCC unroll 8
       for (int line = 0; line < kTaps; ++line) {
-        lines[line] = reinterpret_cast<const uint8_t*>(job.weights) + channel +
+        lines[line] = static_cast<const uint8_t*>(job.weights) + channel +
                       (line * kTaps + tap) * job.weight_stride;
       }
       Bits before{};
@@ -71,7 +71,7 @@ class QuadWindow {
   [[gnu::always_inline]] void Run() const {
     for (int64_t line = 0; line < job_.lines; line += kLines) {
       float* const out =
-          reinterpret_cast<float*>(job_.sums) + channel_ + line * job_.outputs * job_.sums_stride;
+          static_cast<float*>(job_.sums) + channel_ + line * job_.outputs * job_.sums_stride;
       // Sums without a line of their own are overwritten at once.
       Slide(job_.top + line * kStride, out,
             line + 1 < job_.lines ? job_.outputs * job_.sums_stride : 0);
@@ -101,7 +101,8 @@ class QuadWindow {
 #pragma GCC unroll 8
     for (int line = 0; line < kInputLines; ++line) {
       const bool is_inside = static_cast<uint64_t>(top + line) < static_cast<uint64_t>(job_.height);
-      lines[line] = job_.codes + (is_inside ? top + line : 0) * job_.width * job_.stride + channel_;
+      lines[line] = static_cast<const uint8_t*>(job_.image) +
+                    (is_inside ? top + line : 0) * job_.width * job_.stride + channel_;
     }
     const uint64_t places[2] = {PlacesOf(-top, job_.height - top, 0),
                                 PlacesOf(-top, job_.height - top, 1)};
@@ -156,7 +157,9 @@ template <int kStride>
   const DepthwiseJob job = shared;
   const auto load = [](const void* at) { return Load(static_cast<const float*>(at)); };
   const auto weights_of = [&](int tap) {
-    const auto line = [&](int i) { return load(job.weights + (3 * i + tap) * job.weight_stride); };
+    const auto line = [&](int i) {
+      return load(static_cast<const int8_t*>(job.weights) + (3 * i + tap) * job.weight_stride);
+    };
     return QuadsOfThree(line(0), line(1), line(2));
   };
   const auto plus = [](const Several& quads, const Several& weights, const Several& sums) {
@@ -166,15 +169,15 @@ template <int kStride>
   const Several left = weights_of(0), middle = weights_of(1), right = weights_of(2);
   const Floats padding = (Floats)((Bits)Splat(job.zero_point) * 0x01010101);
   const uint64_t end = job.width * job.stride;
-  float* out = reinterpret_cast<float*>(job.sums);
+  float* out = static_cast<float*>(job.sums);
   for (int64_t top = job.top; top < job.top + job.lines * kStride; top += kStride) {
     const uint8_t* lines[3];
     uint64_t moves[3], offset = (job.left - 1) * job.stride;
 #pragma GCC unroll 3
     for (int i = 0; i < 3; ++i) {  // A line of padding has one pixel.
       moves[i] = -uint64_t{static_cast<uint64_t>(top + i) < static_cast<uint64_t>(job.height)};
-      lines[i] =
-          moves[i] ? job.codes + (top + i) * end : reinterpret_cast<const uint8_t*>(&padding);
+      lines[i] = moves[i] ? static_cast<const uint8_t*>(job.image) + (top + i) * end
+                          : reinterpret_cast<const uint8_t*>(&padding);
     }
     const auto next_column = [&] {
       if (__builtin_expect((offset += job.stride) >= end, false)) return Several(padding);

@@ -81,6 +81,7 @@ struct Kernels {
   void (*reduce_windows)(const WindowJob&);
   void (*pair_up)(const PairsJob&);
   void (*slide)(const SlideJob&);
+  void (*slide_floats)(const DepthwiseJob&);
   void (*finish_pixels)(const PixelJob&);
   // Puts codes into depth order. It may go on for up to kRowSlack bytes more.
   void (*order_depth)(uint8_t* codes, int64_t count);

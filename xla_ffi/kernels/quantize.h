@@ -135,6 +135,56 @@ template <bool kScaled>
   }
 }
 
+// Pixels of up to kVectors vectors, each on its own range. Finding a scale would take most of their
+// time, so a vector of pixels does that at once, by the steps of ScaleOfRange.
+template <int kVectors>
+[[gnu::flatten, gnu::noinline]] void QuantizeShortPixels(const WindowCodesJob job) {
+  const int64_t channels = job.windows.channels;
+  const auto load = [&](const float* from, int v) {
+    return v + 1 < kVectors ? Load(from + v * kLanes)
+                            : LoadFirst(from + v * kLanes, channels - v * kLanes);
+  };
+  Floats factors[kVectors], values[kLanes][kVectors];
+  for (int v = 0; v < kVectors; ++v) factors[v] = job.factors ? load(job.factors, v) : Splat(1.0f);
+  for (int64_t first = 0; first < job.count; first += kLanes) {
+    const int64_t count = Least(job.count - first, kLanes);
+    float depths[kLanes] = {}, highs[kLanes] = {};
+    for (int64_t i = 0; i < count; ++i) {
+      const char* const pixel = job.windows.pixels[first + i] + job.windows.offset;
+      Floats low{}, high{};
+#pragma GCC unroll 4
+      for (int v = 0; v < kVectors; ++v) {
+        const Floats x = values[i][v] = load(reinterpret_cast<const float*>(pixel), v) * factors[v];
+        low = Min(low, x), high = Max(high, x);
+      }
+      depths[i] = Largest(-low), highs[i] = Largest(high);
+    }
+    const Floats scales =
+        Max((0.5f * Load(highs) + 0.5f * Load(depths)) * (2.0f / 255.0f), Splat(1e-36f));
+    const Floats inverses = 1.0f / scales;
+    const Ints zero_points = Round(Min(Load(depths) * inverses, Splat(255.0f)));
+    const Floats lowest = -__builtin_convertvector(zero_points, Floats);
+    for (int64_t i = 0; i < count; ++i) {
+      const Floats least = Splat(lowest[i]);
+      Ints non_finite{};
+#pragma GCC unroll 4
+      for (int v = 0; v < kVectors; ++v) {
+        const Floats x = values[i][v];
+        non_finite |= (Ints)(x - x);
+        StoreCodes(job.codes + (first + i) * job.stride, v * kLanes,
+                   Round(Min(Max(x * inverses[i], least), least + 255.0f)) + zero_points[i],
+                   channels - v * kLanes);
+      }
+      job.scales[first + i] = {Any(non_finite) ? __builtin_nanf("") : scales[i], zero_points[i]};
+    }
+  }
+}
+
 void QuantizeWindows(const WindowCodesJob& job) {
+  if (job.windows.taps == 1 && job.windows.channels <= kSeveralLanes && !job.range) {
+    return WithConstant<Several::kCount>(
+        (job.windows.channels + kLanes - 1) / kLanes,
+        [&](auto count) { QuantizeShortPixels<decltype(count)::value>(job); });
+  }
   job.factors ? QuantizeWindowRows<true>(job) : QuantizeWindowRows<false>(job);
 }

@@ -38,6 +38,7 @@ constexpr Kernels MakeKernels(const char* name, int64_t panel_width, bool needs_
           ReduceWindows,
           PairUp,
           Slide,
+          SlideFloats,
           FinishPixels<StoredSums>,
           OrderDepth};
 }

@@ -17,5 +17,6 @@
 #include "kernels/stored_tile.h"
 #include "kernels/windows.h"
 #include "kernels/depthwise.h"
+#include "kernels/depthwise_floats.h"
 #include "kernels/pixels.h"
 // clang-format on

@@ -221,6 +221,7 @@ class StageCheck {
     const Stage& before = program_.stages[at_ - 1];
     Fits(!s_.once && !before.once);
     if (s_.joins == Joins::kSection) return;
+    if (s_.joins == Joins::kSegment && !s_.RunsByRows()) return Fits(!before.RunsByRows());
     if (s_.head == Head::kCopy) {
       return Fits(s_.joins == Joins::kLoop && !before.RunsByRows() &&
                   before.joins != Joins::kLoop && s_.input == &before.Final());

@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "gemm/machine.h"
+#include "program/depthwise_tiles.h"
 #include "program/endings.h"
 
 namespace jaxint8 {
@@ -122,52 +123,6 @@ class LineRun {
   uint8_t padding_[kPairedChannels + kRowSlack];
 };
 
-bool SlidesQuads(const Window& window) {
-  const auto& [depth, height, width] = window.axes;
-  return ThisMachine().kernels->thin.slide_quads && height.taps == width.taps &&
-         height.stride == width.stride && (width.taps == 3 || width.taps == 5 || width.taps == 7);
-}
-
-// It keeps nothing from one line to the next, so a task is a tile of sums.
-void RunByQuads(const Finisher& finisher, const Finisher* follower, const Frame& frame,
-                const HeadInput& input, Team& team) {
-  const Stage& stage = finisher.stage();
-  const WindowAxis &height = stage.window.axes[1], &width = stage.window.axes[2];
-  const Weights& weights = stage.product.weights;
-  const int64_t channels = stage.out->width, strips = CeilDiv(channels, kPairedChannels);
-  const int64_t most =
-      kMostFinished * kPairedChannels / std::min(RoundUp(channels, 16), kPairedChannels);
-  const int64_t spans = CeilDiv(width.outputs, most / 2), span = CeilDiv(width.outputs, spans);
-  const bool by_strips = channels > stage.pixels && strips >= 2 * team.size();
-  int64_t lines = spans > 1 ? 2 : most / span / 2 * 2;
-  if (!by_strips) lines = std::min(lines, CeilDiv(height.outputs, team.size()));
-  const int64_t bands = CeilDiv(height.outputs, lines),
-                tile_sums = (kMostFinished + 1) * kPairedChannels;
-  const Endings endings(finisher, follower, frame, team.size());
-  const Scratch<int32_t> tiles(team.size() * tile_sums);
-  team.Run(bands * strips, [&](int64_t task, int member) {
-    const int64_t y = (by_strips ? task % bands : task / strips) * lines;
-    const int64_t column = (by_strips ? task / bands : task % strips) * kPairedChannels;
-    const int64_t columns = std::min(kPairedChannels, channels - column),
-                  stride = RoundUp(columns, 16);
-    const int64_t count = std::min(lines, height.outputs - y), at_once = spans > 1 ? 1 : count;
-    int32_t* const sums = &tiles[member * tile_sums];
-    for (int64_t x = 0; x < width.outputs; x += span) {
-      const int64_t outputs = std::min(span, width.outputs - x);
-      ThisMachine().kernels->thin.slide_quads(
-          {input.codes + column, height.size, width.size, channels, input.scale.zero_point,
-           weights.panels + column, weights.panel_width, width.taps, width.stride,
-           y * height.stride - height.before, x * width.stride - width.before, count, outputs,
-           columns, sums, stride});
-      for (int64_t line = 0; line < count; line += at_once) {
-        endings.Finish({(y + line) * width.outputs + x, at_once * outputs, column, columns},
-                       {sums + line * outputs * stride, stride, true, input.scale}, member);
-      }
-    }
-  });
-  endings.WidenExtents();
-}
-
 }  // namespace
 
 bool RunsByLines(const Stage& stage, const HeadInput& input) {
@@ -176,15 +131,15 @@ bool RunsByLines(const Stage& stage, const HeadInput& input) {
     return a.taps <= kMostTaps && a.dilation == 1 && a.input_dilation == 1;
   };
   const bool is_flat = depth.size * depth.outputs * depth.taps == 1 && depth.before == 0;
-  return stage.head == Head::kDepthwise && input.codes && stage.out->type != Type::kSums &&
-         stage.window.edge == Edge::kZeros && is_flat && is_plain(height) && is_plain(width) &&
-         width.stride <= 2;
+  return stage.head == Head::kDepthwise && (input.codes || SlidesInPlace(stage, input)) &&
+         stage.out->type != Type::kSums && stage.window.edge == Edge::kZeros && is_flat &&
+         is_plain(height) && is_plain(width) && width.stride <= 2;
 }
 
 void RunByLines(const Finisher& finisher, const Finisher* follower, const Frame& frame,
                 const HeadInput& input, Team& team) {
-  if (SlidesQuads(finisher.stage().window))
-    return RunByQuads(finisher, follower, frame, input, team);
+  if (SlidesInPlace(finisher.stage(), input))
+    return SlideInPlace(finisher, follower, frame, input, team);
   LineRun(finisher, follower, frame, input, team).Run();
 }
 

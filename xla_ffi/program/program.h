@@ -48,7 +48,7 @@ enum class Head : int32_t {
 enum class Joins : int32_t {
   kNothing,
   kSection,  // An item goes through a whole section at a time.
-  kSegment,  // A block of rows goes through a whole segment at a time.
+  kSegment,  // A block of rows, or a band of an image's lines, goes through a whole segment.
   kLoop      // Products of the same rows, or a copy that takes each tile of a head as it is made.
 };
 

@@ -8,6 +8,7 @@
 #include "gemm/machine.h"
 #include "program/by_pixels.h"
 #include "program/by_rows.h"
+#include "program/chain.h"
 #include "program/taps.h"
 
 namespace jaxint8 {
@@ -16,6 +17,8 @@ namespace {
 // Small images go through the stages together, until they have about this many pixels.
 constexpr int64_t kPixelsAtOnce = 384;
 constexpr int64_t kWaryStages = 4;
+// A stage with fewer multiply-adds is over before another thread could join in.
+constexpr int64_t kLeastSharedWork = 200'000;
 
 // The stages from `first` on that join at least so closely.
 Stages Joined(const Stage* first, const Stage* end, Joins joins) {
@@ -44,11 +47,12 @@ class SectionRun {
       double* const own = seconds + (stage - frame_.program->stages.data());
       if (stage->RunsByRows() && !stage->totals) {
         RunByRows(segment, frame_, backend_, team_, own);
-      } else {
+      } else if (stage->totals) {
         Stopwatch stopwatch;
-        stage->totals ? RunTotals(*stage, frame_, team_)
-                      : Compute(*stage, segment.last > stage + 1 ? stage + 1 : nullptr);
+        RunTotals(*stage, frame_, team_);
         *own += stopwatch.Lap();
+      } else if (!ComputeInBands(segment, seconds)) {
+        ComputeInTurn(segment, own);
       }
       stage = segment.last;
     }
@@ -57,41 +61,38 @@ class SectionRun {
  private:
   using Floats = std::shared_ptr<const Scratch<float>>;
 
-  // What is known of the codes that a stage reads.
-  struct Input {
-    Extent extent{};
-    std::optional<bool> accepted;
-    Floats floats;  // If the codes were declined, and the program does not store their floats.
-  };
-
-  uint8_t* CodesOf(const Stage& reader) const {
-    const float* const codes = frame_.At(*reader.codes, reader.codes->pixels, 0).data;
-    return reinterpret_cast<uint8_t*>(const_cast<float*>(codes));
-  }
-
-  // On its static or its usual range.
-  RowScale ScaleOf(const Stage& reader) const {
-    return reader.product.range
-               ? kernels_.scale_of_fixed_range(reader.product.range)
-               : kernels_.scale_of_range(reader.usual_range->low, reader.usual_range->high);
-  }
+  int64_t NumberOf(const Stage& stage) const { return &stage - frame_.program->stages.data(); }
 
   bool Accepts(const Stage& reader) {
-    Input& input = inputs_[reader.codes_of];
+    KnownCodes& input = inputs_[reader.codes_of];
     if (input.accepted) return *input.accepted;
-    const ImageCodes image{CodesOf(reader), reader.window, reader.input->width, ScaleOf(reader),
-                           input.extent};
-    return input.accepted.emplace(!std::isnan(input.extent.fault) &&
-                                  (reader.product.range || Suits(*reader.usual_range, image)));
+    return input.accepted.emplace(
+        !std::isnan(input.extent.fault) &&
+        (reader.product.range ||
+         Suits(*reader.usual_range, ImageOf(reader), input.extent, CodesOf(reader, frame_))));
   }
 
   HeadInput InputOf(const Stage& stage) {
-    if (stage.codes && Accepts(stage)) return {CodesOf(stage), ScaleOf(stage), {}};
+    if (stage.codes && Accepts(stage)) return {CodesOf(stage, frame_), ScaleOf(stage), {}};
+    // An image that has just been unusual twice is likely to be so again. Its floats cost far less
+    // than running a stage twice.
+    if (const int64_t at = NumberOf(stage); stage.codes && at > last_declined_) {
+      if (at - last_declined_ <= kWaryStages) wary_until_ = at + kWaryStages;
+      last_declined_ = at;
+    }
     const Buffer& x = *stage.input;
     if (x.home != Home::kTile) return {nullptr, {}, frame_.At(x, x.pixels, 0)};
     const Floats& floats = inputs_[stage.codes_of].floats;
     Require(floats != nullptr, "a stage of the program has no input");
     return {nullptr, {}, {floats->data(), x.width, false}};
+  }
+
+  bool IsWary(const Stage& stage) const { return NumberOf(stage) < wary_until_; }
+
+  Team& TeamOf(const Stage& stage) {
+    const int64_t depth = std::max(stage.product.weights.depth, stage.window.Taps()) + 32;
+    return 1.0 * frame_.items * stage.pixels * stage.out->width * depth < kLeastSharedWork ? alone_
+                                                                                           : team_;
   }
 
   bool LacksFloats(const Stage& maker, const CodeWrite& write) const {
@@ -109,57 +110,81 @@ class SectionRun {
     std::vector<CodeTarget> targets;
     for (const CodeWrite& write : stage.writes) {
       const Stage& reader = frame_.program->stages[write.reader];
-      const float* const smoothing = reader.Smoothing();
-      const CodeOutput output{CodesOf(reader) + write.to,
-                              smoothing ? smoothing + write.to : nullptr,
-                              ScaleOf(reader),
-                              ReadsInDepthOrder(reader),
-                              &inputs_[write.reader].extent,
-                              reader.codes->width};
-      targets.push_back({write.first, write.count, output});
-      if (wary_stages_ > 0 && !kept && LacksFloats(stage, write)) Keep(stage, kept);
+      targets.push_back(
+          TargetOf(write, reader, CodesOf(reader, frame_), &inputs_[write.reader].extent));
+      if (IsWary(stage) && !kept && LacksFloats(stage, write)) Keep(stage, kept);
     }
     return {stage, frame_, std::move(targets), kept ? kept->data() : nullptr};
   }
 
-  // Runs the stage again if a reader declines its codes, and its floats were not kept.
-  void ServeReaders(const Stage& stage, const HeadInput& input, Floats& kept) {
+  // Calls again(floats) if a reader declines the stage's codes, and its floats were not kept.
+  template <typename Again>
+  void ServeReaders(const Stage& stage, Floats& kept, const Again& again) {
     for (const CodeWrite& write : stage.writes) {
       if (!LacksFloats(stage, write) || Accepts(frame_.program->stages[write.reader])) continue;
-      if (!kept)
-        RunByPixels({stage, frame_, {}, Keep(stage, kept)}, nullptr, frame_, input, backend_,
-                    team_);
+      if (!kept) again(Keep(stage, kept));
       inputs_[write.reader].floats = kept;
     }
   }
 
-  void Compute(const Stage& stage, const Stage* copy) {
-    const HeadInput input = InputOf(stage);
-    // An image that was unusual a moment ago is likely to be so again. Its floats cost far less
-    // than running the stage twice.
-    wary_stages_ = stage.codes && !input.codes ? kWaryStages : wary_stages_ - 1;
-    Floats kept, copy_kept;
-    const Finisher finisher = FinisherOf(stage, kept);
-    std::optional<Finisher> follower;
-    if (copy) follower.emplace(FinisherOf(*copy, copy_kept));
-    RunByPixels(finisher, copy ? &*follower : nullptr, frame_, input, backend_, team_);
-    ServeReaders(stage, input, kept);
-    if (copy) ServeReaders(*copy, InputOf(*copy), copy_kept);
+  void ServeReaders(const Stage& stage, const HeadInput& input, Floats& kept) {
+    ServeReaders(stage, kept, [&](float* floats) {
+      RunByPixels({stage, frame_, {}, floats}, nullptr, frame_, input, backend_, TeamOf(stage));
+    });
+  }
+
+  void ForgetInput(const Stage& stage) {
     const Stage* const next = &stage + 1;
     if (stage.codes && (next == section_.last || next->codes != stage.codes)) {
       inputs_[stage.codes_of].floats.reset();
     }
   }
 
-  const Kernels& kernels_ = *ThisMachine().kernels;
+  void Compute(const Stage& stage, const Stage* copy) {
+    const HeadInput input = InputOf(stage);
+    Floats kept, copy_kept;
+    const Finisher finisher = FinisherOf(stage, kept);
+    std::optional<Finisher> follower;
+    if (copy) follower.emplace(FinisherOf(*copy, copy_kept));
+    RunByPixels(finisher, copy ? &*follower : nullptr, frame_, input, backend_, TeamOf(stage));
+    ServeReaders(stage, input, kept);
+    if (copy) ServeReaders(*copy, InputOf(*copy), copy_kept);
+    ForgetInput(stage);
+  }
+
+  void ComputeInTurn(Stages segment, double* seconds) {
+    Stopwatch stopwatch;
+    for (const Stage *stage = segment.first, *end; stage < segment.last; stage = end) {
+      end = Joined(stage, segment.last, Joins::kLoop).last;
+      Compute(*stage, end > stage + 1 ? stage + 1 : nullptr);
+      seconds[stage - segment.first] += stopwatch.Lap();
+    }
+  }
+
+  // Returns whether it did. Floats that are kept round their codes differently, so it never does
+  // while any would be.
+  bool ComputeInBands(Stages chain, double* seconds) {
+    if (!RunsInBands(chain, frame_, team_.size())) return false;
+    const HeadInput input = InputOf(*chain.first);
+    const auto run = [&](float* kept) {
+      return RunInBands(chain, frame_, input, kept, inputs_.data(), backend_, team_, seconds);
+    };
+    if (IsWary(*chain.first) || !run(nullptr)) return false;
+    Floats kept;
+    ServeReaders(chain.last[-1], kept, run);
+    ForgetInput(*chain.first);
+    return true;
+  }
+
   const Stages section_;
   Frame frame_;
   const Backend backend_;
   Team& team_;
+  Team alone_;
   const int64_t bytes_;
   const Scratch<char> memory_;
-  std::vector<Input> inputs_;
-  int64_t wary_stages_ = 0;
+  std::vector<KnownCodes> inputs_;
+  int64_t last_declined_ = -1 - kWaryStages, wary_until_ = 0;  // Numbers of stages.
 };
 
 // A segment of rows that keeps nothing for its items takes them all, a block at a time.

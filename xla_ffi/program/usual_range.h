@@ -6,6 +6,7 @@
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
 #include "kernels/kernels.h"
 #include "program/window.h"
@@ -21,13 +22,39 @@ struct UsualRange {
 
 // The image is judged with the window's margins of zeros around it, as calibration saw it.
 struct ImageCodes {
-  const uint8_t* codes;
   const Window& window;
   int64_t channels;
   RowScale scale;
-  Extent extent;  // Of the values, before they were rounded and clipped.
 };
 
-bool Suits(const UsualRange& usual, const ImageCodes& image);
+// What the samples in some parts of an image show. A sample is two neighbouring pixels.
+struct Tally {
+  int64_t detail = 0, faint = 0;
+  // Pixels whose neighbour lay in another part: twice the sample's number plus the side, and codes.
+  std::vector<int32_t> loose;
+  std::vector<uint8_t> loose_codes;
+
+  void Add(const Tally& other);
+};
+
+class Samples {
+ public:
+  Samples(const UsualRange& usual, const ImageCodes& image);
+  // `codes` are those of the pixels [first, end). Give it each pixel once.
+  void Add(const uint8_t* codes, int64_t first, int64_t end, Tally& tally) const;
+
+  static constexpr int64_t kMost = 128;
+
+ private:
+  const UsualRange usual_;
+  const ImageCodes image_;
+  const int64_t count_;
+  int64_t pixels_[kMost][2];    // Or -1 in the margins.
+  std::vector<uint8_t> zeros_;  // A pixel of those.
+};
+
+// `extent` is that of the values, before they were rounded and clipped.
+bool Suits(const UsualRange& usual, const ImageCodes& image, Extent extent, const Tally& tally);
+bool Suits(const UsualRange& usual, const ImageCodes& image, Extent extent, const uint8_t* codes);
 
 }  // namespace jaxint8

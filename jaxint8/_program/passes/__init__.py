@@ -3,6 +3,7 @@
 import functools
 
 from jaxint8._program.memory import plan_memory
+from jaxint8._program.passes.chains import join_chains
 from jaxint8._program.passes.codes import choose_codes
 from jaxint8._program.passes.epilogues import fold_epilogues, group_siblings
 from jaxint8._program.passes.schedule import divide, group_steps, hoist
@@ -25,6 +26,7 @@ PASSES = (
     group_steps,
     divide,
     choose_codes,
+    join_chains,
     plan_memory,
 )
 

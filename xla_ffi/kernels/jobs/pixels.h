@@ -65,19 +65,21 @@ struct SlideJob {
   int32_t* sums;
 };
 
-// sums[line][output][channel], for a square window of 3, 5 or 7 taps and up to 64 channels. Up to
-// 64 channels may be read and written for each pixel.
+// sums[line][output][channel], for a square window of 3, 5 or 7 taps and up to 64 channels. Codes
+// give int32, and may be read and written as if each pixel had 64. Floats give floats.
 struct DepthwiseJob {
-  const uint8_t* codes;
+  const void* image;
   int64_t height, width, stride;
-  int32_t zero_point;     // Stands for the pixels outside the image.
-  const int8_t* weights;  // [tap][weight_stride]
+  int32_t zero_point;   // Stands for the codes outside the image.
+  const void* weights;  // [tap][weight_stride]
   int64_t weight_stride, taps;
   int64_t step;       // From one window to the next, along both axes: 1 or 2.
   int64_t top, left;  // Of the first window.
   int64_t lines, outputs, channels;
-  int32_t* sums;
+  void* sums;
   int64_t sums_stride;
+  // For an image of floats, the factors of int8 weights. Without `scales`, the weights are floats.
+  const float *scales, *smoothing;
 };
 
 // Of some values and zero. `fault` becomes NaN if a value is not finite.
