@@ -15,7 +15,7 @@ constexpr int64_t kMostColumnBound = ((1 << 25) - 1) / 255;
 
 // The patches of a block. With fewer, the weights would cost more than spilling from L2 does.
 constexpr int64_t kFewestPatches = 32, kMostPatches = 64;
-constexpr int64_t kMostFinishedPatches = 16;
+constexpr int64_t kMostFinishedPatches = 16;  // At once, of a full strip.
 
 // Transforming the codes takes as long as this many more columns, the sums as this many more
 // channels, and the weights as this many more patches.
@@ -98,10 +98,11 @@ class WinogradRun {
 
     const int64_t height = stage_.window.axes[1].outputs, width = stage_.window.axes[2].outputs;
     const int64_t across = window_.axes[2].outputs;
+    const int64_t most = kMostFinishedPatches * kernels_.strip / sums.columns;
     for (int64_t done = 0; done < patches.count;) {
       const int64_t at = (first + done) % across, x = at * kPatchOutputs;
       const int64_t y = (first + done) / across * kPatchOutputs;
-      const int64_t count = std::min({patches.count - done, across - at, kMostFinishedPatches});
+      const int64_t count = std::min({patches.count - done, across - at, most});
       const int64_t span = std::min(count * kPatchOutputs, width - x);
       kernels_.restore(sums, done * kPatchOutputs, span, spare);
       // Whole lines follow one another in the result.
