@@ -74,7 +74,7 @@ def test_integers_are_exact(backend, first):
         ((40,), (5, 24, 16), 3),
         ((37, 30), (3, 3, 24, 128), 1),  # Whole panels, as oneDNN's bands of pixels need.
         ((18, 27), (5, 3, 40, 64), 2),
-        ((7, 7), (3, 3, 512, 64), 1),  # At this size it may refuse our order of the weights.
+        ((7, 7), (3, 3, 512, 64), 1),  # It takes our order of the weights only on lower bands.
     ],
 )
 def test_bands_of_rows_are_exact(monkeypatch, rng, image, kernel, strides, dtype):

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "base/arithmetic.h"
 #include "gemm/machine.h"
 
 namespace jaxint8 {
@@ -54,8 +55,15 @@ Bands::Bands(const Window& window, int64_t channels, bool pads_with_zeros)
       piece_bytes_(of_pixels_ ? width_.taps * channels : PieceBytes(width_, channels)),
       pieces_(width_.taps * channels / piece_bytes_) {}
 
+std::optional<Tiling> Bands::Fit(Tiling tiling) const {
+  while (of_pixels_ && !AreTaken(tiling)) {
+    if (tiling.rows == width_.outputs) return std::nullopt;
+    tiling.rows = CeilDiv(tiling.rows / width_.outputs, 2) * width_.outputs;
+  }
+  return tiling;
+}
+
 bool Bands::AreTaken(const Tiling& tiling) const {
-  if (!of_pixels_) return true;
   Int8Tile tile{};
   tile.panel_width = ThisMachine().panel_width;
   tile.depth = height_.taps * width_.taps * channels_, tile.columns = tiling.columns;

@@ -7,6 +7,8 @@
 // That copies a pixel once for each tap across, and not for each tap of the window.
 #pragma once
 
+#include <optional>
+
 #include "gemm/band.h"
 #include "gemm/select.h"
 #include "program/window.h"
@@ -21,9 +23,9 @@ class Bands {
   // With `pads_with_zeros`, the engine skips what it can of the padding.
   Bands(const Window& window, int64_t channels, bool pads_with_zeros);
 
-  // Whether the tiling's engine has a kernel for each of its bands. oneDNN prefers another order
-  // of the weights at some sizes, and then has none for ours.
-  bool AreTaken(const Tiling& tiling) const;
+  // The tiling, with bands low enough for its engine to have a kernel for each, if any are. At some
+  // sizes oneDNN prefers another order of the weights, and then has none for ours.
+  std::optional<Tiling> Fit(Tiling tiling) const;
 
   // For outputs [first, first + count), which are whole rows.
   Band Of(int64_t first, int64_t count) const;
@@ -35,6 +37,7 @@ class Bands {
   void Write(const Band& band, int64_t first, const Pixels& image, char* codes) const;
 
  private:
+  bool AreTaken(const Tiling& tiling) const;
   int64_t TopOf(int64_t first) const;
   // With the padding above and below the image skipped or not.
   BandAxis LinesOf(int64_t first, int64_t rows, bool skips) const;

@@ -97,8 +97,8 @@ Tiling ChooseConvolutionTiling(Backend backend, const Window& window, int64_t ch
   if (has_codes && groups == 1 && Bands::Suit(window, channels, features)) {
     shape.band_width = window.axes[2].outputs;
     const Tiling tiling = ChooseWindowTiling(backend, shape, threads);
-    if (!tiling.in_bands || Bands(window, channels, pads_with_zeros).AreTaken(tiling))
-      return tiling;
+    if (!tiling.in_bands) return tiling;
+    if (const auto fitted = Bands(window, channels, pads_with_zeros).Fit(tiling)) return *fitted;
     shape.band_width = 0;
   }
   return ChooseWindowTiling(backend, shape, threads);
