@@ -135,7 +135,10 @@ Tiling ChooseWindowTiling(Backend backend, const WindowShape& windows, int threa
                                  : std::max<int64_t>(kMostPointers / windows.taps, 1));
   // A few rows over the limit cost less than another pass over the weights.
   int64_t blocks = std::max<int64_t>((shape.rows + most / 2) / most, 1);
-  if (blocks * strips % threads) blocks = RoundUp(blocks, threads);
+  // Threads that share a block each gather all of its windows.
+  const bool gathers_much = windows.taps > 1 && !engine.Supports(Source::kTable) &&
+                            shape.rows >= threads * kFewestOwnRows;
+  if (gathers_much || blocks * strips % threads) blocks = RoundUp(blocks, threads);
   const int64_t rows = CeilDiv(shape.rows, blocks), group = limits.row_group;
   return {blocks > 1 && rows > group ? RoundUp(rows, group) : rows, columns, &engine};
 }
