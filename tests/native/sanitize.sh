@@ -30,10 +30,10 @@ fi
 echo "== AddressSanitizer and UndefinedBehaviorSanitizer"
 build address address,undefined,float-cast-overflow "$lacking"
 run address programs &
-run address base attention engines operators steps weights
+run address base attention engines operators steps weights winograd
 wait $!
 if has avx512bw; then
-  JAXINT8_ISA=avx2 ONEDNN_MAX_CPU_ISA=AVX2 run address attention engines operators programs steps weights &
+  JAXINT8_ISA=avx2 ONEDNN_MAX_CPU_ISA=AVX2 run address attention engines operators programs steps weights winograd &
   ONEDNN_MAX_CPU_ISA=AVX512_CORE run address operators # This and the next add only other tiles.
   wait $!
 fi
@@ -42,5 +42,5 @@ if has avx_vnni; then ONEDNN_MAX_CPU_ISA=AVX2_VNNI run address operators; fi
 echo "== ThreadSanitizer"
 build thread thread "$lesser"
 run thread operators &
-run thread base attention programs weights
+run thread base attention programs weights winograd
 wait $!
