@@ -48,11 +48,14 @@ def test_operations(run_pytest, run_python, isa):
         "test_heads.py::test_top_k",
         "test_recurrent.py::test_random_shapes_and_options",
     ]
+    if isa != "AVX2_VNNI":  # That has the kernels of AVX2.
+        tests.append("test_winograd.py")
     if isa == "AVX2":  # The others have the float kernels of this one or of the best.
         tests += [
             "../fusion/test_caches.py::test_unused_slots_may_hold_anything",
             "../fusion/test_programs_of_images.py::test_random_networks",
             "../program/test_ops.py",
+            "test_conv.py::test_bands_of_rows_are_exact",
             "test_dense.py::test_activation_accuracy",
             "test_heads.py::test_log_prob_with_masked_and_huge_logits",
             "test_rows.py::test_nan_and_infinity_stay_in_their_rows",

@@ -77,3 +77,21 @@ def test_info_does_not_pass_auto_off_as_one_engine(monkeypatch):
     info = jaxint8.info()
     assert info.backend_setting == "auto" and "backend  auto (" in str(info)
     assert info.kernels["large products"].startswith(info.backend)
+
+
+def test_under_auto_the_named_engine_is_the_one_that_runs(run_python):
+    """The shallower two are multiplied inside our epilogue on most CPUs, whatever the costs say."""
+    code = """
+        import numpy as np
+        from jaxint8 import ops
+        from jaxint8._runtime.backend import tuned_extension
+        from jaxint8._runtime.info import convolution_kernel
+        window = (0, 1, 1, 1, 1, 1, 1, 0, 0, 0, *(64, 64, 1, 1, 1, 1, 0, 0, 0) * 2)
+        for channels in 16, 192, 512:
+            weights = ops.quantize_weights(np.ones((1, 1, channels, 256)))
+            before = tuned_extension().primitive_counts()
+            ops.conv(np.ones((64, 64, channels)), weights, input_range=(0, 1)).block_until_ready()
+            ran = "native" if tuned_extension().primitive_counts() == before else "onednn"
+            print(ran == convolution_kernel(window, channels, 256, 1, True).split()[0])
+    """
+    assert run_python(code, JAXINT8_BACKEND="auto").split() == ["True"] * 3

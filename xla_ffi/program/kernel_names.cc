@@ -53,6 +53,11 @@ std::string KernelOfConvolution(Backend backend, const Window& window, int64_t c
     const Engine::Traits& own = ThisMachine().native->traits;
     return own.name + " " + own.kernel + " winograd";
   }
+  const bool has_dense_rows = window.IsPointwise() || channels % 8 != 0;
+  if (has_codes && groups == 1 && has_dense_rows &&
+      IsThinProduct(backend, RoundUp(shape.depth, 8), features)) {
+    backend = Backend::kNative;
+  }
   const Tiling tiling =
       ChooseConvolutionTiling(backend, window, channels, features, groups, has_codes, threads);
   if (!tiling.in_bands) return NameOf(tiling, shape);
