@@ -44,6 +44,7 @@ add_library(core STATIC
   program/run.cc program/stage.cc program/taps.cc program/usual_range.cc program/window.cc
   program/bands.cc program/depthwise.cc program/endings.cc program/kernel_names.cc
   program/convolve.cc program/reduce.cc program/tile_plan.cc program/tile_source.cc
+  program/line_weights.cc program/pooled.cc program/tile_sums.cc
   program/chain.cc program/depthwise_tiles.cc program/window_codes.cc program/winograd.cc)
 target_include_directories(core PUBLIC "${CMAKE_CURRENT_SOURCE_DIR}")
 target_link_libraries(core PUBLIC Threads::Threads)

@@ -22,6 +22,7 @@ class RandomProgram : public ProgramBuilder {
       const int64_t kind = Between(0, is_flat ? 5 : 9);
       kind < 2 ? AddSteps(x) : kind < 4 ? AddProducts(x) : AddImageStages(x);
     }
+    if (!is_flat && OneIn(8)) AddStem();
   }
 
  private:
@@ -241,6 +242,31 @@ class RandomProgram : public ProgramBuilder {
       stage.pixels = x.Pixels();
       const Layer* layer = stage.head == Head::kCopy ? nullptr : ChooseFilters(stage, width);
       if (at > 0) stage.joins = Joins::kSegment;
+      AddEnding(stage,
+                x.buffer = New(stage.pixels, width, Home::kCall, false, Type::kFloat32, true));
+      Add(stage, layer);
+    }
+    images_.push_back(x);
+  }
+
+  // A convolution of few channels and the pool that alone reads it, with lines for three threads.
+  void AddStem() {
+    Image x{nullptr, {1, Between(14, 22), Between(16, 24)}};
+    x.buffer = Given(x.Pixels(), Between(1, 6), false);
+    for (const Head head : {Head::kConvolution, Any({Head::kMaximum, Head::kSum})}) {
+      const bool pools = head != Head::kConvolution;
+      Stage stage;
+      stage.head = head, stage.input = x.buffer;
+      for (int i = 1; i < 3; ++i) {
+        const int64_t taps = Between(1, 5), stride = pools ? Between(2, 3) : 1;
+        const int64_t outputs = CeilDiv(x.sizes[i], stride) + OneIn(4);
+        stage.window.axes[i] = {x.sizes[i], outputs, taps, stride, 1, 1, Between(0, taps)};
+        x.sizes[i] = outputs;
+      }
+      const int64_t width = pools ? x.buffer->width : RandomWidth();
+      stage.pixels = x.Pixels();
+      const Layer* layer = pools ? nullptr : ChooseFilters(stage, width);
+      if (pools) stage.joins = Joins::kLoop;
       AddEnding(stage,
                 x.buffer = New(stage.pixels, width, Home::kCall, false, Type::kFloat32, true));
       Add(stage, layer);

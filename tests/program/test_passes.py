@@ -101,6 +101,19 @@ def test_a_norm_before_a_convolution_takes_the_tiles_of_the_one_before():
     assert copy.epilogue.low == 0 and last.epilogue.residual == copy.input
 
 
+def test_a_pool_takes_the_bands_of_a_shallow_convolution_that_nothing_else_reads():
+    def pool_joins(layer, channels, skips=False):
+        def network(x):
+            y = nn.relu(layer(x))
+            return nn.max_pool(y, (2, 2), (2, 2)) + (y[:, ::2, ::2] if skips else 0)
+
+        stages = program_of(network, 1, 8, 8, channels).stages
+        return next(stage.joins for stage in stages if stage.head is Head.MAX)
+
+    assert pool_joins(conv(3, 8), 3) is Joins.LOOP
+    assert pool_joins(conv(3, 8), 3, skips=True) is pool_joins(conv(64, 8), 64) is Joins.SECTION
+
+
 def test_a_gated_block_is_one_segment_whose_wide_rows_stay_in_a_block():
     gate, up, down = dense(16, 64), dense(16, 64), dense(64, 16)
     program = program_of(lambda x: x + down(nn.silu(gate(x)) * up(x)), 3, 10, 16)

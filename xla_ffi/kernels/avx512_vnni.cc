@@ -40,8 +40,9 @@ inline Floats MulAddPairs(Floats a, Floats b, Floats sums) {
 template <int kRows, int kVectors, bool kInPlace>
 [[gnu::noinline]] void Int8Block(const Int8Tile& tile, const Windows& windows, int64_t row,
                                  int64_t column, const int8_t* upcoming) {
-  // One row has too few accumulators to cover vpdpbusd's latency, so it keeps two sets.
-  constexpr int kSets = kRows == 1 ? 2 : 1;
+  // One row or one vector has too few accumulators to cover vpdpbusd's latency, so it keeps two
+  // sets.
+  constexpr int kSets = kRows == 1 || kVectors == 1 ? 2 : 1;
   const int64_t depth = windows.channels, taps = kInPlace ? windows.taps : 1;
   const int8_t* weights = tile.weights + column / kPanelWidth * tile.panel_bytes;
   Ints sums[kSets][kRows][kVectors] = {};
@@ -60,7 +61,8 @@ template <int kRows, int kVectors, bool kInPlace>
     do {
       if (streams) {
         FetchLines<4 * kSets>(weights + kStreamAhead);
-      } else if (kRows > 1) {
+      } else if (kRows > 1 &&
+                 kVectors * kLanes == kPanelWidth) {  // Only the last panel is narrower.
         __builtin_prefetch(upcoming += 64, 0, 2);
       }
 #pragma GCC unroll 2

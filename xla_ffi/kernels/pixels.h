@@ -105,24 +105,30 @@ struct StoredSums {
   }
 };
 
-// An Extent for each lane.
+// An Extent for each lane, kept as bits. As signed integers those order the positive floats, and as
+// unsigned ones the negative, with infinities and NaNs last. Comparing floats would take the units
+// that multiply.
 struct Measure {
-  Floats lows{}, highs{};
-  Ints faults{};
+  Ints highs{};
+  Bits lows = (Bits)Splat(-0.0f);
 
   [[gnu::always_inline]] void Add(Several y, int64_t count) {
     if (count < kLanes) y = Several::Of([&](int i) { return FirstOf(y[i], count); });
-    lows = Min(Min(Min(y[0], y[1]), Min(y[2], y[3])), lows);
-    highs = Max(Max(Max(y[0], y[1]), Max(y[2], y[3])), highs);
-    faults |= Faults(y);
+    const auto most = [](auto a, auto b) { return a > b ? a : b; };
+    highs = most(most(most((Ints)y[0], (Ints)y[1]), most((Ints)y[2], (Ints)y[3])), highs);
+    lows = most(most(most((Bits)y[0], (Bits)y[1]), most((Bits)y[2], (Bits)y[3])), lows);
   }
   [[gnu::always_inline]] void Widen(Extent* extent) const {
     if (!extent) return;
+    const Floats low = (Floats)lows, high = (Floats)highs;
     // Few tiles hold a new extreme.
-    if (!Any((lows < extent->low) | (highs > extent->high) | faults)) return;
-    extent->low = -Largest(Max(-lows, Splat(-extent->low)));
-    extent->high = Largest(Max(highs, Splat(extent->high)));
-    if (Any(faults)) extent->fault = __builtin_nanf("");
+    if (!Any(~((low >= extent->low) & (high <= extent->high)))) return;
+    if (Any(~((low > -kInfinity) & (high < kInfinity)))) {
+      extent->fault = __builtin_nanf("");
+      return;
+    }
+    extent->low = -Largest(Max(-low, Splat(-extent->low)));
+    extent->high = Largest(Max(high, Splat(extent->high)));
   }
 };
 
@@ -132,24 +138,28 @@ template <Activation kActivation>
   return Activate<kActivation>(y);
 }
 
-template <template <bool> class Source, Activation kActivation, bool kWide>
+// kRectifies promises integer sums that share one scale, a residual if any, then a ReLU, and codes
+// if any that begin at zero.
+template <template <bool> class Source, Activation kActivation, bool kWide, bool kRectifies = false>
 [[gnu::flatten, gnu::noinline]] void FinishStrip(const PixelJob& shared, int64_t column) {
   const PixelJob job = shared;  // So that stores cannot alias its fields.
   const ColumnStrip<kWide> strip(job, column);
   const float inverse = 1.0f / job.next.scale.scale;
+  const int32_t zero_point = kRectifies ? 0 : job.next.scale.zero_point;
   const Source<kWide> sums(job, strip);
   Measure measure;
   const bool clamps = job.low > -kInfinity || job.high < kInfinity;
+  const bool adds_last = !kRectifies && job.residual_last;
   strip.ForEachFour(job.rows, [&](Four<kWide> four) {
-    Several y = MulAdd(sums.At(job, strip, four), strip.scales, strip.shifts);
-    if (job.residual && !job.residual_last) y = y + four.Read(job.residual, job.residual_stride);
-    y = Activate<kActivation>(y, job.slope);
-    if (clamps) y = Clamp(y, job.low, job.high);
-    if (job.residual && job.residual_last) y = y + four.Read(job.residual, job.residual_stride);
+    Several y = MulAdd(sums.template At<kRectifies>(job, strip, four), strip.scales, strip.shifts);
+    if (job.residual && !adds_last) y = y + four.Read(job.residual, job.residual_stride);
+    y = kRectifies ? Max(0.0f, y) : Activate<kActivation>(y, job.slope);
+    if (!kRectifies && clamps) y = Clamp(y, job.low, job.high);
+    if (job.residual && adds_last) y = y + four.Read(job.residual, job.residual_stride);
     if (job.out) four.Write(job.out, job.out_stride, y);
     if (!job.next.codes) return;
     measure.Add(y = y * strip.smoothing, four.count);
-    four.WriteCodes(job.next, CodesOf(y * inverse, job.next.scale.zero_point, strip.reorders));
+    four.WriteCodes(job.next, CodesOf(y * inverse, zero_point, strip.reorders));
   });
   measure.Widen(job.next.extent);
 }
@@ -210,13 +220,19 @@ inline void ForEachStrip(const PixelJob& job, void (*wide)(const PixelJob&, int6
 
 template <template <bool> class Source, Activation kActivation>
 void FinishStrips(const PixelJob& job) {
+  const bool is_plain = job.column_sums && !job.row_scales;
   // With a smaller scale, the joined factors could overflow.
-  const bool only_codes = job.column_sums && !job.row_scales && job.next.codes && !job.residual &&
-                          !job.out && job.next.scale.scale > 1e-15f;
+  const bool only_codes =
+      is_plain && job.next.codes && !job.residual && !job.out && job.next.scale.scale > 1e-15f;
   if constexpr (kActivation == Activation::kNone) {
-    if (only_codes && job.low == 0 && job.high >= 0 && job.next.scale.zero_point == 0) {
+    const bool begins_at_zero = is_plain && job.low == 0 && job.next.scale.zero_point == 0;
+    if (begins_at_zero && only_codes && job.high >= 0) {
       return ForEachStrip(job, FinishCodes<Source, kActivation, true, false>,
                           FinishCodes<Source, kActivation, false, false>);
+    }
+    if (begins_at_zero && job.high == kInfinity && !job.residual_last) {
+      return ForEachStrip(job, FinishStrip<Source, kActivation, true, true>,
+                          FinishStrip<Source, kActivation, false>);
     }
   }
   // Those that convolutional nets have. None of them makes a value larger.

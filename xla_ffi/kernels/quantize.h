@@ -112,8 +112,8 @@ template <bool kScaled>
 [[gnu::flatten]] void QuantizeWindowRows(const WindowCodesJob job) {
   const Windows& windows = job.windows;
   const RowScale fixed = job.range ? ScaleOfFixedRange(job.range) : RowScale{};
-  for (int64_t i = 0; i < job.count; ++i) {
-    const auto read = [&](int64_t tap, int64_t k, const auto& load) {
+  const auto reader = [&](int64_t i) {
+    return [&, i](int64_t tap, int64_t k, const auto& load) {
       const char* const pixel = windows.pixels[tap * windows.stride + i] + windows.offset;
       const auto x = load(reinterpret_cast<const float*>(pixel) + k);
       if constexpr (kScaled) {
@@ -122,16 +122,25 @@ template <bool kScaled>
         return x;
       }
     };
-    // The layer before wrote these long ago, or on another core.
-    if (const int64_t ahead = i + 2; ahead < job.count) {
-      const char* const last = windows.pixels[(windows.taps - 1) * windows.stride + ahead];
-      for (int64_t at = 0; at < windows.channels * 4; at += 64) {
-        __builtin_prefetch(last + windows.offset + at);
+  };
+  // A scale is a long chain of dependent instructions, so those of a few rows are found together.
+  const int64_t together = windows.taps * windows.channels <= 1024 ? 8 : 2;
+  for (int64_t first = 0; first < job.count; first += together) {
+    const int64_t end = Least(first + together, job.count);
+    for (int64_t i = first; i < end; ++i) {
+      // The layer before wrote these long ago, or on another core.
+      if (const int64_t ahead = i + together; ahead < job.count) {
+        const char* const last = windows.pixels[(windows.taps - 1) * windows.stride + ahead];
+        for (int64_t at = 0; at < windows.channels * 4; at += 64) {
+          __builtin_prefetch(last + windows.offset + at);
+        }
       }
+      job.scales[i] = job.range ? fixed : OwnScale(windows.taps, windows.channels, reader(i));
     }
-    const RowScale scale = job.range ? fixed : OwnScale(windows.taps, windows.channels, read);
-    job.scales[i] =
-        WriteCodes(windows.taps, windows.channels, read, scale, job.codes + i * job.stride);
+    for (int64_t i = first; i < end; ++i) {
+      job.scales[i] = WriteCodes(windows.taps, windows.channels, reader(i), job.scales[i],
+                                 job.codes + i * job.stride);
+    }
   }
 }
 

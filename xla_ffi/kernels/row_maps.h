@@ -135,6 +135,13 @@ template <typename Combine>
   for (; first + kSeveralLanes <= job.columns; first += kSeveralLanes) {
     Store(job.out + first, down(first, LoadSeveral));
   }
+  if (first + 2 * kLanes <= job.columns) {
+    const Several two = down(first, [](const float* from) {
+      return Several::Of([&](int i) { return Load(from + i % 2 * kLanes); });
+    });
+    Store(job.out + first, two[0]), Store(job.out + first + kLanes, two[1]);
+    first += 2 * kLanes;
+  }
   ForEachVector(job.columns - first, [&](int64_t rest, const auto& load) {
     const int64_t n = first + rest;
     StoreFirst(job.out + n, down(n, load)[0], Least(job.columns - n, kLanes));

@@ -222,7 +222,9 @@ class StageCheck {
     Fits(!s_.once && !before.once);
     if (s_.joins == Joins::kSection) return;
     if (s_.joins == Joins::kSegment && !s_.RunsByRows()) return Fits(!before.RunsByRows());
-    if (s_.head == Head::kCopy) {
+    const bool pools = s_.head == Head::kMaximum || s_.head == Head::kSum;
+    if (pools) Fits(before.head == Head::kConvolution);
+    if (pools || s_.head == Head::kCopy) {
       return Fits(s_.joins == Joins::kLoop && !before.RunsByRows() &&
                   before.joins != Joins::kLoop && s_.input == &before.Final());
     }

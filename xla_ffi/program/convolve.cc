@@ -24,8 +24,9 @@ void MultiplyGroup(const TilePlan& plan, const TileSource& source, const PixelTi
                             reinterpret_cast<float*>(sums)});
   } else if (plan.access == Access::kTable || plan.access == Access::kTableOfLines) {
     const int64_t channels = plan.channels / plan.stage.groups;
-    kernels.multiply_windows(TileOf(nullptr, tile.rows, weights, first, count, sums, destination),
-                             source.TableOf(tile, group * channels, channels, member));
+    kernels.multiply_windows(
+        TileOf(nullptr, tile.rows, source.TableWeights(), first, count, sums, destination),
+        source.TableOf(tile, group * channels, channels, member));
   } else if (plan.access == Access::kBand) {
     const auto [band, codes] = source.BandOf(tile, member);
     MultiplyTile(*plan.tiling.engine, reinterpret_cast<const uint8_t*>(codes), tile.rows, weights,

@@ -49,7 +49,8 @@ enum class Joins : int32_t {
   kNothing,
   kSection,  // An item goes through a whole section at a time.
   kSegment,  // A block of rows, or a band of an image's lines, goes through a whole segment.
-  kLoop      // Products of the same rows, or a copy that takes each tile of a head as it is made.
+  kLoop      // Products of the same rows, a copy that takes each tile of a head as it is made, or a
+             // pool that alone reads a convolution.
 };
 
 constexpr int64_t kLineBytes = 64;

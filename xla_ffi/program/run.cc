@@ -112,7 +112,9 @@ class SectionRun {
       const Stage& reader = frame_.program->stages[write.reader];
       targets.push_back(
           TargetOf(write, reader, CodesOf(reader, frame_), &inputs_[write.reader].extent));
-      if (IsWary(stage) && !kept && LacksFloats(stage, write)) Keep(stage, kept);
+      // A pool that follows its convolution cannot run again.
+      const bool is_pooled = stage.joins == Joins::kLoop && stage.head != Head::kCopy;
+      if ((IsWary(stage) || is_pooled) && !kept && LacksFloats(stage, write)) Keep(stage, kept);
     }
     return {stage, frame_, std::move(targets), kept ? kept->data() : nullptr};
   }

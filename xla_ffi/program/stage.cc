@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <functional>
+#include <numeric>
 #include <utility>
 
 #include "gemm/machine.h"
@@ -27,6 +28,36 @@ RowOperand OperandOf(const Stage& stage, const Buffer& buffer, const Frame& fram
   return operand;
 }
 
+// Rows that would leave vectors part empty are taken several as one, if they touch. A row that they
+// share is then repeated.
+void RunJoined(const Operation& operation, RowJob job) {
+  constexpr int64_t kMostFloats = 256;
+  const int64_t joined = kJoined / std::gcd(job.columns, kJoined), width = joined * job.columns;
+  const auto joins = [&](const RowOperand& own) {
+    return own.stride == 0 || (own.stride == job.columns && !own.repeats);
+  };
+  if (joined == 1 || width > kMostFloats || job.rows < 2 * joined ||
+      job.out_stride != job.columns ||
+      !std::all_of(job.operands, job.operands + operation.operands, joins)) {
+    return operation.run(job);
+  }
+  alignas(64) float shared[3][kMostFloats];
+  RowJob wide = job;
+  wide.rows /= joined, wide.columns = wide.out_stride = width;
+  for (int i = 0; i < operation.operands; ++i) {
+    RowOperand& own = wide.operands[i];
+    own.stride *= joined;
+    job.operands[i].data += wide.rows * own.stride;
+    if (own.stride || own.repeats) continue;
+    for (int64_t n = 0; n < width; n += job.columns)
+      std::copy_n(own.data, job.columns, shared[i] + n);
+    own.data = shared[i];
+  }
+  operation.run(wide);
+  job.out += wide.rows * width, job.rows %= joined;
+  if (job.rows) operation.run(job);
+}
+
 void RunElementWise(const Step& step, RowJob job) {
   bool is_one_row = job.out_stride == job.columns;
   const Buffer& a = *step.operands[0];
@@ -37,7 +68,7 @@ void RunElementWise(const Step& step, RowJob job) {
     is_one_row &= operand.stride == (operand.repeats ? 0 : job.columns);
   }
   if (is_one_row) job.columns *= job.rows, job.rows = 1;
-  if (a.type == step.out->type) return step.operation->run(job);
+  if (a.type == step.out->type) return RunJoined(*step.operation, job);
   const Kernels& kernels = *ThisMachine().kernels;
   const bool widens = step.out->type == Type::kFloat32;
   const Type half = widens ? a.type : step.out->type;
@@ -152,8 +183,9 @@ void Finisher::FoldAffine(const Frame& frame) {
         case Kind::kDivide: each([&](int64_t n, float x) { scale(n, 1 / x); });
       }
     }
-    unfolded_.push_back(
-        std::any_of(factors, factors + width_, [](float x) { return std::isinf(x); }));
+    int infinite = 0;
+    for (int64_t n = 0; n < width_; ++n) infinite |= std::abs(factors[n]) == __builtin_inff();
+    unfolded_.push_back(infinite);
     Repeat(factors, width_, joined_), Repeat(shifts, width_, joined_);
   }
 }

@@ -3,6 +3,7 @@
 #include "gemm/machine.h"
 #include "gemm/multiply.h"
 #include "program/bands.h"
+#include "program/line_weights.h"
 
 namespace jaxint8 {
 namespace {
@@ -21,7 +22,9 @@ Window WindowOver(const Stage& stage, int64_t items) {
 }
 
 bool IsThin(const TilePlan& plan, const Finisher& finisher, Backend backend) {
-  const bool has_dense_rows = plan.window.IsPointwise() || !ReadsInDepthOrder(plan.stage);
+  const bool has_dense_rows =
+      plan.window.IsPointwise() ||
+      !(ReadsInDepthOrder(plan.stage) || LineWeights::Suit(plan.window, plan.channels));
   const bool is_one_pass = finisher.targets().size() <= 1 && plan.stage.out->type != Type::kSums;
   return plan.stage.head == Head::kConvolution && plan.stage.groups == 1 && plan.input.codes &&
          has_dense_rows && is_one_pass && IsThinProduct(backend, plan.row_bytes, plan.features) &&
@@ -64,7 +67,9 @@ Access ChooseAccess(const TilePlan& plan) {
                            : ReadsInDepthOrder(plan.stage))) {
     return Access::kDirect;
   }
-  const bool in_place = ReadsInDepthOrder(plan.stage) &&
+  const bool has_few_channels =
+      plan.input.codes && plan.stage.groups == 1 && LineWeights::Suit(plan.window, plan.channels);
+  const bool in_place = (ReadsInDepthOrder(plan.stage) || has_few_channels) &&
                         plan.tiling.engine->Supports(Source::kTable) &&
                         IsExactInOnePass(*plan.tiling.engine, plan.weights);
   if (!in_place) return Access::kGathered;
@@ -72,7 +77,7 @@ Access ChooseAccess(const TilePlan& plan) {
   const WindowAxis& width = plan.window.axes[2];
   const bool taps_touch = plan.stage.groups == 1 && width.dilation * width.input_dilation == 1;
   const bool by_lines = taps_touch && width.taps > 1 && plan.channels <= 128 && width.size >= 16;
-  return by_lines ? Access::kTableOfLines : Access::kTable;
+  return by_lines || has_few_channels ? Access::kTableOfLines : Access::kTable;
 }
 
 }  // namespace
@@ -93,7 +98,9 @@ Tiling ChooseConvolutionTiling(Backend backend, const Window& window, int64_t ch
   const int64_t own = channels / groups;
   WindowShape shape{{window.Outputs(), RoundUp(window.Taps() * own, 8), features}, window.Taps()};
   shape.is_grouped = groups > 1;
-  shape.has_table = has_codes && own % 8 == 0 && (groups > 1 || !window.IsPointwise());
+  shape.has_table =
+      has_codes && (own % 8 == 0 ? groups > 1 || !window.IsPointwise()
+                                 : groups == 1 && LineWeights::Suit(window, channels));
   if (has_codes && groups == 1 && Bands::Suit(window, channels, features)) {
     shape.band_width = window.axes[2].outputs;
     const Tiling tiling = ChooseWindowTiling(backend, shape, threads);

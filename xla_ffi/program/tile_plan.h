@@ -25,10 +25,24 @@ Tiling ChooseConvolutionTiling(Backend backend, const Window& window, int64_t ch
 
 enum class Access { kDirect, kTable, kTableOfLines, kBand, kGathered };
 
+// The tile of a block of pixels and a strip of channels. Its sums are `stride` apart.
+struct PixelTile : Area {
+  int64_t block, stride;
+};
+
 struct TilePlan {
   // `weights` are the stage's own, or stand for them.
   TilePlan(const Finisher& finisher, const Weights& weights, const HeadInput& input, int64_t items,
            Backend backend, int threads);
+
+  int64_t Blocks() const { return CeilDiv(pixels, tiling.rows); }
+  int64_t Strips() const { return CeilDiv(features, tiling.columns); }
+  PixelTile TileAt(int64_t block, int64_t strip) const {
+    const int64_t row = block * tiling.rows, column = strip * tiling.columns;
+    const int64_t columns = std::min(tiling.columns, features - column);
+    return {
+        {row, std::min(tiling.rows, pixels - row), column, columns}, block, RoundUp(columns, 16)};
+  }
 
   bool RangesEachWindow() const { return weights.panels && !input.codes; }
   // The epilogue knows one scale for each row, so these sums become floats before it.
@@ -42,11 +56,6 @@ struct TilePlan {
   Tiling tiling;
   Access access;
   bool is_thin;  // Whether the epilogue multiplies too.
-};
-
-// The tile of a block of pixels and a strip of channels. Its sums are `stride` apart.
-struct PixelTile : Area {
-  int64_t block, stride;
 };
 
 }  // namespace jaxint8

@@ -21,6 +21,9 @@ TileSource::TileSource(const TilePlan& plan, int members)
   if (plan.RangesEachWindow()) {
     window_codes_.emplace(plan.stage, plan.window, image_, plan.tiling.rows, members);
   }
+  if (plan.access == Access::kTableOfLines && !ReadsInDepthOrder(plan.stage)) {
+    line_weights_.emplace(plan.weights, plan.window, plan.channels);
+  }
   if (plan.access != Access::kDirect) FillPadding();
   for (int member = 0; member < members; ++member) LoadedBy(member) = {-1, -1};
 }
@@ -63,7 +66,7 @@ Windows TileSource::TableOf(const PixelTile& tile, int64_t channel, int64_t chan
   if (plan_.access == Access::kTableOfLines) {
     char* const copies = Own(member) + plan_.tiling.rows * plan_.window.Lines() * sizeof(char*);
     if (!is_loaded) FindLines(plan_.window, image_, tile.row, tile.rows, table, copies);
-    return {table, plan_.window.Lines(), tile.rows, 0, PaddingValues(), zeros};
+    return {table, plan_.window.Lines(), tile.rows, 0, RoundUp(PaddingValues(), 8), zeros};
   }
   if (!is_loaded && plan_.stage.head == Head::kResampling) {
     FindSamples(plan_.stage.resampling, image_, plan_.stage.input->pixels, tile.row, tile.rows,

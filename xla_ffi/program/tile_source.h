@@ -6,6 +6,7 @@
 
 #include "base/scratch.h"
 #include "program/bands.h"
+#include "program/line_weights.h"
 #include "program/tile_plan.h"
 #include "program/window_codes.h"
 
@@ -19,6 +20,10 @@ class TileSource {
   const char* RowsOf(const PixelTile& tile, int64_t group, int member) const;
   Windows TableOf(const PixelTile& tile, int64_t channel, int64_t channels, int member) const;
   std::pair<Band, const char*> BandOf(const PixelTile& tile, int member) const;
+  // Those that go with a convolution's table.
+  const Weights& TableWeights() const {
+    return line_weights_ ? line_weights_->weights() : plan_.weights;
+  }
   // Those that go with a resampling's table.
   float* SampleWeights(int member) const;
   // Those of the rows, if each window has its own range.
@@ -45,6 +50,7 @@ class TileSource {
   const Scratch<char> memory_;
   const Pixels image_;
   std::optional<WindowCodes> window_codes_;
+  std::optional<LineWeights> line_weights_;
 };
 
 }  // namespace jaxint8

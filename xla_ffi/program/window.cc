@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <utility>
 
 #include "base/arithmetic.h"
 #include "base/require.h"
@@ -76,9 +77,40 @@ inline const char* PixelAt(const Window& window, const Pixels& image, const char
   return input < 0 ? image.padding : line + input * image.stride;
 }
 
-// own[i] = first + i * step, in a loop that vectorizes.
+// The pixels of a line of a window that crosses an edge, which touch. It may read and write
+// kRowSlack bytes too many.
+inline void CopyAcrossEdge(const Window& window, const Pixels& image, const char* line,
+                           int64_t output, char* to) {
+  const WindowAxis& axis = window.axes[2];
+  if (!line || window.edge != Edge::kZeros || axis.input_dilation > 1) {
+    for (int64_t tap = 0; tap < axis.taps; ++tap, to += image.stride) {
+      Copy(to, PixelAt(window, image, line, output, tap), image.stride, true);
+    }
+    return;
+  }
+  const int64_t left = Place(axis, output, 0), begin = std::clamp<int64_t>(-left, 0, axis.taps);
+  const int64_t end = std::clamp(axis.size - left, begin, axis.taps);
+  const auto copy = [&](int64_t first, int64_t last, const char* from) {
+    if (first < last) Copy(to + first * image.stride, from, (last - first) * image.stride, true);
+  };
+  copy(0, begin, image.padding);
+  if (begin < end) copy(begin, end, line + (left + begin) * image.stride);
+  copy(end, axis.taps, image.padding);
+}
+
+// own[i] = first + i * step. Compilers do not vectorize that by themselves.
 inline void Count(const char** own, int64_t count, const char* first, int64_t step) {
-  for (int64_t i = 0; i < count; ++i) own[i] = first + i * step;
+  using Two = uintptr_t __attribute__((vector_size(2 * sizeof(uintptr_t))));
+  const uintptr_t start = reinterpret_cast<uintptr_t>(first), apart = step;
+  Two two{start, start + apart};
+  int64_t i = 0;
+  for (; i + 8 <= count; i += 8, two += 8 * apart) {
+    for (int pair = 0; pair < 8; pair += 2) {
+      const Two next = two + pair * apart;
+      std::memcpy(own + i + pair, &next, sizeof next);
+    }
+  }
+  for (; i < count; ++i) own[i] = first + i * step;
 }
 
 }  // namespace
@@ -151,9 +183,8 @@ void FindLines(const Window& window, const Pixels& image, int64_t first, int64_t
       }
       const auto copy = [&](int64_t i) {
         own[i] = copies;
-        for (int64_t tap = 0; tap < width.taps; ++tap, copies += image.stride) {
-          Copy(copies, PixelAt(window, image, lines[n], x + i, tap), image.stride, true);
-        }
+        CopyAcrossEdge(window, image, lines[n], x + i, copies);
+        copies += width.taps * image.stride;
       };
       for (int64_t i = 0; i < begin; ++i) copy(i);
       for (int64_t i = end; i < run; ++i) copy(i);
@@ -180,6 +211,10 @@ void GatherWindows(const Window& window, const Pixels& image, int64_t first, int
     const auto by_tap = [&](int64_t i) {
       char* to = rows + i * gather.stride;
       for (int64_t n = 0; n < line_count; ++n) {
+        if (taps_touch && gather.has_slack) {
+          CopyAcrossEdge(window, image, lines[n], x + i, std::exchange(to, to + line_bytes));
+          continue;
+        }
         for (int64_t tap = 0; tap < width.taps; ++tap, to += gather.bytes) {
           const char* const pixel = PixelAt(window, image, lines[n], x + i, tap);
           Copy(to, pixel + gather.offset, gather.bytes, gather.has_slack);

@@ -1,6 +1,7 @@
 #include "program/window_codes.h"
 
 #include <cstring>
+#include <vector>
 
 #include "gemm/machine.h"
 
@@ -58,10 +59,14 @@ WindowCodes::WindowCodes(const Stage& stage, const Window& window, const Pixels&
       taps_(window.Taps()),
       channels_(stage.input->width / stage.groups),
       in_place_(taps_ == 1 || channels_ % 8 == 0),
-      factors_(WindowFactors(stage)),
       scales_(members * rows),
       tables_(members * rows * taps_),
-      copies_(in_place_ ? 0 : members * rows * taps_ * channels_) {}
+      copies_(in_place_ ? 0 : members * rows * taps_ * channels_) {
+  const std::vector<float> factors = WindowFactors(stage);
+  if (factors.empty()) return;
+  // Scratch is aligned, and loads that cross cache lines take twice as long.
+  std::copy(factors.begin(), factors.end(), factors_.emplace(factors.size()).data());
+}
 
 void WindowCodes::Write(int64_t first, int64_t count, int64_t group, int member,
                         uint8_t* codes) const {
@@ -78,8 +83,8 @@ void WindowCodes::Write(int64_t first, int64_t count, int64_t group, int member,
     windows = {table, 1, count, 0, depth};
   }
   ThisMachine().kernels->quantize_windows({windows, count, stage_.product.range,
-                                           factors_.empty() ? nullptr : &factors_[group * depth],
-                                           codes, RoundUp(depth, 8), Scales(member)});
+                                           factors_ ? &(*factors_)[group * depth] : nullptr, codes,
+                                           RoundUp(depth, 8), Scales(member)});
 }
 
 InFloat::InFloat(const Stage& depthwise)

@@ -2,7 +2,7 @@
 // does, so an output depends only on the values that it reads.
 #pragma once
 
-#include <vector>
+#include <optional>
 
 #include "program/program.h"
 
@@ -26,10 +26,10 @@ class WindowCodes {
   const Pixels image_;
   const int64_t rows_, taps_, channels_;  // The channels are those of one group.
   const bool in_place_;                   // Or each window's floats are first copied to one place.
-  const std::vector<float> factors_;      // [group][tap][channel], or empty if all are 1.
   const Scratch<RowScale> scales_;
   const Scratch<const char*> tables_;
   const Scratch<float> copies_;
+  std::optional<Scratch<float>> factors_;  // [group][tap][channel], unless all are 1.
 };
 
 // A depthwise stage's weights as floats. Its windows are too short to be worth quantizing.

@@ -7,6 +7,8 @@ from collections.abc import Iterator, Sequence
 from jaxint8._program.ops import Reach
 from jaxint8._program.program import Head, Joins, Program, Stage, Step, Storage
 
+_MOST_POOLED_DEPTH = 256
+
 
 def hoist(program: Program) -> Program:
     """What the items share comes first, and then the operands that are widened to float32."""
@@ -87,6 +89,20 @@ def _follows(copy: Stage, head: Stage) -> bool:
     ] == [copy.input]
 
 
+def _pools(pool: Stage, head: Stage, program: Program) -> bool:
+    """Whether it alone reads a convolution too shallow to hide the cost of storing its result."""
+    made = head.final
+    is_stem = head.head is Head.CONV and head.product and head.product.depth <= _MOST_POOLED_DEPTH
+    return bool(
+        is_stem
+        and pool.head in (Head.MAX, Head.SUM)
+        and pool.input == made
+        and made.is_whole
+        and made.storage not in program.results
+        and len(program.readers()[made.storage]) == 1
+    )
+
+
 def divide(program: Program) -> Program:
     """Marks the sections, and within them the segments that a block of rows goes through whole."""
     starts, stages, rows = _section_starts(program), list[Stage](), set[Storage]()
@@ -95,7 +111,8 @@ def divide(program: Program) -> Program:
         goes_on = all(s.runs_by_rows and not s.totals and s.pixels == stage.pixels for s in pair)
         reshapes = any(b.storage in rows and b.pixels != stage.pixels for b in stage.read())
         joins = max(stage.joins, Joins.SEGMENT) if goes_on and not reshapes else Joins.SECTION
-        joins = Joins.LOOP if stages and _follows(stage, stages[-1]) else joins
+        follows = stages and (_follows(stage, stages[-1]) or _pools(stage, stages[-1], program))
+        joins = Joins.LOOP if follows else joins
         joins = Joins.NOTHING if at in starts else joins
         rows = rows if joins >= Joins.SEGMENT else set()
         rows.update(buffer.storage for buffer in stage.written())
