@@ -15,7 +15,7 @@ class RandomProgram : public ProgramBuilder {
     images_.push_back({nullptr, is_flat ? Sizes{1, 1, 1} : sizes});
     images_[0].buffer = Given(images_[0].Pixels(), RandomWidth(), false);
     if (OneIn(3)) AddSharedSteps();
-    if (!is_flat && OneIn(4)) AddChain();
+    if (!is_flat && OneIn(3)) AddChain();
     for (int64_t left = Between(1, 6); left > 0; --left) {
       Image x = OneIn(4) ? images_[Between(0, images_.size() - 1)] : images_.back();
       if (OneIn(5)) x.buffer = SomeChannels(*x.buffer);
@@ -223,7 +223,7 @@ class RandomProgram : public ProgramBuilder {
 
   // Each stage alone reads what the one before makes, from an image with lines for three threads.
   void AddChain() {
-    Image x{nullptr, {1, Between(9, 26), Between(1, scale_)}};
+    Image x{nullptr, {1, Between(9, 36), Between(1, 2 * scale_)}};
     x.buffer = Given(x.Pixels(), OneIn(6) ? Between(60, 100) : RandomWidth(), false);
     for (int64_t at = 0, count = Between(2, 4); at < count; ++at) {
       Stage stage;
@@ -241,6 +241,7 @@ class RandomProgram : public ProgramBuilder {
       const int64_t width = stage.head == Head::kConvolution ? RandomWidth() : x.buffer->width;
       stage.pixels = x.Pixels();
       const Layer* layer = stage.head == Head::kCopy ? nullptr : ChooseFilters(stage, width);
+      if (stage.usual_range && OneIn(2)) stage.usual_range = {-6, 6, 0, 0};
       if (at > 0) stage.joins = Joins::kSegment;
       AddEnding(stage,
                 x.buffer = New(stage.pixels, width, Home::kCall, false, Type::kFloat32, true));

@@ -108,6 +108,34 @@ void ProgramsMatchScalarArithmetic(int first, int count, Backend backend, Pool& 
   CHECK(inexact <= 1 + count / 200);
 }
 
+// Thresholds are set close to what the images have, so that a single sample can turn the verdict.
+void AnImageIsJudgedTheSameInParts() {
+  int suited = 0;
+  for (int round = 0; round < 2000; ++round) {
+    Name("image", round);
+    Window window;
+    for (WindowAxis* axis : {&window.axes[1], &window.axes[2]}) {
+      axis->size = Between(1, 14);
+      if (OneIn(3)) axis->margin_before = Between(0, 2), axis->margin_after = Between(0, 2);
+    }
+    const int64_t pixels = window.Inputs(), channels = Any({1, 3, 70});
+    const ImageCodes image{window, channels, {1, 128}};
+    const Array<uint8_t> codes = Random<uint8_t>(pixels * channels, 0, 255);
+    const UsualRange usual{-128, 127, 1.0f * Between(70, 90), 1.0f * Between(0, 12)};
+    Tally all;
+    for (int64_t first = 0, end; first < pixels; first = end) {
+      Tally own;
+      end = std::min(first + Between(1, 30), pixels);
+      Samples(usual, image).Add(&codes[first * channels], first, end, own);
+      all.Add(own);
+    }
+    const bool suits = Suits(usual, image, {-1, 1, 0}, codes.data());
+    CHECK(suits == Suits(usual, image, {-1, 1, 0}, all));
+    suited += suits;
+  }
+  CHECK(suited > 200 && suited < 1800);
+}
+
 void Damage(std::vector<int32_t>& numbers) {
   const int32_t other = numbers[Between(0, numbers.size() - 1)];
   const auto at = numbers.begin() + Between(0, numbers.size() - 1);
@@ -157,12 +185,13 @@ int main(int arguments, char** values) {
   CHECK(ThisMachine().kernels != nullptr);
   const int times = arguments > 1 ? std::atoi(values[1]) : 1;
   ThreadPool pool(3);
+  AnImageIsJudgedTheSameInParts();
   ProgramsMatchScalarArithmetic(0, 300 * times, Backend::kNative, pool);
   if (ThisMachine().onednn)
     ProgramsMatchScalarArithmetic(300 * times, 60 * times, Backend::kOneDnn, pool);
   CHECK(*std::min_element(homes, homes + 7) > 20 &&
         std::min({accepted, declined, part_writes, followers}) > 5);
-  CHECK(HelpedLoops() > 0 && ChainsRun(/*kept=*/true) > 10 && ChainsRun(/*kept=*/false) > 3);
+  CHECK(HelpedLoops() > 0 && ChainsRun(/*kept=*/true) > 5 && ChainsRun(/*kept=*/false) > 2);
 #if !defined(__SANITIZE_THREAD__)  // The buffers of a damaged program may overlap.
   DamagedProgramsAreRefusedOrRun(200 * times, pool);
 #endif

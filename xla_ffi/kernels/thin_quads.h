@@ -8,6 +8,7 @@ class QuadSums {
       : codes_(static_cast<const uint8_t*>(job.sums)), depth_(4 * job.sums_stride) {
     const int64_t at = job.thin.column + strip.column;
     weights_ = job.thin.panels + at / kPanelWidth * job.thin.panel_bytes + at % kPanelWidth * 4;
+    upcoming_ = weights_ + job.thin.panel_bytes, fetched_end_ = upcoming_ + job.thin.panel_bytes;
     // Fewer accumulators are enough while the CPU can look ahead to the next rows.
     last_block_ = depth_ > kMostShallowDepth ? job.rows - kBlockRows : -1;
   }
@@ -24,6 +25,8 @@ class QuadSums {
         return Several::Of([&](int i) { return own[i]; });
       }
       Multiply(strip, [&](int row) { return codes + row * depth_; }, block_), next_ = 0;
+      // The first four blocks each fetch a quarter of the next panel into L2.
+      if (upcoming_ + 16 * depth_ < fetched_end_) upcoming_ += 16 * depth_;
     }
     next_ += Several::kCount;
     return Several::Of([&](int i) { return block_[next_ - Several::kCount + i]; });
@@ -44,6 +47,7 @@ class QuadSums {
     do {
 #pragma GCC unroll 2
       for (int quad = 0; quad < (kCount < kBlock ? 2 : 1); ++quad, k += 4, weights += kPanelWidth) {
+        if (kWide && kCount == kBlock) __builtin_prefetch(upcoming_ + k * 16, 0, 2);
         Ints own[kVectors];
 #pragma GCC unroll 4
         for (int v = 0; v < kVectors; ++v) own[v] = (Ints)Held(Load(weights + v * kLanes));
@@ -59,7 +63,8 @@ class QuadSums {
 
   const uint8_t* const codes_;
   const int64_t depth_;
-  const int8_t* weights_;
+  const int8_t *weights_, *fetched_end_;
+  mutable const int8_t* upcoming_;
   int64_t last_block_;
   mutable int64_t next_ = kBlock;
   mutable Floats block_[kBlock];

@@ -74,10 +74,12 @@ class SectionRun {
 
   HeadInput InputOf(const Stage& stage) {
     if (stage.codes && Accepts(stage)) return {CodesOf(stage, frame_), ScaleOf(stage), {}};
-    // An image that has just been unusual twice is likely to be so again. Its floats cost far less
-    // than running a stage twice.
+    // An image that is faint, or unusual twice running, is likely to be so again. Its floats cost
+    // far less than running a stage twice.
     if (const int64_t at = NumberOf(stage); stage.codes && at > last_declined_) {
-      if (at - last_declined_ <= kWaryStages) wary_until_ = at + kWaryStages;
+      const bool is_faint =
+          stage.usual_range && Holds(*stage.usual_range, inputs_[stage.codes_of].extent);
+      if (is_faint || at - last_declined_ <= 2) wary_until_ = at + kWaryStages;
       last_declined_ = at;
     }
     const Buffer& x = *stage.input;

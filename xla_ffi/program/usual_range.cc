@@ -6,7 +6,7 @@
 namespace jaxint8 {
 namespace {
 
-constexpr int64_t kSampledCodes = 4096, kFewestSamples = 16;
+constexpr int64_t kSampledCodes = 4096, kFewestSamples = 16, kFirstLook = 64;
 constexpr float kLeastUse = 0.25f;  // Of the range, where no least detail is known.
 
 // Multiples of the golden ratio spread evenly, and line up with no image's rows.
@@ -37,19 +37,30 @@ int64_t WithoutMargins(const Window& window, uint32_t pixel) {
   return own;
 }
 
-void Count(const UsualRange& usual, const ImageCodes& image, const uint8_t* own,
+bool HasDetail(const UsualRange& usual, const ImageCodes& image, int64_t samples, int64_t detail) {
+  return detail * image.scale.scale >= usual.least_detail * (samples * image.channels);
+}
+
+// Each of its two counts stops once its answer is certain.
+void Count(const UsualRange& usual, const ImageCodes& image, int64_t samples, const uint8_t* own,
            const uint8_t* next, Tally& tally) {
   const int64_t channels = image.channels;
-  uint32_t differences = 0;
-  uint8_t least = 255, most = 0;
-  for (int64_t n = 0; n < channels; ++n) differences += std::abs(own[n] - next[n]);
-  for (int64_t n = 0; n < channels; ++n) {
-    least = std::min(least, own[n]), most = std::max(most, own[n]);
+  if (!HasDetail(usual, image, samples, tally.detail)) {
+    uint32_t differences = 0;
+    for (int64_t n = 0; n < channels; ++n) differences += std::abs(own[n] - next[n]);
+    tally.detail += differences;
   }
-  tally.detail += differences;
-  const int32_t peak = std::max(most - image.scale.zero_point, image.scale.zero_point - least);
-  tally.faint += peak * image.scale.scale < usual.faint_peak;
+  const auto is_faint = [&](const uint8_t* codes, int64_t count) {
+    uint8_t least = 255, most = 0;
+    for (int64_t n = 0; n < count; ++n)
+      least = std::min(least, codes[n]), most = std::max(most, codes[n]);
+    const int32_t peak = std::max(most - image.scale.zero_point, image.scale.zero_point - least);
+    return peak * image.scale.scale < usual.faint_peak;
+  };
+  tally.faint += (channels <= kFirstLook || is_faint(own, kFirstLook)) && is_faint(own, channels);
 }
+
+}  // namespace
 
 bool Holds(const UsualRange& usual, Extent extent) {
   const float low = std::min(usual.low, 0.0f), high = std::max(usual.high, 0.0f);
@@ -57,8 +68,6 @@ bool Holds(const UsualRange& usual, Extent extent) {
       usual.least_detail > 0 || extent.high - extent.low >= kLeastUse * (high - low);
   return extent.low >= low && extent.high <= high && is_used;
 }
-
-}  // namespace
 
 void Tally::Add(const Tally& other) {
   detail += other.detail, faint += other.faint;
@@ -96,7 +105,7 @@ void Samples::Add(const uint8_t* codes, int64_t first, int64_t end, Tally& tally
     const bool has_own = is_here(own < 0 ? std::max<int64_t>(next, 0) : own);
     const bool has_next = next < 0 ? has_own : is_here(next);
     if (has_own && has_next) {
-      Count(usual_, image_, codes_of(own), codes_of(next), tally);
+      Count(usual_, image_, count_, codes_of(own), codes_of(next), tally);
     } else if (has_own || has_next) {
       const uint8_t* const pixel = codes_of(pixels_[sample][has_next]);
       tally.loose.push_back(2 * sample + has_next);
@@ -106,18 +115,17 @@ void Samples::Add(const uint8_t* codes, int64_t first, int64_t end, Tally& tally
 }
 
 bool Suits(const UsualRange& usual, const ImageCodes& image, Extent extent, const Tally& tally) {
+  const int64_t samples = SampleCount(image);
   Tally all{tally.detail, tally.faint, {}, {}};
   const std::vector<int32_t>& loose = tally.loose;
   for (size_t own = 0; own < loose.size(); ++own) {
     const size_t next = std::find(loose.begin(), loose.end(), loose[own] + 1) - loose.begin();
     if (loose[own] % 2 || next == loose.size()) continue;
     const uint8_t* const codes = tally.loose_codes.data();
-    Count(usual, image, codes + own * image.channels, codes + next * image.channels, all);
+    Count(usual, image, samples, codes + own * image.channels, codes + next * image.channels, all);
   }
-  const int64_t samples = SampleCount(image);
   // A few faint pixels are chance.
-  return Holds(usual, extent) &&
-         all.detail * image.scale.scale >= usual.least_detail * (samples * image.channels) &&
+  return Holds(usual, extent) && HasDetail(usual, image, samples, all.detail) &&
          all.faint <= 1 + samples / 32;
 }
 

@@ -29,7 +29,7 @@ struct ImageCodes {
 
 // What the samples in some parts of an image show. A sample is two neighbouring pixels.
 struct Tally {
-  int64_t detail = 0, faint = 0;
+  int64_t detail = 0, faint = 0;  // Detail is counted only until there is enough.
   // Pixels whose neighbour lay in another part: twice the sample's number plus the side, and codes.
   std::vector<int32_t> loose;
   std::vector<uint8_t> loose_codes;
@@ -53,7 +53,9 @@ class Samples {
   std::vector<uint8_t> zeros_;  // A pixel of those.
 };
 
-// `extent` is that of the values, before they were rounded and clipped.
+// `extent` is that of the values, before they were rounded and clipped. This looks at nothing else.
+bool Holds(const UsualRange& usual, Extent extent);
+
 bool Suits(const UsualRange& usual, const ImageCodes& image, Extent extent, const Tally& tally);
 bool Suits(const UsualRange& usual, const ImageCodes& image, Extent extent, const uint8_t* codes);
 

@@ -50,7 +50,7 @@ def join_chains(program: Program) -> Program:
         maker = stages[at - 1]
         if at in links and at - 1 not in joined and (maker.head is Head.COPY or _is_light(maker)):
             joined.add(at)
-            if at - 1 in links and stages[at - 2].head is Head.COPY:
+            if at - 1 in links and stages[at - 2].head is Head.COPY and _is_pointwise(maker):
                 joined.add(at - 1)
         after = stages[at + 1] if at + 1 in links else None
         if after and _is_pointwise(after) and after.final.width <= stage.final.width:
