@@ -56,8 +56,8 @@ def _products() -> Iterator[Case]:
         shape, values = (rows, depth, columns), rows * (depth + columns)
         if rows * depth * columns <= _MOST_MULTIPLY_ADDS and values <= _MOST_VALUES:
             name = f"Dense {rows} x {depth} x {columns}"
-            make, kernel = (functools.partial(f, *shape) for f in (dense_call, product_kernel))
-            yield Case(name, make, kernel, values, shape)
+            kernel = functools.partial(product_kernel, *shape)
+            yield Case(name, functools.partial(dense_call, *shape), kernel, values, shape)
 
 
 def _convolution_call(side: int, taps: int, channels: int) -> Call:
