@@ -4,8 +4,8 @@ The encoders, the Flax ResNets and MobileNetV3 are pretrained, with weights from
 other nets have random weights. The inputs are Python's help topics, as text or as speech made by
 eSpeak NG, and scikit-image's photographs. Some models also race other spellings of themselves:
 MiniLM outside Flax, MiniLM and the Flax ResNets in bfloat16, tiny images as a dense layer, and
-ConvTranspose as a sub-pixel convolution.
-The peers' quantized models are kept in build/peers.
+ConvTranspose as a sub-pixel convolution. `closed` is a convolutional net whose jitted function
+closes over its variables. The peers' quantized models are kept in build/peers.
 
 The rest have tables of their own. `smollm2` races llama.cpp where llama-cpp-python is installed.
 `spellings` is that model with scans and in bfloat16, and `keras-llama` is it in keras-hub.

@@ -9,14 +9,14 @@ call = runner.bind(batch)
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
-from benchmarks.peers import Feed, onnx_runtime, open_vino, require
+from benchmarks.peers import Feed, UnavailableError, onnx_runtime, open_vino, require
 from benchmarks.whole_models.cache import cached
 from benchmarks.whole_models.subject import Batch, Subject, Variant
 
@@ -41,22 +41,36 @@ def jax_fp32(subject: Subject) -> Prepared:
     return partial(jitted, Variant(subject.model, subject.variables))
 
 
-def jaxint8_default(subject: Subject) -> Prepared:
+@lru_cache(maxsize=1)
+def _default(subject: Subject) -> Variant:
     return _quantized(subject, Variant(subject.model, subject.variables))
 
 
+def jaxint8_default(subject: Subject) -> Prepared:
+    return partial(jitted, _default(subject))
+
+
+def jaxint8_closed(subject: Subject) -> Prepared:
+    """With the variables compiled in, as the peers have them, so that a call has no others."""
+    if subject.is_transformer:
+        raise UnavailableError("a transformer has few arrays for its time")
+    own = _default(subject)
+    apply = getattr(own.model, "apply", own.model)
+    return partial(jitted, Variant(lambda _, *batch: apply(own.variables, *batch), ()))
+
+
 def jaxint8_variant(name: str, subject: Subject) -> Prepared:
-    return _quantized(subject, subject.variants[name])
+    return partial(jitted, _quantized(subject, subject.variants[name]))
 
 
-def _quantized(subject: Subject, variant: Variant) -> Prepared:
+def _quantized(subject: Subject, variant: Variant) -> Variant:
     import jaxint8  # Late, so that the peers can be timed without building the extension.
 
     data = [variant.convert(batch) for batch in subject.calibration]
     model, variables = jaxint8.quantize(
         variant.model, variant.variables, data=data, **subject.options
     )
-    return partial(jitted, Variant(model, variables, variant.convert))
+    return Variant(model, variables, variant.convert)
 
 
 def _contents(feeds: list[Feed]) -> list[bytes]:
@@ -134,6 +148,7 @@ PEERS = {"onnxruntime": onnx_runtime, "openvino": open_vino}
 CONTESTANTS: dict[str, Callable[[Subject], Prepared]] = {
     "fp32": jax_fp32,
     "jaxint8": jaxint8_default,
+    "closed": jaxint8_closed,
     **{name: partial(jaxint8_variant, name) for name in VARIANTS},
     "onnxruntime": onnxruntime_int8,
     "openvino": openvino_int8,

@@ -32,7 +32,7 @@ def in_bfloat16(model: Any, variables: Any) -> Variant:
     return Variant(model, variables | {"params": halved(variables["params"])}, halved)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Subject:
     """A model with one output, whose last axis holds the vectors that are compared."""
 

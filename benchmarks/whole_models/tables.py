@@ -17,9 +17,11 @@ _LABELS = {
 # The contestant that is judged, and the one that it should match.
 _TWINS = {
     "bfloat16 against float32": ("bfloat16", "jaxint8"),
+    "Variables closed over against passed": ("closed", "jaxint8"),
     "A convolution against a dense layer": ("jaxint8", "dense"),
     "ConvTranspose against a sub-pixel convolution": ("jaxint8", "sub-pixel"),
 }
+_APART = (*VARIANTS, "closed")  # These are not in the main tables.
 _RIVALS = {"vs the faster peer": PEERS, "vs FP32": ("fp32",)}
 
 
@@ -50,7 +52,7 @@ def markdown(results: Sequence[Result], machine: Machine) -> str:
 
 
 def _times(results: Sequence[Result]) -> str:
-    names = [name for name in _names(result.seconds for result in results) if name not in VARIANTS]
+    names = [name for name in _names(result.seconds for result in results) if name not in _APART]
     rows = [
         [_title(r), _calls(r, "jaxint8"), *(_cell(r, name) for name in names), *_ratios([r])]
         for r in results
@@ -94,7 +96,7 @@ def _means(results: Sequence[Result]) -> str:
 
 
 def _compile_times(results: Sequence[Result]) -> str:
-    names = [n for n in _names(result.compile_seconds for result in results) if n not in VARIANTS]
+    names = [n for n in _names(result.compile_seconds for result in results) if n not in _APART]
     rows = [
         [_title(result), *(f"{result.compile_seconds[name]:.2f}" for name in names)]
         for result in results
