@@ -29,7 +29,7 @@ def _transformers_bert() -> tuple[Variant, Variant]:
     require("transformers.models.bert.modeling_flax_bert")
     from transformers import BertConfig, FlaxBertModel
 
-    model = FlaxBertModel(BertConfig(_VOCABULARY, _WIDTH, _BLOCKS, _HEADS, _INNER_WIDTH))
+    model: Any = FlaxBertModel(BertConfig(_VOCABULARY, _WIDTH, _BLOCKS, _HEADS, _INNER_WIDTH))
 
     def stock(params: Any, ids: Any, mask: Any) -> Any:
         return model(ids, mask, params=params).last_hidden_state
