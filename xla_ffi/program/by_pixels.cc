@@ -15,11 +15,12 @@ void RunTiles(const TilePlan& plan, const Finisher& finisher, const Finisher* fo
   const Endings endings(finisher, follower, frame, team.size());
   const TileSums heads(plan, team.size());
   const int64_t blocks = plan.Blocks(), strips = plan.Strips();
+  const bool copies_much =
+      plan.access == Access::kGathered ||
+      (plan.access == Access::kBand && plan.tiling.engine->Supports(Source::kBandOfNarrowBlocks));
   // Threads divide whichever is larger, so that each reads only its own part of that.
-  const bool by_strips =
-      plan.access != Access::kGathered &&
-      !plan.tiling.engine->Supports(Source::kBandOfNarrowBlocks) &&
-      plan.weights.depth * plan.weights.columns > plan.window.Inputs() * plan.channels;
+  const bool by_strips = !copies_much && plan.weights.depth * plan.weights.columns >
+                                             plan.window.Inputs() * plan.channels;
   team.Run(blocks * strips, [&](int64_t task, int member) {
     const PixelTile tile = by_strips ? plan.TileAt(task % blocks, task / blocks)
                                      : plan.TileAt(task / strips, task % strips);
