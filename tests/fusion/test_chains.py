@@ -24,8 +24,8 @@ def slid(x, kernel, stride):
 @pytest.mark.parametrize(
     ("shape", "wide", "taps", "stride", "in_codes"),
     [
-        ((1, 97, 90, 16), 96, 3, 2, True),
-        ((3, 61, 70, 8), 88, 5, 1, True),
+        ((1, 197, 90, 16), 96, 3, 2, True),
+        ((3, 121, 70, 8), 88, 5, 1, True),
         ((1, 75, 40, 8), 72, 3, 1, False),
         ((3, 46, 45, 24), 130, 5, 2, False),
     ],

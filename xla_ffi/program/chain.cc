@@ -14,7 +14,8 @@ constexpr double kMostLinesMadeTwice = 0.6;  // For each line of the image.
 
 std::atomic<int64_t> chains_run[2];
 
-int64_t BandBytes() { return ThisMachine().l2_bytes / 4; }
+// Smaller bands lose more to their setup than they gain, even where L2 is small.
+int64_t BandBytes() { return std::max<int64_t>(ThisMachine().l2_bytes / 2, 256 << 10); }
 
 bool HasWindow(const Stage& stage) {
   return stage.head != Head::kCopy && !stage.window.IsPointwise();
