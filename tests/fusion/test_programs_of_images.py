@@ -118,6 +118,20 @@ def test_nan_passes_through_clamps_and_pools(normal, conv):
     np.testing.assert_array_equal(np.isnan(y), reads_it)
 
 
+@pytest.mark.parametrize("bad_part", [0, 1])
+def test_a_concatenation_whose_codes_are_declined_has_all_its_floats(normal, conv, bad_part):
+    first, second, last = conv(8, 16, 1), conv(8, 8, 1), conv(24, 8, input_range=(-9, 9))
+    images = [normal(3, 8, 8, 8), normal(3, 8, 8, 8)]
+    images[bad_part][1, 2, 2, 2] = np.nan
+
+    def network(x, y):
+        return last(jnp.concatenate([first(x), jnp.sin(second(y))], -1))
+
+    expected = network(*images)
+    assert np.isnan(expected).sum() == 9 * 8
+    np.testing.assert_allclose(jax.jit(jaxint8.fuse(network))(*images), expected, atol=0.03)
+
+
 def test_under_vmap_and_with_a_symbolic_batch(check, normal, conv, norm):
     first, bn, second = conv(8, 16), norm(16), conv(16, 8, strides=2)
     network = jaxint8.fuse(lambda x: second(nn.relu(bn(first(x)))).mean((-3, -2)))

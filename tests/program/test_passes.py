@@ -65,7 +65,8 @@ def test_nested_concatenations_and_slices_copy_nothing():
 
     program = program_of(model, 2, 6, 6, 8)
     assert heads(program) == [Head.COPY, *[Head.CONV] * 4] and not steps(program)
-    assert len({stage.final.storage for stage in program.stages[1:4]}) == 1
+    assert len({stage.final.storage for stage in program.stages[1:3]}) == 1
+    assert program.places[program.stages[3].final.storage][0] is Home.TILE  # Only codes are stored.
 
 
 def test_zeros_around_an_image_become_the_padding_of_its_window():

@@ -188,6 +188,9 @@ class StageCheck {
       const bool is_whole = write.count == Width() && write.count == reader.codes->width;
       Fits(is_whole || (write.first | write.count | write.to) % 8 == 0);
       Fits(s_.tail.empty() || (s_.tail.back().out && s_.Final().type == Type::kFloat32));
+      if (const Buffer* const x = reader.input; x && IsUnstoredPart(s_, write, *x)) {
+        Fits(write.count == Width() && (x->home == Home::kItem || x->home == Home::kCall));
+      }
     }
   }
 

@@ -137,6 +137,11 @@ struct Stage {
   }
 };
 
+// The last part of a concatenation may be stored in `joined` only if its reader declines the codes.
+inline bool IsUnstoredPart(const Stage& maker, const CodeWrite& write, const Buffer& joined) {
+  return maker.Final().home == Home::kTile && write.count < joined.width;
+}
+
 struct Program {
   int64_t items;
   std::vector<Buffer> buffers;

@@ -99,8 +99,19 @@ class SectionRun {
 
   bool LacksFloats(const Stage& maker, const CodeWrite& write) const {
     const Buffer& x = *frame_.program->stages[write.reader].input;
-    return maker.Final().home == Home::kTile && x.home == Home::kTile &&
-           x.width == maker.out->width;
+    if (x.home != Home::kTile) return IsUnstoredPart(maker, write, x);
+    return maker.Final().home == Home::kTile && x.width == maker.out->width;
+  }
+
+  void Serve(const CodeWrite& write, const Floats& floats) {
+    const Buffer& x = *frame_.program->stages[write.reader].input;
+    if (x.home == Home::kTile) {
+      inputs_[write.reader].floats = floats;
+      return;
+    }
+    float* const part = const_cast<float*>(frame_.At(x, x.pixels, 0).data) + write.to;
+    ThisMachine().kernels->copy_rows(
+        {{{floats->data(), write.count, false}}, x.pixels, write.count, part, x.stride});
   }
 
   static float* Keep(const Stage& stage, Floats& kept) {
@@ -127,7 +138,7 @@ class SectionRun {
     for (const CodeWrite& write : stage.writes) {
       if (!LacksFloats(stage, write) || Accepts(frame_.program->stages[write.reader])) continue;
       if (!kept) again(Keep(stage, kept));
-      inputs_[write.reader].floats = kept;
+      Serve(write, kept);
     }
   }
 

@@ -1,7 +1,7 @@
 """Chooses which stages write the codes that each convolution reads."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from jaxint8._program.program import Buffer, Head, Joins, Program, Stage, new_buffer
 
@@ -29,6 +29,23 @@ def _parts(x: Buffer, makers: Sequence[tuple[int, Stage]]) -> list[tuple[int, in
     return parts if sum(part[-1] for part in parts) == x.width else []
 
 
+def _unstored(stage: Stage, numbers: Iterator[int]) -> Stage:
+    made, own = stage.final, new_buffer(numbers, *stage.final.shape)
+    return stage.mapped(lambda b: own if b == made else b)
+
+
+def _is_only_read_within(part: Buffer, x: Buffer, program: Program) -> bool:
+    """Whether it is some of the channels of `x`, and that one read is all that needs them."""
+
+    def overlaps(b: Buffer) -> bool:
+        is_apart = b.first >= part.first + part.width or part.first >= b.first + b.width
+        return b.pixels != part.pixels or not is_apart
+
+    lies_within = x.first <= part.first and part.first + part.width <= x.first + x.width
+    reads = [b for _, b in program.readers()[x.storage] if overlaps(b)]
+    return lies_within and part != x and reads == [x] and x.storage not in program.results
+
+
 def choose_codes(program: Program) -> Program:
     """The epilogues that make an input write its codes, if they can. Otherwise a copy does."""
     numbers, stages = program.unused_numbers(), list[Stage]()
@@ -51,6 +68,10 @@ def choose_codes(program: Program) -> Program:
             for at, first, to, count in parts:
                 writes = (*stages[at].writes, (first, codes.channels(to, count)))
                 stages[at] = dataclasses.replace(stages[at], writes=writes)
+            # Whether the codes suit is known just after the last part, which can then run again.
+            if parts and _is_only_read_within(stages[parts[-1][0]].final, x, program):
+                at = parts[-1][0]
+                stages[at] = _unstored(stages[at], numbers)
             if not parts:
                 unstored = new_buffer(numbers, *x.shape)
                 stages.append(
