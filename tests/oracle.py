@@ -26,6 +26,14 @@ def matrix(values, scales):
     return np.asarray(values, np.float64) * np.asarray(scales, np.float64)
 
 
+def int4_values(tensors, depth):
+    """The integers that a file's four-bit tensors stand for, as docs/file-format.md gives them."""
+    rows = np.arange(depth)
+    nibbles, groups = (np.asarray(tensors[name], np.int64) for name in ("nibbles", "groups"))
+    codes, group = nibbles[rows // 2] // 16 ** (rows % 2)[:, None] % 16, groups[rows // 32]
+    return (codes - group // 16) * (group % 16 + 1)
+
+
 def grid(x, value_range=None):
     """The step and the zero point of the 256 levels that span a range, widened to hold zero."""
     low, high = value_range or (x.min(-1, keepdims=True), x.max(-1, keepdims=True))

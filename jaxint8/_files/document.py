@@ -36,12 +36,14 @@ from jaxint8._layers.layer import State, state_keys
 from jaxint8._models.record import Record, Row, decode_record
 from jaxint8._models.saved import Saved
 from jaxint8._numerics.arena import WeightArena
+from jaxint8._numerics.formats import FORMATS
 from jaxint8._weights.quantized import is_quantized, map_quantized
 
 _PLAIN = (bool, int, float, str)
 _ROW = fields_of(
     Row,
     mode=one_of(("static", "dynamic", "float")),
+    weights=one_of(FORMATS),
     range=Nullable(RANGE),
     error=Nullable(ERROR),
     product_shape=Nullable((COUNT, whole(0, 31), SIZE)),

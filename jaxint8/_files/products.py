@@ -1,4 +1,4 @@
-"""A layer's products in a file: plain int8 and scales, whatever the CPU packs them as."""
+"""A layer's products in a file: their format's tensors, whatever the CPU packs them as."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -20,15 +20,11 @@ from jaxint8._files.schema import (
 from jaxint8._layers import stacks
 from jaxint8._layers.kind import LayerSpec
 from jaxint8._layers.layer import State, checked_products, product_in, to_state
+from jaxint8._numerics.formats import FLOAT, FORMATS, INT8
+from jaxint8._numerics.formats.integer import IntegerFormat
+from jaxint8._numerics.formats.interface import WeightFormat
 from jaxint8._ops.product import COMPANIONS, Product, companions_of, unbundled, with_companions
-from jaxint8._ops.weights import (
-    bundled_names,
-    float_weights,
-    is_int8,
-    pack_matrix,
-    to_matrix,
-    unpack_matrix,
-)
+from jaxint8._ops.weights import bundled_names, float_weights, pack_tensors, tensors_of
 
 BUNDLE = [one_of(("smoothing", "bias", "usual_range"))]
 
@@ -52,12 +48,7 @@ def portable(spec: LayerSpec, state: State) -> dict[str, dict[str, Any]]:
     """The arrays of each product, by the name of its input."""
 
     def arrays(product: Product) -> dict[str, Any]:
-        found: dict[str, Any]
-        if is_int8(product.weights):
-            found = dict(zip(("values", "scales"), unpack_matrix(product.weights), strict=True))
-        else:
-            found = {"kernel": to_matrix(product.weights)}
-        return found | companions_of(unbundled(product))
+        return {**tensors_of(product.weights), **companions_of(unbundled(product))}
 
     by_slice = [
         dict(zip(spec.kind.inputs, map(arrays, products), strict=True))
@@ -70,7 +61,11 @@ def bundled_in(spec: LayerSpec, state: State) -> tuple[str, ...]:
     return bundled_names(product_in(spec, state, 0).weights)
 
 
-def _product_schema(spec: LayerSpec, number: int, in_float: bool) -> Schema:
+def _format_in(arrays: Mapping[str, Any]) -> WeightFormat:
+    return next((own for own in FORMATS.values() if own.main_tensor in arrays), INT8)
+
+
+def _product_schema(spec: LayerSpec, number: int, format: WeightFormat) -> Schema:
     def floats(name: str, shape: tuple[int | str, ...]) -> Tensor:
         return Tensor(np.float32, (*spec.stack, *shape), _VALUES.get(name, FINITE))
 
@@ -79,13 +74,15 @@ def _product_schema(spec: LayerSpec, number: int, in_float: bool) -> Schema:
     companions = {name: floats(name, own.shape(*sides)) for name, own in COMPANIONS.items()}
     # A traced cell's own biases are added to this one.
     bias = {"bias?" if spec.is_module or spec.kind.gates == 1 else "bias": companions.pop("bias")}
-    if in_float:
-        return bias | {"kernel": floats("kernel", shape)}
+    weights = {
+        name: floats(name, own) if dtype is np.float32 else Tensor(dtype, (*spec.stack, *own))
+        for name, (dtype, own) in format.tensor_types(*shape).items()
+    }
+    if format is FLOAT:
+        return bias | weights
     del companions["usual_range"]
     if geometry.taps:
         companions["usual_range"] = floats("usual_range", ("numbers",))
-    values = Tensor(np.int8, (*spec.stack, *shape))
-    weights = {"values": values, "scales": floats("scales", shape[1:])}
     return bias | weights | {f"{name}?": own for name, own in companions.items()}
 
 
@@ -97,12 +94,20 @@ def _check_stored(spec: LayerSpec, stored: Any, bundled: Sequence[str]) -> None:
         len(stored) == len(spec.shapes), f"'{where}' has other products than {spec.kind.inputs}"
     )
     for number, name in enumerate(spec.kind.inputs):
-        schema = _product_schema(spec, number, "kernel" in stored[name])
+        format = _format_in(stored[name])
+        require(
+            format.serves(spec.kind.gates, spec.filters), f"'{where}' cannot be in {format.name}"
+        )
+        schema = _product_schema(spec, number, format)
         check(stored[name], schema, f"{where}/{name}")
         for key in stored[name]:
             require(key in schema or f"{key}?" in schema, f"'{where}/{name}' cannot have '{key}'")
+        for one in stacks.slices(stored[name], spec.stack):
+            flaw = format.flaw(one, spec.shapes[number][0])
+            require(not flaw, f"in '{where}/{name}', {flaw}")
+    first = stored["input"]
     require(
-        not bundled or (spec.may_bundle and {*bundled, "values"} <= stored["input"].keys()),
+        not bundled or (spec.may_bundle and {*bundled, "scales"} <= first.keys()),
         f"'{spec.name}' cannot bundle {list(bundled)} with its weights",
     )
 
@@ -111,25 +116,21 @@ def packed(spec: LayerSpec, stored: Any, bundled: Sequence[str]) -> State:
     """The inverse of `portable`, for the CPU at hand."""
     _check_stored(spec, stored, bundled)
 
-    def product(arrays: Mapping[str, np.ndarray]) -> Product:
-        if "kernel" in arrays:
-            weights = float_weights(arrays["kernel"], spec.kind.gates, spec.filters)
+    def product(arrays: Mapping[str, np.ndarray], shape: tuple[int, int]) -> Product:
+        format, gates = _format_in(arrays), spec.kind.gates
+        tensors = {name: arrays[name] for name in format.tensor_types(*shape)}
+        if isinstance(format, IntegerFormat):
+            weights = pack_tensors(format, tensors, shape, gates, spec.filters, spec.only_looked_up)
         else:
-            weights = pack_matrix(
-                arrays["values"],
-                arrays["scales"],
-                spec.kind.gates,
-                spec.filters,
-                spec.only_looked_up,
-            )
+            weights = float_weights(format.matrix(tensors, shape[0]), gates, spec.filters)
         return with_companions(weights, arrays)
 
     products = tuple(
         stacks.stacked_product(
-            [product(one) for one in stacks.slices(stored[name], spec.stack)],
+            [product(one, shape) for one in stacks.slices(stored[name], spec.stack)],
             spec.stack,
             bundled,
         )
-        for name in spec.kind.inputs
+        for name, shape in zip(spec.kind.inputs, spec.shapes, strict=True)
     )
     return to_state(spec.kind, products)

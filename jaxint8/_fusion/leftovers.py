@@ -7,7 +7,6 @@ import collections
 import contextlib
 from collections.abc import Iterator
 
-import numpy as np
 from jax.extend.core import InconclusiveDimensionOperation
 
 from jaxint8._fusion.ends import FusionEnd
@@ -17,6 +16,7 @@ from jaxint8._graph.located import located
 from jaxint8._graph.sources import line_of
 from jaxint8._graph.strided import Strided
 from jaxint8._graph.views import NoMatch
+from jaxint8._numerics.formats import integer_format
 from jaxint8._ops.operation import operation_p
 
 _COPIERS = ("gather", "concatenate", "stack", "select_n")
@@ -52,7 +52,7 @@ class _Finder:
         if node.leaves:
             yield node, f"{node.leaves} is left to XLA, because {node.refusal}"
         if node.name in ("program", operation_p.name):
-            copiers = (self._copier(own) for own in node.inputs if own.dtype == np.int8)
+            copiers = (self._copier(own) for own in node.inputs if integer_format(own.dtype))
             yield from ((own, "weights are copied on each call") for own in copiers if own)
         if node.name == "attention":
             copies = list(node.params["copies"])

@@ -3,12 +3,12 @@
 from typing import Any
 
 import jax
-import numpy as np
 
 from jaxint8._graph.graph import Node, Value
 from jaxint8._numerics.arrays import Array
 from jaxint8._ops.dense import Dense
 from jaxint8._ops.operation import operation_p
+from jaxint8._ops.weights import is_integer
 
 
 def typed_as(value: Value, array: Array) -> Array:
@@ -25,7 +25,7 @@ def dense_operands(node: Node | None) -> Any:
     if not isinstance(use.operation, Dense) or use.backend == "xla":
         return None
     (rows, residual), (product,) = use.unflatten(node.inputs)
-    in_int8 = product.weights.packed.dtype == np.int8 and product.in_float is None
+    in_int8 = is_integer(product.weights) and product.in_float is None
     if not in_int8 or rows.scale is not None or rows.values.size == 0:
         return None
     return rows.values, residual, product._replace(source=None)

@@ -20,7 +20,7 @@ from jaxint8._ops.product import (
     has_its_companions,
     with_companions,
 )
-from jaxint8._ops.weights import is_int8, layout_of, of_layer, quantize_matrix
+from jaxint8._ops.weights import is_integer, layout_of, of_layer, quantize_matrix
 from jaxint8._runtime.warning import warn
 
 T = TypeVar("T")
@@ -96,7 +96,7 @@ def checked_products(spec: LayerSpec, state: State) -> Products:
     products = from_state(spec, state)
     for product in products:
         packed = product.weights.packed
-        if not is_int8(product.weights):
+        if not is_integer(product.weights):
             fits = companions_of(product).keys() <= {"bias"}
         else:
             fits = is_traced(packed) or bool(has_its_companions(product, np.asarray(packed)))

@@ -10,7 +10,7 @@ from jaxint8._models.arrays import size_of
 from jaxint8._models.host import Host
 from jaxint8._models.record import Record, Row
 from jaxint8._ops.product import unbundled
-from jaxint8._ops.weights import is_int8
+from jaxint8._ops.weights import format_of, is_integer
 
 
 def frozen_rows(host: Host, spec: LayerSpec, rows: int | None = None) -> list[Row]:
@@ -24,7 +24,9 @@ def frozen_rows(host: Host, spec: LayerSpec, rows: int | None = None) -> list[Ro
                 name=spec.name,
                 input=name,
                 kind=spec.kind.name,
-                mode=mode if is_int8(product.weights) else "float",
+                mode=mode if is_integer(product.weights) else "float",
+                weights=format_of(product.weights).name,
+                weight_count=math.prod((*spec.stack, *shape)),
                 remedies=() if unbundled(product).smoothing is None else ("smoothing",),
                 bytes=size_of(product),
                 multiply_adds=None if rows is None else rows * math.prod(shape),
@@ -38,12 +40,13 @@ def frozen_rows(host: Host, spec: LayerSpec, rows: int | None = None) -> list[Ro
 def record_of_parts(host: Host) -> Record:
     """For a model that was put together from quantized parts, and never measured as a whole."""
     rows = tuple(row for spec in host.frozen for row in frozen_rows(host, spec))
-    in_int8 = sum(row.bytes for row in rows if row.mode != "float")
+    quantized = [row for row in rows if row.mode != "float"]
+    replaced = 4 * sum(row.weight_count or 0 for row in quantized)
     size = size_of(host.variables)
-    float_bytes = size + 3 * in_int8
+    float_bytes = size - sum(row.bytes for row in quantized) + replaced
     return Record(
         layers=rows,
-        int8_share=4 * in_int8 / float_bytes,
+        int8_share=replaced / float_bytes,
         float_bytes=float_bytes,
         bytes=size,
         output_error=np.nan,

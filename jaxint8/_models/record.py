@@ -24,6 +24,7 @@ class LayerReport:
     input: str | None = None
     kind: str
     mode: str
+    weights: str = "int8"
     range: tuple[float, float] | None = None
     remedies: tuple[str, ...] = ()
     error: float | None = None
@@ -32,12 +33,22 @@ class LayerReport:
     kernel: str | None = None
     reason: str | None
 
+    def __post_init__(self) -> None:
+        """Earlier releases stored only the mode."""
+        if self.mode == "float":
+            vars(self)["weights"] = "float"
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"weights": "int8"} | state)
+        self.__post_init__()
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Row(LayerReport):
     """As it is stored. The kernel depends on the machine, so `report` finds it from the shape."""
 
     product_shape: tuple[int, int, int] | None = None
+    weight_count: int | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -72,6 +83,14 @@ class Record:
         later = [_MERGED_RULES[name] for name in self.fusion_left_out if name in _MERGED_RULES]
         return Permits(self.bfloat16_attention_from, (*self.fusion_left_out, *later))
 
+    @property
+    def bits_per_weight(self) -> float | None:
+        """Of all the layers together. None if a release that counted no weights made the record."""
+        counts = [row.weight_count for row in self.layers if row.bytes]
+        if not all(counts) or not counts:
+            return None
+        return 8 * sum(row.bytes for row in self.layers) / sum(filter(None, counts))
+
     def dumps(self) -> str:
         return json.dumps(encode_record(self))
 
@@ -84,7 +103,7 @@ class Record:
 
 _ROW_KEYS = (
     *("name", "input", "kind", "mode", "range", "remedies", "error", "bytes"),
-    *("multiply_adds", "product_shape", "reason"),
+    *("multiply_adds", "product_shape", "reason", "weights", "weight_count"),
 )
 _LISTS_OF_ENDS = ("fusion_ends", "left_to_xla")
 _END_KEYS = ("operation", "line", "reason", "count")

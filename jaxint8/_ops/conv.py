@@ -21,7 +21,7 @@ from jaxint8._ops.dense import ACTIVATIONS, check_activation
 from jaxint8._ops.operation import Products, run
 from jaxint8._ops.product import Product, checked_product, unbundled
 from jaxint8._ops.program_call import multiplication, run_program
-from jaxint8._ops.weights import Weights, is_int8, to_matrix
+from jaxint8._ops.weights import Weights, is_integer, to_matrix
 from jaxint8._program.passes import prepared
 from jaxint8._program.program import PLACE, Program, new_buffer, one_step
 
@@ -69,7 +69,7 @@ class Conv:
         if self.dtype == np.int32:
             assert product.input_range is not None
             return [exact_sums(x, product, self.window, product.input_range)[0]]
-        if is_int8(product.weights):
+        if is_integer(product.weights):
             y = int8_conv(x, product, self.window, differentiable)
         else:
             y = float_conv(x, to_matrix(product.weights), self.window, filters_of_product(product))

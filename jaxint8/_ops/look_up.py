@@ -8,11 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxint8._numerics.arrays import Array
-from jaxint8._numerics.layout import take_columns
 from jaxint8._ops.custom_call import Result, Shared, custom_call
 from jaxint8._ops.operation import Products, run_as_packed
 from jaxint8._ops.product import Product, native_operands, unbundled
-from jaxint8._ops.weights import is_int8, layout_of, to_matrix
+from jaxint8._ops.weights import integer_format_of, is_integer, layout_of, to_matrix
 
 
 def _in_float(ids: Array, table: Product) -> Array:
@@ -30,7 +29,7 @@ class LookUp:
 
     def native(self, rows: Array, shared: Products, backend: str) -> Sequence[Array]:
         (table,) = shared
-        if not is_int8(table.weights):
+        if not is_integer(table.weights):
             return [_in_float(rows, table)]
         operands = [rows, *(Shared(own) for own in native_operands(table, repacks=False))]
         entries = np.int32(table.weights.shape[1])
@@ -39,9 +38,9 @@ class LookUp:
 
     def reference(self, rows: Array, shared: Products, differentiable: bool) -> list[Array]:
         weights, smoothing = shared[0].weights, unbundled(shared[0]).smoothing
-        if not is_int8(weights):
+        if not is_integer(weights):
             return [_in_float(rows, shared[0])]
-        found = take_columns(weights.packed, layout_of(weights), rows)
+        found = integer_format_of(weights).take_columns(weights.packed, layout_of(weights), rows)
         return [found if smoothing is None else found * jax.lax.stop_gradient(smoothing[1:2])]
 
 

@@ -12,21 +12,22 @@ from jaxint8._numerics import activations
 from jaxint8._numerics import layout as layouts
 from jaxint8._numerics.arrays import Array, is_traced
 from jaxint8._numerics.filters import geometry_of
+from jaxint8._numerics.formats.bundles import stamp_of, with_stamp
 from jaxint8._ops import checks
 from jaxint8._ops.quantized import straight_through
 from jaxint8._ops.slices import taken
 from jaxint8._ops.weights import (
     Weights,
     bundled_names,
-    channels_of,
+    bundles_of,
     filters_of,
     float_weights,
-    is_int8,
+    integer_format_of,
+    is_integer,
     layout_of,
     named_layout,
-    pack_matrix,
+    repacked,
     to_matrix,
-    unpack_matrix,
 )
 from jaxint8._runtime.backend import panel_width
 from jaxint8._runtime.warning import warn
@@ -89,7 +90,7 @@ def unbundled(product: Product) -> Product:
     if not bundled_names(weights):
         return product
     packed = weights.packed if is_traced(weights.packed) else np.asarray(weights.packed)
-    bundle = layouts.read_bundle(packed, named_layout(weights), channels_of(weights))
+    bundle = bundles_of(weights).read(packed)
     return with_companions(weights, companions_of(product) | bundle)._replace(source=product.source)
 
 
@@ -100,14 +101,13 @@ def stamped(product: Product, bundled: Collection[str] = ()) -> Product:
     The `bundled` companions move into the weights' array, since JAX's dispatch costs microseconds
     for each array.
     """
-    if not is_int8(product.weights):
+    if not is_integer(product.weights):
         return product
     stamp = _stamp(product) + (_FLOAT_SLICE if product.in_float else 0)
     bundle = {name: array for name, array in companions_of(product).items() if name in bundled}
     weights = product.weights
-    packed = layouts.stamped(
-        weights.packed, layout_of(weights), channels_of(weights), stamp, bundle
-    )
+    layout_of(weights)
+    packed = bundles_of(weights).stamped(weights.packed, stamp, bundle)
     return product._replace(
         weights=dataclasses.replace(weights, packed=packed), **dict.fromkeys(bundle)
     )
@@ -115,7 +115,7 @@ def stamped(product: Product, bundled: Collection[str] = ()) -> Product:
 
 def has_its_companions(product: Product, packed: Array) -> Array:
     """`packed` is that of its weights, as a NumPy or a traced array."""
-    found = layouts.stamp_of(packed)
+    found = stamp_of(packed)
     if product.in_float is not None:
         found = found & ~_FLOAT_SLICE
     return ((found == 0) | (found == _stamp(product))).all()
@@ -183,7 +183,7 @@ def check_depth(x: Array, weights: Weights, name: str = "x") -> None:
 
 
 def is_foreign(weights: Weights) -> bool:
-    if not is_int8(weights):
+    if not is_integer(weights):
         return False
     own = named_layout(weights).panel_width
     return own != layouts.DEPTHWISE and panel_width() not in (1, own)
@@ -193,10 +193,10 @@ def native_operands(product: Product, repacks: bool = True) -> list[Array | None
     weights = product.weights
     if repacks and is_foreign(weights):
         product = unbundled(jax.tree.map(taken, product))
-        weights = pack_matrix(*unpack_matrix(product.weights), weights.gates, filters_of(weights))
+        weights = repacked(product.weights)
         if product.in_float is not None:
             stamp = jnp.where(product.in_float != 0, _stamp(product) + _FLOAT_SLICE, 0)
-            weights = dataclasses.replace(weights, packed=layouts.with_stamp(weights.packed, stamp))
+            weights = dataclasses.replace(weights, packed=with_stamp(weights.packed, stamp))
     return [weights.packed, *map(companions_of(product).get, _READ_BY_HANDLERS)]
 
 
@@ -211,24 +211,26 @@ def warn_if_foreign(product: Product) -> None:
 
 def integer_product(codes: Array, zero_point: Array | int, weights: Weights) -> jax.Array:
     """The exact `(codes - zero_point) @ values`."""
-    layout = layout_of(weights)
+    layout, format = layout_of(weights), integer_format_of(weights)
     if codes.dtype == np.uint8:  # Accelerators multiply signed by signed.
         codes, zero_point = (codes ^ np.uint8(128)).view(np.int8), zero_point - 128
+    values = format.stored_values(weights.packed, layout)
     sums = jax.lax.dot_general(
-        layouts.swap_depth_order(codes, layout),
-        layouts.stored_columns(weights.packed, layout),
+        layouts.swap_depth_order(codes, values.shape[1]),
+        values,
         (((1,), (1,)), ((), ())),
         preferred_element_type=np.int32,
     )
-    column_sums = layouts.scales_and_sums(weights.packed, layout)[1]
+    column_sums = format.scales_and_sums(weights.packed, layout)[1]
     return layouts.from_stored_columns(sums, layout) - zero_point * column_sums[None]
 
 
 def checked_scales(product: Product) -> jax.Array:
     """Weights restored into the wrong layer show as NaN. The handlers raise an error instead."""
     packed, layout = product.weights.packed, layout_of(product.weights)
-    fits = layouts.header_matches(packed, layout) & has_its_companions(product, packed)
-    return jnp.where(fits, layouts.scales_and_sums(packed, layout)[0], np.nan)
+    format = integer_format_of(product.weights)
+    fits = format.header_matches(packed, layout) & has_its_companions(product, packed)
+    return jnp.where(fits, format.scales_and_sums(packed, layout)[0], np.nan)
 
 
 def differentiable_matrix(product: Product) -> Array:
@@ -239,7 +241,7 @@ def differentiable_matrix(product: Product) -> Array:
 def reference_product(rows: Rows, product: Product, differentiable: bool) -> jax.Array:
     """The product in `jax.lax`. `differentiable` adds the straight-through gradient."""
     weights, product = product.weights, unbundled(product)
-    if not is_int8(weights):
+    if not is_integer(weights):
         y = jnp.where(jnp.isfinite(rows.values), rows.values, np.nan) @ to_matrix(weights)
         return y if product.bias is None else y + product.bias[None]
 

@@ -12,7 +12,7 @@ from jaxint8._numerics.window import Window
 from jaxint8._ops.custom_call import Result, Shared, custom_call
 from jaxint8._ops.product import Product, has_usual_range, is_foreign, unbundled
 from jaxint8._ops.slices import Slice, taken
-from jaxint8._ops.weights import filters_of
+from jaxint8._ops.weights import filters_of, is_integer
 from jaxint8._program.encode import encoded, products_of
 from jaxint8._program.program import Buffer, Head, Multiplier, Program, Stage, Storage
 
@@ -29,7 +29,7 @@ def multiplication(
         groups=filters.groups if filters and head is Head.CONV else 1,
         has_range=product.input_range is not None,
         has_usual_range=bool(window and is_image(window.sizes)) and has_usual_range(product),
-        is_int8=weights.packed.dtype == jnp.int8,
+        is_int8=is_integer(weights),
     )
     return Stage(head, x, out, window, product=multiplier)
 

@@ -12,7 +12,7 @@ from jaxint8._numerics.arrays import Array
 from jaxint8._ops.conv import Conv
 from jaxint8._ops.conv_reference import filters_of_product
 from jaxint8._ops.product import Product, Rows, reference_product, with_float_weights
-from jaxint8._ops.weights import float_weights, is_int8, pack_matrix, to_matrix, unpack_matrix
+from jaxint8._ops.weights import float_weights, is_integer, pack_matrix, to_matrix, unpack_matrix
 from jaxint8._program.channels import channels_of
 from jaxint8._program.ops import OPS, Reach
 from jaxint8._program.program import PLACE, Buffer, Epilogue, Head, Program, Stage, Storage
@@ -25,7 +25,7 @@ def _with_taps(product: Product, stage: Stage) -> Product:
     rows = np.ravel(
         np.c_[list(stage.taps)] * filters.group_channels + np.arange(filters.group_channels)
     )
-    if not is_int8(product.weights):
+    if not is_integer(product.weights):
         return product._replace(weights=float_weights(to_matrix(product.weights)[rows], 1, filters))
     values, scales = unpack_matrix(product.weights)
     return product._replace(weights=pack_matrix(values[rows], scales, 1, filters))

@@ -11,7 +11,10 @@ import numpy as np
 from jaxint8._numerics import layout as layouts
 from jaxint8._numerics.arrays import Array, is_traced
 from jaxint8._numerics.filters import Filters, geometry_of
-from jaxint8._numerics.headroom import quantize_columns
+from jaxint8._numerics.formats import FLOAT, INT8, format_named, integer_format
+from jaxint8._numerics.formats.bundles import Bundles
+from jaxint8._numerics.formats.integer import IntegerFormat
+from jaxint8._numerics.formats.interface import Tensors, WeightFormat
 from jaxint8._numerics.layout import Layout
 from jaxint8._numerics.window import MOST_AXES
 from jaxint8._ops import checks
@@ -64,8 +67,18 @@ def _is_depthwise(filters: Filters | None) -> bool:
     return bool(filters and filters.is_depthwise)
 
 
-def is_int8(weights: Weights) -> bool:
-    return bool(weights.packed.dtype == np.int8)
+def format_of(weights: Weights) -> WeightFormat:
+    return integer_format(weights.packed.dtype) or FLOAT
+
+
+def is_integer(weights: Weights) -> bool:
+    return isinstance(format_of(weights), IntegerFormat)
+
+
+def integer_format_of(weights: Weights) -> IntegerFormat:
+    if found := integer_format(weights.packed.dtype):
+        return found
+    raise ValueError(f"These weights hold {weights.packed.dtype}, and no integers.")
 
 
 def named_layout(weights: Weights) -> Layout:
@@ -74,16 +87,15 @@ def named_layout(weights: Weights) -> Layout:
     return Layout(depth, columns // gates, gates, weights.packed.shape[-1] // 4)
 
 
-def channels_of(weights: Weights) -> int:
-    """The inputs that a smoothing has entries for."""
-    return geometry_of(weights.shape, weights._filters).channels
+def bundles_of(weights: Weights) -> Bundles:
+    channels = geometry_of(weights.shape, weights._filters).channels
+    return Bundles(integer_format_of(weights), named_layout(weights), channels)
 
 
 def bundled_names(weights: Weights) -> tuple[str, ...]:
-    if not is_int8(weights) or len(weights.packed.shape) < 2:
+    if not is_integer(weights) or len(weights.packed.shape) < 2:
         return ()
-    layout = named_layout(weights)
-    return layouts.bundled_names(weights.packed.shape, layout, channels_of(weights)) or ()
+    return bundles_of(weights).names(weights.packed.shape)
 
 
 def layout_of(weights: Weights, name: str = "weights") -> Layout:
@@ -93,13 +105,15 @@ def layout_of(weights: Weights, name: str = "weights") -> Layout:
             f"{name} must come from ops.quantize_weights or ops.pack, but is "
             f"{type(weights).__name__}."
         )
-    packed, layout = weights.packed, named_layout(weights)
-    if is_int8(weights):
-        widths = (layouts.DEPTHWISE,) if _is_depthwise(weights._filters) else layouts.PANEL_WIDTHS
-        is_matrix = layout.panel_width in widths and packed.ndim == 2
-        if is_matrix and (packed.shape == layout.int8_shape or bundled_names(weights)):
-            return layout
-    elif packed.dtype == np.float32 and packed.shape == layout.float_shape:
+    packed, layout, format = weights.packed, named_layout(weights), format_of(weights)
+    widths = (layouts.DEPTHWISE,) if _is_depthwise(weights._filters) else layouts.PANEL_WIDTHS
+    has_panels = format is FLOAT or (layout.panel_width in widths and packed.ndim == 2)
+    is_own = packed.dtype == format.dtype and format.serves(weights.gates, weights._filters)
+    if (
+        has_panels
+        and is_own
+        and (packed.shape == format.packed_shape(layout) or bundled_names(weights))
+    ):
         return layout
     raise ValueError(
         f"{name} hold {packed.dtype}{list(packed.shape)}, which is not a packed "
@@ -108,10 +122,10 @@ def layout_of(weights: Weights, name: str = "weights") -> Layout:
     )
 
 
-def _new_layout(name: str, matrix: Array, gates: int) -> Layout:
-    if matrix.ndim != 2 or 0 in matrix.shape:
-        raise ValueError(f"{name} must be a non-empty [K, N] matrix, but has shape {matrix.shape}.")
-    depth, columns = matrix.shape
+def _new_layout(name: str, shape: tuple[int, ...], gates: int) -> Layout:
+    if len(shape) != 2 or 0 in shape:
+        raise ValueError(f"{name} must be a non-empty [K, N] matrix, but has shape {shape}.")
+    depth, columns = shape
     if type(gates) is not int or gates not in (1, 3, 4) or columns % gates:
         raise ValueError(
             f"gates must be 1, 3 (GRU) or 4 (LSTM) and divide N = {columns}, but is {gates!r}."
@@ -150,11 +164,21 @@ def _as_matrix(name: str, kernel: Array, gates: int, groups: int) -> tuple[Array
     return kernel.reshape(-1, features), Filters(tuple(taps), channels, features, groups)
 
 
-def pack_matrix(
-    values: Array, scales: Any, gates: int, filters: Filters | None = None, by_column: bool = False
+def pack_tensors(
+    format: IntegerFormat,
+    tensors: Tensors,
+    shape: tuple[int, ...],
+    gates: int = 1,
+    filters: Filters | None = None,
+    by_column: bool = False,
 ) -> Weights:
     """`by_column` keeps each column together, which suits look-ups and no product."""
-    layout = _new_layout("values", values, gates)
+    layout = _new_layout("values", shape, gates)
+    if not format.serves(gates, filters):
+        raise ValueError(
+            f"{format.name} weights serve only dense products. Use weights='int8' for a "
+            "convolution, an LSTM or a GRU."
+        )
     if by_column or _is_depthwise(filters):
         layout = layout._replace(panel_width=1 if by_column else layouts.DEPTHWISE)
     if layout.depth > layouts.MOST_DEPTH:
@@ -162,13 +186,18 @@ def pack_matrix(
             f"K = {layout.depth} could overflow int32: the limit is {layouts.MOST_DEPTH}. Split "
             "the product along K and add the parts."
         )
-    scales = _as_float32(checks.float_array("scales", scales, values.shape[1:]))
+    scales = _as_float32(checks.float_array("scales", tensors["scales"], shape[1:]))
     _check_finite("scales", scales)
-    if is_traced(values, scales):
-        packed = layouts.pack_int8(jnp.asarray(values), jnp.asarray(scales), layout)
+    tensors = {**tensors, "scales": scales}
+    if is_traced(*tensors.values()):
+        packed = format.pack(jax.tree.map(jnp.asarray, tensors), layout)
     else:
-        packed = _on_device(layouts.pack_int8(np.asarray(values), scales, layout), is_ours=True)
-    return of_layer(packed, (layout.depth, values.shape[1]), gates, filters)
+        packed = _on_device(format.pack(jax.tree.map(np.asarray, tensors), layout), is_ours=True)
+    return of_layer(packed, (layout.depth, shape[1]), gates, filters)
+
+
+def pack_matrix(values: Array, scales: Any, gates: int, filters: Filters | None = None) -> Weights:
+    return pack_tensors(INT8, {"values": values, "scales": scales}, values.shape, gates, filters)
 
 
 def pack(values: Any, scales: Any, *, gates: int = 1, groups: int = 1) -> Weights:
@@ -185,41 +214,66 @@ def pack(values: Any, scales: Any, *, gates: int = 1, groups: int = 1) -> Weight
     return pack_matrix(matrix, scales, gates, filters)
 
 
-def quantize_matrix(kernel: Array, gates: int, filters: Filters | None = None) -> Weights:
+def quantize_matrix(
+    kernel: Array, gates: int, filters: Filters | None = None, format: IntegerFormat = INT8
+) -> Weights:
     kernel = _as_float32(kernel)
-    _new_layout("kernel", kernel, gates)
+    _new_layout("kernel", kernel.shape, gates)
     _check_finite("kernel", kernel)
     source = kernel if is_traced(kernel) else None
     fixed = kernel if source is None else jax.lax.stop_gradient(kernel)
-    weights = pack_matrix(*quantize_columns(fixed, not _is_depthwise(filters)), gates, filters)
+    tensors = format.quantize(fixed, headroom=not _is_depthwise(filters))
+    weights = pack_tensors(format, tensors, kernel.shape, gates, filters)
     return dataclasses.replace(weights, _source=source)
 
 
-def quantize_weights(kernel: Any, *, gates: int = 1, groups: int = 1) -> Weights:
+def quantize_weights(
+    kernel: Any, *, gates: int = 1, groups: int = 1, weights: str = "int8"
+) -> Weights:
     """Quantizes a float `[K, N]` kernel, with a scale for each column, and packs it.
 
     Call it once, outside `jit`. For `lstm` pass `gates=4`, and for `gru` `gates=3`. For `conv` the
     kernel is `[*window, C / groups, N]`. Inside a differentiated function, the kernel gets a
-    straight-through gradient.
+    straight-through gradient. `weights="int4"` rounds a dense product's kernel to four bits, with a
+    step for each 32 inputs.
 
     >>> quantize_weights(np.ones((64, 32), np.float32)).shape
     (64, 32)
     """
     matrix, filters = _as_matrix("kernel", checks.float_array("kernel", kernel), gates, groups)
-    return quantize_matrix(matrix, gates, filters)
+    return quantize_matrix(matrix, gates, filters, format_named(weights))
 
 
-def unpack_matrix(weights: Weights) -> tuple[jax.Array, jax.Array]:
+def _checked_array(weights: Weights) -> tuple[Array, Layout]:
+    """The packed array, in NumPy unless it is traced."""
     layout = layout_of(weights)
     if is_traced(weights.packed):
-        return layouts.unpack_int8(jnp.asarray(weights.packed), layout)
+        return weights.packed, layout
     packed = np.asarray(weights.packed)
-    if not layouts.header_matches(packed, layout):
+    if is_integer(weights) and not integer_format_of(weights).header_matches(packed, layout):
         raise ValueError(
             f"These are not the packed weights of a {list(weights.shape)} matrix. They were "
             "altered, or belong to another layer."
         )
-    values, scales = layouts.unpack_int8(packed, layout)
+    return packed, layout
+
+
+def tensors_of(weights: Weights) -> Tensors:
+    """The inverse of `pack_tensors`."""
+    return format_of(weights).unpack(*_checked_array(weights))
+
+
+def repacked(weights: Weights) -> Weights:
+    """For this CPU, without a stamp or a bundle."""
+    format, tensors = integer_format_of(weights), tensors_of(weights)
+    return pack_tensors(format, tensors, weights.shape, weights.gates, weights._filters)
+
+
+def unpack_matrix(weights: Weights) -> tuple[jax.Array, jax.Array]:
+    (packed, layout), format = _checked_array(weights), integer_format_of(weights)
+    values, scales = format.packed_values(packed, layout), format.scales_and_sums(packed, layout)[0]
+    if is_traced(packed):
+        return jnp.asarray(values), jnp.asarray(scales)
     return _on_device(values), _on_device(scales)
 
 
@@ -231,8 +285,8 @@ def unpack(weights: Weights) -> tuple[jax.Array, jax.Array]:
 
 def float_weights(kernel: Array, gates: int, filters: Filters | None = None) -> Weights:
     """Packs a kernel that stays in float, so that it can share a fused call with INT8 ones."""
-    layout = _new_layout("kernel", kernel, gates)
-    packed = _on_device(layouts.pack_float(_as_float32(kernel), layout))
+    layout = _new_layout("kernel", kernel.shape, gates)
+    packed = _on_device(FLOAT.pack(FLOAT.quantize(_as_float32(kernel)), layout))
     return of_layer(packed, (layout.depth, kernel.shape[1]), gates, filters)
 
 
@@ -240,7 +294,7 @@ def to_matrix(weights: Weights) -> Array:
     """The float32 `[K, N]` matrix that the weights stand for."""
     if isinstance(weights, Unpacked):
         return (weights.packed.T if weights.transposed else weights.packed).astype(np.float32)
-    if not is_int8(weights):
-        return layouts.unpack_float(weights.packed, layout_of(weights))
+    if not is_integer(weights):
+        return FLOAT.matrix(FLOAT.unpack(weights.packed, layout_of(weights)), weights.shape[0])
     values, scales = unpack_matrix(weights)
     return values.astype(np.float32) * scales[None]

@@ -46,11 +46,13 @@ def leftovers(host: Host, survey: Survey) -> dict[Path, Row]:
         if owner_of(path, accounted) is None and (owner is not None or is_matrix):
             kind, reason = ("other", _UNKNOWN) if owner is None else survey.refused[owner]
             key, in_int8 = path if owner is None else owner, owner in survey.on_the_fly
+            size, count = (rows[key].bytes, rows[key].weight_count or 0) if key in rows else (0, 0)
             rows[key] = Row(
                 name=path_name(key),
                 kind=kind,
                 mode="dynamic" if in_int8 else "float",
-                bytes=size_of(array) + (rows[key].bytes if key in rows else 0),
+                bytes=size + size_of(array),
+                weight_count=count + math.prod(np.shape(array)),
                 reason=reason + _ON_THE_FLY * in_int8,
             )
     return rows
@@ -60,7 +62,8 @@ def _product_row(plan: ProductPlan, survey: Survey, found: Findings, states: Sta
     spec, form, number = plan.spec, plan.form, plan.site.number
     depth, columns = spec.shapes[number]
     rows, steps = found.workload.call_shapes[spec.name]
-    size, bounds = math.prod(spec.stack) * depth * columns * jnp.dtype(spec.dtype).itemsize, None
+    count = math.prod(spec.stack) * depth * columns
+    size, bounds = count * jnp.dtype(spec.dtype).itemsize, None
     if spec.name in states:
         size = size_of(part_of(spec, states[spec.name], number))
     if form.has_range:
@@ -73,11 +76,17 @@ def _product_row(plan: ProductPlan, survey: Survey, found: Findings, states: Sta
     if plan.site.geometry.is_depthwise:
         depth = 0  # No engine but ours is asked.
     notes = _TABLE * spec.only_looked_up, survey.notes.get(spec.path)
+    reasons = (
+        *([plan.reason] if plan.reason else notes),
+        plan.note if form.mode != "float" else None,
+    )
     return Row(
         name=spec.name,
         input=spec.kind.inputs[number],
         kind=spec.kind.name,
         mode=form.mode,
+        weights=form.weights,
+        weight_count=count,
         range=bounds,
         remedies=form.remedies,
         error=form.error(but=plan.float_slices) if form.mode != "float" and found.sample else None,
@@ -87,7 +96,7 @@ def _product_row(plan: ProductPlan, survey: Survey, found: Findings, states: Sta
         product_shape=None
         if spec.only_looked_up
         else (rows * (1 if number else steps), depth, columns),
-        reason=plan.reason or "; ".join(filter(None, notes)) or None,
+        reason="; ".join(filter(None, reasons)) or None,
     )
 
 

@@ -49,8 +49,13 @@ def about_rules(
             )
             if (winner := rule_for(rules, *target)) and winner != rule:
                 obstacles.append(f"'{plan.spec.name}' follows the earlier rule {winner.pattern!r}")
-            elif rule.skip or plan.form.mode in wanted:
+            elif rule.skip or (
+                plan.form.mode in wanted and rule.weights in (None, plan.form.weights)
+            ):
                 break
+            elif plan.form.mode in wanted:
+                why = plan.note or plan.reason
+                obstacles.append(f"'{plan.spec.name}' is in {plan.form.weights} ({why})")
             else:
                 obstacles.append(
                     f"'{plan.spec.name}' is {plan.form.mode} ({plan.reason or 'it is a table'})"

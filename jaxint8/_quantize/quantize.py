@@ -20,6 +20,7 @@ from jaxint8._guard.judge import Judge, Metric, check_goal
 from jaxint8._guard.last_layers import Watcher
 from jaxint8._guard.settle import settle
 from jaxint8._numerics.arena import WeightArena
+from jaxint8._numerics.formats import format_named
 from jaxint8._quantize import account, cautions
 from jaxint8._quantize.coverage import keep_calibrated_layers, surveyed_again
 from jaxint8._quantize.fusion_check import FusionCheck
@@ -41,6 +42,7 @@ def quantize(
     calibration: Calibration | None = None,
     max_batches: int | None = None,
     method: Any = None,
+    weights: str = "int8",
     activations: str = "auto",
     observer: Observer | None = None,
     rules: Sequence[Rule] | None = None,
@@ -62,6 +64,8 @@ def quantize(
         calibration: The result of `calibrate`, in place of `data`.
         max_batches: Read no more batches than this.
         method: The method to run, as in linen's `apply`.
+        weights: "int8", or "int4" for dense products and tables, with a step for each 32 inputs.
+            Convolutions and recurrent layers stay in "int8", and activations always have 8 bits.
         activations: "dynamic" gives each row, or window of a convolution, its own range. "static"
             uses calibrated ranges, and clips what lies beyond them. "auto" is dynamic, but for
             ranges that you edited, and for images that suit a convolution's calibrated range.
@@ -80,6 +84,7 @@ def quantize(
         `(qmodel, qvariables)` for linen or a function, and `qmodel` for NNX. `report(qmodel)` says
         what was done.
     """
+    format_named(weights)
     check_activations(activations)
     check_goal(tolerance, metric, max_drop)
     rules, backend = as_rules(rules), active_backend()
@@ -107,7 +112,7 @@ def quantize(
         for path in spec.paths(number)
     ]
     check_all_match(rules, products + [(path, None) for path in others])
-    options = Options(activations, remedies, guarded, rules)
+    options = Options(activations, remedies, guarded, rules, weights)
     layers = list(survey.layers.values())
     structure = structure_of(host, layers, found.method, [*found.sample, found.first_shapes])
     plans = plan_products(host, survey, found, structure, options, progress)

@@ -21,9 +21,8 @@ from jaxint8._layers import stacks
 from jaxint8._layers.kind import Kind, LayerSpec
 from jaxint8._layers.layer import from_state
 from jaxint8._models.host import Host
-from jaxint8._numerics.layout import profile_key
 from jaxint8._ops.conv import float_conv
-from jaxint8._ops.weights import is_int8, layout_of
+from jaxint8._ops.weights import format_of, is_integer, layout_of
 from jaxint8._reports.timing import time_calls
 from jaxint8._running.listening import Call
 from jaxint8._runtime.backend import tuned_extension
@@ -96,9 +95,11 @@ def _shares_inside(run: Callable[[], Any]) -> dict[bytes, float]:
 
 def _keys(quantized: Host, spec: LayerSpec) -> set[bytes]:
     products = from_state(spec, quantized.frozen_state(spec))
-    weights = next((own.weights for own in products if is_int8(own.weights) or spec.filters), None)
+    weights = next(
+        (own.weights for own in products if is_integer(own.weights) or spec.filters), None
+    )
     slices = stacks.slices(weights, spec.stack) if weights else []
-    return {profile_key(one.packed, layout_of(one)) for one in slices}
+    return {format_of(one).profile_key(one.packed, layout_of(one)) for one in slices}
 
 
 def profile_layers(

@@ -38,6 +38,7 @@ class Report(Tabular):
     fusion_left_out: dict[str, str] = dataclasses.field(hash=False)
     fusion_ends: tuple[FusionEnd, ...] = ()
     left_to_xla: tuple[FusionEnd, ...] = ()
+    bits_per_weight: float | None = None
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A pickle of an earlier release lacks the later fields, which get their defaults."""
@@ -64,10 +65,11 @@ class Report(Tabular):
         limit = "" if self.tolerance is None else f" (tolerance {self.tolerance:g})"
         rows_held_out = f", with {self.held_out_rows:,} rows held out" if self.held_out_rows else ""
         engines = [f"{name} {share:.1%}" for name, share in self.engine_shares.items()]
+        bits = f", {self.bits_per_weight:.2f} bits a weight" if self.bits_per_weight else ""
         summary = [
             f"Multiply-adds in INT8: {self.int8_share:.1%}",
             *[f"Engines: {', '.join(engines)} of those"] * bool(engines),
-            size_summary(self.float_bytes, self.bytes),
+            size_summary(self.float_bytes, self.bytes) + bits,
             f"{error_summary(self.output_error, self.worst_output)}{limit}{rows_held_out}",
         ]
         if self.score is not None:
@@ -83,12 +85,18 @@ class Report(Tabular):
                 "An image that does not suit a convolution's range gets one for each window."
             )
         summary += self.caveats
-        header = ["layer", "kind", "mode", "range", "error", "size", "kernel", "notes"]
+        header = ["layer", "kind", "weights", "mode", "range", "error", "size", "kernel", "notes"]
         return grouped_table(header, named, _decision, _cells, ["error", "size"], summary)
 
 
 def _decision(layer: LayerReport) -> Hashable:
-    return layer.kind, layer.mode, layer.kernel, re.sub(r"[\d.]+", "", layer.reason or "")
+    return (
+        layer.kind,
+        layer.weights,
+        layer.mode,
+        layer.kernel,
+        re.sub(r"[\d.]+", "", layer.reason or ""),
+    )
 
 
 def _cells(layers: Sequence[LayerReport]) -> list[str]:
@@ -100,7 +108,8 @@ def _cells(layers: Sequence[LayerReport]) -> list[str]:
     remedies = dict.fromkeys(remedy for layer in layers for remedy in layer.remedies)
     return [
         first.kind,
-        first.mode,
+        first.weights,
+        first.mode if first.mode != "float" else "",
         range_text((min(bounds), max(bounds)) if bounds else None),
         f"{max(errors):.4f}" if errors else "",
         size_text(size) if size else "",
@@ -178,4 +187,4 @@ def report(model: Any) -> Report:
         dataclasses.replace(LayerReport(**_shown(row, LayerReport)), kernel=kernel)
         for row, kernel in zip(record.layers, kernels_of(record), strict=True)
     )
-    return Report(**fields)
+    return Report(**fields, bits_per_weight=record.bits_per_weight)

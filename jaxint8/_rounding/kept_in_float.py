@@ -1,12 +1,16 @@
 """The reasons for which a product is never offered an INT8 form."""
 
+import math
 from collections.abc import Sequence
+
+import numpy as np
 
 from jaxint8._calibration.findings import Findings
 from jaxint8._layers.kind import LayerSpec
 from jaxint8._models.arrays import size_of
 from jaxint8._models.host import Host
-from jaxint8._rounding import tables
+from jaxint8._numerics.formats import INT8
+from jaxint8._numerics.layout import Layout
 from jaxint8._rounding.plan import ProductPlan
 from jaxint8._running.structure import Structure
 
@@ -16,6 +20,13 @@ _SMALLEST_SIDE = 8
 LEAST_WORK = 20_000
 # Products with less than these shares of the work and of the size are not worth any loss.
 _LITTLE_WORK, _LITTLE_SIZE = 0.05, 0.25
+_LARGEST_TABLE = 0.6  # As a share of its float size.
+
+
+def _shrinks(table: LayerSpec) -> bool:
+    """A small one is mostly padding and scales."""
+    float_bytes = math.prod(table.shapes[0]) * np.dtype(table.dtype).itemsize
+    return INT8.packed_bytes(Layout(*table.shapes[0], 1, 1)) < _LARGEST_TABLE * float_bytes
 
 
 def masks_a_tap(spec: LayerSpec) -> bool:
@@ -41,7 +52,7 @@ def for_the_guard(plan: ProductPlan, found: Findings) -> str | None:
     """These are waived by `tolerance=None`."""
     spec, (depth, columns) = plan.spec, plan.spec.shapes[plan.site.number]
     if spec.only_looked_up:
-        is_small = not tables.shrinks(spec)
+        is_small = not _shrinks(spec)
         return f"a table of {columns} x {depth} is too small to shrink" if is_small else None
     if min(depth, columns) < _SMALLEST_SIDE and not plan.site.geometry.is_depthwise:
         return f"{depth} x {columns} is too small to gain speed"

@@ -27,6 +27,7 @@ class Form:
     has_range: bool = False
     difference: str = ""  # From the form before it, where the modes do not say.
     is_fitted: bool = False
+    weights: str = "int8"  # The name of their format.
 
     def error(self, but: Collection[int] = ()) -> float:
         return float(np.sqrt(np.mean(np.square(np.delete(self.errors, list(but))))))
@@ -48,13 +49,16 @@ class Site(NamedTuple):
         return self.spec.geometry(self.number)
 
     def float_form(self) -> Form:
-        return Form("float", 1.0, lambda: stacks.float_product(self.spec, self.matrices))
+        return Form(
+            "float", 1.0, lambda: stacks.float_product(self.spec, self.matrices), weights="float"
+        )
 
 
 @dataclasses.dataclass(eq=False)
 class ProductPlan:
     """`forms` ends in float. `chosen` indexes it, and `reason` explains any exception.
 
+    `note` says why its weights cannot have the format that was asked for.
     `float_slices` are the slices of a stack that multiply in float, though the others do not.
     `fit` makes the form whose remedies assume inputs like the calibration data, if that is better.
     """
@@ -64,6 +68,7 @@ class ProductPlan:
     forms: list[Form]
     chosen: int = 0
     reason: str | None = None
+    note: str | None = None
     skipped: bool = False
     keeps_weights: bool = False
     has_experts: bool = False
@@ -71,10 +76,11 @@ class ProductPlan:
     fit: Callable[[], Form | None] = lambda: None
 
     def add_fitted_form(self) -> None:
-        """It follows the first dynamic one. Few models need it, so it is made only on demand."""
+        """It follows the first dynamic INT8 one. Few models need it, so it is made late."""
         form, self.fit = self.fit(), lambda: None
         if form:
-            self.forms.insert([own.mode for own in self.forms].index("dynamic") + 1, form)
+            kinds = [(own.mode, own.weights) for own in self.forms]
+            self.forms.insert(kinds.index(("dynamic", form.weights)) + 1, form)
 
     @property
     def spec(self) -> LayerSpec:

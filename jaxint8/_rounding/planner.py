@@ -8,9 +8,12 @@ from jaxint8._calibration.statistics import InputStatistics
 from jaxint8._layers import stacks
 from jaxint8._models.host import Host
 from jaxint8._models.survey import Survey
-from jaxint8._rounding import kept_in_float, tables
+from jaxint8._numerics.formats import INT8, format_named
+from jaxint8._numerics.formats.integer import IntegerFormat
+from jaxint8._rounding import kept_in_float
 from jaxint8._rounding.forms import Chooser, Request, add_int8_forms
-from jaxint8._rounding.plan import ProductPlan, Site
+from jaxint8._rounding.plain import plain_form
+from jaxint8._rounding.plan import Form, ProductPlan, Site
 from jaxint8._rounding.rounded import sweeps_of
 from jaxint8._rounding.rules import Rule, rule_for
 from jaxint8._running.progress import track
@@ -24,6 +27,22 @@ class Options(NamedTuple):
     remedies: bool
     guarded: bool
     rules: Sequence[Rule]
+    weights: str = "int8"
+
+
+def _format_for(plan: ProductPlan, rule: Rule | None, options: Options) -> IntegerFormat:
+    format = format_named((rule and rule.weights) or options.weights)
+    if format.serves(plan.spec.kind.gates, plan.spec.filters):
+        return format
+    plan.note = f"convolutions and recurrent layers have no {format.name} form"
+    return INT8
+
+
+def _add_narrow_form(plan: ProductPlan, form: Form) -> None:
+    """It comes before any INT8 forms."""
+    if len(plan.forms) > 1:
+        plan.forms[0].difference = "its weights now have 8 bits"
+    plan.forms.insert(0, form)
 
 
 def plan_products(
@@ -67,7 +86,11 @@ def plan_products(
     requests = {}
     for plan in plans:
         if plan.reason is None and plan.spec.only_looked_up:
-            plan.forms.insert(0, tables.table_form(plan.site))
+            format = _format_for(plan, rules[plan], options)
+            if format is INT8 or options.guarded:
+                plan.forms.insert(0, plain_form(plan.site, INT8))
+            if format is not INT8:
+                _add_narrow_form(plan, plain_form(plan.site, format))
         elif plan.reason is None:
             rule, names = rules[plan], input_names(plan.spec, plan.site.number)
             never_run = InputStatistics.empty(plan.site.geometry, covariances=False)
@@ -87,7 +110,14 @@ def plan_products(
         activations = "static" if activations == "auto" and edited else activations
         # On a range that a whole image shares, later inputs would move earlier outputs.
         activations = "dynamic" if activations == "auto" and is_causal else activations
-        add_int8_forms(plan, chooser, request, activations, options.guarded)
+        format = _format_for(plan, rule, options)
+        if format is INT8 or options.guarded:
+            add_int8_forms(plan, chooser, request, activations, options.guarded)
+        if format is not INT8:
+            static = activations == "static" and not plan.reason and all(request.ranges)
+            _add_narrow_form(
+                plan, plain_form(plan.site, format, request.ranges if static else None)
+            )
         plan.form.product  # noqa: B018  Built now, while its input's sweeps are at hand.
     sweeps_of.cache_clear()
     return plans

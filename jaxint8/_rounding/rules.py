@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from jaxint8._layers.kind import LayerSpec, Path, path_name
+from jaxint8._numerics.formats import format_named
 
 MODES = ("auto", "static", "dynamic")
 
@@ -24,19 +25,23 @@ class Rule:
             A weight that is no module's has its path in the pytree.
             End it in ":input" or ":hidden" for one product of a recurrent layer.
         skip: Keep them in float.
-        activations: As in `quantize`. None keeps the setting of the call.
+        weights: As in `quantize`. None keeps the setting of the call.
+        activations: Likewise.
         remedies: Likewise.
     """
 
     pattern: str
     _: dataclasses.KW_ONLY
     skip: bool = False
+    weights: str | None = None
     activations: str | None = None
     remedies: bool | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.pattern, str):
             raise TypeError(f"A rule's pattern must be a string, but is {self.pattern!r}.")
+        if self.weights is not None:
+            format_named(self.weights)
         if self.activations is not None:
             check_activations(self.activations)
 

@@ -17,7 +17,7 @@ from jaxint8._numerics.window import Window
 from jaxint8._ops.product import Product, stamped
 from jaxint8._ops.program_call import multiplication, run_program
 from jaxint8._ops.program_reference import evaluate
-from jaxint8._ops.weights import filters_of, float_weights, is_int8
+from jaxint8._ops.weights import filters_of, float_weights, is_integer
 from jaxint8._program.passes import prepared
 from jaxint8._program.program import (
     PLACE,
@@ -197,7 +197,7 @@ class Builder(Chooser):
             factors = self.rng.uniform(0.5, 1.5, channels or len(kernel))
             options = options | {"smoothing": np.float32([0 * factors, factors])}
         product = Product(weights, self.pick(None, self.normal(width)), **options)
-        if not channels and is_int8(weights) and self.pick(False, False, True):
+        if not channels and is_integer(weights) and self.pick(False, False, True):
             product = stamped(product._replace(in_float=np.float32(self.pick(0, 1))))
         self.products[number := len(self.products)] = product
         return number, product

@@ -19,7 +19,7 @@ from jaxint8._ops.look_up import apply_look_up
 from jaxint8._ops.operation import Products
 from jaxint8._ops.product import Product, unsmoothed_matrix, with_float_weights
 from jaxint8._ops.sharding import unsharded
-from jaxint8._ops.weights import is_int8
+from jaxint8._ops.weights import is_integer
 
 
 def _matrices(params: Params, arrangement: Arrangement) -> tuple[Matrix[Array]]:
@@ -67,7 +67,7 @@ def _run(layer: Layer, x: Array, compute: Callable[[Array, Product], T]) -> T:
     x = layer.float_input(x)
 
     def run(products: Products) -> T:
-        if not (layer.only_looked_up and is_int8(products[0].weights)):
+        if not (layer.only_looked_up and is_integer(products[0].weights)):
             return compute(x, products[0])
         layer.warn_of_unpacking("multiplied by, which it was not in calibration")
         return compute(x, with_float_weights(products[0]))
