@@ -5,6 +5,7 @@ from typing import Generic, NamedTuple
 import numpy as np
 
 from jaxint8._numerics.arrays import Array, ArrayT, namespace
+from jaxint8._numerics.rotation import rotate_if_asked
 
 _SMALLEST_SCALE = np.float32(1e-36)  # Keeps the reciprocal finite.
 
@@ -59,5 +60,10 @@ def to_float(codes: Codes[ArrayT]) -> ArrayT:
 
 
 def smooth(x: Array, smoothing: Array | None) -> Array:
-    """Centres and rescales each channel. `smoothing` holds the centres, then the factors."""
-    return x if smoothing is None else (x - smoothing[0:1]) * smoothing[1:2]
+    """Centres and rescales each channel of `[rows, K]`, and rotates them if that is asked for.
+
+    `smoothing` holds the centres, then the factors.
+    """
+    if smoothing is None:
+        return x
+    return rotate_if_asked((x - smoothing[0:1]) * smoothing[1:2], 1, smoothing)

@@ -1,8 +1,9 @@
 """A matrix on the int8 grid, with the remedies that were fitted for it.
 
 Smoothing centres and rescales each input channel, and folds the inverse into the weights and the
-bias, so that a few outlier channels do not take the whole 8-bit range. Error feedback rounds the
-weights so that their errors cancel. Bias correction removes the mean error that is left.
+bias, so that a few outlier channels do not take the whole 8-bit range. A rotation may follow it.
+Error feedback rounds the weights so that their errors cancel. Bias correction removes the mean
+error that is left.
 """
 
 import dataclasses
@@ -15,6 +16,7 @@ import numpy as np
 from jaxint8._calibration.statistics import Moments
 from jaxint8._numerics.filters import Filters
 from jaxint8._numerics.headroom import quantize_columns
+from jaxint8._numerics.rotation import asks_for_rotation, rotate, rotate_if_asked
 from jaxint8._rounding.error_feedback import Sweeps, round_with_feedback, sweeps_for
 
 _FEWEST_SIGHTINGS = 16
@@ -82,18 +84,44 @@ class Rounding:
         self.by_weight = self.geometry.by_weight(smoothing[1])
         self.trusted = self.factors * well_seen_inputs(self.fitted)
 
+    def smoothed(self, rows: np.ndarray) -> np.ndarray:
+        return rotate_if_asked((rows - self.centres) * self.factors, 1, self.smoothing)
+
+    def folded(self, kernel: np.ndarray) -> np.ndarray:
+        """The matrix that gives the kernel's product from smoothed rows."""
+        return rotate_if_asked(kernel / self.by_weight, 0, self.smoothing)
+
+    def unfolded(self, matrix: np.ndarray) -> np.ndarray:
+        return rotate_if_asked(matrix, 0, self.smoothing) * self.by_weight
+
+    def second_moments(self) -> list[np.ndarray]:
+        """The diagonal blocks of those of the smoothed rows."""
+        blocks = self.fitted.second(self.centres, self.trusted)
+        if not asks_for_rotation(self.smoothing):
+            return blocks
+        for block in blocks:
+            # Mixed with the others, a channel of no energy would be where all their errors go.
+            energies = np.diag(block)
+            usual = np.median(energies[energies > 0]) if (energies > 0).any() else 0
+            np.fill_diagonal(block, np.where(energies > 0, energies, usual))
+        return [rotate(rotate(block, 0), 1) for block in blocks]
+
+    @functools.cached_property
+    def _means(self) -> np.ndarray:
+        means = (self.fitted.means - self.centres) * self.trusted
+        return rotate_if_asked(means[:, None], 0, self.smoothing)[:, 0]
+
     def _times(self, window: np.ndarray, matrix: np.ndarray) -> np.ndarray:
         # Not `@`: the threads of NumPy's BLAS would spin beside those of the next block's feedback.
         by_group = window.reshape(-1, len(matrix)), self.geometry.by_group(matrix)
         return np.einsum("gk,gkn->gn", *by_group).ravel()
 
     def _of_block(self, kernel: np.ndarray) -> Rounded:
-        folded = kernel / self.by_weight
+        folded = self.folded(kernel)
         values, scales = quantize_columns(folded, headroom=not self.geometry.is_depthwise)
         if self.feeds_back:
             values = round_with_feedback(folded / scales, sweeps_of(self))
-        means = (self.fitted.means - self.centres) * self.trusted
-        correction = self._times(means, folded - values * scales)
+        correction = self._times(self._means, folded - values * scales)
         return Rounded(values, scales, self._times(self.centres, kernel), correction)
 
     def of(self, kernel: np.ndarray) -> Rounded:
@@ -103,7 +131,4 @@ class Rounding:
 
 @functools.lru_cache(maxsize=1)  # They are large, and one input's matrices come one after another.
 def sweeps_of(rounding: Rounding) -> list[Sweeps]:
-    fitted = rounding.fitted
-    return [
-        sweeps_for(own, fitted.count) for own in fitted.second(rounding.centres, rounding.trusted)
-    ]
+    return [sweeps_for(own, rounding.fitted.count) for own in rounding.second_moments()]

@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxint8._calibration.statistics import Extremes
 from jaxint8._numerics.filters import Filters
+from jaxint8._numerics.rotation import BLOCK, rotate
 from jaxint8._rounding.rounded import column_blocks
 
 # How far a factor may lie from the median one. Each is tried in turn.
@@ -18,16 +19,22 @@ _SPREADS = (np.inf, 16, 8, 4, 2.8, 2, 1.4)
 _USUAL_ERROR = 0.012  # Relative. An output that starts with less may grow as if it had this much.
 _VERY_SMALL = 1 / 16  # Of the largest weight of each column.
 _LARGEST_WEIGHT = 100  # In steps. Headroom leaves about this much of 127.
+_LARGEST_ROTATED = 4  # Times the root mean square of its block.
 
 
 def _blocks(kernels: Sequence[np.ndarray], geometry: Filters) -> Iterator[np.ndarray]:
     return (block for kernel in kernels for block in column_blocks(kernel, geometry.groups))
 
 
-def _squared_errors(matrix: np.ndarray, factors: np.ndarray, step: float) -> np.ndarray:
+def _squared_errors(
+    matrix: np.ndarray, factors: np.ndarray, step: float, rotates: bool
+) -> np.ndarray:
     """Of each column, from rounding its weights and from rounding the input."""
     folded = np.square(matrix / factors)
-    from_weights = folded.max(0) / _LARGEST_WEIGHT**2 * np.square(factors).sum(0)
+    whole = len(matrix) // BLOCK * BLOCK * rotates
+    by_block = folded[:whole].reshape(-1, BLOCK, matrix.shape[1]).mean(1) * _LARGEST_ROTATED**2
+    largest = np.maximum(by_block.max(0, initial=0), folded[whole:].max(0, initial=0))
+    from_weights = largest / _LARGEST_WEIGHT**2 * np.square(factors).sum(0)
     return (from_weights + step**2 * folded.sum(0)) / 12
 
 
@@ -43,12 +50,13 @@ class WorstCase:
         self._growths: dict[bytes, float] = {}
 
     def _errors(self, factors: np.ndarray) -> np.ndarray:
-        step = 2 * np.abs(self._even_rows * factors).max(1).mean() / 255
+        rows, rotates = self._even_rows * factors, bool(factors[0] < 0)
+        step = 2 * np.abs(rotate(rows, 1) if rotates else rows).max(1).mean() / 255
         by_weight, blocks = (
             self._geometry.by_weight(factors),
             _blocks(self._kernels, self._geometry),
         )
-        return np.concatenate([_squared_errors(own, by_weight, step) for own in blocks])
+        return np.concatenate([_squared_errors(own, by_weight, step, rotates) for own in blocks])
 
     def _growth(self, factors: np.ndarray) -> float:
         if (key := factors.tobytes()) not in self._growths:
@@ -59,9 +67,9 @@ class WorstCase:
     def limited(self, smoothing: np.ndarray, growth: float) -> np.ndarray | None:
         """The smoothing itself if no error grows more, the nearest one that does so, or None."""
         centres, factors = smoothing
-        middle = np.median(factors)
+        middle = np.median(sizes := np.abs(factors))
         for spread in _SPREADS:
-            own = np.clip(factors, middle / spread, middle * spread)
+            own = np.copysign(np.clip(sizes, middle / spread, middle * spread), factors)
             if self._growth(own) <= growth:
                 return smoothing if np.array_equal(own, factors) else np.stack([centres, own])
         return None

@@ -99,6 +99,36 @@ void TestDense(const Case& c) {
   }
 }
 
+// Rows whose rotations are known: they are made by rotating those, entry by entry.
+void TestRotation(const Case& c) {
+  const auto [rows, depth, columns] = c.shape;
+  Layer layer({depth, columns, 1}, c.kind);
+  auto rotated = RandomInputs(rows * depth);
+  if (depth > 1 && Between(0, 1)) {
+    for (int64_t m = 0; m < rows; ++m) std::copy_n(kRange, 2, &rotated[m * depth]);
+  } else {
+    layer.product.range = kRange;
+  }
+  Array<float> smoothing(2 * depth), x(rows * depth), out(rows * columns);
+  for (int64_t k = 0; k < depth; ++k) smoothing[k] = k % 5, smoothing[depth + k] = k % 3 ? 2 : -1;
+  layer.product.smoothing = smoothing.data();
+  for (int64_t at = 0; at < rows * depth; ++at) {
+    const int64_t k = at % depth, place = k % 64;
+    const bool in_block = k - place + 64 <= depth;
+    float value = in_block ? 0 : rotated[at];
+    for (int j = 0; in_block && j < 64; ++j) {
+      value += rotated[at - place + j] * (__builtin_parity(place & j) ? -0.125f : 0.125f);
+    }
+    x[at] = value / smoothing[depth + k] + smoothing[k];
+  }
+  Dense(RowsOf(x, c.shape), layer.product, Activation::kNone, nullptr, out.data(), c.backend,
+        c.pool);
+  for (int64_t m = 0; m < rows; ++m) {
+    const auto expected = layer.Apply(&rotated[m * depth]);
+    for (int64_t n = 0; n < columns; ++n) CHECK(Near(out[m * columns + n], expected[n]));
+  }
+}
+
 // The second expert is always in INT8, so a call mixes kinds.
 void TestExperts(const Case& c) {
   const auto [rows, depth, columns] = c.shape;
@@ -283,6 +313,7 @@ void TestBackend(Backend backend) {
         TestMatmul<int8_t>(c, Rows::Type::kInt8);
       }
       TestDense(c);
+      if (kind != Kind::kFloat) TestRotation(c);
       TestHeads(c);
       TestExperts(c);
     }

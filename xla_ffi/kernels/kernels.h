@@ -50,6 +50,7 @@ struct Kernels {
   RowScale (*scale_of_range)(float low, float high);
   RowScale (*scale_of_fixed_range)(const float* range);  // NaN unless it is finite and in order.
   void (*quantize)(const QuantizeJob&);
+  void (*rotate)(float* row, int64_t depth);  // It is its own inverse.
   void (*quantize_windows)(const WindowCodesJob&);
   void (*multiply_int8)(const Int8Tile&);
   // Reads `windows` in place of the tile's codes. Their channels are a multiple of 8.

@@ -104,7 +104,50 @@ template <bool kSmooth>
   }
 }
 
+// A row is rotated once and kept, unless it is too long for that.
+[[gnu::flatten, gnu::noinline]] void QuantizeRotatedRows(const QuantizeJob job) {
+  constexpr int64_t kMostKept = 8192;
+  alignas(64) float kept[kMostKept];
+  const float *const centres = job.smoothing, *const factors = centres + job.depth;
+  const auto read = [&](int64_t, int64_t k, const auto& load) { return load(kept + k); };
+  for (int64_t i = 0; i < job.count; ++i) {
+    const float* const row = job.rows[i];
+    Floats low{}, high{};
+    const auto keep = [&](int64_t first) {
+      const auto smoothed = [&](int64_t k, const auto& load) {
+        return (load(row + first + k) - load(centres + first + k)) * load(factors + first + k);
+      };
+      const int64_t count = Least(job.depth - first, kMostKept);
+      int64_t done = 0;
+      for (; done + kRotatedChannels <= count; done += kRotatedChannels) {
+        Floats lowest, highest;  // Of this block, so that the next need not wait for them.
+        RotateBlock([&](int k) { return smoothed(done + k, [](auto at) { return Load(at); }); },
+                    [&](int k, Floats x) {
+                      lowest = k ? Min(lowest, x) : x, highest = k ? Max(highest, x) : x;
+                      Store(kept + done + k, x);
+                    });
+        low = Min(low, lowest), high = Max(high, highest);
+      }
+      ForEachVector(count - done, [&](int64_t k, const auto& load) {
+        const Floats x = smoothed(done + k, load);
+        low = Min(low, x), high = Max(high, x);
+        Store(kept + done + k, x);
+      });
+    };
+    for (int64_t first = 0; first < job.depth; first += kMostKept) keep(first);
+    RowScale scale =
+        job.range ? ScaleOfFixedRange(job.range) : ScaleOfRange(-Largest(-low), Largest(high));
+    for (int64_t first = 0; first < job.depth; first += kMostKept) {
+      if (job.depth > kMostKept) keep(first);
+      scale = WriteCodes(1, Least(job.depth - first, kMostKept), read, scale,
+                         job.codes + i * job.stride + first);
+    }
+    job.scales[i] = scale;
+  }
+}
+
 void Quantize(const QuantizeJob& job) {
+  if (Rotates(job.smoothing, job.depth)) return QuantizeRotatedRows(job);
   job.smoothing ? QuantizeRows<true>(job) : QuantizeRows<false>(job);
 }
 

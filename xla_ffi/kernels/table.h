@@ -13,6 +13,7 @@ constexpr Kernels MakeKernels(const char* name, int64_t panel_width, bool needs_
           ScaleOfRange,
           ScaleOfFixedRange,
           Quantize,
+          Rotate,
           QuantizeWindows,
           [](const Int8Tile& own) { MultiplyInt8<false>(own, {nullptr, 1, 0, 0, own.depth}); },
           MultiplyInt8<true>,

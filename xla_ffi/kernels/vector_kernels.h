@@ -3,6 +3,7 @@
 #include "kernels/several.h"
 #include "kernels/maths.h"
 #include "kernels/row_groups.h"
+#include "kernels/rotation.h"
 #include "kernels/quantize.h"
 #include "kernels/float_tile.h"
 #include "kernels/finish.h"

@@ -3,6 +3,8 @@
 #include <cmath>
 #include <cstring>
 
+#include "gemm/machine.h"
+
 namespace jaxint8 {
 namespace {
 
@@ -30,6 +32,7 @@ void ReadColumn(const Product& table, int64_t id, float* __restrict out) {
     }
     for (int64_t k = 0; k < count; ++k) out[done + k] = codes[k] * scale;
   }
+  if (Rotates(table.smoothing, depth)) ThisMachine().kernels->rotate(out, depth);
   for (int64_t k = 0; table.smoothing && k < depth; ++k) out[k] *= table.smoothing[depth + k];
 }
 

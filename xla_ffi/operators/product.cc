@@ -53,6 +53,7 @@ void PrepareFloats(const Product& product, const float* from, float* to) {
   for (int64_t k = 0; k < depth; ++k) to[k] = from[k] + from[k] * 0;
   if (const float* const centres = product.smoothing) {
     for (int64_t k = 0; k < depth; ++k) to[k] = (to[k] - centres[k]) * centres[depth + k];
+    if (Rotates(centres, depth)) ThisMachine().kernels->rotate(to, depth);
   }
   std::fill(to + depth, to + RowBytes(product.weights) / sizeof(float), 0);
 }

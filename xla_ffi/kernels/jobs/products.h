@@ -32,6 +32,12 @@ struct RowScale {
   int32_t zero_point;
 };
 
+// A smoothing whose first factor is negative goes on to rotate each whole block of channels.
+constexpr int64_t kRotatedChannels = 64;
+[[gnu::always_inline]] inline bool Rotates(const float* smoothing, int64_t depth) {
+  return smoothing && smoothing[depth] < 0;
+}
+
 // Codes are written in depth order 0 1 4 5 2 3 6 7, as the weights are: see gemm/weights.h.
 struct QuantizeJob {
   const float* const* rows;

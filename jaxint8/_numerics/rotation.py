@@ -1,0 +1,77 @@
+"""Rotates blocks of channels by a Walsh-Hadamard matrix, as QuaRot does (Ashkboos et al., 2024).
+
+A rotation spreads an outlier over its block, in whichever channel it turns up, so that a row's
+range is used by all its values. The weights are rotated alike, which leaves the product unchanged
+and evens them out too. xla_ffi/kernels/rotation.h adds the same pairs in the same order.
+
+A smoothing asks for the rotation by a negative first factor. So it needs no array of its own, and
+each slice of a stack has its own choice. The factors' signs cancel in the weights.
+"""
+
+import numpy as np
+
+from jaxint8._numerics.arrays import Array, is_traced, namespace
+
+BLOCK = 64  # Channels after the last whole block are not rotated.
+_STAGES = 6
+
+
+def _butterflies(blocks: Array) -> Array:
+    """Along the last axis. The order of a matrix product's sums could vary with the batch."""
+    blocks = blocks * np.float32(BLOCK**-0.5)
+    for _ in range(_STAGES):
+        even, odd = blocks[..., 0::2], blocks[..., 1::2]
+        blocks = namespace(blocks).concatenate([even + odd, even - odd], -1)
+    return blocks
+
+
+_MATRIX = _butterflies(np.eye(BLOCK, dtype=np.float32))
+
+
+def rotate(x: Array, axis: int) -> Array:
+    """Along one axis of a matrix. It is orthogonal, and its own inverse."""
+    xp, rows = namespace(x), x if axis else x.T
+    count = rows.shape[1] // BLOCK
+    head, tail = rows[:, : count * BLOCK], rows[:, count * BLOCK :]
+    if xp is not np:
+        head = _butterflies(head.reshape(rows.shape[0], count, BLOCK)).reshape(head.shape)
+    elif axis:  # Only fitting uses NumPy, whose matrix product is the faster.
+        head = (head.reshape(-1, BLOCK) @ _MATRIX).reshape(head.shape)
+    else:
+        head = (_MATRIX @ head.T.reshape(count, BLOCK, len(rows))).reshape(head.T.shape).T
+    parts = [own if axis else own.T for own in (head, tail)]
+    return xp.concatenate(parts, axis) if tail.shape[1] else parts[0]
+
+
+def rotate_if_asked(x: Array, axis: int, smoothing: Array | None) -> Array:
+    if smoothing is None or x.shape[axis] < BLOCK:
+        return x
+    if is_traced(asked := smoothing[1, 0] < 0):
+        return namespace(asked).where(asked, rotate(x, axis), x)
+    return rotate(x, axis) if asked else x
+
+
+def asks_for_rotation(smoothing: Array | None) -> bool:
+    """In any slice of a stack."""
+    return smoothing is not None and bool((np.asarray(smoothing)[..., 1, 0] < 0).any())
+
+
+def signs(channels: int) -> np.ndarray:
+    """Those of a rotating smoothing's factors.
+
+    They are a bent sequence, whose transform is flat. With equal signs, an offset that all channels
+    share would be gathered into one.
+    """
+    shared = np.arange(channels) & np.arange(channels) >> 3
+    return np.where((shared ^ shared >> 1 ^ shared >> 2) & 1, np.float32(1), np.float32(-1))
+
+
+def has_valid_signs(smoothing: np.ndarray) -> np.ndarray:
+    """For each slice of a stack, whether its factors are all positive, or have a rotation's."""
+    found = np.sign(smoothing[..., 1, :])
+    return (found > 0).all(-1) | (found == signs(found.shape[-1])).all(-1)
+
+
+def with_rotation(smoothing: np.ndarray) -> np.ndarray:
+    """The same smoothing, followed by a rotation."""
+    return np.stack([smoothing[0], np.copysign(smoothing[1], signs(smoothing.shape[1]))])
