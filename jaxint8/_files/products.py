@@ -23,6 +23,7 @@ from jaxint8._layers.layer import State, checked_products, product_in, to_state
 from jaxint8._numerics.formats import FLOAT, FORMATS, INT8
 from jaxint8._numerics.formats.integer import IntegerFormat
 from jaxint8._numerics.formats.interface import WeightFormat
+from jaxint8._numerics.rotation import has_valid_signs
 from jaxint8._ops.product import COMPANIONS, Product, companions_of, unbundled, with_companions
 from jaxint8._ops.weights import bundled_names, float_weights, pack_tensors, tensors_of
 
@@ -42,6 +43,7 @@ _VALUES = {
     "usual_range": Is("of 2 or 4 numbers", lambda own: own.shape[-1] in (2, 4), _RANGES),
     "smoothing": _finite_and("with positive factors", lambda rows: rows[..., 1, :] > 0),
 }
+_MAY_ROTATE = _finite_and("with positive factors, or a rotation's signs", has_valid_signs)
 
 
 def portable(spec: LayerSpec, state: State) -> dict[str, dict[str, Any]]:
@@ -67,9 +69,10 @@ def _format_in(arrays: Mapping[str, Any]) -> WeightFormat:
 
 def _product_schema(spec: LayerSpec, number: int, format: WeightFormat) -> Schema:
     def floats(name: str, shape: tuple[int | str, ...]) -> Tensor:
-        return Tensor(np.float32, (*spec.stack, *shape), _VALUES.get(name, FINITE))
+        return Tensor(np.float32, (*spec.stack, *shape), allowed.get(name, FINITE))
 
     shape, geometry = spec.shapes[number], spec.geometry(number)
+    allowed = _VALUES if geometry.taps else _VALUES | {"smoothing": _MAY_ROTATE}
     sides = geometry.channels, geometry.features
     companions = {name: floats(name, own.shape(*sides)) for name, own in COMPANIONS.items()}
     # A traced cell's own biases are added to this one.

@@ -9,8 +9,16 @@ from jaxint8._layers.layer import from_state
 from jaxint8._models.arrays import size_of
 from jaxint8._models.host import Host
 from jaxint8._models.record import Record, Row
+from jaxint8._numerics.arrays import Array
+from jaxint8._numerics.rotation import asks_for_rotation
 from jaxint8._ops.product import unbundled
 from jaxint8._ops.weights import format_of, is_integer
+
+
+def _visible_remedies(smoothing: Array | None) -> tuple[str, ...]:
+    if smoothing is None:
+        return ()
+    return ("smoothing", "rotation") if asks_for_rotation(smoothing) else ("smoothing",)
 
 
 def frozen_rows(host: Host, spec: LayerSpec, rows: int | None = None) -> list[Row]:
@@ -27,7 +35,7 @@ def frozen_rows(host: Host, spec: LayerSpec, rows: int | None = None) -> list[Ro
                 mode=mode if is_integer(product.weights) else "float",
                 weights=format_of(product.weights).name,
                 weight_count=math.prod((*spec.stack, *shape)),
-                remedies=() if unbundled(product).smoothing is None else ("smoothing",),
+                remedies=_visible_remedies(unbundled(product).smoothing),
                 bytes=size_of(product),
                 multiply_adds=None if rows is None else rows * math.prod(shape),
                 product_shape=None if spec.only_looked_up else (rows or 1, *shape),

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxint8._numerics.arrays import Array
+from jaxint8._numerics.rotation import rotate_if_asked
 from jaxint8._ops.custom_call import Result, Shared, custom_call
 from jaxint8._ops.operation import Products, run_as_packed
 from jaxint8._ops.product import Product, native_operands, unbundled
@@ -41,7 +42,9 @@ class LookUp:
         if not is_integer(weights):
             return [_in_float(rows, shared[0])]
         found = integer_format_of(weights).take_columns(weights.packed, layout_of(weights), rows)
-        return [found if smoothing is None else found * jax.lax.stop_gradient(smoothing[1:2])]
+        if smoothing is None:
+            return [found]
+        return [rotate_if_asked(found, 1, smoothing) * jax.lax.stop_gradient(smoothing[1:2])]
 
 
 def apply_look_up(ids: Array, table: Product) -> jax.Array:

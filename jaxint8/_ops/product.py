@@ -13,6 +13,7 @@ from jaxint8._numerics import layout as layouts
 from jaxint8._numerics.arrays import Array, is_traced
 from jaxint8._numerics.filters import geometry_of
 from jaxint8._numerics.formats.bundles import stamp_of, with_stamp
+from jaxint8._numerics.rotation import rotate_if_asked
 from jaxint8._ops import checks
 from jaxint8._ops.quantized import straight_through
 from jaxint8._ops.slices import taken
@@ -128,6 +129,8 @@ def unsmoothed_matrix(product: Product) -> Array:
     if product.smoothing is None:
         return matrix
     geometry = geometry_of(product.weights.shape, filters_of(product.weights))
+    if not geometry.taps:
+        matrix = rotate_if_asked(matrix, 0, product.smoothing)
     return matrix * geometry.by_weight(product.smoothing[1])
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxint8._calibration.statistics import InputStatistics
 from jaxint8._layers import stacks
+from jaxint8._numerics.rotation import asks_for_rotation
 from jaxint8._ops.product import Product, unbundled
 from jaxint8._ops.weights import bundled_names
 from jaxint8._rounding.choice import choose, is_well_seen, overall_score
@@ -98,6 +99,7 @@ def _build(request: Request, level: str, choices: Sequence[Choice]) -> Product:
 def _form(request: Request, level: str, choices: Sequence[Choice]) -> Form:
     used = {
         "smoothing": any(choice.smoothing is not None for choice in choices),
+        "rotation": any(asks_for_rotation(choice.smoothing) for choice in choices),
         "error feedback": any(choice.rounding.feeds_back for choice in choices),
         "bias correction": any(choice.corrects_bias for choice in choices),
     }
