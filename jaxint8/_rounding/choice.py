@@ -6,13 +6,16 @@ from collections.abc import Sequence
 import numpy as np
 
 from jaxint8._calibration.statistics import InputStatistics
+from jaxint8._numerics.rotation import asks_for_rotation
 from jaxint8._rounding.error_feedback import can_feed_back
 from jaxint8._rounding.plan import Site
 from jaxint8._rounding.remedies import Choice, Remedies, Setting
 from jaxint8._rounding.rounded import Rounding
 
 # A remedy must bring the error down to this share.
-_WORTH_SMOOTHING, _WORTH_FEEDBACK = 0.95, 0.98
+_WORTH_SMOOTHING, _WORTH_ROTATING, _WORTH_FEEDBACK = 0.95, 0.9, 0.98
+# A rotation takes as long as a few dozen more columns, so a narrow product must gain more from it.
+_ROTATION_IN_COLUMNS = 128
 # How many times a smoothing may multiply an output's error, on inputs that it does not suit.
 _SAFE_GROWTH, _FITTED_GROWTH = 2, 8
 _FEWEST_FITTED, _FEWEST_HELD_OUT = 24, 8
@@ -27,18 +30,26 @@ def overall_score(choices: Sequence[Choice]) -> float:
     return float(np.sqrt(np.mean([choice.score**2 for choice in choices])))
 
 
+def _rotation_must_reach(remedies: Remedies) -> float:
+    return min(_WORTH_ROTATING, 1 - _ROTATION_IN_COLUMNS / remedies.columns)
+
+
 def _smoothed(remedies: Remedies, best: list[Choice]) -> list[Choice]:
-    bar, setting = _WORTH_SMOOTHING * overall_score(best), remedies.setting
-    tried = map(remedies.measure, remedies.smoothings())
-    for rival in sorted((own for own in tried if overall_score(own) < bar), key=overall_score):
-        if (smoothing := rival[0].smoothing) is None or overall_score(rival) >= bar:
+    def priced(choices: Sequence[Choice]) -> float:
+        rotates = asks_for_rotation(choices[0].smoothing)
+        return overall_score(choices) / (_rotation_must_reach(remedies) if rotates else 1)
+
+    bar, setting = _WORTH_SMOOTHING * priced(best), remedies.setting
+    tried = map(remedies.measure, remedies.smoothings(_rotation_must_reach(remedies) >= 0.5))
+    for rival in sorted((own for own in tried if priced(own) < bar), key=priced):
+        if (smoothing := rival[0].smoothing) is None or priced(rival) >= bar:
             break
         growth = _FITTED_GROWTH if setting.fitted else _SAFE_GROWTH
         # A static range clips unlike inputs anyway.
         limited = smoothing if setting.bounds else remedies.worst_case.limited(smoothing, growth)
         if limited is not None:
             own = rival if limited is smoothing else remedies.measure(limited)
-            best, bar = (own, overall_score(own)) if overall_score(own) < bar else (best, bar)
+            best, bar = (own, priced(own)) if priced(own) < bar else (best, bar)
     return best
 
 

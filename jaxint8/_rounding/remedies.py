@@ -9,6 +9,7 @@ import numpy as np
 from jaxint8._calibration.statistics import Extremes, InputStatistics
 from jaxint8._layers.kind import Matrix
 from jaxint8._numerics import activations
+from jaxint8._numerics.rotation import BLOCK, with_rotation
 from jaxint8._ops.product import Product
 from jaxint8._ops.weights import pack_matrix
 from jaxint8._rounding.plan import Site
@@ -71,13 +72,21 @@ class Remedies:
             if setting.remedies:
                 self._caps = caps_for_unseen_inputs(kernels, self._geometry, seen.extremes)
         self.may_feed_back = may_feed_back and bool(np.isfinite(seen.fitted.scatter).all())
+        self.columns = sum(kernel.shape[1] for kernel in kernels)
+        # A static range is set channel by channel, and a capped channel must stay apart.
+        is_free = not (self._geometry.taps or setting.bounds) and self._caps is None
+        self._may_rotate = is_free and self._geometry.channels >= BLOCK
 
     @functools.cached_property
     def worst_case(self) -> WorstCase:
         return WorstCase(self._kernels, self._geometry)
 
-    def smoothings(self) -> Iterator[np.ndarray]:
-        """A channel has one factor for all its taps."""
+    def smoothings(self, rotating: bool) -> Iterator[np.ndarray]:
+        """A channel has one factor for all its taps. `rotating` adds those that end in a rotation.
+
+        A rotated product's error goes with the norms of its two sides, which a share of a half
+        makes least.
+        """
         fitted, by_channel = self._seen.fitted, self._geometry.by_channel
         weight_sizes = np.sqrt(np.mean([own.weight_sizes() ** 2 for own in self._scores], 0))
         well_seen = by_channel(well_seen_inputs(fitted)).max(0)
@@ -88,10 +97,13 @@ class Remedies:
             tried = [balance(weight_sizes, input_sizes, well_seen, own) for own in self._shares]
             for factors in tried + [np.ones_like(centres)] * centred:
                 yield np.stack([centres, factors]).astype(np.float32)
+            if rotating and self._may_rotate:
+                factors = balance(weight_sizes, input_sizes, well_seen, 0.5)
+                yield with_rotation(np.stack([centres, factors]).astype(np.float32))
 
     def _quantized_rows(self, rounding: Rounding) -> np.ndarray:
         seen, geometry, smoothing = self._seen, self._geometry, rounding.smoothing
-        rows = (seen.trial_rows - rounding.centres) * rounding.factors
+        rows = rounding.smoothed(seen.trial_rows)
         bounds = smoothed_range(self.setting.bounds, seen, self._channels, smoothing)
         if bounds is None and len(seen.details.rows):
             bounds = usual_ends(seen, smoothing)
@@ -103,7 +115,7 @@ class Remedies:
     def _scored(self, score: Score, rounding: Rounding, rows: np.ndarray) -> Choice:
         rounded = rounding.of(score.columns)
         matrix = rounded.values * rounded.scales
-        outputs, weights = self._geometry.multiply(rows, matrix), matrix * rounding.by_weight
+        outputs, weights = self._geometry.multiply(rows, matrix), rounding.unfolded(matrix)
         plain = Choice(*score(outputs + rounded.offset(False), weights), rounding)
         if not self.setting.fitted:
             return plain
