@@ -22,9 +22,7 @@ Window WindowOver(const Stage& stage, int64_t items) {
 }
 
 bool IsThin(const TilePlan& plan, const Finisher& finisher, Backend backend) {
-  const bool has_dense_rows =
-      plan.window.IsPointwise() ||
-      !(ReadsInDepthOrder(plan.stage) || LineWeights::Suit(plan.window, plan.channels));
+  const bool has_dense_rows = plan.window.IsPointwise() || !ReadsInDepthOrder(plan.stage);
   const bool is_one_pass = finisher.targets().size() <= 1 && plan.stage.out->type != Type::kSums;
   return plan.stage.head == Head::kConvolution && plan.stage.groups == 1 && plan.input.codes &&
          has_dense_rows && is_one_pass && IsThinProduct(backend, plan.row_bytes, plan.features) &&
@@ -43,8 +41,8 @@ Tiling Taller(const TilePlan& plan, Tiling tiling, int threads) {
 Tiling TilingFor(const TilePlan& plan, const Finisher& finisher, Backend backend, int threads) {
   if (plan.stage.head == Head::kConvolution && plan.weights.panels) {
     const Tiling tiling = ChooseConvolutionTiling(
-        plan.is_thin ? Backend::kNative : backend, plan.window, plan.channels, plan.features,
-        plan.stage.groups, plan.input.codes, threads, plan.input.scale.zero_point == 0);
+        backend, plan.window, plan.channels, plan.features, plan.stage.groups, plan.input.codes,
+        threads, plan.input.scale.zero_point == 0);
     return plan.is_thin ? Taller(plan, tiling, threads) : tiling;
   }
   const int64_t joined = finisher.joined();
@@ -123,8 +121,10 @@ TilePlan::TilePlan(const Finisher& finisher, const Weights& weights, const HeadI
       features(stage.out->width),
       element_bytes(input.codes ? 1 : sizeof(float)),
       row_bytes(weights.floats ? weights.depth * sizeof(float) : RoundUp(weights.depth, 8)) {
-  is_thin = IsThin(*this, finisher, backend);
-  tiling = TilingFor(*this, finisher, backend, threads);
+  const bool is_shallow = IsThin(*this, finisher, backend);
+  // Reading a few channels in place is faster still.
+  is_thin = is_shallow && !LineWeights::Suit(window, channels);
+  tiling = TilingFor(*this, finisher, is_shallow ? Backend::kNative : backend, threads);
   access = ChooseAccess(*this);
 }
 
