@@ -35,7 +35,7 @@ endfunction()
 add_library(core STATIC
   base/profile.cc base/scratch.cc base/team.cc
   gemm/engine.cc gemm/isa.cc gemm/machine.cc gemm/multiply.cc gemm/select.cc gemm/stored.cc
-  gemm/weights.cc
+  gemm/int4.cc gemm/int8.cc gemm/weights.cc
   operators/attention.cc operators/attention_head.cc operators/attention_mask.cc
   operators/attention_bundles.cc operators/attention_matrix.cc operators/attention_write.cc
   operators/attention_parts.cc operators/dense.cc operators/error_feedback.cc operators/heads.cc

@@ -65,9 +65,10 @@ std::string OneDnnKernel() {
 
 // `call_bytes` are those of all the weights in its call, or 0 for a product that is alone.
 std::string ProductKernel(int32_t backend, int64_t rows, int64_t depth, int64_t columns,
-                          int64_t call_bytes, int threads) {
+                          int64_t call_bytes, int threads, const std::string& weights) {
   const bool cold = !StaysInL2({1, 1, call_bytes});
-  return KernelOfProduct(Backend{backend}, {rows, depth, columns, /*is_int8=*/true, cold},
+  const WeightFormat& format = weights == kInt4Format.name ? kInt4Format : kInt8Format;
+  return KernelOfProduct(Backend{backend}, {rows, depth, columns, /*is_int8=*/true, cold, &format},
                          call_bytes > 0, threads);
 }
 

@@ -21,7 +21,7 @@ def _kernel(row: Row, window: Sequence[int], call_bytes: int) -> str | None:
         channels = depth // max(math.prod(encoded[_TAPS]), 1) * groups
         with contextlib.suppress(ValueError, TypeError):  # A damaged one changes no result.
             return convolution_kernel(encoded, channels, columns, groups, row.range is not None)
-    return product_kernel(rows, depth, columns, call_bytes)
+    return product_kernel(rows, depth, columns, call_bytes, row.weights)
 
 
 def kernels_of(record: Record) -> Iterator[str | None]:

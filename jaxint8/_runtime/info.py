@@ -96,7 +96,9 @@ def _extension_in_use() -> tuple[ModuleType, int, int] | None:
     return native, backend.BACKEND_CODES[name], _threads(_pool_threads()).threads
 
 
-def product_kernel(rows: int, depth: int, columns: int, call_bytes: int = 0) -> str:
+def product_kernel(
+    rows: int, depth: int, columns: int, call_bytes: int = 0, weights: str = "int8"
+) -> str:
     """The engine and the kernel that multiply `[rows, depth]` by `[depth, columns]` on this CPU.
 
     A depth of 0 stands for a depthwise convolution. For a product in a program or a recurrent
@@ -108,7 +110,7 @@ def product_kernel(rows: int, depth: int, columns: int, call_bytes: int = 0) -> 
     if depth == 0:
         return f"native {native.native_isa()}"
     rows, columns, call_bytes = (min(n, _MOST_SIZE) for n in (max(rows, 1), columns, call_bytes))
-    return native.product_kernel(code, rows, depth, columns, call_bytes, count)
+    return native.product_kernel(code, rows, depth, columns, call_bytes, count, weights)
 
 
 def convolution_kernel(

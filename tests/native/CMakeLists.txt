@@ -5,7 +5,7 @@ set(CMAKE_CXX_STANDARD 17)
 set(JAXINT8_EXTENSION OFF)
 add_subdirectory(../../xla_ffi core)
 
-foreach(name attention base engines operators programs steps weights winograd)
+foreach(name attention base engines int4 operators programs steps weights winograd)
   add_executable(test_${name} test_${name}.cc)
   target_link_libraries(test_${name} PRIVATE core)
 endforeach()

@@ -58,7 +58,7 @@ Array<T> Random(int64_t count, int low, int high, T unit = 1) {
   return values;
 }
 
-enum class Kind { kHeadroom, kFullRange, kExtreme, kFloat, kFloatSlice };
+enum class Kind { kHeadroom, kFullRange, kExtreme, kFloat, kFloatSlice, kInt4, kExtremeInt4 };
 
 // Weights [depth][gates * units] and a bias, packed as gemm/weights.h describes.
 class Layer {
@@ -73,7 +73,8 @@ class Layer {
                                          : Random<int8_t>(shape.depth * columns_, -128, 127)),
         scales_(Random<float>(columns_, 1, 4, 0.002 / std::sqrt(shape.depth))),
         bias_(Random<float>(Between(0, 3) ? columns_ : 0, -9, 9, 0.1)) {
-    product.weights = kind == Kind::kFloat ? PackFloat() : PackInt8(depthwise);
+    if (kind >= Kind::kInt4) DrawGroups(kind == Kind::kExtremeInt4);
+    product.weights = kind == Kind::kFloat ? PackFloat() : PackIntegers(depthwise);
     if (kind == Kind::kFloatSlice) product.weights.stamp = kFloatSlice;
     product.bias = bias_.empty() ? nullptr : bias_.data();
   }
@@ -97,6 +98,7 @@ class Layer {
   }
 
   float Weight(int64_t k, int64_t n) const { return values_[k * columns_ + n] * scales_[n]; }
+  const Array<int8_t>& packed() const { return packed_; }
 
   Product product;
 
@@ -118,23 +120,62 @@ class Layer {
     return ViewFloatWeights(floats_.data(), floats_.size(), shape_);
   }
 
-  Weights PackInt8(bool depthwise) {
+  struct Group {
+    int step, zero_point;
+  };
+
+  Group& GroupOf(int64_t k, int64_t n) { return groups_[k / kInt4Group * columns_ + n]; }
+
+  // Replaces the values. An extreme column has one value, at an end of int8 or of the nibbles.
+  void DrawGroups(bool is_extreme) {
+    constexpr int kExtremes[][3] = {{16, 8, 0}, {8, 0, 15}, {8, 15, 0}, {16, 8, 15}};
+    groups_.resize(CeilDiv(shape_.depth, kInt4Group) * columns_);
+    for (int64_t i = 0; i < shape_.depth * columns_; ++i) {
+      const int64_t k = i / columns_, n = i % columns_;
+      const int* const extreme = kExtremes[n % 4];
+      Group& group = GroupOf(k, n);
+      if (k % kInt4Group == 0) {
+        group = is_extreme ? Group{extreme[0], extreme[1]}
+                           : Group{int(Between(1, 16)), int(Between(0, 15))};
+      }
+      const int nibble = is_extreme ? extreme[2] : Between(0, 15);
+      const int level = std::clamp(nibble - group.zero_point, -128 / group.step, 127 / group.step);
+      values_[i] = level * group.step;
+    }
+  }
+
+  // Where gemm/int4.cc has the weight at this stored step of a column, and its group's byte.
+  static void PutNibble(int8_t* column, int64_t width, int64_t step, int value, Group group) {
+    const int64_t block = step / 128 * 17, line = block + 1 + step % 128 / 8;
+    column[block * 4 * width + step % 128 / 32] = group.zero_point << 4 | (group.step - 1);
+    column[line * 4 * width + step % 4] |= (value / group.step + group.zero_point) << (step & 4);
+  }
+
+  Weights PackIntegers(bool depthwise) {
     constexpr int64_t kHeaderBytes = 256, kOrder[] = {0, 1, 4, 5, 2, 3, 6, 7};
     const int64_t width = depthwise ? kDepthwisePanel : ThisMachine().panel_width;
     const int64_t depth = depthwise ? shape_.depth : RoundUp(shape_.depth, width);
-    packed_.resize(kHeaderBytes + stored_columns_ * (depth + 8));
+    const bool is_int4 = !groups_.empty();
+    const int64_t padded = is_int4 ? RoundUp(shape_.depth, 32) : shape_.depth;
+    const int64_t bytes = is_int4 ? padded / 2 + CeilDiv(padded, 128) * 4 : depth;  // A column's.
+    packed_.resize(kHeaderBytes + stored_columns_ * (bytes + 8));
     int8_t* const panels = &packed_[kHeaderBytes];
-    int8_t* const scales = panels + stored_columns_ * depth;
+    int8_t* const scales = panels + stored_columns_ * bytes;
     int32_t group_bound = 0, column_bound = 0;
     for (int64_t n = 0; n < columns_; ++n) {
       const int64_t at = StoredColumn(n);
       int32_t group[2]{}, column[2]{};  // Totals of each sign.
-      for (int64_t k = 0; k < shape_.depth; ++k) {
-        const int8_t value = values_[k * columns_ + n];
+      for (int64_t k = 0; k < padded; ++k) {
+        const int8_t value = k < shape_.depth ? values_[k * columns_ + n] : 0;
         const int64_t step = k / 8 * 8 + kOrder[k % 8];
-        const int64_t in_a_panel =
-            (at / width * depth + step / 4 * 4) * width + at % width * 4 + step % 4;
-        panels[depthwise ? k * stored_columns_ + at : in_a_panel] = value;
+        if (depthwise) {
+          panels[k * stored_columns_ + at] = value;
+        } else if (int8_t* const own = panels + at / width * width * bytes + at % width * 4;
+                   is_int4) {
+          PutNibble(own, width, step, value, GroupOf(k, n));
+        } else {
+          own[step / 4 * 4 * width + step % 4] = value;
+        }
         if (k % 4 == 0) group[0] = group[1] = 0;
         group_bound = std::max(group_bound, group[value < 0] += std::abs(value));
         column_bound = std::max(column_bound, column[value < 0] += std::abs(value));
@@ -143,18 +184,27 @@ class Layer {
       std::memcpy(scales + 4 * at, &scales_[n], 4);
       std::memcpy(scales + 4 * (stored_columns_ + at), &sum, 4);
     }
-    const int64_t header[] = {0x3138494a, shape_.depth, shape_.units, shape_.gates,
-                              width,      group_bound,  column_bound};
+    const int64_t header[] = {is_int4 ? 0x3134494a : 0x3138494a,
+                              shape_.depth,
+                              shape_.units,
+                              shape_.gates,
+                              width,
+                              group_bound,
+                              column_bound,
+                              0,
+                              is_int4 ? 32 : 0};
     std::copy(std::begin(header), std::end(header), reinterpret_cast<int32_t*>(packed_.data()));
-    return ViewInt8Weights(packed_.data(), packed_.size(), shape_, width);
+    return ViewPackedWeights(is_int4 ? kInt4Format : kInt8Format, packed_.data(), packed_.size(),
+                             shape_, width);
   }
 
   const WeightShape shape_;
   const int64_t columns_, stored_columns_;
-  const Array<int8_t> values_;
+  Array<int8_t> values_;
   const Array<float> scales_, bias_;
   Array<int8_t> packed_;
   Array<float> floats_;
+  std::vector<Group> groups_;
 };
 
 }  // namespace jaxint8

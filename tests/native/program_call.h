@@ -63,7 +63,8 @@ class ProgramCall final : public Arguments {
     const Weights& weights = s.product.weights;
     Require(shape.depth == weights.depth && shape.units == weights.columns &&
                 (!s.product.smoothing || shape.channels == s.input->width) &&
-                (weights.floats || depthwise == (s.head == Head::kDepthwise)),
+                (weights.floats || depthwise == (s.head == Head::kDepthwise)) &&
+                (weights.format->is_plain || !shape.has_windows),
             "the product has another shape");
     return s.product;
   }

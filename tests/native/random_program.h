@@ -101,7 +101,9 @@ class RandomProgram : public ProgramBuilder {
             Given(x.buffer->width * width / inner, inner, true, Type(Between(0, 2)), true);
       } else {
         layer = AddWeights(stage, {x.buffer->width, width, 1},
-                           OneIn(6) ? Kind::kFloat : Kind(OneIn(4)));
+                           OneIn(6)   ? Kind::kFloat
+                           : OneIn(4) ? Kind::kInt4
+                                      : Kind(OneIn(4)));
         if (stage.IsInt8() && OneIn(6)) stage.product.weights.stamp = kFloatSlice;
       }
       made.push_back({New(stage.pixels, width), x.sizes});

@@ -30,14 +30,14 @@ fi
 echo "== AddressSanitizer and UndefinedBehaviorSanitizer"
 build address address,undefined,float-cast-overflow "$lacking"
 run address programs &
-run address base attention engines operators steps weights winograd
+run address base attention engines int4 operators steps weights winograd
 wait $!
 if has avx512bw; then
-  JAXINT8_ISA=avx2 ONEDNN_MAX_CPU_ISA=AVX2 run address attention engines operators programs steps weights winograd &
-  ONEDNN_MAX_CPU_ISA=AVX512_CORE run address operators # This and the next add only other tiles.
+  JAXINT8_ISA=avx2 ONEDNN_MAX_CPU_ISA=AVX2 run address attention engines int4 operators programs steps weights winograd &
+  ONEDNN_MAX_CPU_ISA=AVX512_CORE run address int4 operators # This and the next add only other tiles.
   wait $!
 fi
-if has avx_vnni; then ONEDNN_MAX_CPU_ISA=AVX2_VNNI run address operators; fi
+if has avx_vnni; then ONEDNN_MAX_CPU_ISA=AVX2_VNNI run address int4 operators; fi
 
 echo "== ThreadSanitizer"
 build thread thread "$lesser"

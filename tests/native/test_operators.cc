@@ -74,6 +74,7 @@ void TestMatmul(const Case& c, Rows::Type type) {
 void TestDense(const Case& c) {
   const auto [rows, depth, columns] = c.shape;
   Layer layer({depth, columns, 1}, c.kind);
+  if (c.kind == Kind::kInt4 && Between(0, 1)) layer.product.weights.stamp = kFloatSlice;
   auto x = RandomInputs(rows * depth);
   if (depth > 1 && Between(0, 1)) {
     for (int64_t m = 0; m < rows; ++m) std::copy_n(kRange, 2, &x[m * depth]);
@@ -304,8 +305,8 @@ void TestBackend(Backend backend) {
   for (int64_t i = 1; i <= 66; ++i) products.push_back({i % 14 + 1, i, Between(1, 140)});
   for (int64_t i = 1; i <= 18; ++i) sequences.push_back({i % 7 + 1, Between(1, 40), i});
 
-  for (const Kind kind :
-       {Kind::kHeadroom, Kind::kFullRange, Kind::kExtreme, Kind::kFloat, Kind::kFloatSlice}) {
+  for (const Kind kind : {Kind::kHeadroom, Kind::kFullRange, Kind::kExtreme, Kind::kFloat,
+                          Kind::kFloatSlice, Kind::kInt4}) {
     for (const Sizes shape : products) {
       const Case c = case_of(shape, kind);
       if (kind != Kind::kFloat && kind != Kind::kFloatSlice) {
@@ -317,6 +318,7 @@ void TestBackend(Backend backend) {
       TestHeads(c);
       TestExperts(c);
     }
+    if (kind == Kind::kInt4) continue;  // No recurrent layer has such weights.
     for (const Sizes shape : sequences) {
       for (const Cell cell : {Cell::kLstm, Cell::kGru}) {
         TestRecurrent(case_of(shape, kind), cell, shape.rows == 1 ? 51 : Between(0, 5));

@@ -8,8 +8,9 @@ namespace {
 
 void LookUpsReadTheColumns(Pool& pool) {
   for (int round = 0; round < 40; ++round) {
-    const int64_t depth = Between(1, 300), entries = Between(1, 150), count = Between(0, 300);
-    const Layer table({depth, entries, 1}, Kind::kFullRange);
+    const int64_t depth = Between(1, round < 36 ? 300 : 1300), entries = Between(1, 150),
+                  count = Between(0, 300);
+    const Layer table({depth, entries, 1}, round % 2 ? Kind::kFullRange : Kind::kInt4);
     const auto ids = Random<int32_t>(count, -entries - 2, entries + 1);
     Array<float> out(count * depth);
     LookUp(table.product, ids.data(), count, out.data(), pool);

@@ -13,6 +13,7 @@ class NativeEngine final : public Engine {
   // A convolution's sums stay in L1. Cold weights are fetched ahead.
   explicit NativeEngine(const Kernels& kernels)
       : Engine({"native", kernels.name, kernels.needs_headroom, /*rounds=*/false,
+                /*reads_int4=*/true,
                 TileLimits{kernels.tile.row_group, 96, 12 << 10, 256 << 10, 3 << 10, 64},
                 EngineCosts{1, 0, 0, 0, 1}}),
         kernels_(kernels) {}
@@ -48,7 +49,7 @@ int64_t BytesThatStayInL2() { return ThisMachine().l2_bytes * 5 / 8; }
 }  // namespace
 
 bool StaysInL2(ProductShape shape) {
-  return !shape.cold && shape.depth * shape.columns <= BytesThatStayInL2();
+  return !shape.cold && shape.WeightBytes() <= BytesThatStayInL2();
 }
 
 double Engine::WorkMicroseconds(ProductShape shape) const {
@@ -56,18 +57,24 @@ double Engine::WorkMicroseconds(ProductShape shape) const {
   const EngineCosts& own = traits.costs;
   const double reading = cpu.reading_in_rows * (StaysInL2(shape) ? 1 : 2);
   // One row waits for its weights, however fast the engine is.
-  const double rows = std::max(RoundUp(shape.rows, own.padded_rows) / own.speed, 1.0);
-  const double each_column =
-      (rows + reading) * shape.depth + (shape.rows + reading) * cpu.epilogue_in_depth;
+  double rows = std::max(RoundUp(shape.rows, own.padded_rows) / own.speed, 1.0);
+  if (!shape.format->is_plain) {
+    // Unpacking writes the weights to L2. They have no headroom, so they may take two passes.
+    const double unpacking = 2 * cpu.reading_in_rows + 1;
+    rows = traits.reads_int4 ? rows + std::min(unpacking, 0.2 * rows)
+                             : rows * (traits.saturates ? 2 : 1) + unpacking;
+  }
+  const double each_column = rows * shape.depth + reading * shape.ColumnBytes() +
+                             (shape.rows + reading) * cpu.epilogue_in_depth;
   return each_column * (shape.columns + 16) / cpu.multiply_adds_per_microsecond;
 }
 
 double Engine::Microseconds(ProductShape shape, int64_t tile_rows, int64_t tile_sums) const {
   const EngineCosts& own = traits.costs;
-  const double columns = shape.columns, bytes = columns * shape.depth;
+  const double columns = shape.columns, bytes = shape.WeightBytes();
   const double passes = CeilDiv(shape.rows, tile_rows);
-  const double tiles =
-      std::max({1.0, columns * shape.rows / tile_sums, passes * bytes / traits.limits.weights});
+  const double tiles = std::max({1.0, columns * shape.rows / tile_sums,
+                                 passes * columns * shape.depth / traits.limits.weights});
   const double cold_bytes = shape.cold ? bytes : std::max(bytes - BytesThatStayInL2(), 0.0);
   // A few rows have too little work for any engine to hide the wait behind.
   const double stalled_rows = std::min(passes * own.stalled_rows, shape.rows / 8.0);
@@ -104,7 +111,8 @@ std::unique_ptr<Engine> MakeOneDnnEngine(const onednn::Route& route, const Kerne
     bands = route.panel_width == kNarrowBlock ? Source::kBandOfNarrowBlocks : Source::kBandOfPixels;
   }
   return std::make_unique<OneDnnEngine>(
-      Engine::Traits{"onednn", route.implementation, route.saturates, route.rounds, limits, costs},
+      Engine::Traits{"onednn", route.implementation, route.saturates, route.rounds,
+                     /*reads_int4=*/false, limits, costs},
       bands);
 }
 

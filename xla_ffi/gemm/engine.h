@@ -10,6 +10,7 @@
 #include <string>
 #include <utility>
 
+#include "gemm/format.h"
 #include "gemm/onednn.h"
 #include "kernels/kernels.h"
 
@@ -19,6 +20,10 @@ struct ProductShape {
   int64_t rows, depth, columns;
   bool is_int8 = true;  // Other work stays on our kernels, and is only likened to a product.
   bool cold = false;    // Whether other weights push these out of L2 between their uses.
+  const WeightFormat* format = &kInt8Format;
+
+  double ColumnBytes() const { return depth * format->weight_bytes; }
+  double WeightBytes() const { return columns * ColumnBytes(); }
 };
 
 // Besides dense rows, a tile's codes may be windows behind a table of pointers, or a band.
@@ -48,6 +53,7 @@ class Engine {
     std::string kernel;  // The usual one. `Prepare` names that of a given tile.
     bool saturates;      // Adds neighbouring products in int16.
     bool rounds;         // Passes its sums through float32.
+    bool reads_int4;     // Without an unpacked copy of the tile.
     TileLimits limits;
     EngineCosts costs;
   };

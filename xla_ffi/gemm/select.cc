@@ -19,7 +19,7 @@ constexpr double kFloatMultiplyAddsPerMicrosecond = 40e3, kBytesPerMicrosecond =
 constexpr int64_t kFewestOwnRows = 48;
 // A product of few rows is so brief that waiting for its last tile is much of its time. That
 // is still cheaper than more calls of oneDNN.
-constexpr int64_t kFewRows = 4, kMostWeightsOfFewRows = 96 << 10;
+constexpr int64_t kFewRows = 4, kMostBytesOfFewRows = 96 << 10;
 
 constexpr int64_t kStrip = 64;  // The columns of our convolutions' tiles.
 
@@ -106,7 +106,7 @@ Tiling ChooseTiling(Backend backend, ProductShape shape, int64_t column_step, in
   int64_t columns = std::min(limits.sums / rows, limits.weights / shape.depth);
   if (threads > 1) columns = std::min(columns, CeilDiv(shape.columns * blocks, 2 * threads));
   if (threads > 1 && rows <= kFewRows && engine.traits.costs.call_microseconds == 0)
-    columns = std::min(columns, kMostWeightsOfFewRows / shape.depth);
+    columns = std::min<int64_t>(columns, kMostBytesOfFewRows / shape.ColumnBytes());
   return {rows, EvenColumns(shape.columns, columns, column_step), &engine};
 }
 

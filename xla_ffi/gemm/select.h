@@ -22,7 +22,8 @@ struct Tiling {
 };
 
 inline ProductShape ShapeOf(int64_t rows, const Weights& weights) {
-  return {rows, weights.depth, weights.columns, !weights.TakesFloats(), weights.cold};
+  return {rows,         weights.depth, weights.columns, !weights.TakesFloats(),
+          weights.cold, weights.format};
 }
 
 // A rough time on one core, on the engine that it gets.

@@ -12,10 +12,9 @@ namespace jaxint8 {
 namespace {
 
 struct Header {
-  int32_t magic, depth, units, gates, panel_width, group_bound, column_bound, stamp;
+  int32_t magic, depth, units, gates, panel_width, group_bound, column_bound, stamp, group;
 };
 
-constexpr int32_t kMagic = 0x3138494a;  // "JI81"
 constexpr int64_t kHeaderBytes = 256;
 constexpr int64_t kColumnPadding = 64;
 
@@ -48,10 +47,11 @@ bool FindBundle(const int8_t* data, int64_t bytes, int64_t channels, int64_t sto
 
 }  // namespace
 
-Weights ViewInt8Weights(const int8_t* data, int64_t bytes, WeightShape shape, int64_t panel_width) {
+Weights ViewPackedWeights(const WeightFormat& format, const int8_t* data, int64_t bytes,
+                          WeightShape shape, int64_t panel_width) {
   Header header{};
   if (bytes >= kHeaderBytes) std::memcpy(&header, data, sizeof header);
-  Require(header.magic == kMagic,
+  Require(header.magic == format.magic && header.group == format.group,
           "the weights are not packed, or are damaged. Make them with ops.quantize_weights, "
           "ops.pack or jaxint8.load, and do not cast or update them.");
   Require(header.depth == shape.depth && header.units == shape.units && header.gates == shape.gates,
@@ -61,23 +61,25 @@ Weights ViewInt8Weights(const int8_t* data, int64_t bytes, WeightShape shape, in
           header.panel_width, " columns, but this CPU needs ", panel_width,
           ". Move models between machines with jaxint8.save and jaxint8.load.");
   Require(shape.depth <= kMostDepth, "a depth of ", shape.depth, " could overflow int32");
+  const bool depthwise = panel_width == kDepthwisePanel;
+  Require(format.is_plain || (shape.gates == 1 && !shape.has_windows && !depthwise), format.name,
+          " weights serve only dense products and tables. Use int8 for this layer.");
 
   Weights weights;
+  weights.format = &format;
   weights.depth = shape.depth;
   weights.columns = Columns(shape);
-  const bool depthwise = panel_width == kDepthwisePanel;
   const int64_t columns = RoundUp(weights.columns, depthwise ? 16 : kColumnPadding);
-  const int64_t depth =
-      depthwise ? shape.depth : RoundUp(shape.depth, std::max<int64_t>(panel_width, 8));
-  if (depthwise) panel_width = columns;
-  const int64_t expected = kHeaderBytes + columns * (depth + 8);
+  weights.panel_width = depthwise ? columns : panel_width;
+  weights.panel_bytes =
+      depthwise ? shape.depth * columns : format.panel_bytes(shape.depth, panel_width);
+  const int64_t all_panels = columns / weights.panel_width * weights.panel_bytes;
+  const int64_t expected = kHeaderBytes + all_panels + 8 * columns;
   Require(bytes == expected || (bytes > expected && FindBundle(data + expected, bytes - expected,
                                                                shape.channels, columns, weights)),
           "the packed weights have ", bytes, " bytes instead of ", expected);
   weights.panels = data + kHeaderBytes;
-  weights.panel_width = panel_width;
-  weights.panel_bytes = depth * panel_width;
-  weights.scales = reinterpret_cast<const float*>(weights.panels + columns * depth);
+  weights.scales = reinterpret_cast<const float*>(weights.panels + all_panels);
   weights.sums = reinterpret_cast<const int32_t*>(weights.scales + columns);
   weights.group_bound = header.group_bound;
   weights.column_bound = header.column_bound;

@@ -7,10 +7,14 @@
 // A smoothing, a bias and a usual range may be bundled after the sums. The size tells which.
 //
 // Depthwise weights are one panel of [depth][columns], with the columns padded to 16.
+//
+// 4-bit weights differ only in their panels, which int4.cc describes.
 #pragma once
 
 #include <cstdint>
 #include <string_view>
+
+#include "gemm/format.h"
 
 namespace jaxint8 {
 
@@ -28,6 +32,7 @@ struct Weights {
   int64_t columns = 0;            // With the padding between gates.
   const float* floats = nullptr;  // Set for a product that stays in float, and then nothing below.
 
+  const WeightFormat* format = &kInt8Format;
   const int8_t* panels = nullptr;
   int64_t panel_width = 0;
   int64_t panel_bytes = 0;
@@ -42,6 +47,9 @@ struct Weights {
   int32_t stamp = 0;  // 0 for weights that go with anything.
 
   bool TakesFloats() const { return floats || stamp & kFloatSlice; }
+  const int8_t* ColumnAt(int64_t column) const {
+    return panels + column / panel_width * panel_bytes + column % panel_width * 4;
+  }
 };
 
 // Names the weights in a profile by their first floats, which survive the copies that a scan makes.
@@ -53,6 +61,7 @@ inline std::string_view ProfileKey(const Weights& weights) {
 struct WeightShape {
   int64_t depth, units, gates;
   int64_t channels = depth;  // The inputs that a smoothing has entries for.
+  bool has_windows = false;  // Whether a convolution reads them.
 };
 
 constexpr int64_t kMostDepth = 65536;  // 255 * 128 * depth must fit int32.
@@ -60,7 +69,8 @@ constexpr int64_t kMostDepth = 65536;  // 255 * 128 * depth must fit int32.
 // Stands for the width of a panel in the header of depthwise weights.
 constexpr int64_t kDepthwisePanel = 4;
 
-Weights ViewInt8Weights(const int8_t* data, int64_t bytes, WeightShape shape, int64_t panel_width);
+Weights ViewPackedWeights(const WeightFormat& format, const int8_t* data, int64_t bytes,
+                          WeightShape shape, int64_t panel_width);
 Weights ViewFloatWeights(const float* data, int64_t count, WeightShape shape);
 
 }  // namespace jaxint8

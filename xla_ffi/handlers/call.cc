@@ -110,20 +110,28 @@ Rows Call::InputRows() {
   return rows;
 }
 
+Weights ViewWeights(const ffi::AnyBuffer& stack, int64_t slice, int64_t slices, WeightShape shape,
+                    int64_t panel_width) {
+  const int64_t size = stack.element_count() / slices;
+  const Type type = stack.element_type();
+  if (type == Type::F32) {
+    return ViewFloatWeights(static_cast<const float*>(stack.untyped_data()) + slice * size, size,
+                            shape);
+  }
+  Require(type == Type::S8 || type == Type::U8, "packed weights must be int8, uint8 or float32");
+  return ViewPackedWeights(type == Type::S8 ? kInt8Format : kInt4Format,
+                           static_cast<const int8_t*>(stack.untyped_data()) + slice * size, size,
+                           shape, panel_width);
+}
+
 Weights Call::PackedWeights(WeightShape shape, Panels panels) {
   const ffi::AnyBuffer packed = Next("weights");
-  if (packed.element_type() == Type::F32) {
-    return ViewFloatWeights(static_cast<const float*>(packed.untyped_data()),
-                            packed.element_count(), shape);
-  }
-  Require(packed.element_type() == Type::S8, "the weights must be int8 or float32");
   int64_t width = panels == Panels::kDepthwise ? kDepthwisePanel : ThisMachine().panel_width;
   if (panels == Panels::kAny && packed.dimensions().size() == 2) {
     const int64_t own = packed.dimensions()[1] / 4;
     if (own == 1 || own == 8 || own == 16 || own == 64) width = own;
   }
-  return ViewInt8Weights(static_cast<const int8_t*>(packed.untyped_data()), packed.element_count(),
-                         shape, width);
+  return ViewWeights(packed, 0, 1, shape, width);
 }
 
 Product Call::ProductOperands(WeightShape shape, Panels panels) {

@@ -20,6 +20,10 @@ using Dimensions = std::initializer_list<int64_t>;
 
 enum class Panels { kForThisCpu, kDepthwise, kAny };
 
+// One of so many slices of an array, whose dtype names their format.
+Weights ViewWeights(const ffi::AnyBuffer& stack, int64_t slice, int64_t slices, WeightShape shape,
+                    int64_t panel_width);
+
 class Call final : public Pool {
  public:
   Call(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,

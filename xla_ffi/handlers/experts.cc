@@ -8,17 +8,6 @@
 namespace jaxint8 {
 namespace {
 
-Weights WeightsOf(const ffi::AnyBuffer& stack, int64_t expert, WeightShape shape) {
-  const int64_t size = stack.element_count() / stack.dimensions()[0];
-  if (stack.element_type() == ffi::DataType::F32) {
-    return ViewFloatWeights(static_cast<const float*>(stack.untyped_data()) + expert * size, size,
-                            shape);
-  }
-  Require(stack.element_type() == ffi::DataType::S8, "the weights must be int8 or float32");
-  return ViewInt8Weights(static_cast<const int8_t*>(stack.untyped_data()) + expert * size, size,
-                         shape, ThisMachine().panel_width);
-}
-
 // The weights, bias, range and smoothing each have a leading axis of experts.
 void HandleExperts(Call& call) {
   Stopwatch stopwatch;
@@ -38,7 +27,8 @@ void HandleExperts(Call& call) {
     const auto own = [&](const float* all, int64_t size) {
       return all ? all + expert * size : all;
     };
-    const Weights weights = WeightsOf(stack, expert, {depth, columns, 1});
+    const Weights weights =
+        ViewWeights(stack, expert, count, {depth, columns, 1}, ThisMachine().panel_width);
     if (!weights.floats) key = ProfileKey(weights);
     return WithCompanions(
         {weights, own(biases, columns), own(ranges, 2), own(smoothings, 2 * depth)});

@@ -41,7 +41,7 @@ void HandleLookUp(Call& call, int32_t entries) {
   const int64_t count = call.ResultSize(0, 0), depth = call.ResultSize(0, 1);
   const int32_t* const ids = call.Ints("the ids", {count});
   const Product table = call.ProductOperands({depth, entries, 1}, Panels::kAny);
-  Require(!table.weights.floats, "a look-up needs INT8 weights");
+  Require(!table.weights.floats, "a look-up needs integer weights");
   LookUp(table, ids, count, call.FloatResult(0, {count, depth}), call);
 }
 

@@ -89,6 +89,10 @@ inline Ints AddNeighbours(Shorts x) {
 inline void MulAddOneByte(Ints codes, Ints weights, Ints& sums) {
   sums += AddNeighbours(MulAddBytes(codes, weights));
 }
+// Within each 16 bytes. A place of 128 gives 0.
+inline Bits ShuffleBytes(Bits x, Bits places) {
+  return (Bits)_mm256_shuffle_epi8((__m256i)x, (__m256i)places);
+}
 
 // Each lane gets a byte of `a` and a byte of `b`, as two int16.
 inline Ints LoadBytePairs(const uint8_t* a, const uint8_t* b) {
@@ -166,6 +170,17 @@ void MultiplyInt8(const Int8Tile& tile, const Windows& windows) {
   if (tile.panel_width == 8) return MultiplyPanels<8, kInPlace>(tile, windows);
   if (tile.panel_width == 16) return MultiplyPanels<16, kInPlace>(tile, windows);
   MultiplyPanels<64, kInPlace>(tile, windows);
+}
+
+// clang-format off
+#include "kernels/partial_shorts.h"
+#include "kernels/int4_tile.h"
+// clang-format on
+
+void MultiplyInt4(const Int8Tile& tile, void* spare) {
+  if (tile.panel_width == 8) return MultiplyNibbles<2, 5, 8>(tile, spare);
+  if (tile.panel_width == 16) return MultiplyNibbles<2, 5, 16>(tile, spare);
+  MultiplyNibbles<2, 5, 64>(tile, spare);
 }
 
 #include "kernels/table.h"

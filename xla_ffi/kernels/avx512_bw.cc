@@ -47,6 +47,15 @@ void MultiplyInt8(const Int8Tile& tile, const Windows& windows) {
   }
 }
 
+// clang-format off
+#include "kernels/partial_shorts.h"
+#include "kernels/int4_tile.h"
+// clang-format on
+
+void MultiplyInt4(const Int8Tile& tile, void* spare) {
+  MultiplyNibbles<6, 6, kPanelWidth>(tile, spare);
+}
+
 #include "kernels/table.h"
 
 }  // namespace

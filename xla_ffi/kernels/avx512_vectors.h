@@ -61,6 +61,11 @@ inline Shorts MulAddBytes(Ints codes, Ints weights) {
   return (Shorts)_mm512_maddubs_epi16((__m512i)codes, (__m512i)weights);
 }
 
+// Within each 16 bytes. A place of 128 gives 0.
+inline Bits ShuffleBytes(Bits x, Bits places) {
+  return (Bits)_mm512_shuffle_epi8((__m512i)x, (__m512i)places);
+}
+
 // Each four bytes become two lanes of int16: the even ones, and then the odd ones.
 inline Ints LoadEvenAndOdd(const char* from) {
   const __m256i bytes = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from));

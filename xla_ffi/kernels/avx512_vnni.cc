@@ -94,21 +94,32 @@ template <int kRows, int kVectors, bool kInPlace>
   }
 }
 
+// Four groups of rows each fetch a quarter of the `next` panel into L2 as they work.
+template <bool kInPlace>
+inline void MultiplyPanel(const Int8Tile& tile, const Windows& windows, int64_t column,
+                          const int8_t* next, int64_t next_bytes) {
+  WithConstant<4>(Least(tile.columns - column, kPanelWidth) / kLanes, [&](auto vectors) {
+    int64_t group = 0;
+    ForEachRowGroup<6>(tile.rows, [&](auto height, int64_t row) {
+      Int8Block<decltype(height)::value, decltype(vectors)::value, kInPlace>(
+          tile, windows, row, column, next + group++ % 4 * (next_bytes / 4));
+    });
+  });
+}
+
 template <bool kInPlace>
 void MultiplyInt8(const Int8Tile& tile, const Windows& windows) {
   for (int64_t column = 0; column < tile.columns; column += kPanelWidth) {
-    WithConstant<4>(Least(tile.columns - column, kPanelWidth) / kLanes, [&](auto vectors) {
-      // Four groups of rows each fetch a quarter of the next panel into L2 as they work.
-      const int8_t* const next = tile.weights + (column / kPanelWidth + 1) * tile.panel_bytes;
-      int64_t group = 0;
-      ForEachRowGroup<6>(tile.rows, [&](auto height, int64_t row) {
-        Int8Block<decltype(height)::value, decltype(vectors)::value, kInPlace>(
-            tile, windows, row, column, next + group++ % 4 * (tile.panel_bytes / 4));
-      });
-    });
+    const int8_t* const next = tile.weights + (column / kPanelWidth + 1) * tile.panel_bytes;
+    MultiplyPanel<kInPlace>(tile, windows, column, next, tile.panel_bytes);
   }
 }
 
+constexpr int kNibbleRows = 6;
+inline void MulAddNibbles(Ints codes, Ints nibbles, Ints& sums) {
+  MulAddQuads(codes, nibbles, sums);
+}
+#include "kernels/int4_strips.h"
 #include "kernels/table.h"
 
 }  // namespace

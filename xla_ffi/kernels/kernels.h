@@ -55,6 +55,10 @@ struct Kernels {
   void (*multiply_int8)(const Int8Tile&);
   // Reads `windows` in place of the tile's codes. Their channels are a multiple of 8.
   void (*multiply_windows)(const Int8Tile&, const Windows& windows);
+  // For a tile whose weights are 4-bit. `spare` has room for an INT8 panel, and as well for
+  // kCodeTotalsBytes for each row and block.
+  void (*multiply_int4)(const Int8Tile&, void* spare);
+  void (*unpack_int4)(const UnpackJob&);
   void (*multiply_float)(const FloatTile&);
   void (*multiply_mixed)(const MixedTile&);
   void (*multiply_stored_rows)(const StoredTile&);     // By weights [depth][columns].

@@ -64,6 +64,10 @@ template <int kHalf>
 inline Ints Zip(Ints a, Ints b) {
   return kHalf ? vzip2q_s32(a, b) : vzip1q_s32(a, b);
 }
+// A place of 128 gives 0.
+inline Bits ShuffleBytes(Bits x, Bits places) {
+  return (Bits)vqtbl1q_u8((uint8x16_t)x, (uint8x16_t)places);
+}
 
 // Each lane gets a byte of `a` and a byte of `b`, as two int16.
 inline Ints LoadBytePairs(const uint8_t* a, const uint8_t* b) {
@@ -161,15 +165,36 @@ template <int kRows, bool kInPlace>
     vst1q_s32(out + i / 4 * stride + i % 4 * kLanes, sums[i / 4][i % 4]);
 }
 
+// It leaves the fetching of the next panel to the CPU.
+template <bool kInPlace>
+inline void MultiplyPanel(const Int8Tile& tile, const Windows& windows, int64_t column,
+                          const int8_t* /*next*/ = nullptr, int64_t /*next_bytes*/ = 0) {
+  ForEachRowGroup<kTileRows>(tile.rows, [&](auto height, int64_t row) {
+    Int8Block<decltype(height)::value, kInPlace>(tile, windows, row, column);
+  });
+}
+
 template <bool kInPlace>
 void MultiplyInt8(const Int8Tile& tile, const Windows& windows) {
   for (int64_t column = 0; column < tile.columns; column += kPanelWidth) {
-    ForEachRowGroup<kTileRows>(tile.rows, [&](auto height, int64_t row) {
-      Int8Block<decltype(height)::value, kInPlace>(tile, windows, row, column);
-    });
+    MultiplyPanel<kInPlace>(tile, windows, column);
   }
 }
 
+constexpr int kNibbleRows = 5;
+// Nibbles are unsigned, so the codes can stay so.
+inline void MulAddNibbles(Ints codes, Ints nibbles, Ints& sums) {
+  sums = (Ints)vdotq_u32((uint32x4_t)sums, (uint8x16_t)codes, (uint8x16_t)nibbles);
+}
+// As in x86.h.
+inline uint32x4_t SumHalvesOfGroups(const uint8_t* codes) {
+  const auto pairs = [&](int group) {
+    const uint8_t* const own = codes + group * kInt4Group;
+    return (uint32x4_t)vpadalq_u8(vpaddlq_u8(vld1q_u8(own)), vld1q_u8(own + 16));
+  };
+  return vpaddq_u32(vpaddq_u32(pairs(0), pairs(1)), vpaddq_u32(pairs(2), pairs(3)));
+}
+#include "kernels/int4_strips.h"
 #include "kernels/table.h"
 
 }  // namespace

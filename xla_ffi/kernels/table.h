@@ -1,4 +1,4 @@
-// The table of an ISA, from its own `MultiplyInt8` and the shared kernels.
+// The table of an ISA, from its own `MultiplyInt8` and `MultiplyInt4`, and the shared kernels.
 
 constexpr Kernels MakeKernels(const char* name, int64_t panel_width, bool needs_headroom,
                               TileTraits tile, Costs costs, const WinogradKernels* winograd,
@@ -17,6 +17,8 @@ constexpr Kernels MakeKernels(const char* name, int64_t panel_width, bool needs_
           QuantizeWindows,
           [](const Int8Tile& own) { MultiplyInt8<false>(own, {nullptr, 1, 0, 0, own.depth}); },
           MultiplyInt8<true>,
+          MultiplyInt4,
+          UnpackInt4,
           MultiplyFloat,
           MultiplyMixed,
           MultiplyStoredRows,

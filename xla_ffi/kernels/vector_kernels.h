@@ -6,6 +6,7 @@
 #include "kernels/rotation.h"
 #include "kernels/quantize.h"
 #include "kernels/float_tile.h"
+#include "kernels/nibbles.h"
 #include "kernels/finish.h"
 #include "kernels/gates.h"
 #include "kernels/softmax.h"

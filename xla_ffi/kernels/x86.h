@@ -17,6 +17,18 @@ inline void TransposeEight(const float* from, int64_t from_stride, float* to, in
   }
 }
 
+// For each of four groups of 32 codes, two int16: the total of the first two codes of each four,
+// and that of the others.
+inline __m128i SumHalvesOfGroups(const uint8_t* codes) {
+  const auto pairs = [&](int group) {
+    return _mm256_maddubs_epi16(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(codes) + group),
+                                _mm256_set1_epi8(1));
+  };
+  const __m256i sums = _mm256_hadd_epi32(_mm256_hadd_epi32(pairs(0), pairs(1)),
+                                         _mm256_hadd_epi32(pairs(2), pairs(3)));
+  return _mm_add_epi32(_mm256_castsi256_si128(sums), _mm256_extracti128_si256(sums, 1));
+}
+
 // Keeps a loaded vector in a register. GCC would load it again for each use.
 [[gnu::always_inline]] inline Floats Held(Floats x) {
   asm("" : "+v"(x));

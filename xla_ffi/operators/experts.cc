@@ -74,7 +74,7 @@ Product SomeColumns(Product product, int64_t first, int64_t columns) {
   if (weights.floats) {
     weights.floats += first * weights.depth;
   } else {
-    weights.panels += first / weights.panel_width * weights.panel_bytes;
+    weights.panels = weights.ColumnAt(first);
     weights.scales += first;
     weights.sums += first;
   }
@@ -121,7 +121,8 @@ void Experts(const Rows& rows, const int32_t* ids, const ExpertStack& experts, f
   Rows sorted;
   sorted.addresses = addresses.data();
 
-  const ProductShape work{CeilDiv(routed, chosen), rows.stride, columns * chosen};
+  ProductShape work{CeilDiv(routed, chosen), rows.stride, columns * chosen};
+  work.format = groups[0].product.weights.format;
   Team team(pool, ChooseThreads(backend, work, pool.Threads()));
   const std::vector<Piece> pieces = CutIntoPieces(groups, columns, team.size());
   team.Run(pieces.size(), [&](int64_t task, int) {

@@ -234,7 +234,8 @@ void AddShapes(Stages stages, int64_t items, std::vector<ProductShape>& shapes) 
     if (stage.head != Head::kNone) {
       const int64_t depth = std::max(stage.product.weights.depth, stage.window.Taps());
       const bool is_int8 = !stage.HasFloatInput() && stage.head != Head::kDepthwise;
-      shapes.push_back({rows, depth, stage.out->width, is_int8});
+      shapes.push_back(
+          {rows, depth, stage.out->width, is_int8, /*cold=*/false, stage.product.weights.format});
     } else if (!has_products) {
       shapes.push_back({rows, kStepDepth * static_cast<int64_t>(stage.tail.size()), stage.widest,
                         /*is_int8=*/false});

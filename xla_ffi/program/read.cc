@@ -137,6 +137,7 @@ class ReadProgram {
                   own.depthwise == (stage.head == Head::kDepthwise),
               "a stage of the program does not fit its weights");
       own.stages.push_back(&stage);
+      own.shape.has_windows |= stage.head != Head::kProduct;
       stage.groups = numbers_.Int();
       stage.taps.resize(numbers_.Count());
       for (int64_t& tap : stage.taps) tap = numbers_.Int();

@@ -11,6 +11,10 @@ constexpr int64_t kGateUnits = 16;
 constexpr int64_t kFloatPanel = 64;
 // Quantized rows may be read this many bytes past their end.
 constexpr int64_t kRowSlack = 64;
+// 4-bit weights have a step and a zero point for each group of inputs: see gemm/int4.cc.
+constexpr int64_t kInt4Group = 32, kInt4BlockGroups = 4;
+// What their tile keeps about one row's codes in one block.
+constexpr int64_t kCodeTotalsBytes = 24;
 
 // The functions that an epilogue has built in. Exported programs hold these numbers.
 enum class Activation : int32_t {
@@ -69,6 +73,16 @@ struct Int8Tile {
   Destination destination;
   const int32_t* column_sums = nullptr;  // Of the weights.
   bool cold = false;  // Whether the weights come from memory. With few rows, that is all the time.
+};
+
+// Writes some columns of 4-bit panels as INT8 panels, whose padding below `depth` becomes zeros.
+// Depth is a multiple of 8 and columns of 16.
+struct UnpackJob {
+  const int8_t* weights;  // The first panel.
+  int64_t panel_width, panel_bytes;
+  int64_t depth, columns;
+  int8_t* out;
+  int64_t out_panel_bytes;
 };
 
 // An Int8Tile in float.
