@@ -148,7 +148,8 @@ def decode_model(model: Any, document: Any, tensors: Tensors, version: int) -> S
     """Raises `Malformed` unless every field fits its schema, the other fields and the tensors."""
     check(document, _DOCUMENT, "document")
     api, record = document["api"], decode_record(document)
-    specs = [decode_spec(fields, tensors.nbytes) for fields in document["layers"]]
+    most_weights = 8 * tensors.nbytes // min(own.bits for own in FORMATS.values())
+    specs = [decode_spec(fields, most_weights) for fields in document["layers"]]
     modules, call = [spec for spec in specs if spec.is_module], _decode_call(record.call)
     variables = trees.decode(document["variables"], tensors, "variables")
     check(variables, _VARIABLES[api], "variables")

@@ -8,7 +8,7 @@ from jaxint8._numerics.layout import COLUMN_PADDING, Layout, from_stored_columns
 
 
 class Float(WeightFormat):
-    name, dtype, main_tensor = "float", np.dtype(np.float32), "kernel"
+    name, bits, dtype, main_tensor = "float", 32, np.dtype(np.float32), "kernel"
 
     def tensor_types(self, depth: int, columns: int) -> dict[str, TensorType]:
         return {"kernel": TensorType(np.float32, (depth, columns))}

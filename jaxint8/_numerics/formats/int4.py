@@ -92,7 +92,8 @@ def _parts(columns: Array, layout: Layout) -> tuple[Array, Array]:
 
 
 class Int4(IntegerFormat):
-    name, dtype, main_tensor, magic = "int4", np.dtype(np.uint8), "nibbles", 0x3134494A
+    name, bits, dtype, main_tensor = "int4", 4, np.dtype(np.uint8), "nibbles"
+    magic = 0x3134494A  # "JI41"
     last_fields = (GROUP,)
 
     def serves(self, gates: int, filters: Filters | None) -> bool:

@@ -10,7 +10,8 @@ from jaxint8._numerics.layout import DEPTHWISE, Layout
 
 
 class Int8(IntegerFormat):
-    name, dtype, main_tensor, magic = "int8", np.dtype(np.int8), "values", 0x3138494A
+    name, bits, dtype, main_tensor = "int8", 8, np.dtype(np.int8), "values"
+    magic = 0x3138494A  # "JI81"
 
     def tensor_types(self, depth: int, columns: int) -> dict[str, TensorType]:
         return {

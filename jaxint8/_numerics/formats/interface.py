@@ -28,11 +28,13 @@ class WeightFormat(abc.ABC):
 
     Attributes:
         name: As in options and reports.
+        bits: The fewest that a weight takes, without its share of any scales.
         dtype: Of the packed array. No two formats share one.
         main_tensor: The tensor that tells this format from the others in a file.
     """
 
     name: str
+    bits: int
     dtype: np.dtype
     main_tensor: str
 
