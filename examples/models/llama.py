@@ -46,7 +46,8 @@ def _rotated(x: jax.Array, positions: jax.Array) -> jax.Array:
     frequencies = ROTARY_BASE ** (-np.arange(0, x.shape[-1], 2, dtype=np.float32) / x.shape[-1])
     angles = jnp.tile(positions[:, None] * frequencies, 2)[:, None]
     first, second = jnp.split(x, 2, -1)
-    return x * jnp.cos(angles) + jnp.concatenate([-second, first], -1) * jnp.sin(angles)
+    rotated = x * jnp.cos(angles) + jnp.concatenate([-second, first], -1) * jnp.sin(angles)
+    return rotated.astype(x.dtype)
 
 
 class Block(nnx.Module):
