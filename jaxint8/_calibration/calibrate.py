@@ -23,8 +23,11 @@ from jaxint8._models.survey import Survey
 from jaxint8._running.batches import read_batches, with_values
 from jaxint8._running.probe import Probing, fitting, survey_model
 from jaxint8._running.progress import track
+from jaxint8._runtime.heap import release_freed_memory
 from jaxint8._runtime.modes import in_default_modes
 from jaxint8._runtime.warning import warn
+
+_VALUES_AT_ONCE = 1 << 17
 
 
 def float_host(model: Any, variables: Any) -> Host:
@@ -34,11 +37,19 @@ def float_host(model: Any, variables: Any) -> Host:
     return host
 
 
+def _is_finite(array: Any) -> bool:
+    flat = np.ravel(np.asarray(array), "K")
+    pieces = (flat[at : at + _VALUES_AT_ONCE] for at in range(0, flat.size, _VALUES_AT_ONCE))
+    # NumPy checks half precision one value at a time, which is far slower than widening it.
+    wide = np.promote_types(flat.dtype, np.float32)
+    return all(np.isfinite(piece.astype(wide, copy=False)).all() for piece in pieces)
+
+
 def check_weights(host: Host, survey: Survey) -> None:
     for spec in survey.layers.values():
         for keys, array in jax.tree.leaves_with_path(host.float_params(spec)):
             # An infinite bias masks an output.
-            if (np.isnan(array) if key_path(keys)[-1] == "bias" else ~np.isfinite(array)).any():
+            if np.isnan(array).any() if key_path(keys)[-1] == "bias" else not _is_finite(array):
                 raise bad_weights(path_name(spec.path + key_path(keys) * spec.is_module))
 
 
@@ -134,6 +145,7 @@ def examine(
         known = isinstance(data, Sequence) and min(len(data), max_batches or len(data))
         stream = track(with_values(batches), "Calibrating", progress, known or max_batches)
         measure(host, probing, stream, observer, found)
+        release_freed_memory()
     else:
         outline(probing, batches, found.workload)
     if not found.workload.rows:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 
 from jaxint8._calibration.fed import Fed
 from jaxint8._calibration.statistics import InputStatistics
+from jaxint8._runtime.workers import in_parallel
 
 Inputs = Mapping[str, Fed]
 
@@ -26,5 +27,10 @@ class Collector:
             else:
                 own = held if holders[held] == len(names) else copy.deepcopy(held)
             self.statistics |= dict.fromkeys(names, own)
-        for name, *_ in groups.values():
-            update(inputs[name], self.statistics[name])
+        distinct = [(inputs[name], self.statistics[name]) for name, *_ in groups.values()]
+        in_parallel(lambda pair: update(*pair), distinct, sum(f.values.size for f, _ in distinct))
+
+    def finished(self) -> dict[str, InputStatistics]:
+        distinct = list(dict.fromkeys(self.statistics.values()))
+        in_parallel(InputStatistics.finish, distinct, sum(s.fitted.scatter.size for s in distinct))
+        return self.statistics

@@ -28,6 +28,11 @@ class Fed:
         self._calls, self.geometry = calls, geometry
         self.values = np.concatenate([x for x, _ in calls]) if len(calls) > 1 else calls[0][0]
 
+    @property
+    def most_bytes(self) -> int:
+        """Of the arrays that it holds, before any windows are sampled."""
+        return self.values.nbytes * min(len(self._calls), 2)
+
     @functools.cached_property
     def contents(self) -> tuple[object, ...]:
         checksum = zlib.crc32(np.ascontiguousarray(self.values).data)

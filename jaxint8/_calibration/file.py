@@ -26,7 +26,8 @@ def _encode_statistics(seen: InputStatistics) -> dict[str, Any]:
         "bins": seen.histogram.bins,
         "counts": seen.histogram.counts,
         "extremes": {key: getattr(seen.extremes, key) for key in _EXTREMES},
-        "fitted": {key: getattr(seen.fitted, key) for key in _MOMENTS},
+        "fitted": {key: getattr(seen.fitted, key) for key in _MOMENTS}
+        | {"scatter": np.asarray(seen.fitted.scatter)},
         "fitted_sample": seen.fitted_sample.rows,
         "held_out": seen.held_out.rows,
         **{key: getattr(seen, key).rows for key in _OF_IMAGES},
@@ -43,6 +44,7 @@ def _decode_statistics(fields: Mapping[str, Any]) -> InputStatistics:
     seen.fitted_sample.rows, seen.held_out.rows = fields["fitted_sample"], fields["held_out"]
     for key in fields.keys() & _OF_IMAGES:
         getattr(seen, key).rows = fields[key]
+    seen.finish()
     return seen
 
 

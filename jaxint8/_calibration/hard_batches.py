@@ -12,6 +12,7 @@ from jaxint8._calibration.sample import Entry
 from jaxint8._layers import stacks
 from jaxint8._models.host import Host
 from jaxint8._models.survey import Survey
+from jaxint8._runtime.workers import in_parallel
 
 _COLUMNS, _ROWS = 32, 128
 _LARGEST_WEIGHT = 100  # In steps.
@@ -33,7 +34,9 @@ class _Columns:
         """The relative error of plain rounding, with each row counting equally."""
         rows = rows[:: max(len(rows) // _ROWS, 1) | 1, : len(self._matrix)]
         steps = (rows.max(1, initial=0).astype(float) - rows.min(1, initial=0)) / 255
-        sizes, signals = (np.square(own, dtype=float).sum(1) for own in (rows, rows @ self._matrix))
+        sizes, signals = (
+            np.einsum("mk,mk->m", x, x, dtype=float) for x in (rows, rows @ self._matrix)
+        )
         noises = (steps**2 * self._energy + sizes * self._steps) / 12
         ratios = np.fmin(noises / signals, 1)[sizes > 0]
         return math.sqrt(ratios.mean()) if len(ratios) else 0.0
@@ -64,8 +67,12 @@ class HardBatches:
         return self._columns[name]
 
     def offer(self, entry: Entry, inputs: Mapping[str, Fed], is_measured: bool) -> None:
-        for name, fed in inputs.items():
-            error = self._columns_of(name).expected_error(fed.rows)
+        errors = in_parallel(
+            lambda pair: pair[0].expected_error(pair[1].rows),
+            [(self._columns_of(name), fed) for name, fed in inputs.items()],
+            sum(fed.values.size for fed in inputs.values()),
+        )
+        for name, error in zip(inputs, errors, strict=True):
             if is_measured:
                 self._measured[name] = max(self._measured[name], error)
             elif error > self._hardest.get(name, (_HARMLESS,))[0]:

@@ -49,6 +49,7 @@ def _feed_the_sample(
         for entry in entries:
             collector.feed(update, inputs := reader.read(entry.batch))
             hard.offer(entry, inputs, is_measured=entries is not split.unmeasured)
+            del inputs
 
 
 def outline(probing: Probing, batches: Iterable[Batch], workload: Workload) -> None:
@@ -84,6 +85,8 @@ def measure(
                 collector.feed(Fed.fit, own_inputs)
                 hard.offer(left, own_inputs, is_measured=False)
                 del own_inputs
+            if batch in sample:
+                reader.keep(batch, inputs)
         del probed, inputs  # Or two batches' inputs would be held at once.
     if not sample:
         return
@@ -94,7 +97,8 @@ def measure(
         name: checked_range(f"The observer's range for {name!r}", own.range())
         for name, own in observers.items()
     }
-    found.statistics = {name: collector.statistics[name] for name in found.ranges}
+    statistics = collector.finished()
+    found.statistics = {name: statistics[name] for name in found.ranges}
     found.sample = [own.batch for own in (*split.held_out, *split.fitted, *hard.unmeasured())]
     found.held_out = len(split.held_out)
     found.workload.partly_run = sorted({name for (name, _), has_run in ran.items() if not has_run})

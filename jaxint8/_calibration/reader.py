@@ -2,23 +2,19 @@
 
 import collections
 import functools
+from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxint8._calibration.fed import Fed
 from jaxint8._calibration.findings import input_names
 from jaxint8._layers.kind import path_name
+from jaxint8._models.arrays import float_leaves, size_of
 from jaxint8._models.host import Host
 from jaxint8._running.batches import Batch
 from jaxint8._running.probe import Probed, Probing
 
-
-def _floats(tree: object) -> list[np.ndarray]:
-    leaves = [leaf for leaf in jax.tree.leaves(tree) if hasattr(leaf, "dtype")]
-    # Indexing reads a Ref too.
-    return [np.asarray(leaf[...]) for leaf in leaves if jnp.issubdtype(leaf.dtype, jnp.floating)]
+_FEWEST_BYTES_KEPT = 1 << 28
 
 
 def _energies(inputs: dict[str, Fed]) -> dict[str, float]:
@@ -29,6 +25,9 @@ def _energies(inputs: dict[str, Fed]) -> dict[str, float]:
 class Reader:
     def __init__(self, host: Host, probing: Probing) -> None:
         self._host, self._probing = host, probing
+        self._kept: dict[int, tuple[Batch, int, dict[str, Fed]]] = {}
+        # The quantized weights will take about that share later.
+        self._room = max(_FEWEST_BYTES_KEPT, size_of(host.variables) // 4)
 
     def inputs(self, probed: Probed) -> dict[str, Fed]:
         parts, names = collections.defaultdict(list), functools.cache(input_names)
@@ -37,29 +36,46 @@ class Reader:
                 if len(rows) and call.rows and call.spec.path in self._probing.survey.layers:
                     name = names(call.spec, product)[call.position]
                     parts[name, call.spec.geometry(product)].append((rows, call.window))
-        return {name: Fed(calls, geometry) for (name, geometry), calls in parts.items()}
+        inputs, shared = {}, dict[Any, Fed]()
+        for (name, geometry), calls in parts.items():
+            key = geometry, *((id(rows), window) for rows, window in calls)
+            inputs[name] = shared[key] = shared.get(key) or Fed(calls, geometry)
+        return inputs
+
+    def keep(self, batch: Batch, inputs: dict[str, Fed]) -> None:
+        """Saves its next `read` a run of the model, if there is room."""
+        size = sum(fed.most_bytes for fed in set(inputs.values()))
+        if size + sum(own for _, own, _ in self._kept.values()) <= self._room:
+            self._kept[id(batch)] = batch, size, inputs
 
     def read(self, batch: Batch) -> dict[str, Fed]:
         """For a batch that is known to fit."""
+        if kept := self._kept.pop(id(batch), None):
+            return kept[2]
         return self.inputs(self._probing.run(0, batch))
 
     def check_finite(self, index: int, batch: Batch, probed: Probed) -> None:
         """An infinity that reaches no layer may be a mask, in a batch or in the variables."""
         remedy = "Remove or mend that batch."
-        fed = (c.spec.name for c in probed.calls if not all(np.isfinite(x).all() for x in c.inputs))
-        layer = next(fed, None)
-        clean = all(np.isfinite(array).all() for array in _floats(batch))
-        if clean and (layer or any(np.isnan(y).any() for y in _floats(probed.outputs))):
+        fed = {id(x): x for call in probed.calls for x in call.inputs}
+        bad = {key for key, x in fed.items() if not np.isfinite(x).all()}
+        layer = next((c.spec.name for c in probed.calls if bad & set(map(id, c.inputs))), None)
+        clean = all(np.isfinite(array).all() for array in float_leaves(batch))
+        if clean and (layer or any(np.isnan(y).any() for y in float_leaves(probed.outputs))):
             for is_bad in (np.isnan, np.isinf) if layer else (np.isnan,):
                 for path, array in self._host.arrays().items():
-                    if any(is_bad(values).any() for values in _floats(array)):
+                    if any(is_bad(values).any() for values in float_leaves(array)):
                         raise bad_weights(path_name(path))
         if layer:
             raise ValueError(
                 f"The batch at index {index} feeds NaN or infinity to layer '{layer}'. {remedy}"
             )
-        if any(np.isnan(array).any() for array in _floats(batch)):
+        if any(np.isnan(array).any() for array in float_leaves(batch)):
             raise ValueError(f"The batch at index {index} holds NaN. {remedy}")
+
+    def _energies_kept(self, batch: Batch) -> dict[str, float]:
+        self.keep(batch, inputs := self.read(batch))
+        return _energies(inputs)
 
     def cut(self, batch: Batch, wanted: int) -> list[Batch]:
         """Only along an axis of independent examples: the pieces must feed the layers the same."""
@@ -71,7 +87,7 @@ class Reader:
             pieces = batch.cut(min(next(even, wanted), size), axis)
             if len(pieces) < 2 or not all(map(self._probing.fits, (pieces[0], pieces[-1]))):
                 continue
-            parts = [_energies(self.read(piece)) for piece in pieces]
+            parts = list(map(self._energies_kept, pieces))
             # An input that does not depend on the examples comes once with each piece.
             if all(
                 np.allclose(energies, total, 1e-3, 0) or np.isclose(sum(energies), total, 1e-3, 0)

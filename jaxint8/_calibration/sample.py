@@ -5,8 +5,6 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-import jax
-
 from jaxint8._running.batches import Batch
 from jaxint8._running.probe import Probed
 
@@ -39,7 +37,7 @@ def rows_to_keep(width: int) -> int:
 
 
 def load_of(batch: Batch, probed: Probed, multiply_adds: int) -> float:
-    widths = [(y.size, y.shape[-1] if y.ndim > 1 else 1) for y in jax.tree.leaves(probed.outputs)]
+    widths = [(math.prod(own), own[-1] if len(own) > 1 else 1) for own in probed.output_shapes]
     outputs = sum(min(size, width * rows_to_keep(width)) for size, width in widths)
     return max(
         max(batch.examples(), 2) / _MOST_EXAMPLES,  # A call costs something however small it is.
@@ -59,6 +57,9 @@ class BatchSample:
 
     def __bool__(self) -> bool:
         return bool(self._kept)
+
+    def __contains__(self, batch: Batch) -> bool:
+        return any(kept.batch is batch for kept in self._kept)
 
     def offer(self, batch: Batch, load: float) -> list[Entry]:
         """Returns the batches that leave the sample, which may include this one."""

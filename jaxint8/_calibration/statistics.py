@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxint8._calibration.histogram import Histogram
+from jaxint8._calibration.scatter import CompactScatter
 from jaxint8._numerics.filters import Filters
 from jaxint8._numerics.usual_range import sampled_pixels
 
@@ -40,6 +41,7 @@ class Moments(Extremes):
         self.active = np.zeros(depth, np.int64)
         self.sums = np.zeros(depth, np.float64)
         # Blocks, one on another.
+        self.scatter: np.ndarray | CompactScatter
         self.scatter = np.zeros((depth, min(depth, _BLOCK) * covariances), np.float32)
 
     @property
@@ -48,11 +50,12 @@ class Moments(Extremes):
 
     def _blocks(self) -> list[tuple[slice, np.ndarray]]:
         spans = [slice(first, first + _BLOCK) for first in range(0, len(self.sums), _BLOCK)]
-        return [
-            (span, self.scatter[span, : len(self.sums[span])])
-            for span in spans
-            if self.scatter.size
-        ]
+        scatter = np.asarray(self.scatter)
+        return [(span, scatter[span, : len(self.sums[span])]) for span in spans if scatter.size]
+
+    @property
+    def has_overflowed(self) -> bool:
+        return isinstance(self.scatter, np.ndarray) and not np.isfinite(self.scatter).all()
 
     def second(self, centres: np.ndarray, factors: np.ndarray) -> list[np.ndarray]:
         """The diagonal blocks of the second moments of `(x - centres) * factors`."""
@@ -70,7 +73,9 @@ class Moments(Extremes):
         # Centred batch by batch, so that a large offset does not cancel the precision away.
         shift = (means - self.means) * (self.count * len(rows) / (self.count + len(rows))) ** 0.5
         for span, block in self._blocks():
-            centred = np.concatenate([rows[:, span] - means[span], shift[None, span]])
+            centred = np.empty((len(rows) + 1, len(block)), np.float32)
+            np.subtract(rows[:, span], means[span], out=centred[:-1])
+            centred[-1] = shift[span]
             block += centred.T @ centred
         self.sums += sums
         self.active += np.count_nonzero(rows, 0)
@@ -134,6 +139,14 @@ class InputStatistics:
     def trial_rows(self) -> np.ndarray:
         """The rows that errors are measured on. There are none if the input was never fed."""
         return self.held_out.rows if len(self.held_out.rows) else self.fitted_sample.rows
+
+    def finish(self) -> None:
+        """Keeps only what rounding reads, in few bytes. No rows may be fed afterwards."""
+        scatter = self.fitted.scatter
+        if isinstance(scatter, np.ndarray) and scatter.size and not self.fitted.has_overflowed:
+            self.fitted.scatter = CompactScatter(scatter)
+        if len(self.held_out.rows):
+            self.fitted_sample = RowSample(self.held_out.rows.shape[1], 0)
 
     def see(self, rows: np.ndarray) -> None:
         self.histogram.update(rows)

@@ -1,5 +1,6 @@
 """Scores a candidate model against the float one, by output error or by the user's metric."""
 
+import collections
 import math
 import numbers
 from collections.abc import Callable
@@ -50,7 +51,7 @@ class Judge:
         self._found, self._metric, self._watcher = found, metric, watcher
         self._expected = [watcher.observe(reference, batch) for batch in found.sample]
         self._outputs = [own.outputs for own in self._expected]
-        self._latest: tuple[Candidate, Error] | None = None
+        self._latest = collections.deque[tuple[Candidate, Error]](maxlen=2)
         self.limit = max_drop if metric else tolerance
         self.tolerance = None if metric else tolerance
         self.goal = f"{'max_drop' if metric else 'tolerance'}={self.limit}"
@@ -62,12 +63,14 @@ class Judge:
         """On the batches held out, or on the whole sample if that shows more."""
         if not self._found.sample:
             return Error(math.nan, None)
-        if not (self._latest and self._latest[0] is model):
-            actual = [self._watcher.observe(model, batch) for batch in self._found.sample]
-            ends = {self._found.held_out or len(actual), len(actual)}
-            errors = [self._watcher.error(self._expected[:end], actual[:end]) for end in ends]
-            self._latest = model, max(errors, key=lambda error: error.value)
-        return self._latest[1]
+        for known, error in self._latest:
+            if known is model:
+                return error
+        actual = [self._watcher.observe(model, batch) for batch in self._found.sample]
+        ends = {self._found.held_out or len(actual), len(actual)}
+        errors = [self._watcher.error(self._expected[:end], actual[:end]) for end in ends]
+        self._latest.append((model, error := max(errors, key=lambda error: error.value)))
+        return error
 
     def multiply_adds(self, of_products: int) -> float:
         """Roughly, of one measurement, given those of the products on all the data."""

@@ -55,7 +55,7 @@ def summarise(tree: Any) -> Outputs:
             taken = np.random.default_rng(0).permutation(taken)[: rows_to_keep(width)]
         item_count = len(array) if array.ndim else 1
         items = taken * item_count // max(len(rows), 1)
-        rows = rows[taken].astype(np.float32 if is_float else np.int64)
+        rows = rows[taken].astype(np.float32 if is_float else np.int64, copy=False)
         outputs.append(Output(f"output{jax.tree_util.keystr(keys)}", rows, items, item_count))
     return outputs
 

@@ -21,6 +21,12 @@ def size_of(tree: Any) -> int:
     return sum(getattr(leaf, "nbytes", 0) for leaf in _distinct(tree).values())
 
 
+def float_leaves(tree: Any) -> list[np.ndarray]:
+    leaves = [leaf for leaf in jax.tree.leaves(tree) if hasattr(leaf, "dtype")]
+    # Indexing reads a Ref too.
+    return [np.asarray(leaf[...]) for leaf in leaves if jnp.issubdtype(leaf.dtype, jnp.floating)]
+
+
 def unshared(variables: Any, original: Any) -> Any:
     """On the device, and with no buffer of `original`, which its owner may donate or overwrite."""
     theirs = _distinct(original)

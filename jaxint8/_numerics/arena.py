@@ -10,6 +10,8 @@ import jax
 import numpy as np
 
 from jaxint8._numerics.arrays import Array, round_up
+from jaxint8._numerics.formats import integer_format
+from jaxint8._runtime.heap import release_freed_memory
 
 _FEWEST_BYTES, _BLOCK_BYTES = 1 << 16, 1 << 25
 _HUGE_PAGE, _ALIGNMENT = 1 << 21, 64  # JAX uses an aligned array's memory without a copy.
@@ -20,15 +22,25 @@ class WeightArena:
         self._free = np.zeros(0, np.int8)
 
     def _moved(self, array: Array) -> Array:
-        if array.dtype != np.int8 or array.size < _FEWEST_BYTES:
+        if not integer_format(array.dtype) or array.size < _FEWEST_BYTES:
             return array
         if array.size > self._free.size:
+            release_freed_memory()
             block = np.empty(max(array.size, _BLOCK_BYTES) + _HUGE_PAGE, np.int8)
             self._free = block[-block.ctypes.data % _HUGE_PAGE :]
-        place = self._free[: array.size].reshape(array.shape)
+        place = self._free[: array.size].view(array.dtype).reshape(array.shape)
         place[...], self._free = array, self._free[round_up(array.size, _ALIGNMENT) :]
         return jax.device_put(place)
 
     def holding(self, tree: Any) -> Any:
         """With its packed weights moved here. A block is freed when none of them is left."""
         return jax.tree.map(self._moved, tree)
+
+    def taking(self, tree: Any) -> Any:
+        """As `holding`, but it deletes each JAX array once it is moved, so none is held twice."""
+        moved = {}
+        for key, array in {id(leaf): leaf for leaf in jax.tree.leaves(tree)}.items():
+            moved[key] = self._moved(array)
+            if moved[key] is not array:
+                array.delete()
+        return jax.tree.map(lambda leaf: moved[id(leaf)], tree)

@@ -18,6 +18,7 @@ from jaxint8._ops import checks
 from jaxint8._ops.quantized import straight_through
 from jaxint8._ops.slices import taken
 from jaxint8._ops.weights import (
+    Unpacked,
     Weights,
     bundled_names,
     bundles_of,
@@ -32,6 +33,8 @@ from jaxint8._ops.weights import (
 )
 from jaxint8._runtime.backend import panel_width
 from jaxint8._runtime.warning import warn
+
+MOST_WEIGHTS_WIDENED = 1 << 24
 
 
 class Product(NamedTuple):
@@ -241,11 +244,26 @@ def differentiable_matrix(product: Product) -> Array:
     return matrix if source is None else matrix + (source - jax.lax.stop_gradient(source))
 
 
+def pieces_to_widen(weights: Weights) -> list[Weights]:
+    """Blocks of columns, so that a large half-precision table is never in float32 at once."""
+    (depth, columns), stored = weights.shape, weights.packed
+    width = max(MOST_WEIGHTS_WIDENED // depth, 1)
+    if not isinstance(weights, Unpacked) or stored.dtype.itemsize >= 4 or columns <= width:
+        return [weights]
+    pieces = []
+    for first in range(0, columns, width):
+        last, axis = min(first + width, columns), int(not weights.transposed)
+        piece = jax.lax.slice_in_dim(stored, first, last, axis=axis)
+        pieces.append(dataclasses.replace(weights, packed=piece, shape=(depth, last - first)))
+    return pieces
+
+
 def reference_product(rows: Rows, product: Product, differentiable: bool) -> jax.Array:
     """The product in `jax.lax`. `differentiable` adds the straight-through gradient."""
     weights, product = product.weights, unbundled(product)
     if not is_integer(weights):
-        y = jnp.where(jnp.isfinite(rows.values), rows.values, np.nan) @ to_matrix(weights)
+        x = jnp.where(jnp.isfinite(rows.values), rows.values, np.nan)
+        y = jnp.concatenate([x @ to_matrix(piece) for piece in pieces_to_widen(weights)], -1)
         return y if product.bias is None else y + product.bias[None]
 
     source: Array | None

@@ -115,15 +115,16 @@ def quantize(
     options = Options(activations, remedies, guarded, rules, weights)
     layers = list(survey.layers.values())
     structure = structure_of(host, layers, found.method, [*found.sample, found.first_shapes])
+    # The float model runs first, so that its temporaries do not come on top of the new weights.
+    reference = float_reference(host, survey, found.method)
+    watcher = Watcher(host, layers, structure.hidden)
+    judge = Judge(reference, watcher, found, tolerance, metric, max_drop)
     plans = plan_products(host, survey, found, structure, options, progress)
     if all(plan.skipped for plan in plans) and not host.frozen:
         raise nothing_to_quantize(
             host, survey, {plan.spec.name: str(plan.reason) for plan in plans}
         )
 
-    reference = float_reference(host, survey, found.method)
-    watcher = Watcher(host, layers, structure.hidden)
-    judge = Judge(reference, watcher, found, tolerance, metric, max_drop)
     check = FusionCheck(host, found)
     specs, states, candidate = settle(
         host, survey, found.method, plans, judge, check.candidate, progress
@@ -147,7 +148,7 @@ def quantize(
     elif host.frozen:
         caveats.append("The error leaves out that of the layers that were quantized earlier.")
     record = account.with_verdict(record, judge, candidate, caveats)
-    return host.build(specs, WeightArena().holding(states), record.dumps())
+    return host.build(specs, WeightArena().taking(states), record.dumps())
 
 
 def _findings_in(calibration: Any, model: Any, method: Any, unwanted: Sequence[Any]) -> Findings:

@@ -1,7 +1,6 @@
 """For each product, the forms that it can take, from the fastest to the safest."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
@@ -28,13 +27,17 @@ class Form:
     difference: str = ""  # From the form before it, where the modes do not say.
     is_fitted: bool = False
     weights: str = "int8"  # The name of their format.
+    _built: Product | None = dataclasses.field(default=None, init=False, repr=False)
 
     def error(self, but: Collection[int] = ()) -> float:
         return float(np.sqrt(np.mean(np.square(np.delete(self.errors, list(but))))))
 
-    @functools.cached_property
+    @property
     def product(self) -> Product:
-        return self.build()
+        # Python 3.11's `cached_property` would let only one thread build any form at a time.
+        if self._built is None:
+            self._built = self.build()
+        return self._built
 
 
 class Site(NamedTuple):

@@ -14,9 +14,8 @@ from jaxint8._rounding import kept_in_float
 from jaxint8._rounding.forms import Chooser, Request, add_int8_forms
 from jaxint8._rounding.plain import plain_form
 from jaxint8._rounding.plan import Form, ProductPlan, Site
-from jaxint8._rounding.rounded import sweeps_of
 from jaxint8._rounding.rules import Rule, rule_for
-from jaxint8._running.progress import track
+from jaxint8._rounding.side_by_side import input_by_input
 from jaxint8._running.structure import Structure
 
 _EXPERTS_IN_XLA = "XLA copies an expert for each row, or multiplies each row by all of them"
@@ -102,8 +101,9 @@ def plan_products(
                 plan.spec.name in structure.steady and not plan.site.number,
             )
     chooser = Chooser(list(requests.values()))
-    for plan, request in track(requests.items(), "Rounding", progress):
-        rule = rules[plan]
+
+    def add_forms(plan: ProductPlan) -> None:
+        rule, request = rules[plan], requests[plan]
         activations = (rule and rule.activations) or options.activations
         activations = activations if found.sample else "dynamic"
         edited = not found.edited.isdisjoint(input_names(plan.spec, plan.site.number))
@@ -119,5 +119,8 @@ def plan_products(
                 plan, plain_form(plan.site, format, request.ranges if static else None)
             )
         plan.form.product  # noqa: B018  Built now, while its input's sweeps are at hand.
-    sweeps_of.cache_clear()
+
+    input_by_input(
+        add_forms, {plan: own.seen[0] for plan, own in requests.items()}, "Rounding", progress
+    )
     return plans

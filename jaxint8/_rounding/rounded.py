@@ -18,6 +18,7 @@ from jaxint8._numerics.filters import Filters
 from jaxint8._numerics.headroom import quantize_columns
 from jaxint8._numerics.rotation import asks_for_rotation, rotate, rotate_if_asked
 from jaxint8._rounding.error_feedback import Sweeps, round_with_feedback, sweeps_for
+from jaxint8._runtime.workers import MOST_WORKERS
 
 _FEWEST_SIGHTINGS = 16
 _WEIGHTS_AT_ONCE = 1 << 19  # Temporaries of this size stay in cache.
@@ -129,6 +130,7 @@ class Rounding:
         return Rounded(*(np.concatenate(parts, -1) for parts in zip(*blocks, strict=True)))
 
 
-@functools.lru_cache(maxsize=1)  # They are large, and one input's matrices come one after another.
+# They are large, and on each thread one input's matrices come one after another.
+@functools.lru_cache(maxsize=MOST_WORKERS)
 def sweeps_of(rounding: Rounding) -> list[Sweeps]:
     return [sweeps_for(own, rounding.fitted.count) for own in rounding.second_moments()]

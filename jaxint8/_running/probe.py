@@ -1,12 +1,16 @@
 """Runs the float model and collects what each product is fed, inside scans and remat too."""
 
 import collections
+import dataclasses
 import functools
+import math
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
 from jaxint8._graph.bodies import opened
 from jaxint8._graph.work import multiply_adds, optional_equations, repeated_equations
@@ -14,10 +18,11 @@ from jaxint8._layers import stacks
 from jaxint8._layers.kind import LayerSpec
 from jaxint8._layers.layer import HOOK, checked_products, to_state
 from jaxint8._models.api import States
-from jaxint8._models.arrays import abstract
+from jaxint8._models.arrays import abstract, float_leaves
 from jaxint8._models.host import Host
-from jaxint8._models.survey import Survey, by_name
+from jaxint8._models.survey import Survey, by_name, owner_of
 from jaxint8._models.traced_survey import find_weights
+from jaxint8._ops import product
 from jaxint8._ops.operation import Products
 from jaxint8._ops.typed import mesh_axes_of
 from jaxint8._running.batches import Batch
@@ -31,8 +36,24 @@ T = TypeVar("T")
 class Probed(NamedTuple):
     calls: list[Call]  # In the model's order.
     other_multiply_adds: int  # Outside those layers.
-    outputs: Any
+    outputs: Any  # None unless they may show a NaN among the model's arrays.
+    output_shapes: Sequence[tuple[int, ...]]
     ran: dict[tuple[str, int], bool]  # For the nth call of each layer in a branch or a loop.
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Shapes:
+    of_leaves: tuple[tuple[int, ...], ...]
+
+
+def _results(wanted: bool, outputs: Any) -> tuple[Any, _Shapes, int]:
+    """Without the outputs, XLA leaves out the last product, and a vocabulary's logits with it.
+
+    The last result is one to wait for.
+    """
+    shapes = _Shapes(tuple(jax.typeof(y).shape for y in jax.tree.leaves(outputs)))
+    return outputs if wanted else None, shapes, 0
 
 
 def own_products(host: Host, spec: LayerSpec) -> Products:
@@ -101,7 +122,11 @@ class Probing:
             for spec in specs
         }
         self._sites = weakref.WeakKeyDictionary[Any, list[Call]]()
-        self._runner = Runner(self._host, specs, self._method)
+        layers = {path for spec in specs for path in spec.stored_at}  # Theirs are checked anyway.
+        others = [x for path, x in self._host.arrays().items() if owner_of(path, layers) is None]
+        # A pure callback runs only if the outputs are computed.
+        wanted = self._log.pure or any(np.isnan(x).any() for x in float_leaves(others))
+        self._runner = Runner(self._host, specs, self._method, functools.partial(_results, wanted))
 
     def _refuse_layers_that_fail(self, specs: Sequence[LayerSpec], batch: Batch) -> None:
         """Finds the layers that the model cannot do without the float parameters of."""
@@ -129,13 +154,13 @@ class Probing:
             jaxpr = opened(self._runner.trace(self._states, batch).jaxpr)
         sites = ((self._log.site_of(own), repeats) for own, repeats in repeated_equations(jaxpr))
         calls = [call for call, repeats in sites if call for _ in range(repeats)]
-        return Probed(calls, multiply_adds(jaxpr), None, {})
+        return Probed(calls, multiply_adds(jaxpr), None, (), {})
 
     def run(self, index: int, batch: Batch) -> Probed:
         with explaining_failure(self._host, self._method, index, batch):
             program, call = self._runner.program(self._states, batch)
-        outputs = call()
-        calls = self._log.take(outputs)
+        results = call()
+        calls = self._log.take(results)
         if program.call not in self._sites:
             traced = map(self._log.site_of, optional_equations(opened(program.jaxpr)))
             self._sites[program.call] = [own for own in traced if own and own.inputs]
@@ -143,14 +168,34 @@ class Probing:
         for own in self._sites[program.call]:
             ran[own.spec.name, counts[own.spec.name]] = own.site in heard
             counts[own.spec.name] += 1
-        return Probed(calls, program.other_multiply_adds, outputs, ran)
+        outputs, shapes, _ = results
+        return Probed(calls, program.other_multiply_adds, outputs, shapes.of_leaves, ran)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Borrowing:
+    """A `Hook` that only computes with the float model's own weights."""
+
+    products: Products
+
+    def run(self, compute: Callable[[Products], T], seen: Any) -> T:
+        return compute(self.products)
 
 
 def float_reference(host: Host, survey: Survey, method: Any) -> Candidate:
-    """The model as it is, except that our own modules compute in float too."""
+    """The model as it is, except that our own modules compute in float too.
+
+    A large half-precision matrix is multiplied in pieces, since XLA would widen it whole.
+    """
     specs = [spec for path, spec in survey.layers.items() if path in survey.on_the_fly]
     states = {
         spec.name: to_state(spec.kind, stacks.float_products(spec, host.float_params(spec)))
         for spec in specs
     }
+    for spec in survey.layers.values():
+        is_large = spec.is_plain and math.prod(spec.shapes[0]) > product.MOST_WEIGHTS_WIDENED
+        if is_large and jnp.dtype(spec.dtype).itemsize < 4 and spec.is_module and spec not in specs:
+            specs.append(spec)
+            states[spec.name] = {HOOK: _Borrowing(own_products(host, spec))}
     return Candidate(Runner(host, specs, method), states)

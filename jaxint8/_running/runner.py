@@ -17,6 +17,7 @@ from jaxint8._layers.kind import LayerSpec
 from jaxint8._models.api import States
 from jaxint8._models.host import Host
 from jaxint8._running.batches import Batch, is_number
+from jaxint8._runtime.heap import compiled_in_little_memory
 from jaxint8._runtime.warning import warn
 
 _MOST_PROGRAMS = 64  # Ragged data must not keep a program for every shape.
@@ -30,10 +31,19 @@ class Compiled(NamedTuple):
 
 
 class Runner:
-    """`states` must have the same structure in every call."""
+    """`states` must have the same structure in every call.
 
-    def __init__(self, host: Host, specs: Sequence[LayerSpec], method: Any) -> None:
-        self._host, self._specs, self._method = host, tuple(specs), method
+    The programs return `finish` of the model's outputs.
+    """
+
+    def __init__(
+        self,
+        host: Host,
+        specs: Sequence[LayerSpec],
+        method: Any,
+        finish: Callable[[Any], Any] = lambda outputs: outputs,
+    ) -> None:
+        self._host, self._specs, self._method, self._finish = host, tuple(specs), method, finish
         self._permits: Permits | None = None  # It is fused if it has any.
         self._variables = jax.tree.map(jnp.asarray, host.variables)
         self._traced: tuple[Any, Any] = None, None
@@ -69,7 +79,8 @@ class Runner:
             def model() -> Any:
                 return self._host.call(variables, self._specs, states, self._method, args, kwargs)
 
-            return call_fused(model, (), {}, self._permits) if self._permits else model()
+            permits = self._permits
+            return self._finish(call_fused(model, (), {}, permits) if permits else model())
 
         return jax.jit(call).trace(self._variables, states, batch.arrays())
 
@@ -106,7 +117,8 @@ class Runner:
                 f"in something that JAX cannot trace: ({batch.describe()}). Pass what varies as "
                 "arrays in dicts, tuples or other pytrees, or pass fewer batches."
             )
-        return Compiled(traced.lower().compile(), traced.jaxpr, multiply_adds(opened(traced.jaxpr)))
+        call = compiled_in_little_memory(traced)
+        return Compiled(call, traced.jaxpr, multiply_adds(opened(traced.jaxpr)))
 
     def program(self, states: States, batch: Batch) -> tuple[Compiled, Callable[[], Any]]:
         """The program for the batch, and a function that runs it."""

@@ -19,4 +19,4 @@ find_python() { # VERSIONS
 
 old_python=${OLD_PYTHON:-$(find_python 3.11)} || fail "set OLD_PYTHON to a Python 3.11"
 new_python=${NEW_PYTHON:-$(find_python '>=3.12')} || fail "set NEW_PYTHON to Python 3.12 or newer"
-oldest=(jax==0.10.0 jaxlib==0.10.0 flax==0.12.8 numpy==2.0.0 safetensors==0.7.0)
+oldest=(jax==0.10.0 jaxlib==0.10.0 flax==0.12.8 numpy==2.0.0 safetensors==0.7.0 threadpoolctl==3.5.0)

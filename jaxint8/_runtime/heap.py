@@ -1,0 +1,36 @@
+"""Keeps the memory that XLA and the C library hold for `quantize` small."""
+
+import contextlib
+import ctypes
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+
+@functools.cache
+def _if_known(option: str, value: str) -> dict[str, str]:
+    try:
+        jax.jit(lambda: ()).lower().compile({option: value})
+    except jax.errors.JaxRuntimeError:
+        return {}
+    return {option: value}
+
+
+def compiled_in_little_memory(traced: Any) -> Any:
+    """On a CPU, XLA widens half-precision weights to float32 to multiply by them.
+
+    Its usual schedule widens those of all the layers first, and it moves the widening of a whole
+    stack out of a scan over layers.
+    """
+    options = _if_known("xla_cpu_scheduler_type", "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED")
+    if any(own.dtype in (jnp.bfloat16, jnp.float16) for own in jax.tree.leaves(traced.args_info)):
+        options = options | _if_known("xla_disable_hlo_passes", "while-loop-invariant-code-motion")
+    return traced.lower().compile(options)
+
+
+def release_freed_memory() -> None:
+    """glibc keeps freed arrays of up to 32 MB, which larger ones and other threads cannot reuse."""
+    with contextlib.suppress(AttributeError, OSError, TypeError):  # Another C library.
+        ctypes.CDLL(None).malloc_trim(0)

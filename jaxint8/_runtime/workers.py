@@ -1,0 +1,78 @@
+"""Spreads NumPy's work over the cores, a whole item to each thread.
+
+The products in `quantize` are small and lie between element-wise steps. BLAS threads would spin
+through those steps, which doubles the CPU time, and takes ten times as long on a busy machine.
+"""
+
+import contextlib
+import contextvars
+import functools
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import jax
+import threadpoolctl
+
+from jaxint8._runtime.modes import in_default_modes
+from jaxint8._runtime.threads import own_threads
+
+S = TypeVar("S")
+T = TypeVar("T")
+MOST_WORKERS = 4  # Each has temporaries of its own, and they share the interpreter's lock.
+_FEWEST_VALUES = 1 << 16  # Of an average item. NumPy holds that lock for most of a smaller one.
+
+
+class _OneBlasThread:
+    """The setting is the whole process's, so the last thread to leave restores it."""
+
+    def __init__(self) -> None:
+        self._lock, self._users = threading.Lock(), 0
+
+    @functools.cached_property
+    def _libraries(self) -> Any:
+        return threadpoolctl.ThreadpoolController().select(user_api="blas")
+
+    @contextlib.contextmanager
+    def __call__(self) -> Iterator[None]:
+        with self._lock:
+            if not self._users:
+                self._limiter = self._libraries.limit(limits=1)
+            self._users += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._users -= 1
+                if not self._users:
+                    self._limiter.restore_original_limits()
+
+
+_one_blas_thread = _OneBlasThread()
+
+
+def in_parallel(
+    function: Callable[[S], T],
+    items: Sequence[S],
+    values: int,
+    tracked: Callable[[Sequence[Any]], Iterable[Any]] = iter,
+) -> list[T]:
+    """As `map`, for items that hold about so many `values` in all. `tracked` may show progress."""
+    workers = min(own_threads(), MOST_WORKERS, len(items))
+    if workers < 2 or values < _FEWEST_VALUES * len(items):
+        with _one_blas_thread():
+            return list(map(function, tracked(items)))
+    device = jax.config.jax_default_device
+
+    @in_default_modes
+    def work(item: S) -> T:
+        with jax.default_device(device):
+            return function(item)
+
+    with _one_blas_thread(), ThreadPoolExecutor(workers, "jaxint8") as pool:
+        try:
+            futures = [pool.submit(contextvars.copy_context().run, work, item) for item in items]
+            return [future.result() for future in tracked(futures)]
+        finally:
+            pool.shutdown(cancel_futures=True)
