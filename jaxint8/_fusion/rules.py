@@ -8,7 +8,7 @@ import contextlib
 import dataclasses
 import functools
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -25,7 +25,7 @@ from jaxint8._fusion.trace import first_line
 from jaxint8._fusion.transposes import without_transposes
 from jaxint8._fusion.updates import with_updates_in_place
 from jaxint8._graph.bodies import opened
-from jaxint8._graph.graph import FUSED_CALL, Graph, Node, bind
+from jaxint8._graph.graph import FUSED_CALL, Graph, Node, Value, bind, evaluate
 from jaxint8._graph.views import NoMatch
 
 # Each traces the whole program again, in a form that the rules can read.
@@ -110,11 +110,33 @@ def _run_with_bodies(node: Node, graphs: dict[str, Any], *arrays: Any) -> Sequen
     return bind(node.equation, params | jax.tree.map(Graph.traced, graphs), *arrays)
 
 
+def _inspect(needed: Sequence[Node], given: Sequence[Value], *arrays: Any) -> tuple[()]:
+    evaluate(needed, dict(zip(given, arrays, strict=True)))
+    return ()
+
+
+def _beside(graph: Graph, original: Sequence[Node], inspections: Mapping[Node, Node]) -> list[Node]:
+    """Nodes that run each inspection, and the original equations of its replacement for it."""
+    computed = {*graph.inputs, *(value for node in graph.nodes for value in node.outputs)}
+    nodes = []
+    for inspection, replacement in inspections.items():
+        known, needed = computed - {*replacement.outputs}, [inspection]
+        read = dict.fromkeys(inspection.inputs)
+        for node in reversed(original):
+            if any(value in read and value not in known for value in node.outputs):
+                needed.append(node)
+                read |= dict.fromkeys(node.inputs)
+        given = [value for value in read if value in known]
+        nodes.append(Node(inspection.name, given, functools.partial(_inspect, needed[::-1], given)))
+    return nodes
+
+
 @dataclasses.dataclass
 class _Rewriter:
     backend: str
     left_out: set[str]
     inspector: Inspector | None
+    unfused: bool
     changes: int = 0
 
     def _apply_rules(self, graph: Graph) -> Iterator[tuple[str, Node]]:
@@ -144,9 +166,12 @@ class _Rewriter:
             if node.name in _BODIES:
                 self._enter(node, is_fused or node.name == FUSED_CALL)
         if self.inspector:
-            inspections = [node for own in made for node in self.inspector(*own)]
+            inspections = {own: node for name, node in made for own in self.inspector(name, node)}
             operands = [node for _, node in made if node.name == DERIVED]
-            graph.nodes = [*original, *operands, *inspections, last]
+            if self.unfused:
+                graph.nodes = [*original, *operands, *inspections, last]
+            else:
+                graph.nodes[-1:-1] = _beside(graph, [*original, *operands], inspections)
         return graph
 
     def _enter(self, node: Node, is_fused: bool) -> None:
@@ -187,10 +212,12 @@ def rewrite(
     left_out: Sequence[str] = (),
     inspector: Inspector | None = None,
     permits: Permits | None = None,
+    unfused: bool = False,
 ) -> Rewritten:
     """Without `is_fused`, only the fused calls inside the program are rewritten, as JAX would.
 
-    With an `inspector` the program stays unfused, and the inspector's nodes run at its end.
+    An `inspector`'s nodes run at the program's end, and get the original's results for their
+    replacement. With `unfused`, no replacement runs outside those nodes.
     """
     if has_unfinished_sums(program):
         return Rewritten(program, None, {})
@@ -199,7 +226,7 @@ def rewrite(
         try:
             # The user's strictness about promotion is meant for their own code.
             with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-                rewriter = _Rewriter(backend, {*excluded, *faults}, inspector)
+                rewriter = _Rewriter(backend, {*excluded, *faults}, inspector, unfused)
                 edit = functools.partial(rewriter.graph, is_fused=is_fused, permits=permits)
                 return Rewritten(*without_placements(program, edit), faults)
         except Exception as error:
@@ -207,5 +234,6 @@ def rewrite(
             assert isinstance(cause, Exception)
             for name in blamed or remaining:
                 faults[name] = raising(cause)
-                log_fault(name, faults[name])
+                if unfused or not inspector:  # The other is only a first look.
+                    log_fault(name, faults[name])
     return Rewritten(program, None, faults)

@@ -1,9 +1,12 @@
 """Compares each replacement that the rules make with the equations that it stands for.
 
-Both get the same inputs, those of the unfused program, so rounding does not add up over a deep
-model, and a token or an expert that it changes misleads no later comparison. Inside one call,
-rounding may still move activations to their next code. So a replacement may differ from the
-original by as much as it differs from itself on inputs that were moved by about one code.
+Both get the same inputs, so rounding does not add up over a deep model, and a token or an expert
+that it changes misleads no later comparison. Inside one call, rounding may still move
+activations to their next code. So a replacement may differ from the original by as much as it
+differs from itself on inputs that were moved by about one code.
+
+The inputs first come from the fused program, which compiles far faster. Only if something is wrong
+there do they come from the unfused one, where a faulty rule cannot spoil another's inputs.
 """
 
 import contextlib
@@ -15,9 +18,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxint8._fusion.rules import RULE_NAMES, log_fault, raising, rewrite
+from jaxint8._fusion.rules import RULE_NAMES, Rewritten, log_fault, raising, rewrite
 from jaxint8._graph.graph import Node
 from jaxint8._numerics.arrays import Array, is_float
+from jaxint8._runtime.heap import compiled_in_little_memory
 
 _FLOOR, _MARGIN = 0.005, 2.0
 
@@ -41,15 +45,15 @@ class _Checker:
 
     def __init__(self, rules: Sequence[str]) -> None:
         self.differences: dict[str, float] = {}
-        self._rules, self._seen = rules, set[Any]()
+        self._rules, self.seen = rules, set[Any]()
 
     def __call__(self, rule: str, node: Node) -> list[Node]:
         values = [*node.inputs, *node.outputs]
         types = [(len(own.shape), own.dtype) for own in values]
         looks = node.name, str(node.params), *node.fused.items(), *types
-        if rule not in self._rules or looks in self._seen or not node.outputs[0].size:
+        if rule not in self._rules or looks in self.seen or not node.outputs[0].size:
             return []
-        self._seen.add(looks)
+        self.seen.add(looks)
         return [Node("comparison", values, functools.partial(self._compare, rule, node))]
 
     def _compare(self, rule: str, node: Node, *arrays: Array) -> Sequence[Array]:
@@ -70,15 +74,32 @@ class _Checker:
                 self.differences[rule] = float(error)
 
 
+def _run(inspected: Rewritten, arrays: Sequence[Array]) -> None:
+    # Its results are dropped, so XLA computes only what the comparisons read.
+    traced = jax.jit(lambda *arrays: (inspected.run(*arrays), 0)[1]).trace(*arrays)
+    compiled_in_little_memory(traced)(*arrays).block_until_ready()
+    jax.effects_barrier()
+
+
+def fused_without_fault(
+    program: Any, arrays: Sequence[Array], backend: str, left_out: Sequence[str]
+) -> Rewritten | None:
+    """The rewritten program, if no rule fails or disagrees when it runs on `arrays`."""
+    comparison = _Checker(RULE_NAMES)
+    inspected = rewrite(program, backend, False, left_out, comparison)
+    with contextlib.suppress(Exception):
+        if comparison.seen and not inspected.faults:
+            _run(inspected, arrays)
+        return None if inspected.faults or comparison.differences else inspected
+    return None
+
+
 def _fault_among(
     program: Any, arrays: Sequence[Array], backend: str, left_out: Sequence[str], rules: Any
 ) -> tuple[str, str] | None:
     """A later rule may only have taken in an earlier one's fault, so the first is blamed."""
     comparison = _Checker(rules)
-    inspected = rewrite(program, backend, False, left_out, comparison)
-    # Its results are dropped, so XLA computes only what the comparisons read.
-    jax.jit(lambda *arrays: (inspected.run(*arrays), 0)[1])(*arrays).block_until_ready()
-    jax.effects_barrier()
+    _run(rewrite(program, backend, False, left_out, comparison, unfused=True), arrays)
     found = comparison.differences
     return next(((n, f"it changed a result by {found[n]:.1%}") for n in rules if n in found), None)
 

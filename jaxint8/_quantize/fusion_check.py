@@ -9,9 +9,9 @@ from flax import nnx
 
 from jaxint8._calibration.findings import Findings
 from jaxint8._fusion.precision import Permits
-from jaxint8._fusion.rules import rewrite
+from jaxint8._fusion.rules import Rewritten, rewrite
 from jaxint8._fusion.summary import Summary, summarise_fusion
-from jaxint8._fusion.verify import faulty_rules
+from jaxint8._fusion.verify import faulty_rules, fused_without_fault
 from jaxint8._layers.kind import LayerSpec
 from jaxint8._models.api import States
 from jaxint8._models.function import QuantizedFunction
@@ -64,16 +64,23 @@ class FusionCheck:
     def permits(self) -> Permits:
         return Permits(left_out=tuple(self.left_out))
 
-    def candidate(self, specs: Sequence[LayerSpec], states: States) -> Candidate:
-        found, backend, workload = self._found, active_backend(), self._found.workload
-        batch = (*found.sample, found.first_shapes)[0]
-        program, arrays = _users_call(self._host.build(specs, states, ""), found.method, batch)
+    def _fused(self, program: Any, arrays: Sequence[Any]) -> Rewritten:
+        backend, can_run = active_backend(), bool(self._found.sample)
+        if can_run and (sound := fused_without_fault(program, arrays, backend, [*self.left_out])):
+            return sound
         fused = rewrite(program, backend, False, list(self.left_out))
         self.left_out |= fused.faults
-        if found.sample and fused.graph and summarise_fusion(fused.graph).replacements:
+        if can_run and fused.graph and summarise_fusion(fused.graph).replacements:
             wrong = faulty_rules(program, arrays, backend, list(self.left_out))
             self.left_out |= wrong
             fused = rewrite(program, backend, False, list(self.left_out)) if wrong else fused
+        return fused
+
+    def candidate(self, specs: Sequence[LayerSpec], states: States) -> Candidate:
+        found, workload = self._found, self._found.workload
+        batch = (*found.sample, found.first_shapes)[0]
+        program, arrays = _users_call(self._host.build(specs, states, ""), found.method, batch)
+        fused = self._fused(program, arrays)
         scale = workload.examples / workload.batches / batch.examples() if workload.examples else 1
         self.summary = summarise_fusion(fused.graph).scaled(scale)
         return Candidate(Runner(self._host, specs, found.method).fused(self.permits), states)
