@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxint8._graph.dependence import Last
-from jaxint8._guard.output_error import Error, Outputs, float_error, summarise, worst_error
+from jaxint8._guard.float_error import float_error
+from jaxint8._guard.output_error import Error, Outputs, summarise, worst_error
 from jaxint8._layers.kind import LayerSpec
 from jaxint8._layers.layer import HOOK, from_state
 from jaxint8._models.host import Host
