@@ -29,7 +29,7 @@ def multiplication(
         groups=filters.groups if filters and head is Head.CONV else 1,
         has_range=product.input_range is not None,
         has_usual_range=bool(window and is_image(window.sizes)) and has_usual_range(product),
-        is_int8=is_integer(weights),
+        is_integer=is_integer(weights),
     )
     return Stage(head, x, out, window, product=multiplier)
 

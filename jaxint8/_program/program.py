@@ -113,7 +113,7 @@ class Multiplier(NamedTuple):
     groups: int = 1
     has_range: bool = False  # A static one.
     has_usual_range: bool = False
-    is_int8: bool = True
+    is_integer: bool = True
 
 
 @dataclasses.dataclass(frozen=True)

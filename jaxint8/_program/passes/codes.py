@@ -10,7 +10,7 @@ _GROUP = 8  # Codes are reordered within groups of this many channels.
 
 def _takes_codes(stage: Stage) -> bool:
     own = stage.product
-    has_range = bool(own and own.is_int8 and (own.has_range or own.has_usual_range))
+    has_range = bool(own and own.is_integer and (own.has_range or own.has_usual_range))
     return has_range and stage.head is not Head.PRODUCT
 
 
