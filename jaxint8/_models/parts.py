@@ -1,5 +1,6 @@
 """Accounts for layers that were quantized earlier, as parts of another model."""
 
+import dataclasses
 import math
 
 import numpy as np
@@ -53,7 +54,8 @@ def record_of_parts(host: Host) -> Record:
     size = size_of(host.variables)
     float_bytes = size - sum(row.bytes for row in quantized) + replaced
     return Record(
-        layers=rows,
+        # Without the other layers, the bits for each weight would mislead.
+        layers=tuple(dataclasses.replace(row, weight_count=None) for row in rows),
         int8_share=replaced / float_bytes,
         float_bytes=float_bytes,
         bytes=size,
