@@ -98,6 +98,14 @@ def looks_up(params, x):
     return (params["table"][ids] * np.geomspace(0.1, 10, 16, dtype="f") + x) @ params["w"]
 
 
+# The files in version3/ were saved from `ImageNet` and from this.
+def four_bits(params, x):
+    ids = jnp.arange(len(x))
+    x = x @ params["up"] + params["table"][ids * 3] + params["tied"][ids]
+    x = jax.lax.scan(lambda x, w: (x + jnp.tanh(x @ w), None), x, params["stack"])[0]
+    return jnp.einsum("td,tdf->tf", x, params["experts"][ids % 3]) + x @ params["tied"].T
+
+
 @pytest.fixture(scope="session")
 def later_nets():
     return {
@@ -107,6 +115,7 @@ def later_nets():
         "images": ImageNet,
         "function": lambda: function,
         "table": lambda: looks_up,
+        "four_bits": lambda: four_bits,
     }
 
 

@@ -26,6 +26,7 @@ import jaxint8
 FOLDER = Path(__file__).parent
 X = np.linspace(-2, 2, 128, dtype="f").reshape(8, 16)
 MODELS = ["1/linen", "1/nnx", "2/linen", "2/nnx", "2/conv", "2/function", "2/table", "3/images"]
+MODELS += ["3/four_bits"]
 STRANGERS = [None, True, -1, 0, 2**40, 10**400, 1.5, float("nan"), "", "x", [], {}, [[]], {"x": 1}]
 
 
@@ -236,6 +237,26 @@ def test_faults_around_the_fields(opened):
     ]:
         with pytest.raises(ValueError, match=cause):
             load(write())
+
+
+def test_nibbles_that_no_kernel_could_multiply_exactly_are_refused(opened):
+    file, load = opened("3/four_bits")
+    nibbles, groups = (f"layers/stack/input/{name}" for name in ("nibbles", "groups"))
+    for name, value, cause in [
+        (groups, np.full_like(file.tensors[groups], 15), "must fit int8"),
+        (groups, np.full_like(file.tensors[groups], 255), "must fit int8"),
+        (nibbles, file.tensors[nibbles] | 16, "past its last row"),
+    ]:
+        with pytest.raises(ValueError, match=cause):
+            load(file.with_tensor(name, value))
+
+
+def test_a_convolution_in_four_bits_is_refused(opened):
+    file, load = opened("3/images")
+    text = json.dumps(file.document).replace('values"', 'nibbles"')
+    tensors = {name.replace("values", "nibbles"): own for name, own in file.tensors.items()}
+    with pytest.raises(ValueError, match="cannot be in int4"):
+        load(file.written(tensors, document=text))
 
 
 def test_unknown_keys_and_their_tensors_are_ignored(opened):

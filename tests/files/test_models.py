@@ -12,6 +12,8 @@ from flax import nnx, serialization
 
 import jaxint8
 
+from .. import oracle
+
 both_apis = pytest.mark.parametrize("api", ["linen", "nnx"])
 VERSION_1 = Path(__file__).parent / "version1"
 
@@ -38,7 +40,9 @@ def test_version_1_opens_on_every_backend(api, backend, nets, outputs):
     # Float rounding can move an activation to the next of its 256 levels, but seldom does.
     differences = np.abs(outputs(loaded) - np.load(VERSION_1 / f"{api}_outputs.npy"))
     assert np.median(differences) < 1e-5 and differences.max() < 0.03
-    assert jaxint8.report(loaded[0] if api == "linen" else loaded).int8_share > 0.5
+    report = jaxint8.report(loaded[0] if api == "linen" else loaded)
+    assert report.int8_share > 0.5 and report.bits_per_weight is None
+    assert all(row.weights == ("float" if row.mode == "float" else "int8") for row in report.layers)
 
 
 def test_any_safetensors_reader_sees_plain_int8(mlp, tmp_path, relative_error):
@@ -134,6 +138,25 @@ def test_version_3_opens(backend, later_nets):
     qmodel, qvariables = jaxint8.load(folder / "images.safetensors", later_nets["images"]())
     differences = np.abs(qmodel.apply(qvariables, x) - np.load(folder / "images_outputs.npy"))
     assert np.median(differences, (1, 2, 3)).max() < 1e-5 and differences.max() < 0.03
+
+
+def test_four_bits_open(backend, later_nets):
+    folder, x = VERSION_1.with_name("version3"), np.linspace(-2, 2, 128, dtype="f").reshape(8, 16)
+    function, params = jaxint8.load(folder / "four_bits.safetensors", later_nets["four_bits"]())
+    differences = np.abs(jax.jit(function)(params, x) - np.load(folder / "four_bits_outputs.npy"))
+    assert np.median(differences) < 1e-5 and differences.max() < 0.03
+    assert {row.weights for row in jaxint8.report(function).layers} == {"int4"}
+
+
+def test_any_safetensors_reader_can_decode_nibbles(mlp, tmp_path, relative_error):
+    model, variables, batches = mlp
+    options = {"weights": "int4", "remedies": False, "tolerance": None}
+    jaxint8.save(tmp_path / "model", *jaxint8.quantize(model, variables, data=batches, **options))
+    with safetensors.safe_open(tmp_path / "model", "numpy") as file:
+        names = ("nibbles", "groups", "scales")
+        tensors = {name: file.get_tensor(f"layers/dense0/input/{name}") for name in names}
+    matrix = oracle.int4_values(tensors, 40) * tensors["scales"]
+    assert relative_error(matrix, variables["params"]["dense0"]["kernel"]) < 0.1
 
 
 def test_a_version_3_calibration_gives_usual_ranges(later_nets):

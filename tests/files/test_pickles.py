@@ -32,6 +32,17 @@ def test_a_model_gives_its_outputs_and_its_report(name):
     report = stored["report"]
     assert report.to_dict()["fusion_left_out"] == {} and report.layers[0].name in str(report)
     assert report.output_error == jaxint8.report(model).output_error
+    assert [row.weights for row in report.layers] == [
+        "float" if row.mode == "float" else "int8" for row in report.layers
+    ]
+
+
+def test_a_rule_without_the_later_fields():
+    stored = (
+        b"\x80\x02cjaxint8._rounding.rules\nRule\n)\x81}(Vpattern\nVhead\nVskip\n\x89"
+        b"Vactivations\nVstatic\nVremedies\nNub."
+    )
+    assert pickle.loads(stored) == jaxint8.Rule("head", activations="static")
 
 
 def test_a_convolution_of_sequences_is_no_further_from_float(relative_error):

@@ -19,6 +19,7 @@ class Operation:
     gates: int = 1
     dtype: type = np.float32
     window: tuple = ()
+    format: str = "int8"
 
     def __call__(self, x, weights):
         return self.call(x, *weights)
@@ -38,7 +39,10 @@ class Operation:
         ]
 
     def pack(self, kernels):
-        return [ops.quantize_weights(kernel, gates=self.gates) for kernel in kernels]
+        return [
+            ops.quantize_weights(kernel, gates=self.gates, weights=self.format)
+            for kernel in kernels
+        ]
 
     def weights(self, rng, **sizes):
         return self.pack(self.kernels(rng, **sizes))
@@ -61,6 +65,7 @@ OPERATIONS = {
     "lstm": Operation(lambda x, w, u: ops.lstm(x, w, u, bias_for(w)), gates=4),
     "gru": Operation(lambda x, w, u: ops.gru(x, w, u, None, bias_for(u), reverse=True), gates=3),
 }
+OPERATIONS["int4"] = dataclasses.replace(OPERATIONS["dense"], format="int4")
 _ON_FLOATS = {name: op for name, op in OPERATIONS.items() if op.dtype == np.float32}
 
 each_operation = pytest.mark.parametrize("op", OPERATIONS.values(), ids=OPERATIONS)

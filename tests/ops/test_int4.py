@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import jaxint8
 from jaxint8 import ops
 from jaxint8._numerics.formats import INT4
 from jaxint8._numerics.layout import PANEL_WIDTHS, Layout
@@ -21,11 +22,6 @@ from .operations import assert_close, assert_equal
 
 SHAPES = [(1, 1), (31, 65), (33, 7), (128, 64), (161, 130)]
 in_four_bits = functools.partial(ops.quantize_weights, weights="int4")
-
-
-@pytest.fixture
-def backend(monkeypatch):
-    monkeypatch.setenv("JAXINT8_BACKEND", "xla")
 
 
 def any_tensors(rng, depth, columns):
@@ -119,17 +115,17 @@ def test_bundles_come_back(rng):
     assert_equal(unbundled(bundled)[1:], product[1:])
 
 
-def test_weights_packed_under_another_backend(tuned, rng, monkeypatch):
-    kernel = rng.standard_normal((161, 70))
+def test_weights_packed_for_another_cpu_are_repacked(tuned, rng, monkeypatch):
+    kernel, codes = rng.standard_normal((161, 70)), rng.integers(0, 256, (3, 161), np.uint8)
     with monkeypatch.context() as patch:
         patch.setenv("JAXINT8_BACKEND", "xla")
         foreign = in_four_bits(kernel)
-    from jaxint8._ops.weights import repacked
+    with pytest.warns(jaxint8.QuantizationWarning, match="another CPU or backend"):
+        sums = jax.jit(ops.matmul)(codes, foreign)
+    np.testing.assert_array_equal(sums, oracle.matmul(codes, ops.unpack(foreign)[0]))
 
-    assert_equal(jax.jit(repacked)(foreign).packed, in_four_bits(kernel).packed)
 
-
-def test_one_format_is_never_read_as_another(backend):
+def test_one_format_is_never_read_as_another():
     for weights, dtype in ((in_four_bits, np.int8), (ops.quantize_weights, np.uint8)):
         weights = weights(np.ones((64, 8)))
         cast = dataclasses.replace(weights, packed=weights.packed.astype(dtype))

@@ -33,7 +33,8 @@ def test_nested_vmap_is_one_call_on_the_same_weights(tuned, op, rng):
     assert_equal(compiled(x, weights), op(x, weights))
     hlo = compiled.as_text()
     assert len(custom_calls(hlo)) == 1 and " while(" not in hlo
-    assert set(re.findall(r"= s8\S+ ([\w-]+)\(", hlo)) == {"parameter"}
+    packed = {"int8": "s8", "int4": "u8"}[op.format]
+    assert set(re.findall(rf"= {packed}\S+ ([\w-]+)\(", hlo)) == {"parameter"}
 
 
 @each_operation
