@@ -1,6 +1,7 @@
-"""Streams an answer from SmolLM2-135M-Instruct in INT8.
+"""Streams an answer from SmolLM2-135M-Instruct with weights of 8 or 4 bits.
 
     python -m examples.stream "Why is the sky blue?"
+    python -m examples.stream --weights int4 "Why is the sky blue?"
 
 The first run downloads and quantizes the model, and keeps the result and the compiled programs.
 """
@@ -22,12 +23,18 @@ import jaxint8
 from examples.models import llama
 
 BUCKET = 64  # Prompts go in pieces of this length, so that one program serves them all.
+OPTIONS: dict[str, dict[str, Any]] = {
+    "int8": {},
+    # The table is also the head, where four bits cost most. Under the default tolerance, the guard
+    # would move most other layers of so small a model back to 8 bits too.
+    "int4": dict(weights="int4", rules=[jaxint8.Rule("tokens", weights="int8")], tolerance=None),
+}
 
 
-def quantized(path: Path) -> llama.Llama:
-    if not path.exists():
-        example = llama.load()
-        jaxint8.save(path, jaxint8.quantize(example.model, data=example.calibration_batches))
+def quantized(folder: Path, weights: str) -> llama.Llama:
+    if not (path := folder / f"smollm2-{weights}.safetensors").exists():
+        model, _, batches, *_ = llama.load()
+        jaxint8.save(path, jaxint8.quantize(model, data=batches, **OPTIONS[weights]))
     return jaxint8.load(path, llama.definition())
 
 
@@ -63,15 +70,22 @@ def stream(
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m examples.stream", description=__doc__)
+    parser = argparse.ArgumentParser(
+        prog="python -m examples.stream",
+        description=__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
     parser.add_argument("question")
+    parser.add_argument(
+        "--weights", choices=OPTIONS, default="int8", help="int4 is faster, and less faithful"
+    )
     parser.add_argument("--tokens", type=int, default=200, help="the most that the answer has")
     parser.add_argument(
         "--folder", type=Path, default=Path("build/stream"), help="for what is kept"
     )
     options = parser.parse_args()
     options.folder.mkdir(parents=True, exist_ok=True)
-    model, tokenizer = quantized(options.folder / "smollm2.safetensors"), llama.tokenizer()
+    model, tokenizer = quantized(options.folder, options.weights), llama.tokenizer()
     jax.config.update("jax_compilation_cache_dir", str(options.folder))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
