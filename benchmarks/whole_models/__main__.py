@@ -7,9 +7,11 @@ MiniLM outside Flax, MiniLM and the Flax ResNets in bfloat16, tiny images as a d
 ConvTranspose as a sub-pixel convolution. `closed` is a convolutional net whose jitted function
 closes over its variables. The peers' quantized models are kept in build/peers.
 
-The rest have tables of their own. `smollm2` races llama.cpp where llama-cpp-python is installed.
-`spellings` is that model with scans and in bfloat16, and `keras-llama` is it in keras-hub.
+The rest have tables of their own. `smollm2` gives that model's loss and speed at 8 and 4 bits,
+beside llama.cpp's where llama-cpp-python is installed. `spellings` is the same model with scans and
+in bfloat16, and `keras-llama` is it in keras-hub.
 `stock-berts` are those of transformers 4 and keras-hub, and `experts` is a mixture of experts.
+`llama-1.3b-tokens` times a Llama of random weights at 8 and 4 bits.
 `llama-1.3b` has random weights, is only quantized and loaded, and needs 10 GB.
 """
 
@@ -59,14 +61,15 @@ SUBJECTS: dict[str, Callable[[Path | None], Subject]] = {
     "tiny-images-1x1": lambda _: lone_convolutions.tiny_images(window=1),
     "tiny-images-3x3": lambda _: lone_convolutions.tiny_images(window=3),
 }
-# Each is given the seconds for a race, and yields paragraphs of Markdown.
-OWN_TABLES: dict[str, Callable[[float], Iterator[str]]] = {
-    "smollm2": serving.smollm2,
-    "spellings": spellings.paragraphs,
-    "stock-berts": libraries.berts,
-    "keras-llama": libraries.keras_llama,
-    "experts": experts.paragraphs,
-    "llama-1.3b": serving.large_llama,
+# Each is given the command's options, and yields paragraphs of Markdown.
+OWN_TABLES: dict[str, Callable[[argparse.Namespace], Iterator[str]]] = {
+    "smollm2": lambda options: serving.smollm2(options.text, options.seconds),
+    "spellings": lambda options: spellings.paragraphs(options.seconds),
+    "stock-berts": lambda options: libraries.berts(options.seconds),
+    "keras-llama": lambda options: libraries.keras_llama(options.seconds),
+    "experts": lambda options: experts.paragraphs(options.seconds),
+    "llama-1.3b-tokens": lambda options: serving.large_tokens(options.seconds),
+    "llama-1.3b": lambda _: serving.large_footprint(),
 }
 
 
@@ -88,6 +91,7 @@ def _parser() -> argparse.ArgumentParser:
         add(flag, type=_some_of(choices), default=everyone, metavar="A,B", help=f"of {everyone}")
     add("--seconds", type=float, default=8.0, metavar="S", help="timed seconds for each shape")
     add("--pictures", type=Path, metavar="ZIP", help="use these pictures, at least 48 of them")
+    add("--text", type=Path, metavar="FILE", help="score SmolLM2 on the start of this text")
     add("--chart", type=Path, metavar="PATH", help="also draw the speed-ups")
     add("--json", type=Path, metavar="PATH", help="also write the figures and the peers' operators")
     return parser
@@ -103,7 +107,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         results += measure(SUBJECTS[name](options.pictures), options.contestants, options.seconds)
     print(markdown(results, machine) if results else f"{machine}.\n", end="", flush=True)
     for name in filter(OWN_TABLES.__contains__, options.only):
-        for paragraph in OWN_TABLES[name](options.seconds):
+        for paragraph in OWN_TABLES[name](options):
             print(f"\n{paragraph}", flush=True)
     if options.chart:
         from benchmarks.chart import draw

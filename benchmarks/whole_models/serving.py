@@ -2,36 +2,52 @@
 
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
+from flax import nnx
 
 import jaxint8
 from benchmarks.peers import UnavailableError
-from benchmarks.peers.llama_cpp import LlamaCpp
+from benchmarks.peers.llama_cpp import LlamaCpp, importance_matrix
 from benchmarks.timing import race
 from benchmarks.whole_models import footprint
 from benchmarks.whole_models.measure import mean_divergence
 from benchmarks.whole_models.tables import milliseconds, table
-from jaxint8 import ops
+from examples import stream
+from examples.models import _pydoc_text, llama
 
 Extend = Callable[[np.ndarray, int], np.ndarray]
 # The cache's capacity, the tokens already in it, and the new ones.
 _CASES = {
-    "One token at position 128": (256, 128, 1),
-    "One token at position 2,000": (2048, 2000, 1),
-    "A prompt of 128 tokens": (256, 0, 128),
+    "A token at position 128": (256, 128, 1),
+    "A token at position 2,000": (2048, 2000, 1),
+    "A prompt of 128": (256, 0, 128),
 }
+_WINDOWS, _WINDOW = 3, 512
+_FLOAT, _INT8, _INT4 = "Flax FP32", "jaxint8 int8", "jaxint8 int4"
+_Q8, _Q4 = "llama.cpp Q8_0", "llama.cpp Q4_0"
+_PAIRS = [(_INT8, _FLOAT), (_INT8, _Q8), (_INT4, _INT8), (_INT4, _Q4)]
+# Rounding to four bits leaves logits far closer than this to FP32's. A wrong cache does not.
+_MIN_CORRELATION = 0.8
 
 
-def _session(model: Any, capacity: int) -> Extend:
-    from examples.stream import compiled
+@dataclass(frozen=True)
+class Form:
+    """One contestant. Of its `sessions`, which are given a capacity, the fastest counts."""
 
-    step, cache = compiled(model), model.empty_cache(capacity)
+    bits_per_weight: float | None
+    logits: Callable[[np.ndarray, int], np.ndarray]  # After each of ids [T], from an index on.
+    sessions: Sequence[Callable[[int], Extend]]
+
+
+def _session(model: llama.Llama, step: Callable[..., Any], capacity: int) -> Extend:
+    cache = model.empty_cache(capacity)
 
     def extend(ids: np.ndarray, start: int) -> np.ndarray:
         nonlocal cache
@@ -41,62 +57,154 @@ def _session(model: Any, capacity: int) -> Extend:
     return extend
 
 
-def _floor(depth: int, size: int) -> Callable[[], object]:
-    """One product of one row, which reads `size` bytes."""
-    values = np.random.default_rng(0).integers(-30, 30, (depth, size // depth), np.int8)
-    weights, dense = ops.pack(values, np.ones(size // depth, np.float32)), jax.jit(ops.dense)
-    return lambda: np.asarray(dense(np.ones((1, depth), np.float32), weights))
+def _in_jax(model: llama.Llama, bits_per_weight: float | None) -> Form:
+    forward = jax.jit(lambda model, ids: model(ids))
+    return Form(
+        bits_per_weight,
+        lambda ids, first: np.asarray(forward(model, ids[None]))[0, first:],
+        [partial(_session, model, stream.compiled(model))],
+    )
 
 
-def _speeds(model: Any, qmodel: Any, ids: np.ndarray, seconds: float) -> str:
-    sessions: dict[str, Callable[[int], Extend]] = {
-        "Flax FP32": partial(_session, model),
-        "jaxint8": partial(_session, qmodel),
-    }
+def _ours(qmodel: llama.Llama) -> Form:
+    return _in_jax(qmodel, jaxint8.report(qmodel).bits_per_weight)
+
+
+def _theirs(model: llama.Llama, batches: Sequence[Any]) -> dict[str, Form]:
     try:
-        sessions["llama.cpp Q8_0"] = LlamaCpp(model).session
+        peers = {_Q8: LlamaCpp(model, "Q8_0")}
     except UnavailableError as reason:
         print(f"Skipping llama.cpp: {reason}.", file=sys.stderr)
-    weights = sum(leaf.size for leaf in jax.tree.leaves(model) if leaf.ndim > 1)
-    rows = []
-    for name, (capacity, start, count) in _CASES.items():
-        print(f"SmolLM2, {name}", file=sys.stderr)
-        calls: dict[str, Callable[[], Any]] = {}
-        for contestant, session in sessions.items():
+        return {}
+    peers[_Q4] = LlamaCpp(model, "Q4_0", importance_matrix(model, np.concatenate(batches)))
+    return {
+        name: Form(
+            peer.bits_per_weight,
+            peer.logits,
+            [partial(peer.session, flash=flash) for flash in (False, True)],
+        )
+        for name, peer in peers.items()
+    }
+
+
+def _token_ids(text_file: Path | None) -> np.ndarray:
+    text = text_file.read_text(encoding="utf-8") if text_file else _pydoc_text.texts()[1]
+    ids = np.array(llama.tokenizer().encode(text).ids, np.int32)
+    needed = max(_WINDOWS * _WINDOW, *(start + count for _, start, count in _CASES.values()))
+    if ids.size < needed:
+        raise ValueError(f"--text needs at least {needed:,} tokens, but has {ids.size:,}.")
+    return ids
+
+
+def _divergences(forms: Mapping[str, Form], ids: np.ndarray) -> dict[str, float]:
+    """Over the second half of each window, as `llama-perplexity` takes it."""
+    totals = {name: 0.0 for name in forms if name != _FLOAT}
+    for window in ids[: _WINDOWS * _WINDOW].reshape(_WINDOWS, _WINDOW):
+        expected = forms[_FLOAT].logits(window, _WINDOW // 2)
+        for name in totals:
+            totals[name] += mean_divergence(forms[name].logits(window, _WINDOW // 2), expected)
+    return {name: total / _WINDOWS for name, total in totals.items()}
+
+
+def _times(
+    forms: Mapping[str, Form], ids: np.ndarray, case: str, seconds: float
+) -> dict[str, float]:
+    """Each form's seconds, after checking that its logits follow those of the first form."""
+    capacity, start, count = _CASES[case]
+    print(case, file=sys.stderr)
+    calls: dict[str, Callable[[], Any]] = {}
+    expected = None
+    for name, form in forms.items():
+        for number, session in enumerate(form.sessions):
             extend = session(capacity)
             if start:
-                extend(ids[:, :start], 0)
-            calls[contestant] = partial(extend, ids[:, start : start + count], start)
-        logits = {contestant: np.array(call(), float) for contestant, call in calls.items()}
-        if count == 1:
-            cached = sum(leaf.nbytes for leaf in jax.tree.leaves(model.empty_cache(start)))
-            calls["floor"] = _floor(model.sizes.width, weights + cached * (start > 128))
-        times = race(calls, seconds)
-        divergences = {own: mean_divergence(logits[own], logits["Flax FP32"]) for own in sessions}
-        cells = [f"{milliseconds(times[own])} ({divergences[own]:.4f})" for own in sessions]
-        ratios = [f"{times[own] / times['jaxint8']:.2f}x" for own in sessions if own != "jaxint8"]
-        floor = f"{times['jaxint8'] / times['floor']:.2f}" if count == 1 else ""
-        rows.append([name, cells[0].split()[0], *cells[1:], *ratios, floor])
-    against = [f"vs {own}" for own in sessions if own != "jaxint8"]
-    return table(["SmolLM2-135M", *sessions, *against, "Times the floor"], rows)
+                extend(ids[None, :start], 0)
+            call = calls[f"{name} {number}"] = partial(extend, ids[None, start:][:, :count], start)
+            logits = np.array(call())
+            expected = logits if expected is None else expected
+            if not (found := np.corrcoef(logits, expected)[0, 1]) >= _MIN_CORRELATION:
+                raise RuntimeError(f"{case}: the logits of {name} correlate only {found:.2f}")
+    times = race(calls, seconds)
+    return {
+        name: min(times[f"{name} {number}"] for number in range(len(form.sessions)))
+        for name, form in forms.items()
+    }
 
 
-def smollm2(seconds: float) -> Iterator[str]:
+def comparison(forms: Mapping[str, Form], ids: np.ndarray, seconds: float) -> Iterator[str]:
+    """A table of each form's size, loss and times, and one of speed-ups."""
+    divergences = {name: f"{own:.4f}" for name, own in _divergences(forms, ids).items()}
+    races = [_times(forms, ids, case, seconds) for case in _CASES]
+    rows = [
+        [name, f"{form.bits_per_weight:.2f}", divergences.get(name, "")]
+        + [milliseconds(times[name]) for times in races]
+        for name, form in forms.items()
+    ]
+    yield table(["SmolLM2-135M", "Bits a weight", "KL", *_CASES], rows)
+    rows = [
+        [f"{ours} against {rival}", *(f"{times[rival] / times[ours]:.2f}x" for times in races)]
+        for ours, rival in _PAIRS
+        if rival in forms
+    ]
+    yield table(["Speed of", *_CASES], rows)
+
+
+def smollm2(text_file: Path | None, seconds: float) -> Iterator[str]:
     """Paragraphs of Markdown."""
-    from examples.models import llama
-
+    ids = _token_ids(text_file)
     with tempfile.TemporaryDirectory() as folder:
         yield footprint.measure("smollm2", path := Path(folder, "model"))
-        qmodel = jaxint8.load(path, llama.definition())
-    example = llama.load()
+        int8 = jaxint8.load(path, llama.definition())
+    model, _, batches, *_ = llama.load()
+    int4 = jaxint8.quantize(model, data=batches, **stream.OPTIONS["int4"])
+    forms = {_FLOAT: _in_jax(model, 32), _INT8: _ours(int8), _INT4: _ours(int4)}
     yield (
-        "Milliseconds, with the KL divergence from Flax FP32 in brackets. The floor is one "
-        "`ops.dense` that reads as many bytes as the weights, and at position 2,000 the cache too."
+        f"Times are milliseconds. KL is the mean divergence from {_FLOAT} over the second halves "
+        f"of {_WINDOWS} windows of {_WINDOW} tokens of "
+        f"{text_file.name if text_file else 'help topics that calibration did not see'}. "
+        "Calibration, and the importance matrix of Q4_0, use Python's help topics."
     )
-    ids = np.concatenate(example.eval_batches, None)[None]
-    yield _speeds(example.model, qmodel, ids, seconds)
+    yield from comparison(forms | _theirs(model, batches), ids, seconds)
 
 
-def large_llama(seconds: float) -> Iterator[str]:
+def random_llama(sizes: llama.Sizes) -> llama.Llama:
+    """Its matrices are overlapping views of one random array, so it takes little time or memory."""
+    graph, state = nnx.split(llama.definition(sizes))
+    shapes, structure = jax.tree.flatten(state)
+    rng = np.random.default_rng(0)
+    pool = 0.02 * rng.standard_normal(2 * max(own.size for own in shapes), np.float32)
+
+    def filled(own: Any) -> np.ndarray:
+        if own.ndim == 1:
+            return np.ones(own.shape, np.float32)
+        return pool[rng.integers(pool.size - own.size) :][: own.size].reshape(own.shape)
+
+    return nnx.merge(graph, jax.tree.unflatten(structure, map(filled, shapes)))
+
+
+def from_shapes(model: llama.Llama, weights: str) -> llama.Llama:
+    shapes = [jax.ShapeDtypeStruct((1, 8), np.int32)]
+    return jaxint8.quantize(model, data=shapes, **stream.OPTIONS[weights])
+
+
+def large_tokens(seconds: float) -> Iterator[str]:
+    model, case = random_llama(llama.Sizes(32000, 2048, 5632, 28, 32, 4)), next(iter(_CASES))
+    forms = {_INT8: _ours(from_shapes(model, "int8")), _INT4: _ours(from_shapes(model, "int4"))}
+    ids = np.random.default_rng(0).integers(0, model.sizes.vocabulary, 256, np.int32)
+    times = _times(forms, ids, case, seconds)
+    rows = [
+        [
+            name,
+            f"{form.bits_per_weight:.2f}",
+            milliseconds(times[name]),
+            f"{times[_INT8] / times[name]:.2f}x",
+        ]
+        for name, form in forms.items()
+    ]
+    yield "A Llama of 1.3 billion random weights, quantized from shapes. Times are milliseconds."
+    yield table(["Form", "Bits a weight", case, "Speed against int8"], rows)
+
+
+def large_footprint() -> Iterator[str]:
     with tempfile.TemporaryDirectory() as folder:
         yield footprint.measure("llama-1.3b", Path(folder, "model"))
