@@ -8,24 +8,27 @@ A smoothing asks for the rotation by a negative first factor. So it needs no arr
 each slice of a stack has its own choice. The factors' signs cancel in the weights.
 """
 
+import functools
+
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxint8._numerics.arrays import Array, is_traced, namespace
 
 BLOCK = 64  # Channels after the last whole block are not rotated.
 _STAGES = 6
+_MATRIX = functools.reduce(np.kron, [np.array([[1, 1], [1, -1]], np.float32)] * _STAGES) / 8
 
 
-def _butterflies(blocks: Array) -> Array:
+def _butterflies(blocks: Array) -> jax.Array:
     """Along the last axis. The order of a matrix product's sums could vary with the batch."""
-    blocks = blocks * np.float32(BLOCK**-0.5)
-    for _ in range(_STAGES):
+
+    def stage(_: Array, blocks: Array) -> jax.Array:
         even, odd = blocks[..., 0::2], blocks[..., 1::2]
-        blocks = namespace(blocks).concatenate([even + odd, even - odd], -1)
-    return blocks
+        return jnp.concatenate([even + odd, even - odd], -1)
 
-
-_MATRIX = _butterflies(np.eye(BLOCK, dtype=np.float32))
+    return jax.lax.fori_loop(0, _STAGES, stage, blocks * _MATRIX[0, 0])
 
 
 def rotate(x: Array, axis: int) -> Array:
@@ -47,7 +50,7 @@ def rotate_if_asked(x: Array, axis: int, smoothing: Array | None) -> Array:
     if smoothing is None or x.shape[axis] < BLOCK:
         return x
     if is_traced(asked := smoothing[1, 0] < 0):
-        return namespace(asked).where(asked, rotate(x, axis), x)
+        return jax.lax.cond(asked, lambda x: rotate(x, axis), lambda x: x, x)
     return rotate(x, axis) if asked else x
 
 
