@@ -1,13 +1,16 @@
 // The Python extension. jaxint8/_runtime/_native.pyi describes it.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <optional>
 #include <string>
 #include <utility>
 
+#include "base/arithmetic.h"
 #include "base/own_threads.h"
 #include "base/profile.h"
 #include "base/require.h"
@@ -112,6 +115,25 @@ void Round(Matrix<const float> exact, const std::vector<Matrix<const float>>& sw
   RoundWithFeedback(job, pool);
 }
 
+void RoundInt4(Matrix<const float> exact, std::optional<Matrix<const float>> feedback,
+               const std::vector<float>& importance, Matrix<uint8_t> codes, Matrix<uint8_t> groups,
+               int threads) {
+  const int64_t depth = exact.shape(0), columns = exact.shape(1);
+  const auto has_shape = [](const auto& matrix, int64_t height, int64_t width) {
+    return int64_t(matrix.shape(0)) == height && int64_t(matrix.shape(1)) == width;
+  };
+  Require(has_shape(codes, depth, columns) &&
+              has_shape(groups, CeilDiv(depth, kInt4RoundingGroup), columns),
+          "a result has another shape");
+  Require(int64_t(importance.size()) == depth && (!feedback || has_shape(*feedback, depth, depth)),
+          "the importance or the feedback has another shape");
+  const nb::gil_scoped_release unlocked;
+  OwnThreads pool(threads);
+  RoundToInt4({exact.data(), depth, columns, feedback ? feedback->data() : nullptr,
+               importance.data(), codes.data(), groups.data()},
+              pool);
+}
+
 }  // namespace
 }  // namespace jaxint8
 
@@ -134,5 +156,7 @@ NB_MODULE(_native, module) {
   module.def("start_profile", StartProfile);
   module.def("stop_profile", FinishedProfile);
   module.def("round_with_feedback", Round);
+  module.def("round_to_int4", RoundInt4, nb::arg(), nb::arg().none(), nb::arg(), nb::arg(),
+             nb::arg(), nb::arg());
   module.def("peak_multiply_adds", MeasurePeak);
 }

@@ -42,6 +42,28 @@ void FeedbackCarriesTheErrors(Pool& pool) {
   }
 }
 
+// Every value fits int8, whatever the weights. Ordinary ones move by two steps at most.
+void Int4ValuesFit(Pool& pool) {
+  for (int round = 0; round < 20; ++round) {
+    const int64_t depth = Between(1, 100), columns = Between(1, 150);
+    const bool is_wild = round % 2;
+    auto exact = Random<float>(depth * columns, -1190, 1190, is_wild ? 1e35f : 0.1f);
+    const auto feedback = Random<float>(depth * depth, -100, 100, 0.1f);
+    const auto importance = Random<float>(depth, 1, 1, 1.0f);
+    if (is_wild) exact[0] = std::nanf("");
+    Array<uint8_t> codes(depth * columns), groups((depth + 31) / 32 * columns);
+    RoundToInt4({exact.data(), depth, columns, is_wild ? feedback.data() : nullptr,
+                 importance.data(), codes.data(), groups.data()},
+                pool);
+    for (int64_t at = 0; at < depth * columns; ++at) {
+      const int group = groups[at / columns / 32 * columns + at % columns];
+      const int value = (codes[at] - group / 16) * (group % 16 + 1);
+      CHECK(codes[at] < 16 && value >= -128 && value <= 127);
+      CHECK(is_wild || std::abs(value - exact[at]) <= 32);
+    }
+  }
+}
+
 }  // namespace
 }  // namespace jaxint8
 
@@ -51,5 +73,6 @@ int main() {
   ThreadPool pool(3);
   LookUpsReadTheColumns(pool);
   FeedbackCarriesTheErrors(pool);
+  Int4ValuesFit(pool);
   std::printf("ok: look-ups and error feedback on %s\n", ThisMachine().kernels->name);
 }

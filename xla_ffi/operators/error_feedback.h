@@ -18,4 +18,18 @@ struct FeedbackJob {
 
 void RoundWithFeedback(const FeedbackJob& job, Pool& pool);
 
+constexpr int64_t kInt4RoundingGroup = 32;
+
+struct Int4Job {
+  const float* exact;  // [depth][columns], in steps of the int8 grid.
+  int64_t depth, columns;
+  const float* feedback;    // As a first sweep, or null.
+  const float* importance;  // [depth]: the weight of each input's squared error.
+  uint8_t* codes;           // [depth][columns], from 0 to 15.
+  uint8_t* groups;          // [groups][columns]: 16 * zero point + step - 1.
+};
+
+// Also searches for each group's step and zero point.
+void RoundToInt4(const Int4Job& job, Pool& pool);
+
 }  // namespace jaxint8
