@@ -11,16 +11,19 @@ import numpy as np
 
 from jaxint8._guard.harm import Harm, apportion
 from jaxint8._guard.judge import Judge
+from jaxint8._guard.path import Path, fitting_path, safer_path
 from jaxint8._guard.trials import Trials
 from jaxint8._layers import stacks
 from jaxint8._models.host import Host
 from jaxint8._ops.product import Product
-from jaxint8._rounding.plan import ProductPlan
+from jaxint8._rounding.plan import Form, ProductPlan
+from jaxint8._rounding.side_by_side import input_by_input
 from jaxint8._running.progress import track
 
 # Each trial runs the whole model, so a trial for each product would take hours on a large one.
 _MULTIPLY_ADDS_FOR_TRIALS, _FEWEST_TRIALS = 6e12, 32
 _FREE_MARGIN = 0.9  # Fitted forms cost no speed, so they aim below the limit and save a second try.
+_MOST_FAILED_RETURNS = 4  # To narrow weights.
 
 
 def _in_slices(plan: ProductPlan, slices: Collection[int], level: int, otherwise: int) -> Any:
@@ -42,7 +45,11 @@ def _fewest(
 
 
 class Search:
-    """Moves `chosen` in the plans."""
+    """Moves `chosen` in the plans.
+
+    A product with narrow weights gets its INT8 forms only once it has to leave them. Until then its
+    float form, which takes no memory, stands in for those.
+    """
 
     def __init__(
         self,
@@ -52,26 +59,35 @@ class Search:
         judge: Judge,
         progress: bool | None,
     ) -> None:
+        self._host, self._method = host, method
         self._plans, self._judge, self._progress = plans, judge, progress
-        for plan in track(plans, "Fitting closer", progress):
-            plan.add_fitted_form()
-        self._trials = Trials(host, method, {plan: self._products(host, plan) for plan in plans})
+        self._fit_closer()
+        self._trials = self._new_trials()
         work = judge.multiply_adds(sum(plan.multiply_adds for plan in plans))
         self._most_trials = max(int(_MULTIPLY_ADDS_FOR_TRIALS / max(work, 1)), _FEWEST_TRIALS)
-        self._harm: dict[tuple[ProductPlan, int], Harm] = {}
+        self._harm: dict[Form, Harm] = {}
+        self._first_reasons = {plan: plan.reason for plan in plans}
 
-    @staticmethod
-    def _products(host: Host, plan: ProductPlan) -> list[Product]:
+    def _fit_closer(self) -> bool:
+        """Says whether any product has gained a form."""
+        before = [len(plan.forms) for plan in self._plans]
+        input_by_input(ProductPlan.add_fitted_form, self._plans, "Fitting closer", self._progress)
+        return before != [len(plan.forms) for plan in self._plans]
+
+    def _new_trials(self) -> Trials:
+        products = {plan: self._products(plan) for plan in self._plans}
+        return Trials(self._host, self._method, products)
+
+    def _products(self, plan: ProductPlan) -> list[Product]:
         """Its forms, and then, for a stack, that of a slice whose input stays in float."""
         products = [form.product for form in plan.forms[:-1]]
         if plan.spec.is_plain:
-            products += stacks.borrowed_products(plan.spec, host.float_params(plan.spec))
+            products += stacks.borrowed_products(plan.spec, self._host.float_params(plan.spec))
         else:
             products.append(plan.forms[-1].product)
         slices = math.prod(plan.spec.stack)
-        return (
-            [*products, plan.mixed(range(slices))] if min(slices, len(products)) > 1 else products
-        )
+        may_mix = min(slices, len(products)) > 1 and not plan.widen
+        return [*products, plan.mixed(range(slices))] if may_mix else products
 
     def _error_alone(self, levels: Mapping[ProductPlan, Any]) -> float:
         """With every other product in float: among the others' errors, theirs would not show."""
@@ -79,7 +95,7 @@ class Search:
         return min(self._judge.error(self._trials.model({**in_float, **levels})).value, 1e6)
 
     def _measure_harm(self) -> None:
-        self._harm = {(plan, len(plan.forms) - 1): Harm(0.0) for plan in self._plans}
+        self._harm = {plan.forms[-1]: Harm(0.0) for plan in self._plans}
         for level in range(max(len(plan.forms) for plan in self._plans) - 1):
             plans = [plan for plan in self._plans if level < len(plan.forms) - 1]
             harms = apportion(
@@ -88,7 +104,17 @@ class Search:
                 self._most_trials,
                 self._progress,
             )
-            self._harm |= {(plan, level): harm for plan, harm in zip(plans, harms, strict=True)}
+            self._harm |= {p.forms[level]: harm for p, harm in zip(plans, harms, strict=True)}
+
+    def _estimate_new_harm(self) -> None:
+        """A product's harm follows its own error. Only the largest estimates are measured."""
+        new = [(p, own) for p in self._plans for own in p.forms if own not in self._harm]
+        for plan, form in new:
+            share = min(form.error() / (plan.forms[0].error() + 1e-30), 1)
+            self._harm[form] = Harm(share * self._harm[plan.forms[0]].error, alone=False)
+        new.sort(key=lambda pair: -self._harm[pair[1]].error)
+        for plan, form in new[: _FEWEST_TRIALS // 2]:
+            self._harm[form] = Harm(self._error_alone({plan: plan.forms.index(form)}))
 
     def _error_of_group(self, plans: Sequence[ProductPlan], level: int, group: range) -> float:
         return self._error_alone({plans[at]: level for at in group})
@@ -97,44 +123,9 @@ class Search:
         levels = {p: _in_slices(p, p.float_slices, len(p.forms), p.chosen) for p in self._plans}
         return self._judge.loss(self._trials.model(levels))
 
-    def _path(self) -> list[dict[ProductPlan, int]]:
-        """The levels now, and after each move to a safer form, the most worthwhile first."""
-
-        @functools.cache
-        def worth(plan: ProductPlan, old: int, new: int) -> float:
-            # Independent errors add as squares. A product's own error settles ties.
-            before, after = (
-                self._harm[plan, at].error ** 2 + 1e-4 * plan.forms[at].error() ** 2
-                for at in (old, new)
-            )
-            cost = plan.forms[new].cost - plan.forms[old].cost
-            return (before - after) / (cost * max(plan.multiply_adds, 1))
-
-        path = [{plan: plan.chosen for plan in self._plans}]
-        while moves := [
-            (plan, old, new)
-            for plan, old in path[-1].items()
-            for new in range(old + 1, len(plan.forms))
-        ]:
-            plan, _, new = max(moves, key=lambda move: worth(*move))
-            path.append(path[-1] | {plan: new})
-        return path
-
-    def _fitting_path(self) -> list[dict[ProductPlan, int]]:
-        """As `_path`, with only the moves to fitted forms, by the products' own errors."""
-
-        def gain(plan: ProductPlan) -> float:
-            return plan.form.error() ** 2 - plan.forms[plan.chosen + 1].error() ** 2
-
-        path = [{plan: plan.chosen for plan in self._plans}]
-        fitting = [p for p in self._plans if any(f.is_fitted for f in p.forms[p.chosen + 1 :][:1])]
-        for plan in sorted(fitting, key=gain, reverse=True):
-            path.append(path[-1] | {plan: plan.chosen + 1})
-        return path
-
     def _fits_closer(self, limit: float, margin: float) -> bool:
         """Tries what costs no speed first, which needs no trial for each product."""
-        path = self._fitting_path()
+        path = fitting_path(self._plans)
         if len(path) == 1 or not self._judge.loss(self._trials.model(path[-1])) <= limit:
             return False
         self._move_until(path, _FREE_MARGIN * margin * limit)
@@ -143,7 +134,9 @@ class Search:
                 plan.reason = f"to meet {self._judge.goal}, {plan.form.difference}"
         return True
 
-    def _move_until(self, path: Sequence[Mapping[ProductPlan, int]], limit: float) -> None:
+    def _move_until(self, path: Path, limit: float) -> int:
+        """Returns the number of moves."""
+
         def move(count: int) -> None:
             for plan, level in path[count].items():
                 plan.chosen = level
@@ -152,7 +145,51 @@ class Search:
             move(count)
             return self._loss() <= limit
 
-        move(_fewest(is_enough, 0, len(path) - 1, self._progress))
+        move(count := _fewest(is_enough, 0, len(path) - 1, self._progress))
+        return count
+
+    def _move_to_safety(self, limit: float) -> None:
+        """Starts again with more forms, while a product in float may have one that would do."""
+        first_forms = {plan: plan.form for plan in self._plans}
+        for attempt in itertools.count():
+            count = self._move_until(path := safer_path(self._plans, self._harm), limit)
+            floated = [plan for plan in self._plans if plan.chosen and plan.form.mode == "float"]
+            if any(plan.widen for plan in floated):
+                # INT8 errs more than its stand-in, and each attempt compiles, so it looks ahead.
+                ahead = path[min(count + (count // 4 + attempt) * 4**attempt, len(path) - 1)]
+                leaving = [plan for plan, level in ahead.items() if level and plan.widen]
+                input_by_input(ProductPlan.add_wider_forms, leaving, "Widening", self._progress)
+            elif not (floated and self._fit_closer()):
+                return
+            for plan, form in first_forms.items():
+                plan.chosen = plan.forms.index(form)
+            self._trials = self._new_trials()
+            self._estimate_new_harm()
+
+    def _return_to_narrow(self, limit: float) -> None:
+        """The last move may have made room for earlier ones. The least harmful go back first."""
+        widened = [p for p in self._plans if p.has_widened and p.form.mode != "float"]
+        widened.sort(key=lambda plan: self._harm[plan.forms[0]].error)
+        failures = 0
+        for plan in track(widened[: self._most_trials], "Rechecking", self._progress):
+            kept, plan.chosen, plan.float_slices = (plan.chosen, plan.float_slices), 0, ()
+            if not self._loss() <= limit:
+                (plan.chosen, plan.float_slices), failures = kept, failures + 1
+                if failures == _MOST_FAILED_RETURNS:
+                    return
+
+    def _reason(self, plan: ProductPlan, about_slices: str) -> str:
+        """Why it has left its first form."""
+        reasons, left = [], plan.forms[plan.chosen - (not plan.float_slices)]
+        if plan.has_widened:
+            reasons.append(f"in {plan.forms[0].weights} {self._harm[plan.forms[0]]}")
+        if left.is_narrow:
+            reasons[-1] += ", so its weights now have 8 bits"
+        else:
+            reasons.append(f"as {left.mode} INT8 {self._harm[left]}{about_slices}")
+            if plan.form.mode == left.mode and not plan.float_slices:
+                reasons[-1] += f", so {plan.form.difference}"
+        return f"to meet {self._judge.goal}: {'; '.join(reasons)}"
 
     def _spare_slices(self, plan: ProductPlan, limit: float) -> str:
         """Takes a stack back to INT8 but for its worst slices, if that is enough. Says which."""
@@ -192,7 +229,7 @@ class Search:
         limit *= margin
         for plan in self._plans:
             plan.chosen, plan.float_slices = plan.chosen + bool(plan.float_slices), ()
-        self._move_until(self._path(), limit)
+        self._move_to_safety(limit)
 
         # An early move to float may have become needless. The costliest get their chance first.
         floated = [plan for plan in self._plans if plan.chosen and plan.form.mode == "float"]
@@ -204,12 +241,10 @@ class Search:
                 plan.chosen += 1
                 if math.prod(plan.spec.stack) > 1:
                     about_slices[plan] = self._spare_slices(plan, limit)
+        self._return_to_narrow(limit)
 
         for plan in self._plans:
-            if (left := plan.chosen - (not plan.float_slices)) >= 0:
-                plan.reason = (
-                    f"to meet {self._judge.goal}: as {plan.forms[left].mode} INT8 "
-                    f"{self._harm[plan, left]}{about_slices.get(plan, '')}"
-                )
-                if plan.form.mode == plan.forms[left].mode and not plan.float_slices:
-                    plan.reason += f", so {plan.form.difference}"
+            if plan.chosen or plan.float_slices:
+                plan.reason = self._reason(plan, about_slices.get(plan, ""))
+            else:
+                plan.reason = self._first_reasons[plan]

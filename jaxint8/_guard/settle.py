@@ -15,6 +15,8 @@ from jaxint8._rounding.plan import ProductPlan
 from jaxint8._running.runner import Candidate
 from jaxint8._runtime.warning import warn
 
+_MUCH_WIDENED = 0.25  # Of the weights that were to be narrow.
+
 
 def _replaced_layers(
     survey: Survey, plans: Sequence[ProductPlan]
@@ -39,6 +41,21 @@ def _start_within(tolerance: float, plan: ProductPlan) -> None:
             plan.reason = f"to meet tolerance={tolerance}: {cause}, so {form.difference}"
 
 
+def _warn_of_widening(plans: Sequence[ProductPlan], judge: Judge, first_loss: float) -> None:
+    narrow = [plan for plan in plans if plan.forms[0].is_narrow]
+    moved = sum(plan.weight_count for plan in narrow if plan.has_widened)
+    if (share := moved / max(sum(plan.weight_count for plan in narrow), 1)) <= _MUCH_WIDENED:
+        return
+    name, loss, remedy = narrow[0].forms[0].weights, "the score fell by", "max_drop"
+    if judge.tolerance is not None:
+        loss = "the output error was"
+        remedy = "tolerance, guard your own score with metric and max_drop, or pass tolerance=None"
+    warn(
+        f"To meet {judge.goal}, {share:.0%} of the {name} weights moved to 8 bits or to float. "
+        f"With all of them in {name}, {loss} {first_loss:.2g}. To keep more, raise {remedy}."
+    )
+
+
 def settle(
     host: Host,
     survey: Survey,
@@ -49,7 +66,7 @@ def settle(
     progress: bool | None,
 ) -> tuple[list[LayerSpec], States, Candidate]:
     """Searches, if need be, until the model that will be returned meets the limit."""
-    search = None
+    search, losses = None, []
     if judge.tolerance is not None:
         for plan in plans:
             _start_within(judge.tolerance, plan)
@@ -61,11 +78,18 @@ def settle(
             for spec, own in layers.items()
         }
         candidate = fused(list(layers), states)
-        if judge.limit is None or judge.loss(candidate) <= judge.limit:
+        if judge.limit is None:
+            break
+        losses.append(judge.loss(candidate))
+        if losses[-1] <= judge.limit:
             break
         if margin is None or not plans:
             warn(f"No choice of layers meets {judge.goal}. Check that the model is deterministic.")
             break
         search = search or Search(host, method, plans, judge, progress)
         search.tighten(judge.limit, margin)
+    if search:
+        _warn_of_widening(plans, judge, losses[0])
+        for plan in plans:
+            plan.free_other_forms()
     return list(layers), states, candidate

@@ -16,8 +16,6 @@ from jaxint8._rounding.rounded import Rounding
 _WORTH_SMOOTHING, _WORTH_ROTATING, _WORTH_FEEDBACK = 0.95, 0.9, 0.98
 # A rotation takes as long as a few dozen more columns, so a narrow product must gain more from it.
 _ROTATION_IN_COLUMNS = 128
-# How many times a smoothing may multiply an output's error, on inputs that it does not suit.
-_SAFE_GROWTH, _FITTED_GROWTH = 2, 8
 _FEWEST_FITTED, _FEWEST_HELD_OUT = 24, 8
 
 
@@ -31,7 +29,8 @@ def overall_score(choices: Sequence[Choice]) -> float:
 
 
 def _rotation_must_reach(remedies: Remedies) -> float:
-    return min(_WORTH_ROTATING, 1 - _ROTATION_IN_COLUMNS / remedies.columns)
+    gain = max(1 - _WORTH_ROTATING, _ROTATION_IN_COLUMNS / remedies.columns)
+    return 1 - gain * remedies.setting.rounder.rotation_price
 
 
 def _smoothed(remedies: Remedies, best: list[Choice]) -> list[Choice]:
@@ -44,7 +43,7 @@ def _smoothed(remedies: Remedies, best: list[Choice]) -> list[Choice]:
     for rival in sorted((own for own in tried if priced(own) < bar), key=priced):
         if (smoothing := rival[0].smoothing) is None or priced(rival) >= bar:
             break
-        growth = _FITTED_GROWTH if setting.fitted else _SAFE_GROWTH
+        growth = setting.rounder.fitted_growth if setting.fitted else setting.rounder.safe_growth
         # A static range clips unlike inputs anyway.
         limited = smoothing if setting.bounds else remedies.worst_case.limited(smoothing, growth)
         if limited is not None:
@@ -59,7 +58,8 @@ def choose(
 ) -> list[Choice]:
     """The matrices share their smoothing, so that the input is quantized once for all of them."""
     if not len(seen.trial_rows):
-        return [Choice(0.0, 0.0, Rounding(site.geometry, seen.fitted))] * len(kernels)
+        plain = Rounding(setting.rounder, site.geometry, seen.fitted)
+        return [Choice(0.0, 0.0, plain)] * len(kernels)
     remedies = Remedies(site, kernels, seen, setting)
     best = remedies.measure(None)
     if not setting.remedies:

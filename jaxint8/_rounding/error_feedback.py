@@ -3,27 +3,45 @@
 Inputs are correlated, so an error on one weight can be partly cancelled by the weights of similar
 inputs. The first sweep is the idea of GPTQ (Frantar et al., 2022), and later ones are coordinate
 descent on the same error. The grid and its headroom stay the same.
+
+At four bits there is one sweep, which also chooses each group's step and zero point.
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
+from jaxint8._numerics.formats import int4
 from jaxint8._runtime import extension
 from jaxint8._runtime.threads import own_threads
 
-_LEAST_SHRINKAGE = 0.02
 # An input that was quiet may not be later, so it takes on little of the loud ones' errors.
 _DAMPING = 0.01
-_REFINEMENTS = 2
-
-Sweeps = list[np.ndarray]
 
 
-def sweeps_for(moments: np.ndarray, rows: int) -> Sweeps:
-    """For each sweep, a matrix whose `[k, j]` is how much of input j's error goes to input k.
+class Feedback(NamedTuple):
+    """For one block of inputs.
 
-    `moments` are the second moments of a block of inputs, estimated from `rows` rows.
+    Attributes:
+        sweeps: For each, a matrix whose `[k, j]` is how much of input j's error goes to input k.
+        importance: What each input's squared error costs, once later inputs have made up for it.
+    """
+
+    sweeps: Sequence[np.ndarray]
+    importance: np.ndarray
+
+
+def feedback_for(
+    moments: np.ndarray,
+    rows: int,
+    least_shrinkage: float,
+    refinements: int = 0,
+    loudest: float = np.inf,
+) -> Feedback:
+    """`moments` are the second moments of a block of inputs, estimated from `rows` rows.
+
+    An input hands on its error as if it were at most `loudest` times as loud as the median one.
     """
     size = len(moments)
     energies = np.maximum(np.diag(moments), 0)
@@ -32,24 +50,47 @@ def sweeps_for(moments: np.ndarray, rows: int) -> Sweeps:
     np.fill_diagonal(correlations, 0)
     # Shrunk by the share that sampling noise explains, so independent inputs get no feedback.
     noise = size * size / rows / (np.square(correlations).sum() + 1e-30)
-    correlations *= 1 - np.clip(noise, _LEAST_SHRINKAGE, 1)
+    correlations *= 1 - np.clip(noise, least_shrinkage, 1)
     upper = np.linalg.cholesky(correlations[::-1, ::-1] + np.eye(size))[::-1, ::-1]
+    usual = np.median(spread[energies > 0]) if energies.any() else spread[0]
+    # An input that calibration never saw may matter as much as any.
+    importance = np.square(np.diag(upper) * np.where(energies > 0, spread / usual, 1))
+    spread = np.minimum(spread, loudest * usual)
     upper = upper * spread[:, None]
     from_earlier = np.tril((upper / np.diag(upper)).T, -1).astype(np.float32, order="C")
-    from_all = (correlations * spread / spread[:, None]).astype(np.float32)
-    return [from_earlier, *[from_all] * _REFINEMENTS]
+    sweeps = [from_earlier]
+    if refinements:
+        sweeps += [(correlations * spread / spread[:, None]).astype(np.float32)] * refinements
+    return Feedback(sweeps, np.minimum(importance, 1e12))
 
 
 def can_feed_back() -> bool:
     return extension.without_handlers() is not None
 
 
-def round_with_feedback(steps: np.ndarray, blocks: Sequence[Sweeps]) -> np.ndarray:
+def round_with_feedback(steps: np.ndarray, blocks: Sequence[Feedback]) -> np.ndarray:
     """Rounds `[K, N]` weights, given in steps of their grid, to int8, block by block of inputs."""
     native = extension.without_handlers()
     assert native
     steps, rounded, first = np.ascontiguousarray(steps, np.float32), np.empty(steps.shape, "i1"), 0
-    for sweeps in blocks:
+    for sweeps, _ in blocks:
         rows = slice(first, first := first + len(sweeps[0]))
         native.round_with_feedback(steps[rows], sweeps, rounded[rows], own_threads())
     return rounded
+
+
+def round_to_int4(steps: np.ndarray, blocks: Sequence[Feedback]) -> tuple[np.ndarray, np.ndarray]:
+    """The codes and the groups' bytes of `[K, N]` weights, given in steps of the int8 grid.
+
+    Each block but the last has whole groups. With none, the weights' own error is minimized.
+    """
+    native, (depth, columns) = extension.without_handlers(), steps.shape
+    assert native
+    steps, codes, first = np.ascontiguousarray(steps, np.float32), np.empty(steps.shape, "u1"), 0
+    groups = np.empty((int4.groups_in(depth), columns), np.uint8)
+    for sweeps, importance in blocks or [Feedback((), np.ones(depth))]:
+        rows = slice(first, first := first + len(importance))
+        results = codes[rows], groups[int4.groups_in(rows.start) : int4.groups_in(rows.stop)]
+        feedback = sweeps[0] if sweeps else None
+        native.round_to_int4(steps[rows], feedback, importance.tolist(), *results, own_threads())
+    return codes, groups

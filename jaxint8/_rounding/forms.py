@@ -1,4 +1,4 @@
-"""Builds the INT8 forms of a product, from the fastest to the safest."""
+"""Builds the integer forms of a product, from the fastest to the safest."""
 
 import dataclasses
 import functools
@@ -9,6 +9,8 @@ import numpy as np
 
 from jaxint8._calibration.statistics import InputStatistics
 from jaxint8._layers import stacks
+from jaxint8._numerics.formats import INT8
+from jaxint8._numerics.formats.integer import IntegerFormat
 from jaxint8._numerics.rotation import asks_for_rotation
 from jaxint8._ops.product import Product, unbundled
 from jaxint8._ops.weights import bundled_names
@@ -17,6 +19,7 @@ from jaxint8._rounding.plan import Form, ProductPlan, Site
 from jaxint8._rounding.ranges import usual_range
 from jaxint8._rounding.remedies import Choice, Setting, build_product
 from jaxint8._rounding.rounded import Rounding
+from jaxint8._rounding.rounders import ROUNDERS
 from jaxint8._rounding.worst_case import for_unknown_inputs
 
 # The time that a form adds to its product, against that of moving it to float.
@@ -37,6 +40,7 @@ class Request(NamedTuple):
     ranges: Sequence[Any]
     remedies: bool
     is_steady: bool  # Whether its input stays like the calibration data's, whatever the data.
+    format: IntegerFormat
 
     def settings(self, level: str) -> list[Setting]:
         settings = []
@@ -44,7 +48,7 @@ class Request(NamedTuple):
             fits = self.remedies and is_well_seen(seen)
             own_bounds = bounds if level == "static" else None
             fitted = fits and (level != "safe" or self.is_steady)
-            settings.append(Setting(own_bounds, fits, fitted))
+            settings.append(Setting(own_bounds, fits, fitted, ROUNDERS[self.format]))
         return settings
 
 
@@ -63,7 +67,7 @@ class Chooser:
     def _group(request: Request, seen: InputStatistics, kernel: np.ndarray) -> Any:
         spec = request.site.spec
         alone = not spec.is_plain or spec.kind.looks_up_weights
-        return seen, request.remedies, id(kernel) if alone else None
+        return seen, request.remedies, request.format, id(kernel) if alone else None
 
     def choices(self, request: Request, level: str) -> list[Choice]:
         """For each slice of the stack."""
@@ -76,7 +80,8 @@ class Chooser:
             is_unknown = others_seen or (others_fed and not len(seen.trial_rows))
             if is_unknown and request.remedies and not (setting.remedies or setting.bounds):
                 smoothing = for_unknown_inputs(kernel, site.geometry)
-                chosen.append(Choice(0.0, 0.0, Rounding(site.geometry, seen.fitted, smoothing)))
+                rounding = Rounding(setting.rounder, site.geometry, seen.fitted, smoothing)
+                chosen.append(Choice(0.0, 0.0, rounding))
                 continue
             if (group, setting) not in self._choices:
                 kernels = self._kernels[group]
@@ -105,13 +110,14 @@ def _form(request: Request, level: str, choices: Sequence[Choice]) -> Form:
     }
     return Form(
         "static" if level == "static" else "dynamic",
-        _COSTS[level],
+        _COSTS[level] + ROUNDERS[request.format].cost,
         functools.partial(_build, request, level, choices),
         [choice.error for choice in choices],
         tuple(name for name in used if used[name]),
         level == "static",
         _DIFFERENCES.get(level, ""),
         level == "fitted",
+        request.format.name,
     )
 
 
@@ -128,9 +134,10 @@ def _with_usual_range(form: Form, request: Request, choices: Sequence[Choice]) -
     return dataclasses.replace(form, build=build, has_range=True)
 
 
-def _add_dynamic_forms(
+def _dynamic_forms(
     plan: ProductPlan, chooser: Chooser, request: Request, shares_ranges: bool
-) -> None:
+) -> list[Form]:
+    """Also lets the plan make its fitted form later."""
     has_images = shares_ranges and any(len(seen.details.rows) for seen in request.seen)
     safe = chooser.choices(request, "safe")
     first = _form(request, "safe", safe)
@@ -147,20 +154,24 @@ def _add_dynamic_forms(
         return form
 
     plan.fit = fit
-    plan.forms.insert(0, first)
-    if has_images:
-        plan.forms.insert(0, _with_usual_range(first, request, safe))
-        first.cost, first.difference = _COSTS["by window"], _DIFFERENCES["by window"]
+    if not has_images:
+        return [first]
+    ranged = _with_usual_range(first, request, safe)
+    first.cost, first.difference = _COSTS["by window"], _DIFFERENCES["by window"]
+    return [ranged, first]
 
 
-def add_int8_forms(
-    plan: ProductPlan, chooser: Chooser, request: Request, activations: str, guarded: bool
-) -> None:
+def integer_forms(
+    plan: ProductPlan, chooser: Chooser, activations: str, guarded: bool, request: Request
+) -> list[Form]:
+    """A narrow format has one form, since the guard's next step is INT8."""
     static = activations == "static"
     unseen = any(bounds is None for bounds in request.ranges)
     if static and (unseen or (guarded and not all(map(is_well_seen, request.seen)))):
         static, plan.reason = False, "it saw too few rows to set a static range"
-    if guarded or not static:
-        _add_dynamic_forms(plan, chooser, request, activations == "auto")
-    if static:
-        plan.forms.insert(0, _form(request, "static", chooser.choices(request, "static")))
+    levels = ["static"] if static else ["safe"] if request.format is not INT8 else []
+    forms = [_form(request, level, chooser.choices(request, level)) for level in levels]
+    if request.format is INT8 and (guarded or not static):
+        forms += _dynamic_forms(plan, chooser, request, activations == "auto")
+    forms[0].product  # noqa: B018  Built now, while its input's sweeps are at hand.
+    return forms

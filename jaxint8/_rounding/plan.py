@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -29,6 +29,11 @@ class Form:
     weights: str = "int8"  # The name of their format.
     _built: Product | None = dataclasses.field(default=None, init=False, repr=False)
 
+    @property
+    def is_narrow(self) -> bool:
+        """Whether its weights have under 8 bits."""
+        return self.cost < 0
+
     def error(self, but: Collection[int] = ()) -> float:
         return float(np.sqrt(np.mean(np.square(np.delete(self.errors, list(but))))))
 
@@ -38,6 +43,9 @@ class Form:
         if self._built is None:
             self._built = self.build()
         return self._built
+
+    def forget_product(self) -> None:
+        self._built = None
 
 
 class Site(NamedTuple):
@@ -64,6 +72,7 @@ class ProductPlan:
     `note` says why its weights cannot have the format that was asked for.
     `float_slices` are the slices of a stack that multiply in float, though the others do not.
     `fit` makes the form whose remedies assume inputs like the calibration data, if that is better.
+    `widen` makes the INT8 forms of a product that has only a narrow one so far.
     """
 
     site: Site
@@ -77,6 +86,12 @@ class ProductPlan:
     has_experts: bool = False
     float_slices: Collection[int] = ()
     fit: Callable[[], Form | None] = lambda: None
+    input_key: Hashable = None  # The same for the products of one input.
+    widen: Callable[[], list[Form]] | None = None
+
+    def add_wider_forms(self) -> None:
+        if self.widen:
+            self.forms[-1:-1], self.widen = self.widen(), None
 
     def add_fitted_form(self) -> None:
         """It follows the first dynamic INT8 one. Few models need it, so it is made late."""
@@ -84,6 +99,20 @@ class ProductPlan:
         if form:
             kinds = [(own.mode, own.weights) for own in self.forms]
             self.forms.insert(kinds.index(("dynamic", form.weights)) + 1, form)
+
+    def free_other_forms(self) -> None:
+        """Lets go of the packed weights that the search is done with."""
+        for form in self.forms:
+            if form is not self.form:
+                form.forget_product()
+
+    @property
+    def has_widened(self) -> bool:
+        return self.forms[0].is_narrow and self.chosen > 0
+
+    @property
+    def weight_count(self) -> int:
+        return math.prod(self.spec.stack) * math.prod(self.spec.shapes[self.site.number])
 
     @property
     def spec(self) -> LayerSpec:

@@ -1,5 +1,6 @@
 """Decides which forms each product may take, from the options, the rules and the statistics."""
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -11,11 +12,11 @@ from jaxint8._models.survey import Survey
 from jaxint8._numerics.formats import INT8, format_named
 from jaxint8._numerics.formats.integer import IntegerFormat
 from jaxint8._rounding import kept_in_float
-from jaxint8._rounding.forms import Chooser, Request, add_int8_forms
-from jaxint8._rounding.plain import plain_form
-from jaxint8._rounding.plan import Form, ProductPlan, Site
+from jaxint8._rounding.forms import Chooser, Request, integer_forms
+from jaxint8._rounding.plan import ProductPlan, Site
 from jaxint8._rounding.rules import Rule, rule_for
 from jaxint8._rounding.side_by_side import input_by_input
+from jaxint8._rounding.tables import table_forms
 from jaxint8._running.structure import Structure
 
 _EXPERTS_IN_XLA = "XLA copies an expert for each row, or multiplies each row by all of them"
@@ -35,13 +36,6 @@ def _format_for(plan: ProductPlan, rule: Rule | None, options: Options) -> Integ
         return format
     plan.note = f"convolutions and recurrent layers have no {format.name} form"
     return INT8
-
-
-def _add_narrow_form(plan: ProductPlan, form: Form) -> None:
-    """It comes before any INT8 forms."""
-    if len(plan.forms) > 1:
-        plan.forms[0].difference = "its weights now have 8 bits"
-    plan.forms.insert(0, form)
 
 
 def plan_products(
@@ -86,10 +80,9 @@ def plan_products(
     for plan in plans:
         if plan.reason is None and plan.spec.only_looked_up:
             format = _format_for(plan, rules[plan], options)
-            if format is INT8 or options.guarded:
-                plan.forms.insert(0, plain_form(plan.site, INT8))
+            plan.forms[:0] = table_forms(plan.site, format)
             if format is not INT8:
-                _add_narrow_form(plan, plain_form(plan.site, format))
+                plan.widen = functools.partial(table_forms, plan.site, INT8)
         elif plan.reason is None:
             rule, names = rules[plan], input_names(plan.spec, plan.site.number)
             never_run = InputStatistics.empty(plan.site.geometry, covariances=False)
@@ -99,8 +92,11 @@ def plan_products(
                 [found.ranges.get(name) for name in names],
                 options.remedies if rule is None or rule.remedies is None else rule.remedies,
                 plan.spec.name in structure.steady and not plan.site.number,
+                _format_for(plan, rule, options),
             )
-    chooser = Chooser(list(requests.values()))
+            plan.input_key = requests[plan].seen[0]
+    wider = {plan: own._replace(format=INT8) for plan, own in requests.items() if options.guarded}
+    chooser = Chooser([*requests.values(), *wider.values()])
 
     def add_forms(plan: ProductPlan) -> None:
         rule, request = rules[plan], requests[plan]
@@ -110,17 +106,10 @@ def plan_products(
         activations = "static" if activations == "auto" and edited else activations
         # On a range that a whole image shares, later inputs would move earlier outputs.
         activations = "dynamic" if activations == "auto" and is_causal else activations
-        format = _format_for(plan, rule, options)
-        if format is INT8 or options.guarded:
-            add_int8_forms(plan, chooser, request, activations, options.guarded)
-        if format is not INT8:
-            static = activations == "static" and not plan.reason and all(request.ranges)
-            _add_narrow_form(
-                plan, plain_form(plan.site, format, request.ranges if static else None)
-            )
-        plan.form.product  # noqa: B018  Built now, while its input's sweeps are at hand.
+        forms_for = functools.partial(integer_forms, plan, chooser, activations, options.guarded)
+        plan.forms[:0] = forms_for(request)
+        if plan.form.is_narrow and options.guarded:
+            plan.widen = functools.partial(forms_for, wider[plan])
 
-    input_by_input(
-        add_forms, {plan: own.seen[0] for plan, own in requests.items()}, "Rounding", progress
-    )
+    input_by_input(add_forms, list(requests), "Rounding", progress)
     return plans

@@ -11,10 +11,11 @@ from jaxint8._layers.kind import Matrix
 from jaxint8._numerics import activations
 from jaxint8._numerics.rotation import BLOCK, with_rotation
 from jaxint8._ops.product import Product
-from jaxint8._ops.weights import pack_matrix
+from jaxint8._ops.weights import pack_tensors
 from jaxint8._rounding.plan import Site
 from jaxint8._rounding.ranges import Bounds, smoothed_range, usual_ends
 from jaxint8._rounding.rounded import Rounding, balance, relative, well_seen_inputs
+from jaxint8._rounding.rounders import Rounder
 from jaxint8._rounding.scores import FeatureScore, RowScore, Score
 from jaxint8._rounding.worst_case import WorstCase, caps_for_unseen_inputs
 
@@ -46,6 +47,7 @@ class Setting(NamedTuple):
     bounds: Bounds | None
     remedies: bool
     fitted: bool
+    rounder: Rounder
 
 
 class Remedies:
@@ -68,10 +70,11 @@ class Remedies:
         else:
             self._scores = [RowScore(own, rows, site.spec.kind.looks_up_weights) for own in kernels]
             self._channels, self._caps = seen.fitted, None
-            self._shares, self._may_centre, may_feed_back = [0.5, 0.75], setting.fitted, True
+            self._shares, self._may_centre = [*setting.rounder.shares], setting.fitted
+            may_feed_back = True
             if setting.remedies:
                 self._caps = caps_for_unseen_inputs(kernels, self._geometry, seen.extremes)
-        self.may_feed_back = may_feed_back and bool(np.isfinite(seen.fitted.scatter).all())
+        self.may_feed_back = may_feed_back and not seen.fitted.has_overflowed
         self.columns = sum(kernel.shape[1] for kernel in kernels)
         # A static range is set channel by channel, and a capped channel must stay apart.
         is_free = not (self._geometry.taps or setting.bounds) and self._caps is None
@@ -82,11 +85,8 @@ class Remedies:
         return WorstCase(self._kernels, self._geometry)
 
     def smoothings(self, rotating: bool) -> Iterator[np.ndarray]:
-        """A channel has one factor for all its taps. `rotating` adds those that end in a rotation.
-
-        A rotated product's error goes with the norms of its two sides, which a share of a half
-        makes least.
-        """
+        """A channel has one factor for all its taps. `rotating` adds some that rotate too."""
+        rotating = rotating and self._may_rotate
         fitted, by_channel = self._seen.fitted, self._geometry.by_channel
         weight_sizes = np.sqrt(np.mean([own.weight_sizes() ** 2 for own in self._scores], 0))
         well_seen = by_channel(well_seen_inputs(fitted)).max(0)
@@ -97,8 +97,8 @@ class Remedies:
             tried = [balance(weight_sizes, input_sizes, well_seen, own) for own in self._shares]
             for factors in tried + [np.ones_like(centres)] * centred:
                 yield np.stack([centres, factors]).astype(np.float32)
-            if rotating and self._may_rotate:
-                factors = balance(weight_sizes, input_sizes, well_seen, 0.5)
+            for share in self.setting.rounder.rotated_shares if rotating else ():
+                factors = balance(weight_sizes, input_sizes, well_seen, share)
                 yield with_rotation(np.stack([centres, factors]).astype(np.float32))
 
     def _quantized_rows(self, rounding: Rounding) -> np.ndarray:
@@ -114,7 +114,7 @@ class Remedies:
 
     def _scored(self, score: Score, rounding: Rounding, rows: np.ndarray) -> Choice:
         rounded = rounding.of(score.columns)
-        matrix = rounded.values * rounded.scales
+        matrix = rounding.rounder.format.matrix(rounded.tensors, len(score.columns))
         outputs, weights = self._geometry.multiply(rows, matrix), rounding.unfolded(matrix)
         plain = Choice(*score(outputs + rounded.offset(False), weights), rounding)
         if not self.setting.fitted:
@@ -127,7 +127,8 @@ class Remedies:
         if self._caps is not None:
             centres, factors = (0 * self._seen.fitted.means, 1) if smoothing is None else smoothing
             smoothing = np.stack([centres, np.minimum(factors, self._caps)])
-        rounding = Rounding(self._geometry, self._seen.fitted, smoothing, feeds_back)
+        rounder, fitted = self.setting.rounder, self._seen.fitted
+        rounding = Rounding(rounder, self._geometry, fitted, smoothing, feeds_back)
         rows = self._quantized_rows(rounding)
         return [self._scored(score, rounding, rows) for score in self._scores]
 
@@ -142,6 +143,7 @@ def build_product(
     rounded, bias = choice.rounding.of(matrix.kernel), matrix.bias
     if (offset := rounded.offset(choice.corrects_bias)).any():
         bias = offset + (0 if bias is None else bias)
-    weights = pack_matrix(rounded.values, rounded.scales, site.spec.kind.gates, site.spec.filters)
+    format, shape, spec = choice.rounding.rounder.format, matrix.kernel.shape, site.spec
+    weights = pack_tensors(format, rounded.tensors, shape, spec.kind.gates, spec.filters)
     input_range = smoothed_range(bounds, seen, seen.extremes, choice.smoothing)
     return Product(weights, bias, input_range, choice.smoothing)

@@ -1,4 +1,4 @@
-"""A matrix on the int8 grid, with the remedies that were fitted for it.
+"""A matrix on an integer grid, with the remedies that were fitted for it.
 
 Smoothing centres and rescales each input channel, and folds the inverse into the weights and the
 bias, so that a few outlier channels do not take the whole 8-bit range. A rotation may follow it.
@@ -8,16 +8,17 @@ error that is left.
 
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from jaxint8._calibration.statistics import Moments
 from jaxint8._numerics.filters import Filters
-from jaxint8._numerics.headroom import quantize_columns
+from jaxint8._numerics.formats.interface import Tensors
 from jaxint8._numerics.rotation import asks_for_rotation, rotate, rotate_if_asked
-from jaxint8._rounding.error_feedback import Sweeps, round_with_feedback, sweeps_for
+from jaxint8._rounding.error_feedback import Feedback
+from jaxint8._rounding.rounders import Rounder
 from jaxint8._runtime.workers import MOST_WORKERS
 
 _FEWEST_SIGHTINGS = 16
@@ -54,11 +55,15 @@ def column_blocks(kernel: np.ndarray, groups: int = 1) -> Iterator[np.ndarray]:
         yield np.ascontiguousarray(kernel[:, first : first + width], np.float32)
 
 
+def joined(blocks: Sequence[Tensors]) -> Tensors:
+    """From those of blocks of columns."""
+    return {name: np.concatenate([own[name] for own in blocks], -1) for name in blocks[0]}
+
+
 class Rounded(NamedTuple):
     """The last two are added to the bias: for the smoothing, and to correct the mean error."""
 
-    values: np.ndarray
-    scales: np.ndarray
+    tensors: Tensors
     centring: np.ndarray
     correction: np.ndarray
 
@@ -73,6 +78,7 @@ class Rounding:
     `centres` and `factors` are the smoothing's, for each value under a window.
     """
 
+    rounder: Rounder
     geometry: Filters
     fitted: Moments
     smoothing: np.ndarray | None = None
@@ -119,18 +125,19 @@ class Rounding:
 
     def _of_block(self, kernel: np.ndarray) -> Rounded:
         folded = self.folded(kernel)
-        values, scales = quantize_columns(folded, headroom=not self.geometry.is_depthwise)
-        if self.feeds_back:
-            values = round_with_feedback(folded / scales, sweeps_of(self))
-        correction = self._times(self._means, folded - values * scales)
-        return Rounded(values, scales, self._times(self.centres, kernel), correction)
+        feedback = sweeps_of(self) if self.feeds_back else ()
+        tensors = self.rounder.round(folded, not self.geometry.is_depthwise, feedback)
+        moved = folded - self.rounder.format.matrix(tensors, len(kernel))
+        return Rounded(tensors, self._times(self.centres, kernel), self._times(self._means, moved))
 
     def of(self, kernel: np.ndarray) -> Rounded:
         blocks = map(self._of_block, column_blocks(kernel, self.geometry.groups))
-        return Rounded(*(np.concatenate(parts, -1) for parts in zip(*blocks, strict=True)))
+        tensors, *offsets = zip(*blocks, strict=True)
+        return Rounded(joined(tensors), *map(np.concatenate, offsets))
 
 
 # They are large, and on each thread one input's matrices come one after another.
 @functools.lru_cache(maxsize=MOST_WORKERS)
-def sweeps_of(rounding: Rounding) -> list[Sweeps]:
-    return [sweeps_for(own, rounding.fitted.count) for own in rounding.second_moments()]
+def sweeps_of(rounding: Rounding) -> list[Feedback]:
+    rows = rounding.fitted.count
+    return [rounding.rounder.feedback_for(own, rows) for own in rounding.second_moments()]

@@ -7,7 +7,7 @@ import pytest
 
 import jaxint8
 from jaxint8 import Rule
-from jaxint8._rounding.error_feedback import round_with_feedback, sweeps_for
+from jaxint8._rounding.error_feedback import feedback_for, round_with_feedback
 
 
 @pytest.fixture
@@ -71,7 +71,7 @@ def test_error_feedback_helps_correlated_inputs(rng, kernel, quantize_dense):
 def test_error_feedback_keeps_the_headroom(rng):
     x = rng.standard_normal((500, 3)) @ rng.standard_normal((3, 40))
     values = round_with_feedback(
-        rng.uniform(-90, 90, (40, 50)).astype(np.float32), [sweeps_for(x.T @ x, 500)]
+        rng.uniform(-90, 90, (40, 50)).astype(np.float32), [feedback_for(x.T @ x, 500, 0.02, 2)]
     )
     groups = values.astype(int).reshape(10, 4, 50)
     assert np.maximum(groups, 0).sum(1).max() <= 128 and np.minimum(groups, 0).sum(1).min() >= -128
@@ -79,12 +79,13 @@ def test_error_feedback_keeps_the_headroom(rng):
 
 def test_error_feedback_is_the_plain_recurrence(rng):
     x = rng.standard_normal((500, 5)) @ rng.standard_normal((5, 53))
-    exact, sweeps = rng.uniform(-20, 20, (53, 150)).astype(np.float32), sweeps_for(x.T @ x, 500)
+    exact = rng.uniform(-20, 20, (53, 150)).astype(np.float32)
+    block = feedback_for(x.T @ x, 500, 0.02, 2)
     errors = np.zeros(exact.shape)
-    for feedback in sweeps:
+    for feedback in block.sweeps:
         for k, shares in enumerate(feedback):
             errors[k] = exact[k] - np.rint(exact[k] + shares @ errors)
-    same = round_with_feedback(exact, [sweeps]) == np.rint(exact - errors)
+    same = round_with_feedback(exact, [block]) == np.rint(exact - errors)
     assert same.all(0).mean() > 0.95  # One tie that falls the other way changes its column.
 
 

@@ -38,6 +38,12 @@ def by_group(matrix: Array) -> Array:
     return pad_axis(matrix, 0, round_up(len(matrix), GROUP)).reshape(-1, GROUP, matrix.shape[1])
 
 
+def column_scales(kernel: Array) -> Array:
+    xp = namespace(kernel)
+    scales = xp.abs(kernel).max(0) * np.float32(1 / _LARGEST_VALUE)
+    return xp.where(scales < 1e-36, np.float32(1), scales)
+
+
 class Grid(NamedTuple):
     """The levels of each group, as `[groups, N]` whole numbers of any dtype."""
 
@@ -108,9 +114,7 @@ class Int4(IntegerFormat):
 
     def quantize(self, kernel: Array, headroom: bool = True) -> Tensors:
         """Each weight moves by at most half of its group's step. Nibbles need no headroom."""
-        xp = namespace(kernel)
-        scales = xp.abs(kernel).max(0) * np.float32(1 / _LARGEST_VALUE)
-        scales = xp.where(scales < 1e-36, np.float32(1), scales)
+        xp, scales = namespace(kernel), column_scales(kernel)
         groups = by_group(kernel / scales[None])
         lows, highs = xp.minimum(groups.min(1), 0), xp.maximum(groups.max(1), 0)
         steps = xp.clip(xp.ceil((highs - lows) / TOP_CODE), 1, LARGEST_STEP)

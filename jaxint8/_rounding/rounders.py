@@ -1,0 +1,83 @@
+"""How float weights are put on each integer format's grid, and which remedies suit that format."""
+
+import abc
+from collections.abc import Sequence
+
+import numpy as np
+
+from jaxint8._numerics.formats import INT4, INT8, int4
+from jaxint8._numerics.formats.integer import IntegerFormat
+from jaxint8._numerics.formats.interface import Tensors
+from jaxint8._rounding import error_feedback
+from jaxint8._rounding.error_feedback import Feedback
+
+
+class Rounder(abc.ABC):
+    """Rounds matrices to one format.
+
+    Attributes:
+        cost: As a `Form`'s, against INT8.
+        shares: Of the inputs' imbalance, that a dense product's smoothings move into its weights.
+        rotated_shares: The same, for the smoothings before a rotation.
+        rotation_price: Scales the share of the error that a rotation must remove to pay its time.
+        safe_growth, fitted_growth: How many times a smoothing may multiply an output's error, on
+            inputs that it does not suit.
+    """
+
+    format: IntegerFormat
+    cost: float
+    shares: Sequence[float]
+    rotated_shares: Sequence[float]
+    rotation_price: float
+    safe_growth: float
+    fitted_growth: float
+
+    @abc.abstractmethod
+    def feedback_for(self, moments: np.ndarray, rows: int) -> Feedback:
+        """From the second moments of a block of inputs, estimated from so many rows."""
+
+    @abc.abstractmethod
+    def round(self, kernel: np.ndarray, headroom: bool, blocks: Sequence[Feedback] = ()) -> Tensors:
+        """Rounds a float32 matrix, with error feedback if its blocks of inputs have any."""
+
+
+class _Int8(Rounder):
+    format, cost = INT8, 0.0
+    # Rotated, the error goes with the product of the two sides' norms, which is least at a half.
+    shares, rotated_shares = (0.5, 0.75), (0.5,)
+    rotation_price, safe_growth, fitted_growth = 1, 2, 8
+
+    def feedback_for(self, moments: np.ndarray, rows: int) -> Feedback:
+        return error_feedback.feedback_for(moments, rows, least_shrinkage=0.02, refinements=2)
+
+    def round(self, kernel: np.ndarray, headroom: bool, blocks: Sequence[Feedback] = ()) -> Tensors:
+        tensors = INT8.quantize(kernel, headroom)
+        if not blocks:
+            return tensors
+        values = error_feedback.round_with_feedback(kernel / tensors["scales"], blocks)
+        return {**tensors, "values": values}
+
+
+class _Int4(Rounder):
+    """The weights make nearly all of the error, and it is large, so remedies are milder.
+
+    Smoothing protects the weights of loud inputs, as in AWQ (Lin et al., 2023).
+    """
+
+    format, cost = INT4, -0.2
+    shares, rotated_shares = (0.25, 0.5), (0.25,)
+    rotation_price, safe_growth, fitted_growth = 0.1, 2, 3
+
+    def feedback_for(self, moments: np.ndarray, rows: int) -> Feedback:
+        # Sixteen levels have no room for the whole error of a very loud input.
+        return error_feedback.feedback_for(moments, rows, least_shrinkage=0.2, loudest=8)
+
+    def round(self, kernel: np.ndarray, headroom: bool, blocks: Sequence[Feedback] = ()) -> Tensors:
+        if not error_feedback.can_feed_back():
+            return INT4.quantize(kernel)
+        scales = int4.column_scales(kernel)
+        codes, groups = error_feedback.round_to_int4(kernel / scales, blocks)
+        return int4.as_tensors(codes, int4.Grid.of_bytes(groups), scales)
+
+
+ROUNDERS: dict[IntegerFormat, Rounder] = {own.format: own for own in (_Int8(), _Int4())}
