@@ -22,6 +22,16 @@ def _one_sided_sums(weights: Array) -> Array:
     return xp.maximum(xp.maximum(groups, 0).sum(1), -xp.minimum(groups, 0).sum(1)).max(0)
 
 
+def factors_before_rotation(channels: int) -> np.ndarray:
+    """For a smoothing, so that the rotated weights waste less of the grid on headroom.
+
+    A column's scale is set by a group whose weights share a sign. After a Walsh-Hadamard transform,
+    a group's sum comes only from every fourth channel. Shrinking those channels' weights makes the
+    others cancel within each group, which gains more than the louder inputs cost.
+    """
+    return np.where(np.arange(channels) % GROUP, np.float32(1), np.float32(1.5))
+
+
 def quantize_columns(kernel: ArrayT, headroom: bool = True) -> tuple[ArrayT, ArrayT]:
     """Float32 `[K, N]` to int8 values and a scale for each column.
 

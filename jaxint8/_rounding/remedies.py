@@ -78,15 +78,21 @@ class Remedies:
         self.columns = sum(kernel.shape[1] for kernel in kernels)
         # A static range is set channel by channel, and a capped channel must stay apart.
         is_free = not (self._geometry.taps or setting.bounds) and self._caps is None
-        self._may_rotate = is_free and self._geometry.channels >= BLOCK
+        self._may_rotate = is_free and self.may_feed_back and self._geometry.channels >= BLOCK
 
     @functools.cached_property
     def worst_case(self) -> WorstCase:
         return WorstCase(self._kernels, self._geometry)
 
+    @functools.cached_property
+    def _variances(self) -> np.ndarray:
+        fitted = self._seen.fitted
+        blocks = fitted.second(fitted.means, np.ones_like(fitted.means))
+        return np.maximum(np.concatenate([np.diag(block) for block in blocks]), 0)
+
     def smoothings(self, rotating: bool) -> Iterator[np.ndarray]:
         """A channel has one factor for all its taps. `rotating` adds some that rotate too."""
-        rotating = rotating and self._may_rotate
+        rotating, rounder = rotating and self._may_rotate, self.setting.rounder
         fitted, by_channel = self._seen.fitted, self._geometry.by_channel
         weight_sizes = np.sqrt(np.mean([own.weight_sizes() ** 2 for own in self._scores], 0))
         well_seen = by_channel(well_seen_inputs(fitted)).max(0)
@@ -97,8 +103,10 @@ class Remedies:
             tried = [balance(weight_sizes, input_sizes, well_seen, own) for own in self._shares]
             for factors in tried + [np.ones_like(centres)] * centred:
                 yield np.stack([centres, factors]).astype(np.float32)
-            for share in self.setting.rounder.rotated_shares if rotating else ():
-                factors = balance(weight_sizes, input_sizes, well_seen, share)
+            for share in rounder.rotated_shares if rotating else ():
+                # A rotation mixes the channels, so their energies matter and their peaks do not.
+                sizes = relative(np.sqrt(self._variances + np.square(fitted.means - centres)))
+                factors = rounder.before_rotation(balance(weight_sizes, sizes, well_seen, share))
                 yield with_rotation(np.stack([centres, factors]).astype(np.float32))
 
     def _quantized_rows(self, rounding: Rounding) -> np.ndarray:

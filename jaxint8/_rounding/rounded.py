@@ -139,5 +139,5 @@ class Rounding:
 # They are large, and on each thread one input's matrices come one after another.
 @functools.lru_cache(maxsize=MOST_WORKERS)
 def sweeps_of(rounding: Rounding) -> list[Feedback]:
-    rows = rounding.fitted.count
-    return [rounding.rounder.feedback_for(own, rows) for own in rounding.second_moments()]
+    rows, rotated = rounding.fitted.count, asks_for_rotation(rounding.smoothing)
+    return [rounding.rounder.feedback_for(own, rows, rotated) for own in rounding.second_moments()]

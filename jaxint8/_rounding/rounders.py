@@ -8,6 +8,7 @@ import numpy as np
 from jaxint8._numerics.formats import INT4, INT8, int4
 from jaxint8._numerics.formats.integer import IntegerFormat
 from jaxint8._numerics.formats.interface import Tensors
+from jaxint8._numerics.headroom import factors_before_rotation
 from jaxint8._rounding import error_feedback
 from jaxint8._rounding.error_feedback import Feedback
 
@@ -33,8 +34,12 @@ class Rounder(abc.ABC):
     fitted_growth: float
 
     @abc.abstractmethod
-    def feedback_for(self, moments: np.ndarray, rows: int) -> Feedback:
+    def feedback_for(self, moments: np.ndarray, rows: int, rotated: bool = False) -> Feedback:
         """From the second moments of a block of inputs, estimated from so many rows."""
+
+    def before_rotation(self, factors: np.ndarray) -> np.ndarray:
+        """A smoothing's factors, changed so that the rotated weights suit the grid."""
+        return factors
 
     @abc.abstractmethod
     def round(self, kernel: np.ndarray, headroom: bool, blocks: Sequence[Feedback] = ()) -> Tensors:
@@ -47,8 +52,15 @@ class _Int8(Rounder):
     shares, rotated_shares = (0.5, 0.75), (0.5,)
     rotation_price, safe_growth, fitted_growth = 1, 2, 8
 
-    def feedback_for(self, moments: np.ndarray, rows: int) -> Feedback:
+    def feedback_for(self, moments: np.ndarray, rows: int, rotated: bool = False) -> Feedback:
+        # Rotated, what holds on all data shows as strong correlations. Following the weak ones too
+        # gains nothing on like data, and does worse than no feedback on text of another kind.
+        if rotated:
+            return error_feedback.feedback_for(moments, rows, least_shrinkage=0.5)
         return error_feedback.feedback_for(moments, rows, least_shrinkage=0.02, refinements=2)
+
+    def before_rotation(self, factors: np.ndarray) -> np.ndarray:
+        return factors * factors_before_rotation(len(factors))
 
     def round(self, kernel: np.ndarray, headroom: bool, blocks: Sequence[Feedback] = ()) -> Tensors:
         tensors = INT8.quantize(kernel, headroom)
@@ -68,7 +80,7 @@ class _Int4(Rounder):
     shares, rotated_shares = (0.25, 0.5), (0.25,)
     rotation_price, safe_growth, fitted_growth = 0.1, 2, 3
 
-    def feedback_for(self, moments: np.ndarray, rows: int) -> Feedback:
+    def feedback_for(self, moments: np.ndarray, rows: int, rotated: bool = False) -> Feedback:
         # Sixteen levels have no room for the whole error of a very loud input.
         return error_feedback.feedback_for(moments, rows, least_shrinkage=0.2, loudest=8)
 

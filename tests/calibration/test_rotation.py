@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 
 import jaxint8
+from jaxint8._numerics.headroom import factors_before_rotation, quantize_columns
+from jaxint8._numerics.rotation import rotate
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(be faster|stay in float)")
 DEPTH = 128
@@ -44,6 +46,26 @@ def test_it_helps_with_outliers_in_any_channel_and_is_safe_on_other_data(rng, re
     for unlike in (1e-4 * normal, 5 + normal, np.eye(DEPTH), normal * (np.arange(DEPTH) < 4)):
         ours, theirs = errors(unlike)
         assert ours < 2 * theirs
+
+
+def test_feedback_does_little_harm_where_inputs_are_correlated_otherwise(rng, relative_error):
+    kernel = heavy_tailed(rng, DEPTH, 1024)
+    data, other = (spiky(rng, 512)[:, :32] @ heavy_tailed(rng, 32, DEPTH) for _ in range(2))
+    (remedies, rotating), (_, plain) = (quantized(kernel, data, remedies=r) for r in (True, False))
+    assert {"rotation", "error feedback"} <= set(remedies)
+    ours, theirs = (relative_error(own(other), other @ kernel) for own in (rotating, plain))
+    assert ours < 0.75 * theirs
+
+
+def test_every_fourth_channel_makes_room_on_the_grid(rng):
+    kernel = rng.standard_normal((512, 256), np.float32)
+
+    def error(factors):
+        folded = rotate(kernel / factors[:, None], 0)
+        values, scales = quantize_columns(folded)
+        return np.square(rotate(values * scales, 0) * factors[:, None] - kernel).sum()
+
+    assert error(factors_before_rotation(512)) < 0.8 * error(np.ones(512, np.float32))
 
 
 @pytest.mark.parametrize("why", ["no outliers", "narrow", "static"])
