@@ -5,6 +5,7 @@ need no pattern of their own, so any spelling of them is fused.
 """
 
 import contextlib
+import dataclasses
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -70,6 +71,12 @@ def _program(region: Region, results: list[Value]) -> Program:
         out = new_buffer(operands.numbers, *made.shape, dtype=dtype)
         stages.append(one_step(PLACE if dtype == "float32" else "copy", out, made))
         storages.append(out.storage)
+    # Numbered from 0, so that the repeated layers of a model have equal programs.
+    numbers = {node.position: number for number, node in enumerate(_layers(region))}
+    for at, stage in enumerate(stages):
+        if stage.product:
+            product = stage.product._replace(number=numbers[stage.product.number])
+            stages[at] = dataclasses.replace(stage, product=product)
     return prepared(Program(tuple(stages), tuple(storages)))
 
 
@@ -77,7 +84,7 @@ def _call(region: Region, results: list[Value], batch: BatchShape, backend: str)
     program = _program(region, results)
     require(any(not storage.shared for storage in program.operands))
     given = {storage: region.operands.given[storage] for storage in program.operands}
-    products = {node.position: layer_of(node).product for node in _layers(region)}
+    products = {number: layer_of(node).product for number, node in enumerate(_layers(region))}
     values = list(
         dict.fromkeys([*(own.value for own in given.values()), *jax.tree.leaves(products)])
     )
