@@ -23,8 +23,7 @@ from jaxint8._models.survey import Survey
 from jaxint8._running.batches import read_batches, with_values
 from jaxint8._running.probe import Probing, fitting, survey_model
 from jaxint8._running.progress import track
-from jaxint8._runtime.heap import release_freed_memory
-from jaxint8._runtime.modes import in_default_modes
+from jaxint8._runtime.modes import collecting_seldom, in_default_modes
 from jaxint8._runtime.warning import warn
 
 _VALUES_AT_ONCE = 1 << 17
@@ -98,6 +97,7 @@ def refusals(survey: Survey) -> dict[str, str]:
 
 
 @in_default_modes
+@collecting_seldom()
 def calibrate(
     model: Any,
     variables: Any = None,
@@ -145,7 +145,6 @@ def examine(
         known = isinstance(data, Sequence) and min(len(data), max_batches or len(data))
         stream = track(with_values(batches), "Calibrating", progress, known or max_batches)
         measure(host, probing, stream, observer, found)
-        release_freed_memory()
     else:
         outline(probing, batches, found.workload)
     if not found.workload.rows:

@@ -21,7 +21,7 @@ class Histogram:
         if values.size:
             counts = np.bincount(values.view(np.uint32) >> _DROPPED_BITS, minlength=2 * _SIGN)
             counts[self.bins] += self.counts
-            self.bins = np.flatnonzero(counts).astype(np.int32)
+            self.bins = np.flatnonzero(counts != 0).astype(np.int32)
             self.counts = counts[self.bins]
             self.low = min(self.low, float(values.min()))
             self.high = max(self.high, float(values.max()))

@@ -69,7 +69,7 @@ def measure(
     hard, ran = HardBatches(host, probing.survey), collections.defaultdict[Any, bool](bool)
     observers: dict[str, Observer] = {}
     for index, batch in enumerate(batches):
-        probed = probing.run(index, batch)
+        probed = reader.run(index, batch)
         reader.check_finite(index, batch, probed)
         multiply_adds, inputs = _count_work(found.workload, batch, probed), reader.inputs(probed)
         for site, has_run in probed.ran.items():

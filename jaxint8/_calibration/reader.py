@@ -13,8 +13,9 @@ from jaxint8._models.arrays import float_leaves, size_of
 from jaxint8._models.host import Host
 from jaxint8._running.batches import Batch
 from jaxint8._running.probe import Probed, Probing
+from jaxint8._runtime.memory import release_freed_memory
 
-_FEWEST_BYTES_KEPT = 1 << 28
+_FEWEST_BYTES_KEPT, _BYTES_WORTH_RELEASING = 1 << 28, 1 << 27
 
 
 def _energies(inputs: dict[str, Fed]) -> dict[str, float]:
@@ -26,8 +27,16 @@ class Reader:
     def __init__(self, host: Host, probing: Probing) -> None:
         self._host, self._probing = host, probing
         self._kept: dict[int, tuple[Batch, int, dict[str, Fed]]] = {}
+        self._last_bytes = 0
         # The quantized weights will take about that share later.
         self._room = max(_FEWEST_BYTES_KEPT, size_of(host.variables) // 4)
+
+    def run(self, index: int, batch: Batch) -> Probed:
+        if self._last_bytes > _BYTES_WORTH_RELEASING:  # Another of XLA's threads may copy the next.
+            release_freed_memory()
+        probed = self._probing.run(index, batch)
+        self._last_bytes = size_of([call.inputs for call in probed.calls])
+        return probed
 
     def inputs(self, probed: Probed) -> dict[str, Fed]:
         parts, names = collections.defaultdict(list), functools.cache(input_names)
@@ -52,7 +61,7 @@ class Reader:
         """For a batch that is known to fit."""
         if kept := self._kept.pop(id(batch), None):
             return kept[2]
-        return self.inputs(self._probing.run(0, batch))
+        return self.inputs(self.run(0, batch))
 
     def check_finite(self, index: int, batch: Batch, probed: Probed) -> None:
         """An infinity that reaches no layer may be a mask, in a batch or in the variables."""

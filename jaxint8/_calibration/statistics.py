@@ -2,6 +2,7 @@
 
 import dataclasses
 import zlib
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -10,10 +11,12 @@ from jaxint8._calibration.histogram import Histogram
 from jaxint8._calibration.scatter import CompactScatter
 from jaxint8._numerics.filters import Filters
 from jaxint8._numerics.usual_range import sampled_pixels
+from jaxint8._runtime.shelf import shelved
 
 _HELD_OUT_ROWS, _FITTED_ROWS = 512, 64
 _IMAGES, _MOST_PIXELS, _PIXEL_VALUES = 128, 4096, 1 << 17
 _BLOCK = 512  # Channels whose covariance is kept together.
+_PANEL = 128  # Of those, the rows that one product adds to, as far as the diagonal.
 
 
 class Extremes:
@@ -40,7 +43,7 @@ class Moments(Extremes):
         super().__init__(depth)
         self.active = np.zeros(depth, np.int64)
         self.sums = np.zeros(depth, np.float64)
-        # Blocks, one on another.
+        # Blocks, one on another. Until they are compact, only their lower triangles are whole.
         self.scatter: np.ndarray | CompactScatter
         self.scatter = np.zeros((depth, min(depth, _BLOCK) * covariances), np.float32)
 
@@ -76,7 +79,9 @@ class Moments(Extremes):
             centred = np.empty((len(rows) + 1, len(block)), np.float32)
             np.subtract(rows[:, span], means[span], out=centred[:-1])
             centred[-1] = shift[span]
-            block += centred.T @ centred
+            for last in range(_PANEL, len(block) + _PANEL, _PANEL):
+                panel = slice(last - _PANEL, last)
+                block[panel, :last] += centred[:, panel].T @ centred[:, :last]
         self.sums += sums
         self.active += np.count_nonzero(rows, 0)
         super().update(rows)
@@ -166,6 +171,20 @@ class InputStatistics:
     def hold_out(self, rows: np.ndarray) -> None:
         if len(rows := _without_padding(rows)):
             self.held_out.update(rows)
+
+
+def shelve(statistics: Iterable[InputStatistics]) -> None:
+    """Moves the large arrays of finished statistics to a temporary file, if they are many."""
+    places: list[tuple[Any, str]] = []
+    for seen in dict.fromkeys(statistics):
+        places += [(seen.held_out, "rows"), (seen.fitted_sample, "rows")]
+        places += [(seen.fitted.scatter, "levels")] * isinstance(
+            seen.fitted.scatter, CompactScatter
+        )
+    for (owner, name), copy in zip(
+        places, shelved([getattr(*at) for at in places]) or (), strict=False
+    ):
+        setattr(owner, name, copy)
 
 
 def _without_padding(rows: np.ndarray) -> np.ndarray:

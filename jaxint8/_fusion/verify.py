@@ -21,7 +21,8 @@ import numpy as np
 from jaxint8._fusion.rules import RULE_NAMES, Rewritten, log_fault, raising, rewrite
 from jaxint8._graph.graph import Node
 from jaxint8._numerics.arrays import Array, is_float
-from jaxint8._runtime.heap import compiled_in_little_memory
+from jaxint8._numerics.formats import integer_format
+from jaxint8._runtime.memory import compiled_in_little_memory
 
 _FLOOR, _MARGIN = 0.005, 2.0
 
@@ -51,9 +52,12 @@ class _Checker:
         values = [*node.inputs, *node.outputs]
         types = [(len(own.shape), own.dtype) for own in values]
         looks = node.name, str(node.params), *node.fused.items(), *types
-        if rule not in self._rules or looks in self.seen or not node.outputs[0].size:
+        # The shape of packed weights says which remedies are bundled with them.
+        packed = [(at, x.shape) for at, x in enumerate(node.inputs) if integer_format(x.dtype)]
+        traits = {(looks, own) for own in (None, *packed)}
+        if rule not in self._rules or traits <= self.seen or not node.outputs[0].size:
             return []
-        self.seen.add(looks)
+        self.seen |= traits
         return [Node("comparison", values, functools.partial(self._compare, rule, node))]
 
     def _compare(self, rule: str, node: Node, *arrays: Array) -> Sequence[Array]:
@@ -77,7 +81,7 @@ class _Checker:
 def _run(inspected: Rewritten, arrays: Sequence[Array]) -> None:
     # Its results are dropped, so XLA computes only what the comparisons read.
     traced = jax.jit(lambda *arrays: (inspected.run(*arrays), 0)[1]).trace(*arrays)
-    compiled_in_little_memory(traced)(*arrays).block_until_ready()
+    compiled_in_little_memory(traced, runs_once=True)(*arrays).block_until_ready()
     jax.effects_barrier()
 
 

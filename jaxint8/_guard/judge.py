@@ -11,6 +11,7 @@ from jaxint8._guard.last_layers import Watcher
 from jaxint8._guard.output_error import Error, row_counts
 from jaxint8._running.batches import Batch
 from jaxint8._running.runner import Candidate
+from jaxint8._runtime.shelf import unload_shelves
 
 Metric = Callable[[Callable[..., Any]], float]
 _FEWEST_EXAMPLES, _FEWEST_ROWS = 4, 16
@@ -66,6 +67,7 @@ class Judge:
         for known, error in self._latest:
             if known is model:
                 return error
+        unload_shelves()  # Of the forms that the last model had.
         actual = [self._watcher.observe(model, batch) for batch in self._found.sample]
         ends = {self._found.held_out or len(actual), len(actual)}
         errors = [self._watcher.error(self._expected[:end], actual[:end]) for end in ends]
@@ -100,6 +102,7 @@ class Judge:
     def score(self, model: Candidate) -> float | None:
         if self._metric is None:
             return None
+        unload_shelves()
         score = self._metric(lambda *args, **kwargs: model(Batch.of(args, kwargs)))
         try:
             return float(score)

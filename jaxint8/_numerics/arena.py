@@ -11,10 +11,14 @@ import numpy as np
 
 from jaxint8._numerics.arrays import Array, round_up
 from jaxint8._numerics.formats import integer_format
-from jaxint8._runtime.heap import release_freed_memory
+from jaxint8._runtime.memory import release_freed_memory
 
 _FEWEST_BYTES, _BLOCK_BYTES = 1 << 16, 1 << 25
 _HUGE_PAGE, _ALIGNMENT = 1 << 21, 64  # JAX uses an aligned array's memory without a copy.
+
+
+def belongs_in_arena(array: Array) -> bool:
+    return bool(integer_format(array.dtype)) and array.size >= _FEWEST_BYTES
 
 
 class WeightArena:
@@ -22,7 +26,7 @@ class WeightArena:
         self._free = np.zeros(0, np.int8)
 
     def _moved(self, array: Array) -> Array:
-        if not integer_format(array.dtype) or array.size < _FEWEST_BYTES:
+        if not belongs_in_arena(array):
             return array
         if array.size > self._free.size:
             release_freed_memory()

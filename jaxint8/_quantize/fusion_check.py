@@ -21,6 +21,7 @@ from jaxint8._numerics.arrays import is_traced
 from jaxint8._running.batches import Batch
 from jaxint8._running.runner import Candidate, Runner
 from jaxint8._runtime.backend import active_backend
+from jaxint8._runtime.memory import release_freed_memory
 
 
 def _users_call(built: Any, method: Any, batch: Batch) -> tuple[Any, list[Any]]:
@@ -80,7 +81,9 @@ class FusionCheck:
         found, workload = self._found, self._found.workload
         batch = (*found.sample, found.first_shapes)[0]
         program, arrays = _users_call(self._host.build(specs, states, ""), found.method, batch)
+        release_freed_memory()
         fused = self._fused(program, arrays)
+        release_freed_memory()
         scale = workload.examples / workload.batches / batch.examples() if workload.examples else 1
         self.summary = summarise_fusion(fused.graph).scaled(scale)
         return Candidate(Runner(self._host, specs, found.method).fused(self.permits), states)

@@ -15,6 +15,7 @@ from jaxint8._calibration.calibrate import (
 from jaxint8._calibration.calibration import Calibration, findings_of
 from jaxint8._calibration.findings import Findings
 from jaxint8._calibration.observers.protocol import Observer
+from jaxint8._calibration.statistics import shelve
 from jaxint8._guard import attention
 from jaxint8._guard.judge import Judge, Metric, check_goal
 from jaxint8._guard.last_layers import Watcher
@@ -29,11 +30,13 @@ from jaxint8._rounding.rules import Rule, as_rules, check_activations, check_all
 from jaxint8._running.probe import float_reference
 from jaxint8._running.structure import structure_of
 from jaxint8._runtime.backend import active_backend
-from jaxint8._runtime.modes import in_default_modes
+from jaxint8._runtime.memory import release_freed_memory
+from jaxint8._runtime.modes import collecting_seldom, in_default_modes
 from jaxint8._runtime.warning import warn
 
 
 @in_default_modes
+@collecting_seldom()
 def quantize(
     model: Any,
     variables: Any = None,
@@ -93,6 +96,8 @@ def quantize(
             raise ValueError("quantize needs data=batches, or calibration= from jaxint8.calibrate.")
         host, method = float_host(model, variables), method_name(model, method)
         found, survey = examine(host, method, data, max_batches, observer, progress, True)
+        shelve(found.statistics.values())
+        release_freed_memory()
     else:
         found = _findings_in(calibration, model, method, (data, observer, max_batches))
         host = float_host(model, variables)

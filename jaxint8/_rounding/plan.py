@@ -27,6 +27,7 @@ class Form:
     difference: str = ""  # From the form before it, where the modes do not say.
     is_fitted: bool = False
     weights: str = "int8"  # The name of their format.
+    is_shelved: bool = dataclasses.field(default=False, init=False)
     _built: Product | None = dataclasses.field(default=None, init=False, repr=False)
 
     @property
@@ -44,8 +45,12 @@ class Form:
             self._built = self.build()
         return self._built
 
+    def shelve(self, product: Product) -> None:
+        """Takes a copy of its product that lies in a file."""
+        self._built, self.is_shelved = product, True
+
     def forget_product(self) -> None:
-        self._built = None
+        self._built, self.is_shelved = None, False
 
 
 class Site(NamedTuple):

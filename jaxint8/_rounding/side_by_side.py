@@ -5,7 +5,8 @@ from collections.abc import Callable, Hashable, Sequence
 from jaxint8._rounding.plan import ProductPlan
 from jaxint8._rounding.rounded import sweeps_of
 from jaxint8._running.progress import track
-from jaxint8._runtime.heap import release_freed_memory
+from jaxint8._runtime.memory import release_freed_memory
+from jaxint8._runtime.shelf import unload_shelves
 from jaxint8._runtime.workers import in_parallel
 
 
@@ -25,9 +26,16 @@ def input_by_input(
         groups.setdefault(plan.input_key or plan, []).append(plan)
     # The largest go first, so that the threads end together, and while memory is still empty.
     ordered = sorted(groups.values(), key=_weights, reverse=True)
+
+    def one_input(group: Sequence[ProductPlan]) -> None:
+        for plan in group:
+            work(plan)
+        unload_shelves()
+
+    unload_shelves()
     try:
         in_parallel(
-            lambda group: list(map(work, group)),
+            one_input,
             ordered,
             _weights(plans),
             lambda items: track(items, label, progress),

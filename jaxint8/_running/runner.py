@@ -17,7 +17,7 @@ from jaxint8._layers.kind import LayerSpec
 from jaxint8._models.api import States
 from jaxint8._models.host import Host
 from jaxint8._running.batches import Batch, is_number
-from jaxint8._runtime.heap import compiled_in_little_memory
+from jaxint8._runtime.memory import compiled_in_little_memory
 from jaxint8._runtime.warning import warn
 
 _MOST_PROGRAMS = 64  # Ragged data must not keep a program for every shape.

@@ -4,10 +4,8 @@ The products in `quantize` are small and lie between element-wise steps. BLAS th
 through those steps, which doubles the CPU time, and takes ten times as long on a busy machine.
 """
 
-import contextlib
 import contextvars
 import functools
-import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -15,7 +13,7 @@ from typing import Any, TypeVar
 import jax
 import threadpoolctl
 
-from jaxint8._runtime.modes import in_default_modes
+from jaxint8._runtime.modes import in_default_modes, process_wide
 from jaxint8._runtime.threads import own_threads
 
 S = TypeVar("S")
@@ -24,32 +22,15 @@ MOST_WORKERS = 4  # Each has temporaries of its own, and they share the interpre
 _FEWEST_VALUES = 1 << 16  # Of an average item. NumPy holds that lock for most of a smaller one.
 
 
-class _OneBlasThread:
-    """The setting is the whole process's, so the last thread to leave restores it."""
-
-    def __init__(self) -> None:
-        self._lock, self._users = threading.Lock(), 0
-
-    @functools.cached_property
-    def _libraries(self) -> Any:
-        return threadpoolctl.ThreadpoolController().select(user_api="blas")
-
-    @contextlib.contextmanager
-    def __call__(self) -> Iterator[None]:
-        with self._lock:
-            if not self._users:
-                self._limiter = self._libraries.limit(limits=1)
-            self._users += 1
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._users -= 1
-                if not self._users:
-                    self._limiter.restore_original_limits()
+@functools.cache
+def _blas() -> Any:
+    return threadpoolctl.ThreadpoolController().select(user_api="blas")
 
 
-_one_blas_thread = _OneBlasThread()
+@process_wide
+def _one_blas_thread() -> Iterator[None]:
+    with _blas().limit(limits=1):
+        yield
 
 
 def in_parallel(

@@ -1,6 +1,9 @@
 """What `quantize` holds in memory, and how often it runs the model."""
 
+import gc
+import tempfile
 import threading
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +17,7 @@ from jaxint8._calibration.scatter import CompactScatter
 from jaxint8._numerics.arena import WeightArena
 from jaxint8._running.probe import Probing
 from jaxint8._running.runner import Runner
-from jaxint8._runtime import workers
+from jaxint8._runtime import shelf, workers
 
 LAYERS, WIDTH = 8, 256
 
@@ -92,7 +95,7 @@ def test_covariances_keep_a_quarter_of_their_bytes(rng):
     for span, size in (slice(64), 64), (slice(64, 100), 36):
         errors = np.abs(found - scatter)[span, :size]
         assert (errors <= 2e-5 * np.outer(spreads[span], spreads[span])).all()
-    assert sum(array.nbytes for own in compact._blocks for array in own) < scatter.nbytes / 4
+    assert compact.levels.nbytes + compact.diagonal.nbytes < scatter.nbytes / 4
     np.testing.assert_array_equal(CompactScatter(found), found)
 
 
@@ -113,9 +116,44 @@ def test_workers_change_no_result(normal, monkeypatch):
     jax.tree.map(np.testing.assert_array_equal, jax.tree.leaves(alone), jax.tree.leaves(together))
 
 
+def test_a_search_from_the_shelf_gives_the_same_model(normal, monkeypatch):
+    kernels, data = list(normal(2, 512, WIDTH) / 16), list(normal(4, 16, 512))
+
+    def function(kernels, x):
+        return x @ kernels[0] + 0.1 * ((x * x) @ kernels[1])
+
+    def searched():
+        with warnings.catch_warnings(action="ignore"):
+            model, own = jaxint8.quantize(
+                function, kernels, data=data, weights="int4", tolerance=0.03
+            )
+        assert [row.weights for row in jaxint8.report(model).layers] == ["int8", "int8"]
+        return jax.tree.leaves(own)
+
+    expected, sizes, thresholds = searched(), [], gc.get_threshold()
+    monkeypatch.setattr(shelf, "_FEWEST_BYTES", 1)
+    add = shelf._shelves.add
+    monkeypatch.setattr(shelf._shelves, "add", lambda own: sizes.append(len(own)) or add(own))
+    found = searched()
+    jax.tree.map(np.testing.assert_array_equal, found, expected)
+    gc.collect()
+    gc.collect()  # JAX lets go of an array's memory in the first.
+    assert len(sizes) >= 1 and not shelf._shelves and gc.get_threshold() == thresholds
+
+
+def test_without_a_temporary_file_arrays_stay_in_memory(monkeypatch, tmp_path):
+    monkeypatch.setattr(shelf, "_FEWEST_BYTES", 1)
+    arrays = [np.arange(5.0), np.zeros((0, 3)), np.eye(3, dtype=np.int8)[::-1], np.zeros(0)]
+    copies = shelf.shelved(arrays)
+    shelf.unload_shelves()
+    jax.tree.map(np.testing.assert_array_equal, copies, arrays)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
+    assert shelf.shelved(arrays) is None
+
+
 def test_workers_raise_and_give_blas_its_threads_back(monkeypatch):
     monkeypatch.setattr(workers, "own_threads", lambda: 2)
-    blas, seen = workers._one_blas_thread._libraries, []
+    blas, seen = workers._blas(), []
 
     def work(item):
         seen.append((threading.current_thread(), {own["num_threads"] for own in blas.info()}))

@@ -8,9 +8,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxint8._runtime.shelf import unload_shelves
+
 
 @functools.cache
-def _if_known(option: str, value: str) -> dict[str, str]:
+def _if_known(option: str, value: Any) -> dict[str, Any]:
     try:
         jax.jit(lambda: ()).lower().compile({option: value})
     except jax.errors.JaxRuntimeError:
@@ -18,7 +20,7 @@ def _if_known(option: str, value: str) -> dict[str, str]:
     return {option: value}
 
 
-def compiled_in_little_memory(traced: Any) -> Any:
+def compiled_in_little_memory(traced: Any, runs_once: bool = False) -> Any:
     """On a CPU, XLA widens half-precision weights to float32 to multiply by them.
 
     Its usual schedule widens those of all the layers first, and it moves the widening of a whole
@@ -27,10 +29,15 @@ def compiled_in_little_memory(traced: Any) -> Any:
     options = _if_known("xla_cpu_scheduler_type", "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED")
     if any(own.dtype in (jnp.bfloat16, jnp.float16) for own in jax.tree.leaves(traced.args_info)):
         options = options | _if_known("xla_disable_hlo_passes", "while-loop-invariant-code-motion")
+    if (
+        runs_once
+    ):  # Products come from libraries, and the rest takes longer to optimize than to run.
+        options = options | _if_known("xla_backend_optimization_level", 0)
     return traced.lower().compile(options)
 
 
 def release_freed_memory() -> None:
     """glibc keeps freed arrays of up to 32 MB, which larger ones and other threads cannot reuse."""
+    unload_shelves()
     with contextlib.suppress(AttributeError, OSError, TypeError):  # Another C library.
         ctypes.CDLL(None).malloc_trim(0)
