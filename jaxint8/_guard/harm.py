@@ -1,11 +1,19 @@
 """How far each product moves a model's outputs, found in a bounded number of trials."""
 
+import collections
 import heapq
 import math
+import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from jaxint8._running.progress import track
+
+_SUSPECTS = 12  # Of a table of products, those that are also measured alone.
+_FITTING_ROUNDS = 20
+ErrorOf = Callable[[Sequence[int]], float]
 
 
 class Harm(NamedTuple):
@@ -18,20 +26,64 @@ class Harm(NamedTuple):
         return f"it moved the outputs by an estimated {self.error:.2g}"
 
 
+def _lines(names: Sequence[str]) -> list[list[int]]:
+    """The columns and rows of a table of products.
+
+    Those of a column play one role in each block, so their names differ only in their numbers.
+    """
+    roles = collections.defaultdict(list)
+    for at, name in enumerate(names):
+        roles[re.sub(r"\d+", "", name, count=1)].append(at)
+    repeated = [own for own in roles.values() if len(own) > 1]
+    depths = range(max(map(len, repeated), default=0))
+    return [*roles.values(), *([own[at] for own in repeated if at < len(own)] for at in depths)]
+
+
+def _by_lines(
+    error_of: ErrorOf, own_errors: Sequence[float], lines: list[list[int]], progress: bool | None
+) -> list[Harm]:
+    """Scales the products' squared errors until they add up to each line's, along both axes.
+
+    The product with the largest estimate is then measured alone, and the rest are fitted again.
+    """
+    totals = [error_of(line) ** 2 for line in track(lines, "Measuring groups", progress)]
+    alone = {line[0]: own for line, own in zip(lines, totals, strict=True) if len(line) == 1}
+
+    def estimates() -> np.ndarray:
+        squares, known = np.square(np.add(own_errors, 1e-9)), np.zeros(len(own_errors))
+        squares[list(alone)], known[list(alone)] = 0, list(alone.values())
+        for _ in range(_FITTING_ROUNDS):
+            for line, total in zip(lines, totals, strict=True):
+                # Errors add only roughly, so the known ones never take all of a line's.
+                rest = max(total - known[line].sum(), 1e-3 * total, 1e-30)
+                squares[line] = rest * (squares[line] / (squares[line].sum() or 1))
+        return squares
+
+    for _ in track(range(_SUSPECTS), "Measuring the worst", progress):
+        at = int(np.argmax(estimates()))
+        alone[at] = error_of([at]) ** 2
+    return [Harm(math.sqrt(alone.get(at, own)), at in alone) for at, own in enumerate(estimates())]
+
+
 def apportion(
-    error_of: Callable[[range], float],
+    error_of: ErrorOf,
     own_errors: Sequence[float],
     trials: int,
     progress: bool | None,
+    names: Sequence[str] = (),
 ) -> list[Harm]:
-    """`error_of` measures the outputs with only those products in INT8.
+    """`error_of` measures the outputs with only those products quantized.
 
-    With fewer trials than products, the most harmful group is halved again and again. That finds a
-    few culprits exactly, and the rest share their group's error by their own.
+    With fewer trials than products, it measures each block and each role, if the `names` show
+    repeated blocks. If not, the most harmful group is halved again and again. Both find a few
+    culprits exactly, and the rest share their groups' errors by their own.
     """
     products, label = range(len(own_errors)), "Measuring each product"
     if len(products) <= trials:
         return [Harm(error_of(products[at : at + 1])) for at in track(products, label, progress)]
+
+    if 0 < len(lines := _lines(names)) <= len(products) // 3:
+        return _by_lines(error_of, own_errors, lines, progress)
 
     groups = [(False, -math.inf, 0, len(products))]  # Single products sort last.
     for _ in track(range(trials // 2), label, progress):

@@ -23,6 +23,7 @@ from jaxint8._running.progress import track
 # Each trial runs the whole model, so a trial for each product would take hours on a large one.
 _MULTIPLY_ADDS_FOR_TRIALS, _FEWEST_TRIALS = 6e12, 32
 _FREE_MARGIN = 0.9  # Fitted forms cost no speed, so they aim below the limit and save a second try.
+_NEW_FORMS_MEASURED = 6
 _MOST_FAILED_RETURNS = 4  # To narrow weights.
 
 
@@ -103,6 +104,7 @@ class Search:
                 [plan.forms[level].error() for plan in plans],
                 self._most_trials,
                 self._progress,
+                [f"{plan.spec.name}:{plan.spec.kind.inputs[plan.site.number]}" for plan in plans],
             )
             self._harm |= {p.forms[level]: harm for p, harm in zip(plans, harms, strict=True)}
 
@@ -113,10 +115,12 @@ class Search:
             share = min(form.error() / (plan.forms[0].error() + 1e-30), 1)
             self._harm[form] = Harm(share * self._harm[plan.forms[0]].error, alone=False)
         new.sort(key=lambda pair: -self._harm[pair[1]].error)
-        for plan, form in new[: _FEWEST_TRIALS // 2]:
+        for plan, form in new[:_NEW_FORMS_MEASURED]:
             self._harm[form] = Harm(self._error_alone({plan: plan.forms.index(form)}))
 
-    def _error_of_group(self, plans: Sequence[ProductPlan], level: int, group: range) -> float:
+    def _error_of_group(
+        self, plans: Sequence[ProductPlan], level: int, group: Sequence[int]
+    ) -> float:
         return self._error_alone({plans[at]: level for at in group})
 
     def _loss(self) -> float:

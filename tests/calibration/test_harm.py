@@ -29,6 +29,25 @@ def test_a_few_culprits_are_found_exactly_within_the_trials(seed):
     assert any("estimated" in str(harm) for harm in harms)
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_repeated_blocks_are_measured_by_block_and_by_role(seed):
+    rng, groups = np.random.default_rng(seed), []
+    names = [f"blocks/{at}/dense{role}" for at in range(30) for role in range(7)] + ["head"]
+    errors = np.append(np.outer(rng.uniform(1, 4, 30), rng.uniform(1, 4, 7)) / 1000, 0.05)
+    errors[culprits := rng.choice(210, 2, replace=False)] = 0.5, 0.3
+
+    def error_of(group):
+        groups.append(group)
+        return math.hypot(*errors[group])
+
+    harms = apportion(error_of, [0.01] * 211, 150, False, names)
+    assert len(groups) == 30 + 8 + 12
+    assert [harms[at] for at in (*culprits, 210)] == [
+        (pytest.approx(own), True) for own in (0.5, 0.3, 0.05)
+    ]
+    assert np.median(np.abs([harm.error for harm in harms] / errors - 1)) < 0.1
+
+
 @pytest.mark.filterwarnings("ignore:.*may not be faster", "ignore:.*in float")
 @pytest.mark.parametrize("tolerance", [0.1, 0.01])
 def test_a_deep_model_meets_its_tolerance_in_few_trials(tolerance, rng, monkeypatch):
