@@ -1,6 +1,7 @@
 """Accuracy, size and speed of real models at default options, on held-out data.
 
-    python -m benchmarks.accuracy [--models DIR] [--data DIR] [--only NAME] [--observers | --errors]
+    python -m benchmarks.accuracy [--models DIR] [--data DIR] [--only NAME]
+                                  [--observers | --errors | --four-bits]
 
 `--models` is a folder of further `NAME.py` files, each with a `load()` like those in
 examples/models. `--data` is a folder with `stsb-en-dev.csv` and `wikitext2.test.txt`.
@@ -115,6 +116,25 @@ def compare_observers(example: Example) -> None:
         print(f"  {observer.__name__:<11}{scores(example, list(map(run, example.eval_batches)))}")
 
 
+def compare_four_bits(example: Example) -> None:
+    """Without remedies, with them, and with the guard too."""
+    model, variables = example.model, example.variables
+    expected = list(map(jitted(model, variables), example.eval_batches))
+    print(f"  float: {scores(example, expected)}")
+    calibration = jaxint8.calibrate(model, variables, data=example.calibration_batches)
+    for options in ({"tolerance": None, "remedies": False}, {"tolerance": None}, {}):
+        result = jaxint8.quantize(
+            model, variables, calibration=calibration, weights="int4", **options
+        )
+        pair = (result, None) if variables is None else result
+        report, outputs = jaxint8.report(pair[0]), list(map(jitted(*pair), example.eval_batches))
+        print(
+            f"  {options or 'default'}: {scores(example, outputs)}, "
+            f"{report.bits_per_weight:.2f} bits a weight, output error {report.output_error:.3f}",
+            flush=True,
+        )
+
+
 def shifted(batch: Any, rng: np.random.Generator) -> Any:
     """Floats three times as loud, and each row's tokens in a random order."""
 
@@ -164,6 +184,7 @@ def main() -> None:
     parser.add_argument("--only", help="comma-separated model names")
     parser.add_argument("--observers", action="store_true", help="compare the observers instead")
     parser.add_argument("--errors", action="store_true", help="check the reported error instead")
+    parser.add_argument("--four-bits", action="store_true", help="measure int4 weights instead")
     parser.add_argument("--report", action="store_true", help="print each model's report")
     arguments = parser.parse_args()
     models = find_models(arguments.models, arguments.data)
@@ -183,6 +204,8 @@ def main() -> None:
         print(f"\n{name}", flush=True)
         if arguments.observers:
             compare_observers(example)
+        elif arguments.four_bits:
+            compare_four_bits(example)
         else:
             measure(example, arguments.report)
 
