@@ -12,6 +12,7 @@ import numpy as np
 from jaxint8._guard.harm import Harm, apportion
 from jaxint8._guard.judge import Judge
 from jaxint8._guard.path import Path, fitting_path, safer_path
+from jaxint8._guard.shelving import shelve_forms, shelved_products
 from jaxint8._guard.trials import Trials
 from jaxint8._layers import stacks
 from jaxint8._models.host import Host
@@ -62,6 +63,7 @@ class Search:
     ) -> None:
         self._host, self._method = host, method
         self._plans, self._judge, self._progress = plans, judge, progress
+        shelve_forms(plans)
         self._fit_closer()
         self._trials = self._new_trials()
         work = judge.multiply_adds(sum(plan.multiply_adds for plan in plans))
@@ -76,6 +78,7 @@ class Search:
         return before != [len(plan.forms) for plan in self._plans]
 
     def _new_trials(self) -> Trials:
+        shelve_forms(self._plans)
         products = {plan: self._products(plan) for plan in self._plans}
         return Trials(self._host, self._method, products)
 
@@ -88,7 +91,7 @@ class Search:
             products.append(plan.forms[-1].product)
         slices = math.prod(plan.spec.stack)
         may_mix = min(slices, len(products)) > 1 and not plan.widen
-        return [*products, plan.mixed(range(slices))] if may_mix else products
+        return [*products, *shelved_products([plan.mixed(range(slices))])] if may_mix else products
 
     def _error_alone(self, levels: Mapping[ProductPlan, Any]) -> float:
         """With every other product in float: among the others' errors, theirs would not show."""

@@ -138,7 +138,7 @@ def test_a_search_from_the_shelf_gives_the_same_model(normal, monkeypatch):
     jax.tree.map(np.testing.assert_array_equal, found, expected)
     gc.collect()
     gc.collect()  # JAX lets go of an array's memory in the first.
-    assert len(sizes) >= 1 and not shelf._shelves and gc.get_threshold() == thresholds
+    assert len(sizes) >= 2 and not shelf._shelves and gc.get_threshold() == thresholds
 
 
 def test_without_a_temporary_file_arrays_stay_in_memory(monkeypatch, tmp_path):
