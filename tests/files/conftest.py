@@ -103,7 +103,7 @@ def four_bits(params, x):
     ids = jnp.arange(len(x))
     x = x @ params["up"] + params["table"][ids * 3] + params["tied"][ids]
     x = jax.lax.scan(lambda x, w: (x + jnp.tanh(x @ w), None), x, params["stack"])[0]
-    return jnp.einsum("td,tdf->tf", x, params["experts"][ids % 3]) + x @ params["tied"].T
+    return (x + jnp.einsum("td,tdf->tf", x, params["experts"][ids % 2])) @ params["tied"].T
 
 
 @pytest.fixture(scope="session")

@@ -145,7 +145,19 @@ def test_four_bits_open(backend, later_nets):
     function, params = jaxint8.load(folder / "four_bits.safetensors", later_nets["four_bits"]())
     differences = np.abs(jax.jit(function)(params, x) - np.load(folder / "four_bits_outputs.npy"))
     assert np.median(differences) < 1e-5 and differences.max() < 0.03
-    assert {row.weights for row in jaxint8.report(function).layers} == {"int4"}
+    rows = jaxint8.report(function).layers
+    assert {row.weights for row in rows} == {"int4"}
+    assert {"smoothing", "rotation"} <= {remedy for row in rows for remedy in row.remedies}
+
+
+@pytest.mark.filterwarnings("ignore:These weights were packed for another CPU")
+def test_four_bits_packed_for_another_backend_are_repacked(later_nets, monkeypatch):
+    folder, x = VERSION_1.with_name("version3"), np.linspace(-2, 2, 128, dtype="f").reshape(8, 16)
+    with monkeypatch.context() as patch:
+        patch.setenv("JAXINT8_BACKEND", "xla")
+        function, params = jaxint8.load(folder / "four_bits.safetensors", later_nets["four_bits"]())
+    differences = np.abs(jax.jit(function)(params, x) - np.load(folder / "four_bits_outputs.npy"))
+    assert np.median(differences) < 1e-5 and differences.max() < 0.03
 
 
 def test_any_safetensors_reader_can_decode_nibbles(mlp, tmp_path, relative_error):

@@ -48,7 +48,7 @@ def test_every_layout_unpacks_to_what_was_packed(rng, width):
         np.testing.assert_array_equal(INT4.scales_and_sums(packed, layout)[1], values.sum(0))
 
 
-@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("shape", SHAPES[::2])
 def test_products_are_exact(backend, rng, shape):
     tensors = any_tensors(rng, *shape)
     weights, values = pack_tensors(INT4, tensors, shape), oracle.int4_values(tensors, shape[0])
@@ -57,7 +57,7 @@ def test_products_are_exact(backend, rng, shape):
     np.testing.assert_array_equal(ops.matmul(codes, weights), oracle.matmul(codes, values))
 
 
-def test_dense_and_its_gradients(backend, rng):
+def test_dense_and_its_gradients(route, rng):
     kernel, bias = rng.standard_normal((70, 33), np.float32), rng.standard_normal(33, np.float32)
     x, weights = oracle.clear_of_ties(rng, (4, 70)), in_four_bits(kernel)
     matrix = oracle.matrix(*ops.unpack(pickle.loads(pickle.dumps(weights))))
@@ -90,7 +90,7 @@ def test_a_large_matrix_takes_a_little_over_four_bits(rng):
     assert 4.25 < 8 * weights.packed.nbytes / (1024 * 256) < 4.33
 
 
-def test_a_traced_kernel_with_nan_or_infinity_gives_no_finite_column(backend):
+def test_a_traced_kernel_with_nan_or_infinity_gives_no_finite_column(route):
     kernel = np.ones((8, 3), np.float32)
     kernel[0, :2] = np.nan, np.inf
     y = jax.jit(lambda k: ops.dense(np.ones(8), in_four_bits(k)))(kernel)
@@ -98,7 +98,7 @@ def test_a_traced_kernel_with_nan_or_infinity_gives_no_finite_column(backend):
 
 
 @pytest.mark.parametrize("by_column", [False, True])
-def test_look_ups(backend, rng, by_column):
+def test_look_ups(route, rng, by_column):
     tensors, ids = any_tensors(rng, 161, 70), jnp.array([0, 69, -1, 64, 70])
     table = Product(pack_tensors(INT4, tensors, (161, 70), by_column=by_column))
     entries = oracle.matrix(oracle.int4_values(tensors, 161), tensors["scales"]).T

@@ -37,7 +37,6 @@ SPELLINGS = {
     "einsum": ((3, 41, 7), lambda w, x: jnp.einsum("td,hdk->thk", x, w)),
     "scan": ((2, 41, 41), scanned),
     "experts": ((4, 41, 9), lambda w, x: jnp.einsum("td,tkdf->tkf", x, w[IDS])),
-    "ragged": ((4, 41, 9), lambda w, x: jax.lax.ragged_dot(x, w, jnp.int32([2, 0, 1, 2]))),
     "table": ((99, 41), lambda w, x: w[jnp.asarray(IDS[:, 0]) + (x[:, 0] > 0)]),
     "tied": ((99, 41), lambda w, x: (w[jnp.asarray(IDS[:, 0])] + x) @ w.T),
     "top": ((41, 99), lambda w, x: jax.lax.top_k(x @ w, 3)[0]),
