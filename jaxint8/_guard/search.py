@@ -35,10 +35,14 @@ def _in_slices(plan: ProductPlan, slices: Collection[int], level: int, otherwise
 
 
 def _fewest(
-    is_enough: Callable[[int], bool], first: int, last: int, progress: bool | None = False
+    is_enough: Callable[[int], bool],
+    first: int,
+    last: int,
+    progress: bool | None = False,
+    guess: int = 0,
 ) -> int:
     """Doubles a count until it is enough, then bisects. `last` is taken to be, and is not tried."""
-    fewest = most = first
+    fewest, most = first, min(max(first, guess), last)
     for _ in track(itertools.count(), "Searching", progress):
         if most == last or is_enough(most):
             break
@@ -141,7 +145,7 @@ class Search:
                 plan.reason = f"to meet {self._judge.goal}, {plan.form.difference}"
         return True
 
-    def _move_until(self, path: Path, limit: float) -> int:
+    def _move_until(self, path: Path, limit: float, guess: int = 0) -> int:
         """Returns the number of moves."""
 
         def move(count: int) -> None:
@@ -152,19 +156,19 @@ class Search:
             move(count)
             return self._loss() <= limit
 
-        move(count := _fewest(is_enough, 0, len(path) - 1, self._progress))
+        move(count := _fewest(is_enough, 0, len(path) - 1, self._progress, guess))
         return count
 
     def _move_to_safety(self, limit: float) -> None:
         """Starts again with more forms, while a product in float may have one that would do."""
-        first_forms = {plan: plan.form for plan in self._plans}
+        first_forms, count = {plan: plan.form for plan in self._plans}, 0
         for attempt in itertools.count():
-            count = self._move_until(path := safer_path(self._plans, self._harm), limit)
+            count = self._move_until(path := safer_path(self._plans, self._harm), limit, count)
             floated = [plan for plan in self._plans if plan.chosen and plan.form.mode == "float"]
             if any(plan.widen for plan in floated):
                 # INT8 errs more than its stand-in, and each attempt compiles, so it looks ahead.
-                ahead = path[min(count + (count // 4 + attempt) * 4**attempt, len(path) - 1)]
-                leaving = [plan for plan, level in ahead.items() if level and plan.widen]
+                count = min(count + (count // 2 + attempt) * 4**attempt, len(path) - 1)
+                leaving = [plan for plan, level in path[count].items() if level and plan.widen]
                 input_by_input(ProductPlan.add_wider_forms, leaving, "Widening", self._progress)
             elif not (floated and self._fit_closer()):
                 return
