@@ -94,28 +94,31 @@ template <int kRows, int kVectors, bool kInPlace>
   }
 }
 
-// Four groups of rows each fetch a quarter of the `next` panel into L2 as they work.
-template <bool kInPlace>
-inline void MultiplyPanel(const Int8Tile& tile, const Windows& windows, int64_t column,
-                          const int8_t* next, int64_t next_bytes) {
-  WithConstant<4>(Least(tile.columns - column, kPanelWidth) / kLanes, [&](auto vectors) {
-    int64_t group = 0;
-    ForEachRowGroup<6>(tile.rows, [&](auto height, int64_t row) {
-      Int8Block<decltype(height)::value, decltype(vectors)::value, kInPlace>(
-          tile, windows, row, column, next + group++ % 4 * (next_bytes / 4));
-    });
-  });
-}
-
 template <bool kInPlace>
 void MultiplyInt8(const Int8Tile& tile, const Windows& windows) {
   for (int64_t column = 0; column < tile.columns; column += kPanelWidth) {
-    const int8_t* const next = tile.weights + (column / kPanelWidth + 1) * tile.panel_bytes;
-    MultiplyPanel<kInPlace>(tile, windows, column, next, tile.panel_bytes);
+    WithConstant<4>(Least(tile.columns - column, kPanelWidth) / kLanes, [&](auto vectors) {
+      // Four groups of rows each fetch a quarter of the next panel into L2 as they work.
+      const int8_t* const next = tile.weights + (column / kPanelWidth + 1) * tile.panel_bytes;
+      int64_t group = 0;
+      ForEachRowGroup<6>(tile.rows, [&](auto height, int64_t row) {
+        Int8Block<decltype(height)::value, decltype(vectors)::value, kInPlace>(
+            tile, windows, row, column, next + group++ % 4 * (tile.panel_bytes / 4));
+      });
+    });
   }
 }
 
-constexpr int kNibbleRows = 6;
+// What int4_strips.h needs.
+constexpr int kTileRows = 6;
+template <int kRows>
+inline void DenseBlock(const Int8Tile& tile, int64_t row, int64_t column, const int8_t* upcoming) {
+  WithConstant<4>(Least(tile.columns - column, kPanelWidth) / kLanes, [&](auto vectors) {
+    Int8Block<kRows, decltype(vectors)::value, false>(tile, {nullptr, 1, 0, 0, tile.depth}, row,
+                                                      column, upcoming);
+  });
+}
+inline Ints FirstSums(const Int8Tile&, int64_t /*column*/) { return Ints{}; }
 inline void MulAddNibbles(Ints codes, Ints nibbles, Ints& sums) {
   MulAddQuads(codes, nibbles, sums);
 }

@@ -165,23 +165,26 @@ template <int kRows, bool kInPlace>
     vst1q_s32(out + i / 4 * stride + i % 4 * kLanes, sums[i / 4][i % 4]);
 }
 
-// It leaves the fetching of the next panel to the CPU.
-template <bool kInPlace>
-inline void MultiplyPanel(const Int8Tile& tile, const Windows& windows, int64_t column,
-                          const int8_t* /*next*/ = nullptr, int64_t /*next_bytes*/ = 0) {
-  ForEachRowGroup<kTileRows>(tile.rows, [&](auto height, int64_t row) {
-    Int8Block<decltype(height)::value, kInPlace>(tile, windows, row, column);
-  });
-}
-
 template <bool kInPlace>
 void MultiplyInt8(const Int8Tile& tile, const Windows& windows) {
   for (int64_t column = 0; column < tile.columns; column += kPanelWidth) {
-    MultiplyPanel<kInPlace>(tile, windows, column);
+    ForEachRowGroup<kTileRows>(tile.rows, [&](auto height, int64_t row) {
+      Int8Block<decltype(height)::value, kInPlace>(tile, windows, row, column);
+    });
   }
 }
 
-constexpr int kNibbleRows = 5;
+// What int4_strips.h needs.
+template <int kRows>
+inline void DenseBlock(const Int8Tile& tile, int64_t row, int64_t column, const int8_t*) {
+  Int8Block<kRows, false>(tile, {nullptr, 1, 0, 0, tile.depth}, row, column);
+}
+inline Ints FirstSums(const Int8Tile& tile, int64_t column) {
+  return vshlq_n_s32(vld1q_s32(tile.column_sums + column), 7);
+}
+inline void MulAddQuads(Ints codes, Ints weights, Ints& sums) {
+  sums = vdotq_s32(sums, Signed((uint8x16_t)codes), (int8x16_t)weights);
+}
 // Nibbles are unsigned, so the codes can stay so.
 inline void MulAddNibbles(Ints codes, Ints nibbles, Ints& sums) {
   sums = (Ints)vdotq_u32((uint32x4_t)sums, (uint8x16_t)codes, (uint8x16_t)nibbles);

@@ -30,32 +30,38 @@ inline Bits SpreadByte(Bits x, int64_t byte) {
   return ShuffleBytes(x, LoadBits(kPlaces.of[byte]));
 }
 
-// A nibble times a step fits a byte, so a 16-bit multiplication serves two weights.
-inline Bits TimesStep(Bits nibbles, Bits step) {
-  return (Bits)((HalfBits)nibbles * (HalfBits)step);
-}
+// What one group's nibbles stand for.
+struct Grid {
+  using Bytes = uint8_t __attribute__((vector_size(sizeof(Bits))));
+
+  // A nibble times a step fits a byte, so a 16-bit multiplication serves two weights.
+  HalfBits step;
+  Bytes offset;
+
+  static Grid Of(Bits group_bytes, int64_t group) {
+    const HalfBits step = (HalfBits)SpreadByte<0x00010001>(StepsOf(group_bytes), group);
+    const Bits zero_point = SpreadByte<0x01010101>(HighNibbles(group_bytes), group);
+    return {step, (Bytes)((HalfBits)zero_point * step)};
+  }
+  Ints Values(Bits nibbles) const { return (Ints)((Bytes)((HalfBits)nibbles * step) - offset); }
+};
 
 // Writes the INT8 panel of `columns` columns of a 4-bit one.
 inline void UnpackPanel(const int8_t* from, int64_t width, int64_t depth, int64_t columns,
                         int8_t* to) {
-  using Bytes = uint8_t __attribute__((vector_size(sizeof(Bits))));
   const int64_t line = 4 * width;
   const int8_t* group_bytes = from;
   for (int64_t group = 0; group * kInt4Group < depth; ++group, from += 4 * line, to += 8 * line) {
     if (group % kInt4BlockGroups == 0) group_bytes = from, from += line;
     const int64_t lines = (depth - group * kInt4Group) / 8;
     for (int64_t at = 0; at < 4 * columns; at += sizeof(Bits)) {
-      const Bits own = LoadBits(group_bytes + at);
-      const Bits step = SpreadByte<0x00010001>(StepsOf(own), group % kInt4BlockGroups);
-      const Bits zero = SpreadByte<0x01010101>(HighNibbles(own), group % kInt4BlockGroups);
-      const Bytes offset = (Bytes)TimesStep(zero, step);
+      const Grid grid = Grid::Of(LoadBits(group_bytes + at), group % kInt4BlockGroups);
 #pragma GCC unroll 4
       for (int i = 0; i < 4; ++i) {
         if (i == lines) break;
         __builtin_prefetch(from + i * line + at + 2048, 0, 2);
         const Bits x = LoadBits(from + i * line + at);
-        const Bytes low = (Bytes)TimesStep(LowNibbles(x), step) - offset;
-        const Bytes high = (Bytes)TimesStep(HighNibbles(x), step) - offset;
+        const Ints low = grid.Values(LowNibbles(x)), high = grid.Values(HighNibbles(x));
         __builtin_memcpy(to + 2 * i * line + at, &low, sizeof low);
         __builtin_memcpy(to + (2 * i + 1) * line + at, &high, sizeof high);
       }
