@@ -73,6 +73,22 @@ void OneDnnGetsTies() {
   CHECK(!GetsOneDnn({1024, 1024, 1024}));
 }
 
+void OneDnnPaysForUnpackingFourBits() {
+  const auto gets = [](int64_t rows, int64_t side) {
+    return GetsOneDnn({rows, side, side, /*is_int8=*/true, /*cold=*/false, &kInt4Format});
+  };
+  {
+    const OtherCpu level(kVnniTile, kVnniCosts, "brg:avx512_core_vnni", true);
+    CHECK(!gets(1, 768) && !gets(256, 768) && !gets(1024, 1024));
+  }
+  {
+    const OtherCpu wider(kAvx2Tile, kAvx2Costs, "brg:avx2_vnni", true);
+    CHECK(!gets(1, 2048) && !gets(4, 2048) && gets(16, 2048));
+  }
+  const OtherCpu amx(kVnniTile, kVnniCosts, "brg:avx512_core_amx", true);
+  CHECK(!gets(4, 2048) && gets(32, 2048));
+}
+
 void BandsOfPixelsSpareTheCopies() {
   const OtherCpu cpu(kVnniTile, kVnniCosts, "brg:avx512_core_vnni", true, 1, "brgconv");
   const auto tiling = [](int64_t side, int64_t channels) {
@@ -185,6 +201,7 @@ int main() {
   WithoutVnniOurTileWins();
   AvxVnniPaysNoOverheadForOneRow();
   OneDnnGetsTies();
+  OneDnnPaysForUnpackingFourBits();
   BandsOfPixelsSpareTheCopies();
   TilesAndThreadsSuitAmx();
   const Engine* const onednn = ThisMachine().onednn;

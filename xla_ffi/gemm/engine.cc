@@ -59,10 +59,12 @@ double Engine::WorkMicroseconds(ProductShape shape) const {
   // One row waits for its weights, however fast the engine is.
   double rows = std::max(RoundUp(shape.rows, own.padded_rows) / own.speed, 1.0);
   if (!shape.format->is_plain) {
-    // Unpacking writes the weights to L2. They have no headroom, so they may take two passes.
-    const double unpacking = 2 * cpu.reading_in_rows + 1;
-    rows = traits.reads_int4 ? rows + std::min(unpacking, 0.2 * rows)
-                             : rows * (traits.saturates ? 2 : 1) + unpacking;
+    // Our tile unpacks while it multiplies, or not at all. Other engines wait for a copy in each
+    // pass over the weights, and take two passes where the values' lack of headroom matters.
+    const double passes = CeilDiv(shape.rows, traits.limits.rows);
+    rows = traits.reads_int4
+               ? rows + (traits.saturates ? 0.1 * rows : passes * cpu.reading_in_rows)
+               : rows * (traits.saturates ? 2 : 1) + passes * (4 + cpu.reading_in_rows);
   }
   const double each_column = rows * shape.depth + reading * shape.ColumnBytes() +
                              (shape.rows + reading) * cpu.epilogue_in_depth;

@@ -257,7 +257,7 @@ void RunSection(Stages section, const Frame& whole, Backend backend, Team& team,
 void MarkColdWeights(Program& program) {
   int64_t bytes = 0;
   for (const Stage& stage : program.stages) {
-    bytes += stage.product.weights.depth * stage.product.weights.columns;
+    bytes += ShapeOf(1, stage.product.weights).WeightBytes();
   }
   for (Stage& stage : program.stages) {
     stage.product.weights.cold = stage.head == Head::kProduct && !StaysInL2({1, 1, bytes});
