@@ -41,6 +41,7 @@ def test_operations(run_pytest, run_python, isa):
         return  # Every other test runs on these.
     tests = [
         "test_matmul.py",
+        "test_int4.py::test_products_are_exact",
         "test_dense.py::test_random_shapes_and_options",
         "test_conv.py::test_integers_are_exact[onednn-0]",
         "test_conv.py::test_integers_are_exact[native-12]",
