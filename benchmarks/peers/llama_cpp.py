@@ -51,7 +51,8 @@ def importance_matrix(model: Any, ids: np.ndarray) -> dict[str, np.ndarray]:
         double = SimpleNamespace(**vars(block) | {name: partial(watched, name) for name in _NAMES})
         return type(block).__call__(double, x, jax.numpy.arange(x.shape[1]), None)[0], squares
 
-    x, matrix = model.tokens(ids), {}
+    x = model.tokens(ids)
+    matrix: dict[str, np.ndarray] = {}
     for number, block in enumerate(model.blocks):
         x, squares = run(block, x)
         matrix |= {f"blk.{number}.{name}": np.asarray(own) for name, own in squares.items()}

@@ -12,7 +12,7 @@ beside llama.cpp's where llama-cpp-python is installed. `spellings` is the same 
 in bfloat16, and `keras-llama` is it in keras-hub.
 `stock-berts` are those of transformers 4 and keras-hub, and `experts` is a mixture of experts.
 `llama-1.3b-tokens` times a Llama of random weights at 8 and 4 bits.
-`llama-1.3b` has random weights, is only quantized and loaded, and needs 10 GB.
+`smollm2-cost` and `llama-1.3b` give the time and memory of quantizing and loading those two.
 """
 
 import argparse
@@ -69,7 +69,8 @@ OWN_TABLES: dict[str, Callable[[argparse.Namespace], Iterator[str]]] = {
     "keras-llama": lambda options: libraries.keras_llama(options.seconds),
     "experts": lambda options: experts.paragraphs(options.seconds),
     "llama-1.3b-tokens": lambda options: serving.large_tokens(options.seconds),
-    "llama-1.3b": lambda _: serving.large_footprint(),
+    "smollm2-cost": lambda _: serving.cost_of_quantizing("smollm2"),
+    "llama-1.3b": lambda _: serving.cost_of_quantizing("llama-1.3b"),
 }
 
 

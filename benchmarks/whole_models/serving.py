@@ -152,12 +152,13 @@ def comparison(forms: Mapping[str, Form], ids: np.ndarray, seconds: float) -> It
 def smollm2(text_file: Path | None, seconds: float) -> Iterator[str]:
     """Paragraphs of Markdown."""
     ids = _token_ids(text_file)
-    with tempfile.TemporaryDirectory() as folder:
-        yield footprint.measure("smollm2", path := Path(folder, "model"))
-        int8 = jaxint8.load(path, llama.definition())
     model, _, batches, *_ = llama.load()
-    int4 = jaxint8.quantize(model, data=batches, **stream.OPTIONS["int4"])
-    forms = {_FLOAT: _in_jax(model, 32), _INT8: _ours(int8), _INT4: _ours(int4)}
+    quantize = partial(jaxint8.quantize, model, calibration=jaxint8.calibrate(model, data=batches))
+    forms = {
+        _FLOAT: _in_jax(model, 32),
+        _INT8: _ours(quantize(**stream.OPTIONS["int8"])),
+        _INT4: _ours(quantize(**stream.OPTIONS["int4"])),
+    }
     yield (
         f"Times are milliseconds. KL is the mean divergence from {_FLOAT} over the second halves "
         f"of {_WINDOWS} windows of {_WINDOW} tokens of "
@@ -205,6 +206,6 @@ def large_tokens(seconds: float) -> Iterator[str]:
     yield table(["Form", "Bits a weight", case, "Speed against int8"], rows)
 
 
-def large_footprint() -> Iterator[str]:
+def cost_of_quantizing(name: str) -> Iterator[str]:
     with tempfile.TemporaryDirectory() as folder:
-        yield footprint.measure("llama-1.3b", Path(folder, "model"))
+        yield footprint.measure(name, Path(folder, "model"))
