@@ -57,6 +57,12 @@ class Moments(Extremes):
         return [(span, scatter[span, : len(self.sums[span])]) for span in spans if scatter.size]
 
     @property
+    def variances(self) -> np.ndarray:
+        if isinstance(self.scatter, CompactScatter):
+            return self.scatter.diagonal / self.count
+        return np.concatenate([block.diagonal() for _, block in self._blocks()]) / self.count
+
+    @property
     def has_overflowed(self) -> bool:
         return isinstance(self.scatter, np.ndarray) and not np.isfinite(self.scatter).all()
 

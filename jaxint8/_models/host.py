@@ -24,13 +24,6 @@ def _with_new_refs(arguments: Any) -> Any:
     return rebuild(jax.new_ref(x[...]) if isinstance(x, jax.Ref) else x for x in leaves)
 
 
-def _has_checks(call: Callable[[], Any]) -> bool:
-    def run() -> None:
-        call()
-
-    return any(hasattr(effect, "error_type") for effect in jax.make_jaxpr(run)().effects)
-
-
 class Host:
     """A model, float or quantized: an adapter for its API, and layers that each have a `Place`.
 
@@ -43,7 +36,7 @@ class Host:
         self.api, self.traced = api, Arrays(api)
         self.model_name, self.record, self.variables = api.model_name, api.record, api.variables
         self.frozen = (*api.frozen, *self.traced.frozen)
-        self._has_checks: bool | None = None  # Known after the first call.
+        self._has_checks: bool | None = None  # Known after the first trace.
 
     def _place(self, spec: LayerSpec) -> Place:
         return self.api if spec.is_module else self.traced
@@ -94,7 +87,18 @@ class Host:
             leaves = self.traced.leaves
             return result, {at: x for at, x in writes.items() if not is_quantized(leaves.get(at))}
 
+        def run() -> None:
+            self._run(call, variables, *arguments)
+
+        if self._has_checks is None:
+            self.finds_checks(jax.make_jaxpr(run)())
         return self._run(call, variables, *arguments)
+
+    def finds_checks(self, program: Any) -> bool:
+        """Whether this is the first trace with a `checkify.check`. Later ones leave those out."""
+        found = any(hasattr(effect, "error_type") for effect in program.effects)
+        is_new, self._has_checks = found and not self._has_checks, found or bool(self._has_checks)
+        return is_new
 
     def _run(self, call: Callable[..., Any], variables: Any, *arguments: Any) -> Any:
         def run() -> Any:
@@ -102,8 +106,6 @@ class Host:
                 lambda own: call(own, *_with_new_refs(arguments)), variables, (), {}
             )
 
-        if self._has_checks is None:
-            self._has_checks = _has_checks(run)
         # `checkify.check` cannot be compiled as it is. Measuring a model leaves its checks out.
         return checkify.checkify(run, frozenset())()[1] if self._has_checks else run()
 

@@ -58,6 +58,7 @@ class Remedies:
     ) -> None:
         self._geometry, self._kernels, self._seen = site.geometry, kernels, seen
         self.setting, rows = setting, seen.trial_rows
+        self._is_table = site.spec.kind.looks_up_weights
         self._scores: list[Score]
         self._channels: Extremes
         if self._geometry.taps:
@@ -68,7 +69,7 @@ class Remedies:
             is_masked = site.spec.mask is not None or not all(k.any(1).all() for k in kernels)
             may_feed_back = self._geometry.groups == 1 and not is_masked
         else:
-            self._scores = [RowScore(own, rows, site.spec.kind.looks_up_weights) for own in kernels]
+            self._scores = [RowScore(own, rows) for own in kernels]
             self._channels, self._caps = seen.fitted, None
             self._shares, self._may_centre = [*setting.rounder.shares], setting.fitted
             may_feed_back = True
@@ -83,12 +84,6 @@ class Remedies:
     @functools.cached_property
     def worst_case(self) -> WorstCase:
         return WorstCase(self._kernels, self._geometry)
-
-    @functools.cached_property
-    def _variances(self) -> np.ndarray:
-        fitted = self._seen.fitted
-        blocks = fitted.second(fitted.means, np.ones_like(fitted.means))
-        return np.maximum(np.concatenate([np.diag(block) for block in blocks]), 0)
 
     def smoothings(self, rotating: bool) -> Iterator[np.ndarray]:
         """A channel has one factor for all its taps. `rotating` adds some that rotate too."""
@@ -105,7 +100,7 @@ class Remedies:
                 yield np.stack([centres, factors]).astype(np.float32)
             for share in rounder.rotated_shares if rotating else ():
                 # A rotation mixes the channels, so their energies matter and their peaks do not.
-                sizes = relative(np.sqrt(self._variances + np.square(fitted.means - centres)))
+                sizes = relative(np.sqrt(fitted.variances + np.square(fitted.means - centres)))
                 factors = rounder.before_rotation(balance(weight_sizes, sizes, well_seen, share))
                 yield with_rotation(np.stack([centres, factors]).astype(np.float32))
 
@@ -121,9 +116,10 @@ class Remedies:
         return activations.to_float(codes)
 
     def _scored(self, score: Score, rounding: Rounding, rows: np.ndarray) -> Choice:
-        rounded = rounding.of(score.columns)
+        rounded = rounding.of(score.columns, self.setting.fitted)
         matrix = rounding.rounder.format.matrix(rounded.tensors, len(score.columns))
-        outputs, weights = self._geometry.multiply(rows, matrix), rounding.unfolded(matrix)
+        outputs = self._geometry.multiply(rows, matrix)
+        weights = rounding.unfolded(matrix) if self._is_table else None
         plain = Choice(*score(outputs + rounded.offset(False), weights), rounding)
         if not self.setting.fitted:
             return plain
@@ -148,7 +144,7 @@ def build_product(
     bounds: Bounds | None,
     choice: Choice,
 ) -> Product:
-    rounded, bias = choice.rounding.of(matrix.kernel), matrix.bias
+    rounded, bias = choice.rounding.of(matrix.kernel, choice.corrects_bias), matrix.bias
     if (offset := rounded.offset(choice.corrects_bias)).any():
         bias = offset + (0 if bias is None else bias)
     format, shape, spec = choice.rounding.rounder.format, matrix.kernel.shape, site.spec

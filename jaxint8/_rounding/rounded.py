@@ -119,19 +119,23 @@ class Rounding:
         return rotate_if_asked(means[:, None], 0, self.smoothing)[:, 0]
 
     def _times(self, window: np.ndarray, matrix: np.ndarray) -> np.ndarray:
-        # Not `@`: the threads of NumPy's BLAS would spin beside those of the next block's feedback.
-        by_group = window.reshape(-1, len(matrix)), self.geometry.by_group(matrix)
-        return np.einsum("gk,gkn->gn", *by_group).ravel()
+        return self.geometry.multiply(window[None], matrix)[0]
 
-    def _of_block(self, kernel: np.ndarray) -> Rounded:
+    def _of_block(self, kernel: np.ndarray, corrects_bias: bool) -> Rounded:
         folded = self.folded(kernel)
         feedback = sweeps_of(self) if self.feeds_back else ()
         tensors = self.rounder.round(folded, not self.geometry.is_depthwise, feedback)
+        centring = self._times(self.centres, kernel)
+        if not corrects_bias:
+            return Rounded(tensors, centring, np.zeros_like(centring))
         moved = folded - self.rounder.format.matrix(tensors, len(kernel))
-        return Rounded(tensors, self._times(self.centres, kernel), self._times(self._means, moved))
+        return Rounded(tensors, centring, self._times(self._means, moved))
 
-    def of(self, kernel: np.ndarray) -> Rounded:
-        blocks = map(self._of_block, column_blocks(kernel, self.geometry.groups))
+    def of(self, kernel: np.ndarray, corrects_bias: bool) -> Rounded:
+        blocks = (
+            self._of_block(own, corrects_bias)
+            for own in column_blocks(kernel, self.geometry.groups)
+        )
         tensors, *offsets = zip(*blocks, strict=True)
         return Rounded(joined(tensors), *map(np.concatenate, offsets))
 

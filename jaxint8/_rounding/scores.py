@@ -1,7 +1,8 @@
 """Ways to score a rounded product's outputs against the exact ones. Lower is better.
 
 Columns are quantized independently, so each takes only a sample of them. Each is called with the
-outputs and the weights that the rounded columns stand for, and gives a score and a relative error.
+outputs and, for a table, the weights that the rounded columns stand for. It gives a score and a
+relative error.
 """
 
 import numpy as np
@@ -22,8 +23,8 @@ def _without_offsets(matrix: np.ndarray) -> np.ndarray:
 class RowScore:
     """Each row counts equally too, so that large rows cannot hide what happens to small ones."""
 
-    def __init__(self, kernel: np.ndarray, rows: np.ndarray, is_table: bool) -> None:
-        self._kernel, self._is_table, self.columns = kernel, is_table, _some_columns(kernel, 256)
+    def __init__(self, kernel: np.ndarray, rows: np.ndarray) -> None:
+        self._kernel, self.columns = kernel, _some_columns(kernel, 256)
         self._exact = rows @ self.columns
         self._energies = np.square(self._exact, dtype=np.float64).sum(1)
         self._floor = 0.01 * np.median(self._energies) + 1e-300
@@ -36,12 +37,12 @@ class RowScore:
         squares = sum(np.einsum("kn,kn->k", own, own, dtype=np.float64) for own in blocks)
         return relative(np.sqrt(squares))
 
-    def __call__(self, outputs: np.ndarray, weights: np.ndarray) -> tuple[float, float]:
+    def __call__(self, outputs: np.ndarray, weights: np.ndarray | None) -> tuple[float, float]:
         errors = outputs - self._exact
-        squares = np.square(errors, dtype=np.float64).sum(1)
+        squares = np.einsum("mn,mn->m", errors, errors, dtype=np.float64)
         overall = squares.sum() / (self._energies.sum() + self._floor)
         score = np.sqrt(overall * np.mean(squares / (self._energies + self._floor)))
-        if self._is_table:
+        if weights is not None:
             # The lookup's error is weighed against that of logits, whose offsets mean nothing.
             centred = np.square(_without_offsets(errors), dtype=np.float64).sum() / self._spread
             score, overall = max(score, centred), max(overall, centred)
@@ -65,7 +66,7 @@ class FeatureScore:
         squares = self._geometry.by_group(np.square(self.columns * self._importance)).sum(2)
         return relative(np.sqrt(self._geometry.by_channel(squares).sum(0)))
 
-    def __call__(self, outputs: np.ndarray, weights: np.ndarray) -> tuple[float, float]:
+    def __call__(self, outputs: np.ndarray, weights: np.ndarray | None) -> tuple[float, float]:
         squares = np.square(outputs - self._exact, dtype=np.float64)
         overall = squares.sum() / (np.square(self._exact, dtype=np.float64).sum() + 1e-300)
         return float(np.sqrt(np.mean(squares * self._importance**2))), float(np.sqrt(overall))

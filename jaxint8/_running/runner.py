@@ -82,7 +82,8 @@ class Runner:
             permits = self._permits
             return self._finish(call_fused(model, (), {}, permits) if permits else model())
 
-        return jax.jit(call).trace(self._variables, states, batch.arrays())
+        traced = jax.jit(call).trace(self._variables, states, batch.arrays())
+        return self._trace(states, batch) if self._host.finds_checks(traced.jaxpr) else traced
 
     def fits(self, states: States, batch: Batch) -> bool:
         try:

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import threadpoolctl
 from flax import nnx
+from jax.experimental import checkify
 
 import jaxint8
 from jaxint8._calibration.scatter import CompactScatter
@@ -166,3 +167,16 @@ def test_workers_raise_and_give_blas_its_threads_back(monkeypatch):
             workers.in_parallel(work, [1, 0], 1 << 30)
         assert blas.info() == before
     assert all(own is not threading.current_thread() and counts <= {1} for own, counts in seen)
+
+
+def test_a_model_with_checks_is_traced_again_without_them(normal):
+    class Checked(nnx.Module):
+        def __init__(self):
+            self.dense = nnx.Linear(64, 64, rngs=nnx.Rngs(0))
+
+        def __call__(self, x):
+            checkify.check((x > 0).all(), "negative")
+            return self.dense(x)
+
+    report = jaxint8.report(jaxint8.quantize(Checked(), data=list(normal(4, 16, 64))))
+    assert report.int8_share == 1 and 0 < report.output_error < 0.05
