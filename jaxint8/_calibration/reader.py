@@ -28,8 +28,8 @@ class Reader:
         self._host, self._probing = host, probing
         self._kept: dict[int, tuple[Batch, int, dict[str, Fed]]] = {}
         self._last_bytes = 0
-        # The quantized weights will take about that share later.
-        self._room = max(_FEWEST_BYTES_KEPT, size_of(host.variables) // 4)
+        # With the covariances, that is less than the quantized weights will take later.
+        self._room = max(_FEWEST_BYTES_KEPT, size_of(host.variables) // 8)
 
     def run(self, index: int, batch: Batch) -> Probed:
         if self._last_bytes > _BYTES_WORTH_RELEASING:  # Another of XLA's threads may copy the next.

@@ -1,6 +1,7 @@
 """Rounds the products of different inputs on different threads."""
 
 from collections.abc import Callable, Hashable, Sequence
+from itertools import accumulate
 
 from jaxint8._rounding.plan import ProductPlan
 from jaxint8._rounding.rounded import sweeps_of
@@ -8,6 +9,8 @@ from jaxint8._running.progress import track
 from jaxint8._runtime.memory import release_freed_memory
 from jaxint8._runtime.shelf import unload_shelves
 from jaxint8._runtime.workers import in_parallel
+
+_WEIGHTS_BETWEEN_RELEASES = 1 << 26
 
 
 def _weights(plans: Sequence[ProductPlan]) -> int:
@@ -26,11 +29,14 @@ def input_by_input(
         groups.setdefault(plan.input_key or plan, []).append(plan)
     # The largest go first, so that the threads end together, and while memory is still empty.
     ordered = sorted(groups.values(), key=_weights, reverse=True)
+    totals = zip(accumulate(map(_weights, ordered)), ordered, strict=True)
+    releasing = {total // _WEIGHTS_BETWEEN_RELEASES: group[0] for total, group in totals}.values()
 
     def one_input(group: Sequence[ProductPlan]) -> None:
         for plan in group:
             work(plan)
-        unload_shelves()
+        # Freed temporaries would otherwise pile up between the packed weights.
+        (release_freed_memory if group[0] in releasing else unload_shelves)()
 
     unload_shelves()
     try:
