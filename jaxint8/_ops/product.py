@@ -244,13 +244,13 @@ def differentiable_matrix(product: Product) -> Array:
     return matrix if source is None else matrix + (source - jax.lax.stop_gradient(source))
 
 
-def pieces_to_widen(weights: Weights) -> list[Weights]:
+def _pieces_to_widen(weights: Weights) -> list[Weights]:
     """Blocks of columns, so that a large half-precision table is never in float32 at once."""
     (depth, columns), stored = weights.shape, weights.packed
     width = max(MOST_WEIGHTS_WIDENED // depth, 1)
     if not isinstance(weights, Unpacked) or stored.dtype.itemsize >= 4 or columns <= width:
         return [weights]
-    pieces = []
+    pieces: list[Weights] = []
     for first in range(0, columns, width):
         last, axis = min(first + width, columns), int(not weights.transposed)
         piece = jax.lax.slice_in_dim(stored, first, last, axis=axis)
@@ -262,8 +262,8 @@ def reference_product(rows: Rows, product: Product, differentiable: bool) -> jax
     """The product in `jax.lax`. `differentiable` adds the straight-through gradient."""
     weights, product = product.weights, unbundled(product)
     if not is_integer(weights):
-        x = jnp.where(jnp.isfinite(rows.values), rows.values, np.nan)
-        y = jnp.concatenate([x @ to_matrix(piece) for piece in pieces_to_widen(weights)], -1)
+        finite = jnp.where(jnp.isfinite(rows.values), rows.values, np.nan)
+        y = jnp.concatenate([finite @ to_matrix(own) for own in _pieces_to_widen(weights)], -1)
         return y if product.bias is None else y + product.bias[None]
 
     source: Array | None

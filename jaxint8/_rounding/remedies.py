@@ -117,7 +117,7 @@ class Remedies:
 
     def _scored(self, score: Score, rounding: Rounding, rows: np.ndarray) -> Choice:
         rounded = rounding.of(score.columns, self.setting.fitted)
-        matrix = rounding.rounder.format.matrix(rounded.tensors, len(score.columns))
+        matrix = np.asarray(rounding.rounder.format.matrix(rounded.tensors, len(score.columns)))
         outputs = self._geometry.multiply(rows, matrix)
         weights = rounding.unfolded(matrix) if self._is_table else None
         plain = Choice(*score(outputs + rounded.offset(False), weights), rounding)

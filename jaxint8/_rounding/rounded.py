@@ -16,7 +16,7 @@ import numpy as np
 from jaxint8._calibration.statistics import Moments
 from jaxint8._numerics.filters import Filters
 from jaxint8._numerics.formats.interface import Tensors
-from jaxint8._numerics.rotation import asks_for_rotation, rotate, rotate_if_asked
+from jaxint8._numerics.rotation import asks_for_rotation, rotate_if_asked
 from jaxint8._rounding.error_feedback import Feedback
 from jaxint8._rounding.rounders import Rounder
 from jaxint8._runtime.workers import MOST_WORKERS
@@ -91,15 +91,18 @@ class Rounding:
         self.by_weight = self.geometry.by_weight(smoothing[1])
         self.trusted = self.factors * well_seen_inputs(self.fitted)
 
+    def _rotated(self, x: np.ndarray, axis: int) -> np.ndarray:
+        return np.asarray(rotate_if_asked(x, axis, self.smoothing))
+
     def smoothed(self, rows: np.ndarray) -> np.ndarray:
-        return rotate_if_asked((rows - self.centres) * self.factors, 1, self.smoothing)
+        return self._rotated((rows - self.centres) * self.factors, 1)
 
     def folded(self, kernel: np.ndarray) -> np.ndarray:
         """The matrix that gives the kernel's product from smoothed rows."""
-        return rotate_if_asked(kernel / self.by_weight, 0, self.smoothing)
+        return self._rotated(kernel / self.by_weight, 0)
 
     def unfolded(self, matrix: np.ndarray) -> np.ndarray:
-        return rotate_if_asked(matrix, 0, self.smoothing) * self.by_weight
+        return self._rotated(matrix, 0) * self.by_weight
 
     def second_moments(self) -> list[np.ndarray]:
         """The diagonal blocks of those of the smoothed rows."""
@@ -111,12 +114,12 @@ class Rounding:
             energies = np.diag(block)
             usual = np.median(energies[energies > 0]) if (energies > 0).any() else 0
             np.fill_diagonal(block, np.where(energies > 0, energies, usual))
-        return [rotate(rotate(block, 0), 1) for block in blocks]
+        return [self._rotated(self._rotated(block, 0), 1) for block in blocks]
 
     @functools.cached_property
     def _means(self) -> np.ndarray:
         means = (self.fitted.means - self.centres) * self.trusted
-        return rotate_if_asked(means[:, None], 0, self.smoothing)[:, 0]
+        return self._rotated(means[:, None], 0)[:, 0]
 
     def _times(self, window: np.ndarray, matrix: np.ndarray) -> np.ndarray:
         return self.geometry.multiply(window[None], matrix)[0]

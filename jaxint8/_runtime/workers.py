@@ -44,7 +44,7 @@ def in_parallel(
     if workers < 2 or values < _FEWEST_VALUES * len(items):
         with _one_blas_thread():
             return list(map(function, tracked(items)))
-    device = jax.config.jax_default_device
+    device = jax.default_device.value
 
     @in_default_modes
     def work(item: S) -> T:
