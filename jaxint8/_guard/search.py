@@ -25,7 +25,9 @@ from jaxint8._running.progress import track
 _MULTIPLY_ADDS_FOR_TRIALS, _FEWEST_TRIALS = 6e12, 32
 _FREE_MARGIN = 0.9  # Fitted forms cost no speed, so they aim below the limit and save a second try.
 _NEW_FORMS_MEASURED = 6
-_MOST_FAILED_RETURNS = 4  # To narrow weights.
+_MOST_RETURNS, _MOST_FAILED_RETURNS = 16, 4  # To narrow weights.
+# Moves from narrow weights are small, and would end so near the limit that fusing could cross it.
+_NARROW_MARGIN = 0.97
 
 
 def _in_slices(plan: ProductPlan, slices: Collection[int], level: int, otherwise: int) -> Any:
@@ -182,7 +184,7 @@ class Search:
         widened = [p for p in self._plans if p.has_widened and p.form.mode != "float"]
         widened.sort(key=lambda plan: self._harm[plan.forms[0]].error)
         failures = 0
-        for plan in track(widened[: self._most_trials], "Rechecking", self._progress):
+        for plan in track(widened[:_MOST_RETURNS], "Rechecking", self._progress):
             kept, plan.chosen, plan.float_slices = (plan.chosen, plan.float_slices), 0, ()
             if not self._loss() <= limit:
                 (plan.chosen, plan.float_slices), failures = kept, failures + 1
@@ -237,7 +239,8 @@ class Search:
             if self._fits_closer(limit, margin):
                 return
             self._measure_harm()
-        limit *= margin
+        is_narrow = any(plan.forms[0].is_narrow for plan in self._plans)
+        limit *= min(margin, _NARROW_MARGIN) if is_narrow else margin
         for plan in self._plans:
             plan.chosen, plan.float_slices = plan.chosen + bool(plan.float_slices), ()
         self._move_to_safety(limit)
