@@ -11,6 +11,7 @@ from jaxint8._ops.experts import apply_experts
 from jaxint8._ops.heads import apply_top_k
 from jaxint8._ops.look_up import apply_look_up
 from jaxint8._ops.product import Product, stamped, unsmoothed_matrix
+from jaxint8._ops.recurrent import Recurrence, apply_recurrence
 
 from .. import oracle
 
@@ -69,6 +70,18 @@ def test_a_table_and_a_matrix_are_rotated_back(route, rng):
     np.testing.assert_allclose(unsmoothed_matrix(product), table.T, atol=1e-5)
     gradient = jax.jit(jax.grad(lambda x: apply_dense(x, product).sum()))(table[:1].astype("f4"))
     np.testing.assert_allclose(gradient[0], table.sum(0), atol=1e-4)
+
+
+def test_both_products_of_an_lstm(tuned, rng, relative_error):
+    kernels = [rng.standard_normal((depth, 256), np.float32) / 8 for depth in (70, 64)]
+    x, rotating = rng.standard_normal((2, 5, 70), np.float32), []
+    for kernel in kernels:
+        factors = signs(len(kernel))
+        weights = ops.quantize_weights(np.float32(rotated(kernel.T * factors).T), gates=4)
+        rotating.append(Product(weights, smoothing=np.stack([0 * factors, factors])))
+    _, y = apply_recurrence(Recurrence("lstm", False, False, False), x, tuple(rotating), None, None)
+    _, plain = ops.lstm(x, *(ops.quantize_weights(own, gates=4) for own in kernels))
+    assert relative_error(y, plain) < 0.05
 
 
 def test_a_common_offset_stays_spread_out():
