@@ -25,8 +25,8 @@ from examples.models import llama
 BUCKET = 64  # Prompts go in pieces of this length, so that one program serves them all.
 OPTIONS: dict[str, dict[str, Any]] = {
     "int8": {},
-    # The table is also the head, where four bits cost most. Under the default tolerance, the guard
-    # would move most other layers of so small a model back to 8 bits too.
+    # The table is also the head, so it keeps 8 bits, as in llama.cpp. Under the default tolerance,
+    # the guard would move half of the other layers back to 8 bits too.
     "int4": dict(weights="int4", rules=[jaxint8.Rule("tokens", weights="int8")], tolerance=None),
 }
 
