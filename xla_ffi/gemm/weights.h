@@ -59,7 +59,7 @@ inline std::string_view ProfileKey(const Weights& weights) {
 
 // What the call expects: `units` outputs for each of `gates` gates.
 struct WeightShape {
-  int64_t depth, units, gates;
+  int64_t depth = 0, units = 0, gates = 0;
   int64_t channels = depth;  // The inputs that a smoothing has entries for.
   bool has_windows = false;  // Whether a convolution reads them.
 };
