@@ -39,11 +39,7 @@ bool SlidesDown(const Stage& stage) {
 bool Feeds(const Stage& stage, const Program& program) {
   const Stage& next = (&stage)[1];
   const Buffer& made = stage.Final();
-  const auto is_stored = [&](const Step& s) {
-    return s.out != &made && s.out->home != Home::kTile;
-  };
-  if (next.joins != Joins::kSegment || std::any_of(stage.tail.begin(), stage.tail.end(), is_stored))
-    return false;
+  if (next.joins != Joins::kSegment || !stage.StoresOnlyFinal()) return false;
   if (!next.codes) return next.input == &made && made.home == Home::kItem && stage.writes.empty();
   return made.home == Home::kTile && stage.writes.size() == 1 &&
          &program.stages[stage.writes[0].reader] == &next && stage.writes[0].count == made.width &&

@@ -79,8 +79,8 @@ int64_t Tasks(int threads) { return threads > 1 ? 2 * threads : 1; }
 bool PoolsInBands(const Stage& convolution, const Stage& pool, int64_t items, int threads) {
   const Buffer& made = convolution.Final();
   const auto& [depth, height, width] = pool.window.axes;
-  const bool is_private =
-      made.home == Home::kItem && made.stride == made.width && convolution.writes.empty();
+  const bool is_private = made.home == Home::kItem && made.stride == made.width &&
+                          convolution.writes.empty() && convolution.StoresOnlyFinal();
   const bool moves_down = depth.size * depth.outputs == 1 && pool.window.edge == Edge::kZeros &&
                           height.input_dilation == 1 && Span(height) <= 2 * height.stride;
   return items == 1 && is_private && moves_down && height.outputs >= Tasks(threads) &&

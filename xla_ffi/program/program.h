@@ -10,6 +10,7 @@
 // floats and gives each window its own range: see window_codes.h.
 #pragma once
 
+#include <algorithm>
 #include <optional>
 #include <vector>
 
@@ -132,6 +133,12 @@ struct Stage {
   bool HasFloatInput() const { return !IsInt8() || product.weights.stamp & kFloatSlice; }
   bool RunsByRows() const { return head == Head::kNone || head == Head::kProduct; }
   const Buffer& Final() const { return tail.empty() ? *out : *tail.back().out; }
+  // Only then may a schedule skip some of its pixels, or make them on two threads.
+  bool StoresOnlyFinal() const {
+    const auto is_stored = [&](const Buffer* b) { return b != &Final() && b->home != Home::kTile; };
+    return !is_stored(out) &&
+           std::none_of(tail.begin(), tail.end(), [&](const Step& s) { return is_stored(s.out); });
+  }
   const float* Smoothing() const {
     return product.smoothing ? product.smoothing + input->width : nullptr;
   }
