@@ -1,4 +1,4 @@
-"""`python -m jaxint8` prints what jaxint8 runs on."""
+"""`python -m jaxint8` prints the CPU, backend and versions in use."""
 
 import sys
 

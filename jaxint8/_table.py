@@ -15,11 +15,11 @@ class Table(NamedTuple):
     rows: Sequence[Sequence[str]]
     numeric: Sequence[str]  # The columns that align right.
     summary: Sequence[str]
-    ungrouped: Sequence[Sequence[str]] = ()  # If the rows are groups, their members.
+    ungrouped: Sequence[Sequence[str]] = ()  # If `rows` are groups, one row for each member.
 
 
 def _common_name(names: Sequence[str]) -> str:
-    """With a star for each number that differs, as a `Rule` would take it."""
+    """Returns one name for a group, with a `*` for each number that differs, as in a `Rule`."""
     if len(names) == 1:
         return names[0]
     if len({_NUMBER.sub("0", name) for name in names}) > 1:
@@ -36,7 +36,11 @@ def grouped_table(
     numeric: Sequence[str],
     summary: Sequence[str],
 ) -> Table:
-    """Named items. Many are grouped: those `alike` whose names differ only in their numbers."""
+    """Returns a table with a row for each named item, or for each group if there are many.
+
+    Items are grouped if `alike` gives them the same key and their names differ only in numbers. If
+    that still leaves more than a screen of rows, the names are ignored.
+    """
     rows = each = [[name, *cells([item])] for name, item in items]
     for most, numbers_only in ((_FEW_ROWS, True), (_A_SCREEN, False)):
         if len(rows) > most:
@@ -50,7 +54,7 @@ def grouped_table(
 
 
 class Tabular:
-    """Gives text and HTML to a class that can make a `Table`."""
+    """A base class that prints the subclass's `_table()` as text, or as HTML in Jupyter."""
 
     def _table(self) -> Table:
         raise NotImplementedError

@@ -1,4 +1,4 @@
-"""INT8 drop-ins for `flax.linen` layers."""
+"""Drop-in INT8 replacements for `flax.linen` layers."""
 
 from jaxint8._layers.conv.linen import QuantConv
 from jaxint8._layers.dense.linen import QuantDense

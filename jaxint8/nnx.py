@@ -1,4 +1,4 @@
-"""INT8 drop-ins for `flax.nnx` layers."""
+"""Drop-in INT8 replacements for `flax.nnx` layers."""
 
 from jaxint8._layers.conv.nnx import QuantConv
 from jaxint8._layers.dense.nnx import QuantDense

@@ -9,7 +9,7 @@ from pathlib import Path
 
 
 def _replaceable(path: Path) -> os.stat_result | None:
-    """The status of the file that is there now, if any."""
+    """Returns the status of the file at `path`, or None. Raises if it cannot be written."""
     if not path.parent.is_dir():
         raise FileNotFoundError(f"Cannot save {path}: create the folder {path.parent} first.")
     if not path.exists():
@@ -33,8 +33,8 @@ def _take_permissions(path: Path, old: os.stat_result) -> None:
 
 
 def replace_file(path: Path, *parts: bytes | memoryview) -> None:
-    """A crash or a full disk leaves the old file whole."""
-    path = path.expanduser().resolve()  # Through a link, not over it.
+    """Writes the file atomically, so that a crash or a full disk leaves the old one intact."""
+    path = path.expanduser().resolve()  # Writes through a symlink, and does not replace it.
     old = _replaceable(path)
     temporary = path.with_name(f".jaxint8.{secrets.token_hex(8)}.tmp")
     opener = functools.partial(os.open, mode=old.st_mode & 0o600 if old else 0o666)

@@ -21,7 +21,7 @@ class UnknownClass(ValueError):
 
 
 def named_parts(tree: Any) -> tuple[str, dict[str, Any]] | None:
-    """The form and the fields of a named tuple, or of a dataclass that has no other state."""
+    """Returns the form and fields of a named tuple, or of a dataclass with no other state."""
     if isinstance(tree, tuple) and hasattr(tree, "_fields"):
         return "namedtuple", dict(zip(tree._fields, tree, strict=True))
     if dataclasses.is_dataclass(tree):
@@ -32,7 +32,7 @@ def named_parts(tree: Any) -> tuple[str, dict[str, Any]] | None:
 
 
 def registered_parts(tree: Any) -> tuple[Any, list[Any]] | None:
-    """The static data and the children that JAX sees, or None for a leaf."""
+    """Returns the static data and children of a pytree node, or None for a leaf."""
     structure: Any
     children, structure = jax.tree.flatten(tree, lambda node: node is not tree)
     return (node := structure.node_data()) and (node[1], children)
@@ -45,7 +45,7 @@ def _field_names(cls: Any) -> list[str]:
 
 
 def _classes() -> Iterator[type]:
-    """Of two classes with one base, the later comes first, as a notebook may define one again."""
+    """Yields every class, newest first among siblings, as a notebook may redefine one."""
     pending, seen = [object], set()
     while pending:
         if id(cls := pending.pop()) not in seen:
@@ -55,7 +55,10 @@ def _classes() -> Iterator[type]:
 
 
 def _find(module: str, name: str, fields: Sequence[str] | None = None) -> Any:
-    """The module only breaks ties, since a script's classes are in `__main__` when it runs."""
+    """Finds a class by its name and fields.
+
+    The module only breaks ties, since a script's classes are in `__main__` when it runs.
+    """
     named = [cls for cls in _classes() if cls.__qualname__ == name]
     fitting = [cls for cls in named if fields is None or _field_names(cls) == fields]
     if not fitting:
@@ -64,7 +67,7 @@ def _find(module: str, name: str, fields: Sequence[str] | None = None) -> Any:
 
 
 class Builder:
-    """Finds each class once. With `stand_ins`, it makes one for an unknown named tuple."""
+    """Rebuilds instances of saved classes. With `stand_ins`, it makes up unknown named tuples."""
 
     def __init__(self, stand_ins: bool) -> None:
         self._stand_ins, self._class = stand_ins, functools.cache(self._class_of)
@@ -101,5 +104,5 @@ class Builder:
         except Exception as error:  # The class's own code runs here.
             raise Malformed(f"'{where}' does not make a {named[1]}: {error!r}") from error
         if not is_node:
-            raise Malformed(f"'{where}' is a {named[1]}, which is no pytree")
+            raise Malformed(f"'{where}' is a {named[1]}, which is not a pytree")
         return instance

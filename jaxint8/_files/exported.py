@@ -37,7 +37,7 @@ def _decode_packed(shape: Any, gates: int, filters: Any) -> Any:
 
 
 def _register(cls: type, encode: Any, decode: Any) -> None:
-    """`encode` turns its static fields into JSON's types, and `decode` turns them back."""
+    """Registers `cls`. `encode` turns its static fields into JSON types, and `decode` back."""
     jax.export.register_pytree_node_serialization(
         cls,
         serialized_name=f"jaxint8.{cls.__name__}",

@@ -1,4 +1,4 @@
-"""What is static about a quantized layer, in a file's document."""
+"""Encodes a quantized layer's `LayerSpec` for a file's JSON document, and decodes it."""
 
 import base64
 import math
@@ -144,7 +144,7 @@ def _decode_source(fields: Any, fold: Any) -> Source:
 
 
 def decode_spec(fields: Mapping[str, Any], most_weights: float = math.inf) -> LayerSpec:
-    """`fields` fit `LAYER`. This checks them against each other."""
+    """Builds a spec from `fields`, which must fit `LAYER`, checking them against each other."""
     kind, name, stack = kind_named(fields["kind"]), path_name(fields["path"]), fields["stack"]
     shapes = tuple(map(tuple, fields["shapes"]))
     given = fields.get("sources", ())

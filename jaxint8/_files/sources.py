@@ -31,7 +31,7 @@ def _check_block(block: Strided, weight: QuantizedWeight) -> None:
 
 
 def _check_cover(weight: QuantizedWeight, blocks: Sequence[Strided]) -> None:
-    """Each element is in a block, or else in `rest`."""
+    """Checks that each element of the weight is either in a block or in its float `rest`."""
     name, rest = path_name(weight.path), weight.rest
     is_vector = isinstance(rest, np.ndarray) and rest.ndim == 1
     require(
@@ -51,7 +51,7 @@ def _check_cover(weight: QuantizedWeight, blocks: Sequence[Strided]) -> None:
 
 
 def check_sources(specs: Sequence[LayerSpec], variables: Any, depth: int) -> None:
-    """The weights' paths begin `depth` levels into `variables`."""
+    """Checks the traced layers against their weights, `depth` levels into `variables`."""
     leaves = jax.tree.leaves_with_path(variables, is_quantized)
     places = {path_name(key_path(keys)[depth:]): x for keys, x in leaves if is_quantized(x)}
     weights = {weight.path: weight for weight in places.values()}
@@ -86,7 +86,10 @@ def check_sources(specs: Sequence[LayerSpec], variables: Any, depth: int) -> Non
 
 
 def check_dtype(spec: LayerSpec, parameters: Sequence[Any]) -> None:
-    """Unless the parameters differ among themselves. JAX may have narrowed float64."""
+    """Checks the layer's dtype against that of its parameters, unless they differ in theirs.
+
+    float64 counts as float32, since JAX may have narrowed it.
+    """
     own, *names = (
         str(dtype).replace("float64", "float32")
         for dtype in (spec.dtype, *(parameter.dtype for parameter in parameters))
@@ -98,7 +101,7 @@ def check_dtype(spec: LayerSpec, parameters: Sequence[Any]) -> None:
 
 
 def check_views(api: Api, call: Any) -> None:
-    """Compares how a loaded model's traced layers cut their weights with how its call does.
+    """Checks that a loaded model's call slices its weights as the file's traced layers do.
 
     Nothing else in a file tells a square matrix from its transpose, or one gate from another.
     """

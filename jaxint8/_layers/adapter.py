@@ -18,11 +18,11 @@ class Unsupported(ValueError):
 
 
 class Customised(Unsupported):
-    """Its arithmetic is its own, so its weights are not looked for in the traced program either."""
+    """A layer has custom arithmetic, so its weights are not quantized by tracing either."""
 
 
 class NeedsConstants(Unsupported):
-    """It would be supported if one of its options were not traced."""
+    """A layer would be supported if one of its options were a constant, and not traced."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Adapter:
     def replacing(
         cls, base: type, replacement: type, kind: Kind, describe: Callable[..., Any]
     ) -> "Adapter":
-        """For NNX, where the methods are the replacement's."""
+        """Makes an NNX adapter, which takes its methods from the `replacement` class."""
         names = ("__call__", "attend", "log_prob", "top_k")
         methods = {name: getattr(replacement, name) for name in names if hasattr(base, name)}
         return cls(base, kind, methods, describe, replacement, on_the_fly=base is replacement)
@@ -61,7 +61,7 @@ class Adapter:
 
 @contextlib.contextmanager
 def supported_by(drop_in: Any) -> Iterator[None]:
-    """Words a refusal for someone who chose an INT8 module, and so has no float to fall back on."""
+    """Rewords `Unsupported` for a drop-in INT8 module, which cannot fall back to float."""
     try:
         yield
     except Unsupported as reason:
@@ -71,7 +71,7 @@ def supported_by(drop_in: Any) -> Iterator[None]:
 
 
 def _is_same(value: Any, default: Any) -> bool:
-    """A deep copy of a jitted function is another object, which pickles as the same function."""
+    """Compares by identity, but treats a deep copy of a jitted function as the same function."""
     if isinstance(default, jax.stages.Wrapped) and type(value) is type(default):
         states: Any = value.__getstate__(), default.__getstate__()
         return states[0]["fun"] is states[1]["fun"]

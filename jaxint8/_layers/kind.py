@@ -1,4 +1,4 @@
-"""The contract through which calibration and reports know a kind of layer."""
+"""The types that describe a layer to calibration and reports, whichever API it comes from."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -55,10 +55,10 @@ class Kind:
     """One kind of layer, whichever Flax API it comes from.
 
     Attributes:
-        inputs: The names of its products.
+        inputs: A name for the input of each of its matrix products.
         parameters: The float parameters that quantization replaces, where a layer has them.
         matrices: Reads a matrix for each product out of those parameters.
-        looks_up_weights: Whether the weights are also read as values, as a tied table is.
+        looks_up_weights: Whether the weights are also read as values, as an embedding table is.
     """
 
     name: str
@@ -93,8 +93,8 @@ class Fold(NamedTuple):
     """A weight that the model computes from some of its arrays, and `quantize` computed once.
 
     Attributes:
-        paths: Of those arrays. The first one's leaf holds the quantized weight.
-        shape: Of the result, after the leading axes of a scan over layers.
+        paths: The paths of those arrays. The first one's leaf holds the quantized weight.
+        shape: The shape of the result, with the leading axes of any scan over layers in front.
         digest, signature: They identify the computation, as `_weights/recipe.py` explains.
     """
 
@@ -105,7 +105,7 @@ class Fold(NamedTuple):
 
 
 class Source(NamedTuple):
-    """Where a product's matrix lies in an array or its `fold`: `[*stack, K, n]` column blocks."""
+    """Where a traced matrix lies in an array or its `fold`, as `[*stack, K, n]` column blocks."""
 
     path: Path
     blocks: tuple[Strided, ...]
@@ -113,7 +113,7 @@ class Source(NamedTuple):
 
     @property
     def array(self) -> tuple[Path, Fold | None]:
-        """What the blocks are views of."""
+        """The key of the array, or of the fold, that the blocks are views of."""
         return self.path, self.fold
 
     @property
@@ -123,14 +123,14 @@ class Source(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class LayerSpec:
-    """What is static about one layer of a model.
+    """The static description of one layer of a model.
 
     Attributes:
         shapes: `(K, N)` of each product.
         stack: The leading axes of its parameters, in a scan or a map over layers.
-        dtype: Of its float parameters, which decides the dtype of its outputs.
-        sources: For each product, if the layer was found in the traced program and is no module.
-        only_looked_up: Of a table that the calibrated call never multiplied by.
+        dtype: The dtype of its float parameters, which decides that of its outputs.
+        sources: Where each matrix lies, for a layer that was found by tracing. Empty for a module.
+        only_looked_up: Whether it is an embedding table that no matmul used in calibration.
     """
 
     path: Path
@@ -164,7 +164,7 @@ class LayerSpec:
 
     @property
     def may_bundle(self) -> bool:
-        """Whether its companions may lie in the array of its packed weights."""
+        """Whether its bias, range and so on may be stored inside its packed weights' array."""
         return self.is_plain or self.filters is not None
 
     @property
@@ -182,5 +182,5 @@ class LayerSpec:
         return {path for source in self.sources for path in source.paths} or {self.path}
 
     def paths(self, product: int) -> list[Path]:
-        """Those that a rule may know the product by."""
+        """Returns the paths by which a `Rule` can match this product."""
         return [self.path, *(self.sources[product].paths if self.sources else ())]

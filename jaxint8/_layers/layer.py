@@ -31,11 +31,12 @@ HOOK = "hook"
 
 
 class Seen(NamedTuple):
-    """What one call fed to its products: for each, `[M, K]` rows and which count, or None.
+    """The inputs that one call gave to a layer, as calibration records them.
 
-    A convolution's rows are the pixels under its `window`, and `rows` counts those of its result.
+    `inputs` has, for each product, `[M, K]` rows and a mask of those that count (None for all).
+    A convolution's inputs are pixels, and `rows` counts the pixels of its result.
     A look-up has no inputs, and its `rows` are its ids.
-    `experts` gives the slice of the stack that each row of the result chose, if they all choose.
+    `experts` is the slice of the stack that each row chose, in a mixture of experts.
     """
 
     inputs: tuple[tuple[Array, Array | None], ...]
@@ -43,7 +44,7 @@ class Seen(NamedTuple):
     steps: int = 1
     window: Window | None = None
     experts: Array | None = None
-    is_sorted: bool = False  # By expert.
+    is_sorted: bool = False  # Whether the rows are sorted by expert.
 
 
 class Hook(Protocol):
@@ -86,13 +87,16 @@ def from_state(spec: LayerSpec, state: State) -> Products:
 
 
 def part_of(spec: LayerSpec, state: State, number: int) -> State:
-    """What one product needs of a layer's state."""
+    """Returns the entries of a layer's state that one of its products needs."""
     own = f"{spec.kind.inputs[number]}_"
     return {key: value for key, value in state.items() if key == HOOK or key.startswith(own)}
 
 
 def checked_products(spec: LayerSpec, state: State) -> Products:
-    """Traced weights cannot be checked here. The handlers check them when they run."""
+    """Returns a layer's products, after checking that their arrays belong with their weights.
+
+    Traced weights cannot be checked here, so the handlers check them when they run.
+    """
     products = from_state(spec, state)
     for product in products:
         packed = product.weights.packed
@@ -112,25 +116,25 @@ def checked_products(spec: LayerSpec, state: State) -> Products:
 def check_no_float_weights(spec: LayerSpec, names: Container[str]) -> None:
     if stale := [name for name in spec.kind.parameters if name in names]:
         raise ValueError(
-            f"Layer '{spec.name}' is in INT8, so its float '{stale[0]}' would be ignored. Put new "
-            "weights in the float model, and quantize that again."
+            f"Layer '{spec.name}' is quantized, so its float '{stale[0]}' would be ignored. Put "
+            "new weights in the float model, and quantize that again."
         )
 
 
 @dataclasses.dataclass(frozen=True)
 class Layer:
-    """What an adapter computes with."""
+    """A layer that is ready to run: its products, or the hook that replaces them in calibration."""
 
     products: Products | Hook
     dtype: Any
     arrangement: Description
-    depth: int  # Of its input.
+    depth: int  # The number of input features, K.
     title: str = "The layer"
     only_looked_up: bool = False
 
     @classmethod
     def frozen(cls, spec: LayerSpec, state: State, has_experts: bool = False) -> "Layer":
-        """With `has_experts`, the state keeps one axis of its stack."""
+        """Builds a layer from quantized state, which with `has_experts` keeps one stacked axis."""
         if HOOK in state:
             products = state[HOOK]
         else:
@@ -159,16 +163,16 @@ class Layer:
 
     def warn_of_unpacking(self, how: str) -> None:
         warn(
-            f"{self.title} is in INT8 and is {how}, so it is unpacked on every call, which is "
+            f"{self.title} is quantized and is {how}, so it is unpacked on every call, which is "
             "slow. Quantize with that call as the method, or keep it in float with a Rule."
         )
 
     def check_real(self, x: Array) -> None:
         if jnp.iscomplexobj(x):
-            raise TypeError(f"{self.title} is in INT8 and takes real inputs, but got complex ones.")
+            raise TypeError(f"{self.title} is quantized and needs real inputs, not complex ones.")
 
     def float_input(self, x: Array) -> jax.Array:
-        """`x` in float32, once it is known to fit the first product."""
+        """Checks that `x` is real and has K features, and returns it in float32."""
         self.check_real(x)
         if jnp.shape(x)[-1:] != (self.depth,):
             raise ValueError(
@@ -183,5 +187,5 @@ class Layer:
         return self.products.run(compute, seen)
 
     def output_dtype(self, requested: Any, *inputs: Array) -> Any:
-        """As Flax promotes."""
+        """Returns the requested dtype, or else promotes the inputs and parameters as Flax does."""
         return jnp.result_type(*inputs, self.dtype) if requested is None else requested

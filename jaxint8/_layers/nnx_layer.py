@@ -1,4 +1,4 @@
-"""How an NNX module holds a layer: float parameters, or frozen arrays with their spec."""
+"""Stores a layer in an NNX module, as float parameters or as quantized arrays with a spec."""
 
 from typing import Any
 
@@ -43,7 +43,7 @@ def freeze(module: nnx.Module, spec: LayerSpec, state: State) -> None:
     for name in (*spec.kind.parameters, *state_keys(spec.kind)):
         if name in vars(module):
             delattr(module, name)
-    # Params, so that a scan over layers slices them as it sliced the kernel.
+    # They are `Param`s so that a scan over layers slices them as it sliced the kernel.
     for key, value in state.items():
         setattr(module, key, nnx.Param(value, ref=False, hijax=False))
     module.int8_spec = spec  # type: ignore[attr-defined]

@@ -14,7 +14,7 @@ from jaxint8._ops.weights import Unpacked, filters_of, float_weights
 
 
 def slices(tree: Any, stack: tuple[int, ...]) -> list[Any]:
-    """One tree of NumPy arrays for each position in the stack."""
+    """Splits a stacked tree into one tree of NumPy arrays for each position in the stack."""
     tree = jax.tree.map(np.asarray, tree)
     return [jax.tree.map(lambda x, at=at: x[at], tree) for at in np.ndindex(stack)]
 
@@ -30,7 +30,7 @@ def stacked(trees: Sequence[Any], stack: tuple[int, ...]) -> Any:
 def stacked_product(
     by_slice: Sequence[Product], stack: tuple[int, ...], bundled: Collection[str] = ()
 ) -> Product:
-    """Gives every slice the companions that any of them has, and stamps them."""
+    """Stacks products, first giving each a neutral value for any companion that another has."""
     weights = by_slice[0].weights
     depth, columns = geometry_of(weights.shape, filters_of(weights)).channels, weights.shape[1]
     used = {name for product in by_slice for name in companions_of(product)}
@@ -42,7 +42,10 @@ def stacked_product(
 
 
 def float_matrices(spec: LayerSpec, params: Params) -> list[tuple[Matrix[np.ndarray], ...]]:
-    """For each product, its matrix in each slice. All but a plain layer's kernel are float32."""
+    """Returns each product's matrix in each stacked layer.
+
+    A plain dense layer's kernel keeps its dtype. Everything else is cast to float32.
+    """
     kept = {n: own for n, own in params.items() if spec.is_plain and n in ("kernel", "embedding")}
     others = {name: own for name, own in params.items() if name not in kept}
     params = kept | jax.tree.map(lambda x: np.asarray(x, np.float32), others)
@@ -63,7 +66,7 @@ def float_products(spec: LayerSpec, params: Params) -> Products:
 
 
 def borrowed_products(spec: LayerSpec, params: Params) -> Products:
-    """As `float_products`, for a hook. Where it can, it shares the parameters' memory."""
+    """Returns float products for a calibration hook, sharing the parameters' memory if it can."""
     if not isinstance(spec.arrangement, Arrangement):
         return float_products(spec, params)
     (shape,), lead, (_, *axes) = spec.shapes, len(spec.stack), spec.arrangement

@@ -1,4 +1,4 @@
-"""Activations to 8 bits. xla_ffi/kernels/quantize.h does the same uint8 arithmetic."""
+"""Quantizes activations to 8 bits. xla_ffi/kernels/quantize.h does the same uint8 arithmetic."""
 
 from typing import Generic, NamedTuple
 
@@ -11,7 +11,7 @@ _SMALLEST_SCALE = np.float32(1e-36)  # Keeps the reciprocal finite.
 
 
 class Codes(NamedTuple, Generic[ArrayT]):
-    """`value = scale * (code - zero_point)`, with a scale and a zero point for each row."""
+    """Quantized activations: `scale * (values - zero_point)`, with both given for each row."""
 
     values: ArrayT
     scale: ArrayT
@@ -19,7 +19,7 @@ class Codes(NamedTuple, Generic[ArrayT]):
 
 
 def _row_ranges(x: Array, input_range: Array | None) -> tuple[Array, Array, Array]:
-    """Low and high, widened to hold zero, and which rows can be represented at all."""
+    """Returns each row's low and high, widened to include zero, and whether it is quantizable."""
     xp = namespace(x)
     usable = xp.isfinite(x).all(-1, keepdims=True)
     if input_range is None:
@@ -31,7 +31,7 @@ def _row_ranges(x: Array, input_range: Array | None) -> tuple[Array, Array, Arra
 
 
 def to_uint8(x: ArrayT, input_range: Array | None) -> Codes[ArrayT]:
-    """Asymmetric codes. A row with a NaN or an infinity gets a NaN scale."""
+    """Quantizes rows to asymmetric uint8. A row with a NaN or an infinity gets a NaN scale."""
     xp = namespace(x)
     low, high, usable = _row_ranges(x, input_range)
     # Halving first cannot overflow.
@@ -45,7 +45,7 @@ def to_uint8(x: ArrayT, input_range: Array | None) -> Codes[ArrayT]:
 
 
 def to_int8(x: ArrayT, input_range: Array | None) -> Codes[ArrayT]:
-    """Symmetric codes in [-127, 127]."""
+    """Quantizes rows to symmetric int8, in [-127, 127]."""
     xp = namespace(x)
     low, high, usable = _row_ranges(x, input_range)
     scale = xp.maximum(xp.maximum(-low, high) * np.float32(1 / 127), _SMALLEST_SCALE)

@@ -37,11 +37,14 @@ class WeightArena:
         return jax.device_put(place)
 
     def holding(self, tree: Any) -> Any:
-        """With its packed weights moved here. A block is freed when none of them is left."""
+        """Returns the tree with its large packed weights copied into the arena.
+
+        A block of the arena is freed when no array in it is left.
+        """
         return jax.tree.map(self._moved, tree)
 
     def taking(self, tree: Any) -> Any:
-        """As `holding`, but it deletes each JAX array once it is moved, so none is held twice."""
+        """Moves weights as `holding` does, deleting each original so that none is held twice."""
         moved = {}
         for key, array in {id(leaf): leaf for leaf in jax.tree.leaves(tree)}.items():
             moved[key] = self._moved(array)

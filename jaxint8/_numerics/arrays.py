@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 
 Array: TypeAlias = jax.Array | np.ndarray
-# For a function whose results are NumPy's if its arguments are, and JAX's if they are JAX's.
+# For a function that returns NumPy arrays for NumPy arguments, and JAX arrays for JAX ones.
 ArrayT = TypeVar("ArrayT", jax.Array, np.ndarray, Array)
 
 
 class Typed(Protocol):
-    """An array, or anything that stands for one."""
+    """Anything that has a dtype, such as an array or a `ShapeDtypeStruct`."""
 
     @property
     def dtype(self) -> np.dtype: ...
@@ -23,7 +23,7 @@ def is_traced(*values: object) -> bool:
 
 
 def namespace(*arrays: Array) -> Any:
-    """NumPy if all the arrays are NumPy's: it needs no compilation for each new shape."""
+    """Returns `np` if all the arrays are NumPy's, which avoids compiling, and otherwise `jnp`."""
     return np if all(isinstance(a, np.ndarray | np.generic) for a in arrays) else jnp
 
 

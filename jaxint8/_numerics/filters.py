@@ -28,7 +28,7 @@ class Filters(NamedTuple):
 
     @property
     def channels(self) -> int:
-        """Those that are quantized. A depthwise input is repeated, once for each feature."""
+        """The number of quantized channels. A depthwise input is repeated to one per feature."""
         return self.features if self.is_depthwise else self.inputs
 
     @property
@@ -37,34 +37,34 @@ class Filters(NamedTuple):
 
     @property
     def window_size(self) -> int:
-        """The values under one window, in all groups."""
+        """The number of values under one window, in all groups."""
         return math.prod(self.taps) * self.channels
 
     def by_window(self, by_channel: ArrayT) -> ArrayT:
-        """From `[..., channels]` to `[..., channel_groups, K]`."""
+        """Repeats `[..., channels]` for each tap, to give `[..., channel_groups, K]`."""
         grouped = by_channel.reshape(*by_channel.shape[:-1], self.channel_groups, -1)
         return namespace(grouped).tile(grouped, math.prod(self.taps))
 
     def by_channel(self, by_window: ArrayT) -> ArrayT:
-        """From `[channel_groups, K]`, or that flattened, to `[taps, channels]`."""
+        """Rearranges `[channel_groups, K]`, flattened or not, into `[taps, channels]`."""
         by_tap = by_window.reshape(self.channel_groups, math.prod(self.taps), -1).swapaxes(0, 1)
         return by_tap.reshape(len(by_tap), -1)
 
     def by_weight(self, by_channel: ArrayT) -> ArrayT:
-        """From `[channels]` to a shape that broadcasts to the matrix's."""
+        """Expands `[channels]` to a shape that broadcasts against the `[K, N]` matrix."""
         by_group, groups = self.by_window(by_channel).T, self.channel_groups
         return by_group.repeat(self.features // groups, 1) if groups > 1 else by_group
 
     def by_group(self, matrix: ArrayT) -> ArrayT:
-        """From `[K, N]` to `[channel_groups, K, N / channel_groups]`."""
+        """Splits the columns of `[K, N]`, to give `[channel_groups, K, N / channel_groups]`."""
         return matrix.reshape(len(matrix), self.channel_groups, -1).swapaxes(0, 1)
 
     def multiply(self, windows: ArrayT, matrix: ArrayT) -> ArrayT:
-        """From `[M, window_size]` to `[M, N]`, each group with its own columns."""
+        """Multiplies `[M, window_size]` windows to `[M, N]`, each group by its own columns."""
         outputs = self.by_group(windows) @ self.by_group(matrix)
         return outputs.swapaxes(0, 1).reshape(len(windows), -1)
 
 
 def geometry_of(shape: tuple[int, int], filters: Filters | None) -> Filters:
-    """Of a `[K, N]` matrix, which has `filters` if it is a convolution's."""
+    """Returns a convolution's `filters`, or for a plain `[K, N]` matrix ones with no taps."""
     return filters or Filters((), *shape, 1)

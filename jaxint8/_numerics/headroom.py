@@ -1,4 +1,4 @@
-"""Weights to int8, on a grid that leaves headroom.
+"""Quantizes weights to int8 with headroom, which keeps int16 partial sums from saturating.
 
 Without VNNI, x86 adds neighbouring products in saturating int16. If in each aligned group of four
 weights the positive ones sum to at most 128, and the negative ones to at least -128, no uint8
@@ -15,7 +15,7 @@ _BOUND_BEFORE_ROUNDING = 128 - GROUP / 2
 
 
 def _one_sided_sums(weights: Array) -> Array:
-    """For each column, the largest total of one sign within an aligned group of rows."""
+    """Returns each column's largest total of one sign within an aligned group of rows."""
     xp = namespace(weights)
     depth, columns = weights.shape
     groups = pad_axis(weights, 0, round_up(depth, GROUP)).reshape(-1, GROUP, columns)
@@ -23,17 +23,17 @@ def _one_sided_sums(weights: Array) -> Array:
 
 
 def factors_before_rotation(channels: int) -> np.ndarray:
-    """For a smoothing, so that the rotated weights waste less of the grid on headroom.
+    """Returns smoothing factors that make rotated weights lose less precision to headroom.
 
     A column's scale is set by a group whose weights share a sign. After a Walsh-Hadamard transform,
     a group's sum comes only from every fourth channel. Shrinking those channels' weights makes the
-    others cancel within each group, which gains more than the louder inputs cost.
+    others cancel within each group, which gains more than the larger inputs cost.
     """
     return np.where(np.arange(channels) % GROUP, np.float32(1), np.float32(1.5))
 
 
 def quantize_columns(kernel: ArrayT, headroom: bool = True) -> tuple[ArrayT, ArrayT]:
-    """Float32 `[K, N]` to int8 values and a scale for each column.
+    """Quantizes float32 `[K, N]` to int8 values, and returns them with a scale for each column.
 
     Depthwise kernels widen before they add, and so need no headroom.
     """

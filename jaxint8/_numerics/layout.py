@@ -12,7 +12,7 @@ _GATE_UNITS = 16
 
 
 class Layout(NamedTuple):
-    """Of a `[depth, gates * units]` matrix."""
+    """How a `[depth, gates * units]` matrix is padded and cut into panels."""
 
     depth: int
     units: int
@@ -51,7 +51,7 @@ def from_stored_columns(matrix: ArrayT, layout: Layout) -> ArrayT:
 
 
 def swap_depth_order(rows: ArrayT, stored_depth: int) -> ArrayT:
-    """Between natural and stored order along the last axis, padded. It is its own inverse."""
+    """Pads the last axis and swaps it between natural and stored order, in either direction."""
     lead = rows.shape[:-1]
     eights = pad_axis(rows, -1, stored_depth).reshape(*lead, stored_depth // 8, 2, 2, 2)
     return eights.swapaxes(-2, -3).reshape(*lead, stored_depth)

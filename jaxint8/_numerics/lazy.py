@@ -14,7 +14,7 @@ def _on_the_array(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class LazyArray:
-    """A subclass has a `shape` and a `dtype`, and computes its values only when they are used."""
+    """A base for objects with a `shape` and a `dtype` that compute their values only when used."""
 
     def __jax_array__(self) -> jax.Array:
         raise NotImplementedError

@@ -22,7 +22,7 @@ _MATRIX = functools.reduce(np.kron, [np.array([[1, 1], [1, -1]], np.float32)] * 
 
 
 def _butterflies(blocks: Array) -> jax.Array:
-    """Along the last axis. The order of a matrix product's sums could vary with the batch."""
+    """Applies the transform to the last axis, adding in an order that no batch size changes."""
 
     def stage(_: Array, blocks: Array) -> jax.Array:
         even, odd = blocks[..., 0::2], blocks[..., 1::2]
@@ -32,7 +32,7 @@ def _butterflies(blocks: Array) -> jax.Array:
 
 
 def rotate(x: Array, axis: int) -> Array:
-    """Along one axis of a matrix. It is orthogonal, and its own inverse."""
+    """Rotates one axis of a matrix. The rotation is orthogonal, and is its own inverse."""
     xp, rows = namespace(x), x if axis else x.T
     count = rows.shape[1] // BLOCK
     head, tail = rows[:, : count * BLOCK], rows[:, count * BLOCK :]
@@ -55,12 +55,12 @@ def rotate_if_asked(x: Array, axis: int, smoothing: Array | None) -> Array:
 
 
 def asks_for_rotation(smoothing: Array | None) -> bool:
-    """In any slice of a stack."""
+    """Returns whether the smoothing includes a rotation, in any slice if it is stacked."""
     return smoothing is not None and bool((np.asarray(smoothing)[..., 1, 0] < 0).any())
 
 
 def signs(channels: int) -> np.ndarray:
-    """Those of a rotating smoothing's factors.
+    """Returns the signs that a smoothing's factors have when it includes a rotation.
 
     They are a bent sequence, whose transform is flat. With equal signs, an offset that all channels
     share would be gathered into one.
@@ -70,11 +70,11 @@ def signs(channels: int) -> np.ndarray:
 
 
 def has_valid_signs(smoothing: np.ndarray) -> np.ndarray:
-    """For each slice of a stack, whether its factors are all positive, or have a rotation's."""
+    """Returns, for each stacked slice, whether its factors are all positive or match `signs`."""
     found = np.sign(smoothing[..., 1, :])
     return (found > 0).all(-1) | (found == signs(found.shape[-1])).all(-1)
 
 
 def with_rotation(smoothing: np.ndarray) -> np.ndarray:
-    """The same smoothing, followed by a rotation."""
+    """Returns the same smoothing, followed by a rotation."""
     return np.stack([smoothing[0], np.copysign(smoothing[1], signs(smoothing.shape[1]))])

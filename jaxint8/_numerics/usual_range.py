@@ -1,4 +1,7 @@
-"""Decides whether one calibrated range serves a whole image, as xla_ffi/program/usual_range.h."""
+"""The checked static range, or "usual range": whether an image may use a calibrated range.
+
+xla_ffi/program/usual_range.h makes the same decision.
+"""
 
 from typing import NamedTuple
 
@@ -8,7 +11,7 @@ from jaxint8._numerics.activations import to_uint8
 from jaxint8._numerics.arrays import Array, namespace
 
 _SAMPLED_CODES, _FEWEST_SAMPLES, _MOST_SAMPLES = 4096, 16, 128
-_LEAST_USE = 0.25  # Of the range, where no least detail is known.
+_LEAST_USE = 0.25  # The share of the range that an image must span, if `least_detail` is 0.
 
 
 class UsualRange(NamedTuple):
@@ -19,17 +22,20 @@ class UsualRange(NamedTuple):
 
     low: Array | float
     high: Array | float
-    least_detail: Array | float = 0  # Of the mean difference between neighbouring pixels.
-    faint_peak: Array | float = 0  # A pixel is faint if all of its values are smaller.
+    least_detail: Array | float = 0  # The least mean difference between neighbouring pixels.
+    faint_peak: Array | float = 0  # A pixel is faint if all its magnitudes are below this.
 
 
 def is_image(sizes: tuple[int, ...]) -> bool:
-    """A sequence never shares a range, so that no output depends on a later input."""
+    """Returns whether at least two spatial axes are longer than 1.
+
+    Otherwise it is a sequence, which never shares one range, so no output depends on a later input.
+    """
     return sum(size > 1 for size in sizes) > 1
 
 
 def sampled_pixels(pixels: int, channels: int) -> np.ndarray:
-    """The pixels that an image is judged on. Each is compared with the next one."""
+    """Returns the indices of the pixels that are checked. Each is compared with the next one."""
     pairs = pixels - 1
     count = min(pairs, max(min(_SAMPLED_CODES // channels, _MOST_SAMPLES), _FEWEST_SAMPLES))
     samples = np.arange(count, dtype=np.int64)
@@ -37,7 +43,7 @@ def sampled_pixels(pixels: int, channels: int) -> np.ndarray:
 
 
 def suits(usual: UsualRange, images: Array) -> Array:
-    """For each of the smoothed `[images, pixels, channels]`, whether it takes the usual range."""
+    """Returns which of the smoothed `[images, pixels, channels]` may use the calibrated range."""
     xp, at = namespace(images), sampled_pixels(*images.shape[1:])
     low, high = xp.minimum(usual.low, 0), xp.maximum(usual.high, 0)
     least, most = xp.minimum(images.min((1, 2)), 0), xp.maximum(images.max((1, 2)), 0)

@@ -12,7 +12,7 @@ Sizes = tuple[int, ...]
 MOST_AXES = 3
 # As `jnp.pad` names them, in the order of `Edge`.
 EDGES = ("constant", "wrap", "reflect")
-# Those of `lax.reduce_window`, in the order of the fields of `Window`.
+# The parameters of `lax.reduce_window`, in the order of the fields of `Window`.
 POOL_PARAMETERS = (
     "window_dimensions",
     "window_strides",
@@ -25,7 +25,7 @@ _MODES = ("SAME", "SAME_LOWER", "VALID", "CIRCULAR", "REFLECT", "CAUSAL")
 
 
 class Window(NamedTuple):
-    """Each field but the last has an entry for each spatial axis."""
+    """A sliding window's geometry. Each field but `edge` has an entry for each spatial axis."""
 
     sizes: Sizes
     taps: Sizes
@@ -46,14 +46,17 @@ class Window(NamedTuple):
         )
 
     def encoded(self, margins: Sequence[tuple[int, int]] = ()) -> list[int]:
-        """`margins` are the part of the padding that was a layer of its own."""
+        """Returns the integers that describe the window to a handler.
+
+        `margins` are the part of the padding that came from a separate `pad` operation.
+        """
         each = zip(self.by_axis(), self.outputs, margins or [(0, 0)] * len(self.sizes), strict=True)
         axes = [(size, n, *steps, before, *own) for (size, *steps, (before, _)), n, own in each]
         idle = [(1, 1, 1, 1, 1, 1, 0, 0, 0)] * (MOST_AXES - len(axes))
         return [EDGES.index(self.edge), *(number for axis in idle + axes for number in axis)]
 
     def pixels_under(self, outputs: np.ndarray) -> np.ndarray:
-        """`[outputs, taps]` indices of pixels, negative in the padding. Both are row-major."""
+        """Returns the row-major indices of the pixels read, `[outputs, taps]`, -1 in padding."""
         found = np.zeros((len(outputs), 1), np.int64)
         places = np.unravel_index(outputs, self.outputs)
         for at, (size, taps, stride, dilation, spread, pads) in zip(
@@ -76,7 +79,7 @@ def _dilated(size: int, dilation: int) -> int:
 
 
 def per_axis(name: str, value: Any, axes: int) -> Sizes:
-    """An int or None stands for every axis, as in Flax."""
+    """Returns a positive int for each axis. As in Flax, one int serves all, and None means 1."""
     values = np.asarray(1 if value is None else value)
     is_shaped = values.dtype.kind in "iu" and values.shape in ((), (axes,))
     if not (is_shaped and (values >= 1).all() and int(values.max()) <= _LARGEST):
@@ -103,7 +106,7 @@ def _explicit(padding: Any, axes: int) -> tuple[tuple[int, int], ...]:
 def window_of(
     sizes: Sizes, taps: Sizes, strides: Any, padding: Any, input_dilation: Any, dilation: Any
 ) -> Window:
-    """From the options of Flax's `Conv`."""
+    """Builds a `Window` from the options of Flax's `Conv`, and checks them."""
     if any(map(jax.export.is_symbolic_dim, sizes)):
         raise ValueError(
             f"An INT8 convolution needs fixed spatial sizes, but got {sizes}. Export it once for "

@@ -30,7 +30,7 @@ def float_array(name: str, value: Any, shape: tuple[int, ...] | None = None) -> 
 
 
 def float32(name: str, value: Any, shape: tuple[int, ...]) -> jax.Array | None:
-    """An optional float operand."""
+    """Checks an optional float operand's shape, and returns it as float32."""
     return None if value is None else jnp.asarray(float_array(name, value, shape), np.float32)
 
 
@@ -47,7 +47,7 @@ def int32(name: str, value: Any, shape: tuple[int, ...]) -> jax.Array:
 
 
 def value_range(name: str, value: Any) -> Array | None:
-    """A `(low, high)` pair as float32. It stays a NumPy array unless it is traced."""
+    """Checks a `(low, high)` pair and returns it as float32, in NumPy unless it is traced."""
     if value is None:
         return None
     traced = is_traced(*jax.tree.leaves(value))
@@ -65,6 +65,6 @@ def value_range(name: str, value: Any) -> Array | None:
 
 
 def result_dtype(x: Any) -> np.dtype:
-    """Half-precision inputs keep their dtype. Everything else gives float32."""
+    """Returns the dtype of `x` if that is half precision, and otherwise float32."""
     dtype = getattr(x, "dtype", np.float32)
     return np.dtype(dtype if dtype in (jnp.bfloat16, jnp.float16) else np.float32)

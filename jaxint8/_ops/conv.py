@@ -1,4 +1,4 @@
-"""Convolution. Its rows are whole images."""
+"""The convolution operation. Each image or sequence is one row of its batch."""
 
 import dataclasses
 import itertools
@@ -28,7 +28,10 @@ from jaxint8._program.program import PLACE, Program, new_buffer, one_step
 
 @dataclasses.dataclass(frozen=True)
 class Conv:
-    """Its rows are the images and the residual, or None. A dtype of int32 gives the exact sums."""
+    """A convolution whose `rows` are `(images, residual or None)`.
+
+    With a `dtype` of int32 it returns the exact sums.
+    """
 
     window: Window
     activation: str | None = None
@@ -91,13 +94,13 @@ def spatial_sizes(x: Array, filters: Filters, title: str) -> tuple[int, ...]:
 
 
 def as_channels(x: Array, filters: Filters) -> Array:
-    """In float32, and repeated for a depthwise multiplier."""
+    """Returns `x` in float32, with each channel repeated by the depthwise multiplier, if any."""
     x, multiplier = jnp.asarray(x, np.float32), filters.channels // filters.inputs
     return jnp.repeat(x, multiplier, -1) if multiplier > 1 else x
 
 
 def apply_conv(x: Array, product: Product, operation: Conv, residual: Any = None) -> jax.Array:
-    """`x` is from `as_channels`."""
+    """Runs the convolution on `x`, which must have been through `as_channels`."""
     window = operation.window
     batch = x.shape[: -len(window.taps) - 1]
     shape = (*batch, *window.outputs, product.weights.shape[1])
@@ -124,7 +127,7 @@ def conv(
     activation: str | None = None,
     residual: Any = None,
 ) -> jax.Array:
-    """`activation(convolution + bias) + residual` in one call, over one to three spatial axes.
+    """Returns `activation(convolution + bias) + residual`, over one to three spatial axes.
 
     Args:
         x: Floats `[..., *spatial, C]`. With uint8 or int8, the result is the exact int32 sums over
@@ -132,7 +135,8 @@ def conv(
         weights: From `quantize_weights` or `pack`, of a `[*window, C / groups, N]` kernel.
         bias: `[N]`.
         strides, padding, input_dilation, kernel_dilation: As in `flax.linen.Conv`.
-        input_range: `(low, high)`, beyond which `x` is clipped. None gives each window its own.
+        input_range: A static `(low, high)`, beyond which `x` is clipped. None quantizes
+            dynamically, with a range for each window.
         activation, residual: As in `dense`.
 
     Returns:

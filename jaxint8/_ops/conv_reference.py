@@ -44,7 +44,7 @@ def float_conv(x: Array, matrix: Array, window: Window, filters: Filters) -> jax
 def exact_sums(
     x: Array, product: Product, window: Window, shared_range: Array
 ) -> tuple[Array, Array]:
-    """The int32 sums on one range, and that range's scale.
+    """Returns the int32 sums for `x` quantized to one shared range, and that range's scale.
 
     XLA's integer convolution is slow, so this takes digits whose sums float32 holds exactly.
     """
@@ -66,7 +66,7 @@ def exact_sums(
 
 
 def _windows(x: Array, window: Window, groups: int) -> Array:
-    """The values under each window, as `[batch, *outputs, groups, K]`."""
+    """Returns the values under each window, as `[batch, *outputs, groups, K]`."""
     if window.edge == "constant":
         pads = [(*own, n - 1) for own, n in zip(window.padding, window.input_dilation, strict=True)]
         x = jax.lax.pad(x, np.float32(0), [(0, 0, 0), *pads, (0, 0, 0)])
@@ -82,12 +82,15 @@ def _windows(x: Array, window: Window, groups: int) -> Array:
 
 
 def _by_window(x: Array, product: Product, window: Window) -> jax.Array:
-    """Each window has a range of its own, unless the product's is static."""
+    """Convolves with a dynamic range for each window, or with the static range if there is one.
+
+    A depthwise convolution's input is not quantized. The result lacks the weights' scales.
+    """
     filters, values = filters_of_product(product), unpack_matrix(product.weights)[0]
     if filters.is_depthwise:
         return float_conv(x, values.astype(np.float32), window, filters)
     rows = _windows(x, window, filters.groups)
-    is_read = values.any(1).astype(np.float32)  # What a mask hides widens no range.
+    is_read = values.any(1).astype(np.float32)  # Masked inputs must not widen a range.
     rows *= jnp.broadcast_to(is_read, rows.shape)
     codes = activations.to_uint8(rows, product.input_range)
     signed = (codes.values ^ np.uint8(128)).view(np.int8)
@@ -115,7 +118,7 @@ def _in_steps_of_the_weights(x: Array, product: Product, window: Window) -> jax.
 
 
 def int8_conv(x: Array, product: Product, window: Window, differentiable: bool) -> jax.Array:
-    """Without the bias. `differentiable` adds the straight-through gradient."""
+    """Convolves in INT8, without the bias. `differentiable` adds a straight-through gradient."""
     fixed = jax.lax.stop_gradient
     if product.smoothing is not None:
         x = x * jnp.broadcast_to(fixed(product.smoothing[1]), x.shape)

@@ -1,4 +1,4 @@
-"""Products whose whole result is stored."""
+"""`ops.matmul` and `ops.dense`: matrix products that store their whole result."""
 
 import dataclasses
 import math
@@ -51,7 +51,7 @@ class Matmul:
 
 @dataclasses.dataclass(frozen=True)
 class Dense:
-    """Its rows are the input and the residual, or None."""
+    """A dense layer whose `rows` are `(input, residual or None)`."""
 
     activation: str | None
 
@@ -83,7 +83,7 @@ def as_matrix(x: Array) -> Array:
 
 
 def input_rows(x: Any, product: Product) -> tuple[Rows, tuple[int, ...]]:
-    """`x` as rows, and its batch shape."""
+    """Checks `x` against the weights, and returns it as `Rows` with its batch shape."""
     if not isinstance(x, Quantized):
         x = checks.float_array("x", x)
         check_depth(x, product.weights)
@@ -96,7 +96,7 @@ def input_rows(x: Any, product: Product) -> tuple[Rows, tuple[int, ...]]:
 
 
 def matmul(a: Any, weights: Weights) -> jax.Array:
-    """The exact int32 product `[..., N]` of uint8 or int8 `[..., K]` and the weights' values."""
+    """Multiplies uint8 or int8 `[..., K]` by the weights' integers, to exact int32 `[..., N]`."""
     product = checked_product(weights, None, None)
     a = checks.as_array("a", a)
     if a.dtype not in (np.uint8, np.int8):
@@ -108,7 +108,7 @@ def matmul(a: Any, weights: Weights) -> jax.Array:
 def apply_dense(
     x: Any, product: Product, activation: str | None = None, residual: Any = None
 ) -> jax.Array:
-    """`dense`, in float32."""
+    """Runs `dense` on a `Product`, and always returns float32."""
     rows, batch = input_rows(x, product)
     residual = checks.float32("residual", residual, (*batch, product.weights.shape[1]))
     return run(Dense(activation), (rows, residual), (product,), len(batch))[0]
@@ -123,13 +123,14 @@ def dense(
     activation: str | None = None,
     residual: Any = None,
 ) -> jax.Array:
-    """`activation(x @ weights + bias) + residual` in one call.
+    """Returns `activation(x @ weights + bias) + residual`, computed in one call.
 
     Args:
         x: Floats `[..., K]`, or the result of `quantize`.
         weights: From `quantize_weights` or `pack`.
         bias: `[N]`.
-        input_range: `(low, high)`, beyond which `x` is clipped. None gives each row its own range.
+        input_range: A static `(low, high)`, beyond which `x` is clipped. None quantizes
+            dynamically, with a range for each row (per token).
         activation: "relu", "gelu" (the tanh form, as in JAX), "exact_gelu", "tanh", "sigmoid",
             "silu" or "hard_swish".
         residual: `[..., N]`.

@@ -1,4 +1,4 @@
-"""A product in which each row chooses its own weights, as in a mixture of experts."""
+"""A matmul in which each row chooses its own weights, as in a mixture of experts."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -17,9 +17,10 @@ from jaxint8._ops.slices import taken
 
 
 class Routing(NamedTuple):
-    """For each row, its expert and how many earlier rows chose it. For each expert, its rows.
+    """The assignment of rows to experts.
 
-    A row without an expert has the number of experts in its place.
+    `experts` has each row's expert, or the number of experts for a row without one. `ranks` counts
+    the earlier rows that chose the same expert, and `sizes` counts each expert's rows.
     """
 
     experts: Array
@@ -37,7 +38,7 @@ class Routing(NamedTuple):
 def _by_block(
     multiply: Callable[[Array, Product], Array], x: Array, ids: Array, stack: Product
 ) -> Array:
-    """Sorts the rows into blocks that each have one expert, which at most doubles them."""
+    """Multiplies in blocks of rows that share an expert. Padding at most doubles the rows."""
     (rows, depth), count, columns = x.shape, stack.weights.packed.shape[0], stack.weights.shape[1]
     size = max(rows // count, 1) if isinstance(rows, int) else 1
     blocks, routing = (rows + count * (size - 1)) // size, Routing.of(ids, count)
@@ -61,7 +62,7 @@ def _by_block(
 
 @dataclasses.dataclass(frozen=True)
 class Experts:
-    """Its rows are floats and int32 ids. Each array of its product has a first axis of experts."""
+    """A matmul whose `rows` are `(floats, int32 ids)`, and whose arrays are stacked by expert."""
 
     def results(self, rows: tuple[Array, Array], shared: Products) -> list[Result]:
         return [Result(shared[0].weights.shape[1:])]
@@ -92,7 +93,7 @@ class Experts:
 
 
 def apply_experts(x: Array, ids: Array, stack: Product) -> jax.Array:
-    """Each row of float32 `[..., K]` times the expert that the int32 `[...]` ids give it.
+    """Multiplies each row of float32 `[..., K]` by the expert that the int32 `[...]` ids name.
 
     A negative id gives zeros, and one past the last expert gives NaN.
     """

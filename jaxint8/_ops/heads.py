@@ -1,4 +1,4 @@
-"""Products over a vocabulary whose logits are reduced as they are made, and never stored."""
+"""Output heads over a vocabulary, which reduce the logits on the fly and never store them."""
 
 import dataclasses
 import enum
@@ -108,7 +108,10 @@ def adjusted_head(
     backend: str,
     *targets: Array,
 ) -> Sequence[Array]:
-    """For a program that is being lowered for a CPU. See xla_ffi/handlers/heads.cc."""
+    """Runs a head on sliced or adjusted logits, in a program that is being lowered for a CPU.
+
+    xla_ffi/handlers/heads.cc reads the description that this builds.
+    """
     (rows, batch), width = input_rows(x, product), product.weights.shape[1]
     picks = [own.reshape(batch) for own in targets]
     if adjustment == Adjustment(range(width)):
@@ -131,7 +134,7 @@ def adjusted_head(
 def dense_log_prob(
     x: Any, weights: Weights, targets: Any, bias: Any = None, *, input_range: Any = None
 ) -> jax.Array:
-    """`log_softmax(dense(x, weights, bias))` at the integer `targets`, which have shape `[...]`.
+    """Returns `log_softmax(dense(x, weights, bias))` at the integer `targets`, of shape `[...]`.
 
     A target outside `[0, N)` gives NaN. The other arguments are those of `dense`.
     """
@@ -142,6 +145,6 @@ def dense_log_prob(
 def dense_top_k(
     x: Any, weights: Weights, k: int, bias: Any = None, *, input_range: Any = None
 ) -> tuple[jax.Array, jax.Array]:
-    """`jax.lax.top_k(dense(x, weights, bias), k)`: logits and their indices, `[..., k]` each."""
+    """Returns `jax.lax.top_k(dense(x, weights, bias), k)`: logits and indices, `[..., k]` each."""
     values, indices = apply_top_k(x, checked_product(weights, bias, input_range), k)
     return values.astype(checks.result_dtype(x)), indices

@@ -1,4 +1,4 @@
-"""Reads an embedding table, whose entries are the columns of a product's weights."""
+"""Look-ups in an embedding table, whose entries are stored as a weight matrix's columns."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ def _in_float(ids: Array, table: Product) -> Array:
 
 @dataclasses.dataclass(frozen=True)
 class LookUp:
-    """Its rows are int32 ids."""
+    """An embedding look-up whose `rows` are int32 ids."""
 
     indexes_columns = True
 
@@ -48,7 +48,7 @@ class LookUp:
 
 
 def apply_look_up(ids: Array, table: Product) -> jax.Array:
-    """Float32 `[*ids.shape, K]`, indexed as `jnp.take` does."""
+    """Returns the table's entries as float32 `[*ids.shape, K]`, indexed as by `jnp.take`."""
     if not np.can_cast(ids.dtype, np.int32):  # An id beyond the table must not wrap into it.
         entries = table.weights.shape[1]
         ids = jnp.clip(ids, max(-entries - 1, np.iinfo(ids.dtype).min), entries)

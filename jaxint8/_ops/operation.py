@@ -1,4 +1,4 @@
-"""Makes a custom call a JAX citizen: platforms, `vmap`, `grad` and sharding, once for all.
+"""The one primitive behind all operations, with its rules for platforms, vmap, grad and sharding.
 
 Every operation maps rows to rows independently. Its operands are `rows`, a pytree of arrays with
 the same leading batch axes, and `shared`, a pytree of everything else. Its results are rows too.
@@ -26,19 +26,19 @@ Products = tuple[Product, ...]
 
 
 class Operation(Protocol):
-    """Hashable, with the static options as its fields."""
+    """What an operation implements. It must be hashable, with its static options as fields."""
 
     def results(self, rows: Any, shared: Products) -> Sequence[Result]: ...
 
     def native(self, rows: Any, shared: Products, backend: str) -> Sequence[Array]:
-        """Takes any number of batch axes."""
+        """Calls the native handler, on rows with any number of batch axes."""
 
     def reference(self, rows: Any, shared: Products, differentiable: bool) -> Sequence[Array]:
-        """Takes one batch axis."""
+        """Computes the results in `jax.lax`, on rows with one batch axis."""
 
 
 class Use(NamedTuple):
-    """The parameter of an equation. The first `axes` axes of the rows are the batch."""
+    """The static parameter of `operation_p`. The first `axes` axes of the rows are the batch."""
 
     operation: Operation
     backend: str
@@ -66,7 +66,7 @@ def run(operation: Operation, rows: Any, shared: Products, axes: int) -> Sequenc
 def run_as_packed(
     operation: Operation, rows: Any, shared: Products, axes: int
 ) -> Sequence[jax.Array]:
-    """For an operation that reads any CPU's layout."""
+    """Applies an operation that reads any CPU's weight layout, so it never warns of repacking."""
     return _run(Use(operation, active_backend(), axes), rows, shared)
 
 
@@ -97,7 +97,7 @@ def show_to_checkify(operation: Operation, rows: Any, shared: Products, results:
 
 
 def show_indices(ids: Array, entries: int, wraps: bool = True) -> None:
-    """As `show_to_checkify`, for indices. `wraps` lets negative ones count from the end."""
+    """Lets checkify see out-of-bounds `ids`. With `wraps`, negative ones count from the end."""
     for extreme in (ids.min(initial=0), ids.max(initial=0)):
         jax.lax.dynamic_index_in_dim(jnp.zeros(entries), extreme, allow_negative_indices=wraps)
 
@@ -117,7 +117,7 @@ def _types(*operands: Any, use: Use, **_: Any) -> list[Any]:
 
 
 def by_slice(call: Callable[[Products], Any], shared: Products, done: Products = ()) -> Any:
-    """Branches on each product whose stack has slices that multiply in float.
+    """Calls `call`, with float weights for any stacked layer whose `in_float` flag is set.
 
     Experts are left as they are, since each row has a slice of its own.
     """
@@ -149,7 +149,7 @@ def on_a_cpu(*operands: Any, use: Use, **_: Any) -> Sequence[Array]:
     if use.backend == "xla" or isinstance(shared[0].weights, Unpacked):
         return _in_lax(*operands, use=use)
     native = functools.partial(use.operation.native, rows, backend=use.backend)
-    # Only a convolution's handler does not multiply a float slice by itself.
+    # The other handlers read the `in_float` flag themselves, but a convolution's does not.
     return by_slice(native, shared) if filters_of(shared[0].weights) else native(shared)
 
 
@@ -159,7 +159,7 @@ def _straight_through(operands: Sequence[Array], tangents: Sequence[Any], **para
 
 
 def jvp_of(function: Callable[..., Any], operands: Sequence[Any], tangents: Sequence[Any]) -> Any:
-    """`jax.jvp` for the rule of a primitive, whose tangents may be symbolic zeros."""
+    """Runs `jax.jvp` inside a primitive's rule, where tangents may be symbolic zeros."""
     moving = [at for at, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
     still: list[bool] = []  # What follows a `stop_gradient` may have no derivative.
 
@@ -177,7 +177,7 @@ def jvp_of(function: Callable[..., Any], operands: Sequence[Any], tangents: Sequ
 
 
 def _mapped(operands: Sequence[Array], axes: Sequence[int | None], *, use: Use, **_: Any) -> Any:
-    """The mapped axis joins the batch. Mapped weights take one call for each slice."""
+    """Adds vmap's axis to the batch. If weights are mapped, it makes one call for each slice."""
     size = next(x.shape[axis] for x, axis in zip(operands, axes, strict=True) if axis is not None)
     row_count = len(jax.tree.leaves(use.unflatten(operands)[0]))
     mapped = {

@@ -38,25 +38,25 @@ MOST_WEIGHTS_WIDENED = 1 << 24
 
 
 class Product(NamedTuple):
-    """`smooth(x) @ weights + bias`. Weights that were packed as floats skip quantization."""
+    """The operands of `smooth(x) @ weights + bias`. With float weights, `x` is not quantized."""
 
     weights: Weights
     bias: Array | None = None
-    input_range: Array | None = None  # None gives each row its own.
+    input_range: Array | None = None  # None means a dynamic range for each row.
     smoothing: Array | None = None
     in_float: Array | None = None  # Nonzero in the slices of a stack whose input stays in float.
-    usual_range: Array | None = None  # A convolution's, for the images that it suits.
+    usual_range: Array | None = None  # A convolution's static range, checked for each image.
     source: Array | None = None  # The float kernel that receives the weights' gradient.
 
 
 class Companion(NamedTuple):
-    """An optional float32 array that goes with a product's weights."""
+    """An optional float32 array that accompanies a product's weights, such as its bias."""
 
     field: str
-    shape: Callable[[int, int], tuple[int, ...]]  # Given the quantized inputs and N.
+    shape: Callable[[int, int], tuple[int, ...]]  # Takes the number of input channels and N.
 
 
-# By the name that variables and files use.
+# The keys are the names used in Flax variables and in files.
 COMPANIONS = {
     "bias": Companion("bias", lambda depth, columns: (columns,)),
     "range": Companion("input_range", lambda depth, columns: (2,)),
@@ -65,12 +65,13 @@ COMPANIONS = {
     "usual_range": Companion("usual_range", lambda depth, columns: (4,)),
 }
 _READ_BY_HANDLERS = ("bias", "range", "smoothing")
-# A stamp's bits after those of `_READ_BY_HANDLERS`. Convolutions accept no float slice.
+# The bits of a stamp (see `stamped`) after the one for each of `_READ_BY_HANDLERS`. Convolutions do
+# not accept `_FLOAT_SLICE`.
 _STAMPED, _FLOAT_SLICE = 8, 16
 
 
 def companions_of(product: Product) -> dict[str, Array]:
-    """Those that it has."""
+    """Returns the product's companion arrays by name, leaving out those that are None."""
     arrays = {name: getattr(product, companion.field) for name, companion in COMPANIONS.items()}
     return {name: array for name, array in arrays.items() if array is not None}
 
@@ -89,7 +90,7 @@ def has_usual_range(product: Product) -> bool:
 
 
 def unbundled(product: Product) -> Product:
-    """With the companions that are bundled with its weights as arrays of their own too."""
+    """Returns the product with the companions in its packed array also set as separate fields."""
     weights = product.weights
     if not bundled_names(weights):
         return product
@@ -99,7 +100,7 @@ def unbundled(product: Product) -> Product:
 
 
 def stamped(product: Product, bundled: Collection[str] = ()) -> Product:
-    """Notes in the weights which companions they were made for. It takes one slice.
+    """Records in the packed weights which companions they need. It takes one unstacked layer.
 
     Restoring a checkpoint into other variables can drop an array, or leave a stale one.
     The `bundled` companions move into the weights' array, since JAX's dispatch costs microseconds
@@ -118,7 +119,10 @@ def stamped(product: Product, bundled: Collection[str] = ()) -> Product:
 
 
 def has_its_companions(product: Product, packed: Array) -> Array:
-    """`packed` is that of its weights, as a NumPy or a traced array."""
+    """Returns whether the product has the companions that the stamp in `packed` asks for.
+
+    `packed` is its weights' array, in NumPy or traced. Weights without a stamp always pass.
+    """
     found = stamp_of(packed)
     if product.in_float is not None:
         found = found & ~_FLOAT_SLICE
@@ -126,7 +130,7 @@ def has_its_companions(product: Product, packed: Array) -> Array:
 
 
 def unsmoothed_matrix(product: Product) -> Array:
-    """The float32 `[K, N]` matrix that its weights stand for."""
+    """Returns the float32 `[K, N]` matrix, with the smoothing's factors and rotation undone."""
     product = unbundled(product)
     matrix = to_matrix(product.weights)
     if product.smoothing is None:
@@ -138,7 +142,7 @@ def unsmoothed_matrix(product: Product) -> Array:
 
 
 def with_float_weights(product: Product) -> Product:
-    """The same INT8 values, multiplied in float by an input that is not quantized."""
+    """Returns the product with its weights dequantized, so that its input is not quantized."""
     product = unbundled(jax.tree.map(taken, product))
     matrix, bias, filters = unsmoothed_matrix(product), product.bias, filters_of(product.weights)
     if product.smoothing is not None and not filters:
@@ -147,12 +151,12 @@ def with_float_weights(product: Product) -> Product:
 
 
 class Rows(NamedTuple):
-    """`[*batch, K]` floats, or codes with `[*batch]` scales and zero points."""
+    """A matmul's input: `[*batch, K]` floats, or integers with a scale and zero point per row."""
 
     values: Array
     scale: Array | None = None
     zero_point: Array | None = None
-    source: Array | None = None  # The floats that receive the gradient of codes.
+    source: Array | None = None  # The floats that receive the gradient of quantized `values`.
 
 
 def checked_product(
@@ -216,7 +220,7 @@ def warn_if_foreign(product: Product) -> None:
 
 
 def integer_product(codes: Array, zero_point: Array | int, weights: Weights) -> jax.Array:
-    """The exact `(codes - zero_point) @ values`."""
+    """Returns the exact int32 `(codes - zero_point) @ values`, for the weights' integer values."""
     layout, format = layout_of(weights), integer_format_of(weights)
     if codes.dtype == np.uint8:  # Accelerators multiply signed by signed.
         codes, zero_point = (codes ^ np.uint8(128)).view(np.int8), zero_point - 128
@@ -232,7 +236,10 @@ def integer_product(codes: Array, zero_point: Array | int, weights: Weights) -> 
 
 
 def checked_scales(product: Product) -> jax.Array:
-    """Weights restored into the wrong layer show as NaN. The handlers raise an error instead."""
+    """Returns the weights' scales, or NaN if the weights were restored into the wrong layer.
+
+    The native handlers raise an error in that case.
+    """
     packed, layout = product.weights.packed, layout_of(product.weights)
     format = integer_format_of(product.weights)
     fits = format.header_matches(packed, layout) & has_its_companions(product, packed)
@@ -245,7 +252,7 @@ def differentiable_matrix(product: Product) -> Array:
 
 
 def _pieces_to_widen(weights: Weights) -> list[Weights]:
-    """Blocks of columns, so that a large half-precision table is never in float32 at once."""
+    """Splits a large half-precision matrix by columns, so that it is never all in float32."""
     (depth, columns), stored = weights.shape, weights.packed
     width = max(MOST_WEIGHTS_WIDENED // depth, 1)
     if not isinstance(weights, Unpacked) or stored.dtype.itemsize >= 4 or columns <= width:
@@ -259,7 +266,7 @@ def _pieces_to_widen(weights: Weights) -> list[Weights]:
 
 
 def reference_product(rows: Rows, product: Product, differentiable: bool) -> jax.Array:
-    """The product in `jax.lax`. `differentiable` adds the straight-through gradient."""
+    """Computes the product in `jax.lax`. `differentiable` adds a straight-through gradient."""
     weights, product = product.weights, unbundled(product)
     if not is_integer(weights):
         finite = jnp.where(jnp.isfinite(rows.values), rows.values, np.nan)

@@ -1,4 +1,4 @@
-"""What a program computes, in `jax.numpy`, before or after any of its passes."""
+"""Evaluates a fused program in `jax.numpy`, before or after any of its passes."""
 
 import math
 from collections.abc import Mapping
@@ -32,7 +32,10 @@ def _with_taps(product: Product, stage: Stage) -> Product:
 
 
 def _slide(stage: Stage, x: Array, product: Product | None) -> Array:
-    """The margins are put back, since they count in judging an image's range."""
+    """Runs a stage's convolution or pool.
+
+    Padding that was folded into the window is applied first, as it counts in the range check.
+    """
     assert stage.window
     margins = stage.margins or ((0, 0),) * len(stage.window.sizes)
     x = x.reshape(len(x), *stage.window.sizes, -1)
@@ -71,7 +74,7 @@ def _stored(x: Array, matrix: Array) -> Array:
 
 
 class _Memory:
-    """Every buffer is read as `[items or 1, pixels, width]`."""
+    """The arrays of a running program. Every buffer is read as `[items or 1, pixels, width]`."""
 
     def __init__(self, arrays: Mapping[Storage, Array], items: int) -> None:
         self.arrays, self._items = {s: jnp.asarray(x) for s, x in arrays.items()}, items
@@ -102,7 +105,7 @@ class _Memory:
 def evaluate(
     program: Program, arrays: Mapping[Storage, Array], products: Mapping[int, Product], items: int
 ) -> list[Array]:
-    """Each result is `[items, size]`."""
+    """Runs the program on `items` images or rows, and returns each result as `[items, size]`."""
     memory = _Memory(arrays, items)
     for stage in program.stages:
         if stage.input and stage.out:

@@ -21,7 +21,7 @@ from jaxint8._ops import checks
 )
 @dataclasses.dataclass(frozen=True, eq=False)
 class Quantized:
-    """A pytree that stands for `scale * (values - zero_point)`.
+    """Quantized activations: a pytree that represents `scale * (values - zero_point)`.
 
     Attributes:
         values: uint8 or int8 `[..., K]`.
@@ -37,7 +37,7 @@ class Quantized:
 
 
 def codes_of(x: Quantized) -> activations.Codes[jax.Array]:
-    """The fields, checked and broadcast to a scale and a zero point for each row."""
+    """Checks the fields of `x`, and broadcasts its scale and zero point to one for each row."""
     values = checks.as_array("values", x.values)
     if values.dtype not in (np.uint8, np.int8):
         raise TypeError(f"Quantized values must be uint8 or int8, but are {values.dtype}.")
@@ -63,7 +63,7 @@ def codes_of(x: Quantized) -> activations.Codes[jax.Array]:
 
 
 def straight_through(rounded: Array, source: Array, step: Array) -> jax.Array:
-    """`rounded`, with the gradient of `source` wherever that was not clipped."""
+    """Returns `rounded`, with the gradient of `source` wherever that was not clipped."""
     rounded = jax.lax.stop_gradient(rounded)
     kept = jnp.abs(jax.lax.stop_gradient(source) - rounded) <= step
     return jnp.add(rounded, jnp.where(kept, source - jax.lax.stop_gradient(source), 0))
@@ -77,7 +77,8 @@ def quantize(x: Any, input_range: Any = None, *, dtype: Any = "auto") -> Quantiz
 
     Args:
         x: The floats.
-        input_range: `(low, high)`, which may be traced, or None for each row's own range.
+        input_range: A static `(low, high)`, which may be traced. None quantizes dynamically,
+            with a range for each row (per token).
         dtype: "int8" is symmetric, and "uint8" has a zero point. "auto" gives int8 for a known
             range with negatives and otherwise uint8, which also holds any range found at run time.
 
@@ -103,7 +104,7 @@ def quantize(x: Any, input_range: Any = None, *, dtype: Any = "auto") -> Quantiz
 
 
 def dequantize(x: Quantized) -> jax.Array:
-    """The float32 values that `x` stands for."""
+    """Converts the result of `ops.quantize` back to float32."""
     if not isinstance(x, Quantized):
         raise TypeError(f"x must come from ops.quantize, but is {type(x).__name__}.")
     codes = codes_of(x)

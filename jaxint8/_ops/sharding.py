@@ -17,14 +17,14 @@ _split: contextvars.ContextVar[Runnable | None] = contextvars.ContextVar("split"
 
 
 class Split(NamedTuple):
-    """A program divides some array of this shape among devices, by these entries of a spec."""
+    """A sharding seen in a program: an array's shape, its `PartitionSpec` entries and its mesh."""
 
     shape: tuple[Any, ...]
     spec: tuple[Any, ...]
     mesh: Any
 
 
-# Those of the fused call that is being lowered, which no longer holds their constraints.
+# The shardings of the fused call that is being lowered, whose constraints fusion has removed.
 _known: contextvars.ContextVar[Sequence[Split]] = contextvars.ContextVar("splits", default=())
 
 
@@ -44,7 +44,7 @@ def vary_like(tree: Any, others: Any) -> Any:
 
 
 def unsharded(x: Any, axes: Iterable[int]) -> Any:
-    """With no explicit sharding along these axes, so that they can be merged or looped over."""
+    """Returns `x` without explicit sharding on `axes`, so they can be merged or looped over."""
     sharding = jax.typeof(x).sharding
     whole = {axis % x.ndim for axis in axes}
     spec = tuple(None if axis in whole else own for axis, own in enumerate(sharding.spec))
@@ -54,7 +54,7 @@ def unsharded(x: Any, axes: Iterable[int]) -> Any:
 
 
 def replicated(x: Any) -> Any:
-    """Whole on every device of its mesh, unless it is one shard of a `shard_map`."""
+    """Replicates `x` on every device of its mesh, unless it is one shard of a `shard_map`."""
     mesh = jax.typeof(x).sharding.mesh
     if mesh.empty or mesh.manual_axes:
         return x
@@ -63,7 +63,7 @@ def replicated(x: Any) -> Any:
 
 
 def placed_like(aval: Any, x: Any) -> Any:
-    """With the explicit sharding of this type, and varying along its manual axes."""
+    """Gives `x` the explicit sharding of `aval`, and marks it varying along its manual axes."""
     if tuple(jax.typeof(x).sharding.spec) != tuple(aval.sharding.spec):
         x = jax.reshard(x, aval.sharding)
     missing = tuple(aval.manual_axis_type.varying - _varying_axes(x))
@@ -71,7 +71,7 @@ def placed_like(aval: Any, x: Any) -> Any:
 
 
 def automatic(mesh: Any, also: Iterable[Any] = ()) -> Any:
-    """The abstract mesh whose explicit axes, and these others, are automatic."""
+    """Returns the abstract mesh with its explicit axes, and those in `also`, made automatic."""
     kinds = dict.fromkeys((*mesh.explicit_axes, *also), AxisType.Auto)
     return mesh.abstract_mesh.update_axis_types(kinds)
 
@@ -99,7 +99,7 @@ def on_one_batch_axis(call: Callable[[Any], Any], rows: Any, axes: int) -> Any:
 
 
 def on_local_rows(call: Callable[[Any, Any], Any], rows: Any, shared: Any, axes: int) -> Any:
-    """Handles the shardings that are part of an array's type: explicit and manual axes."""
+    """Runs `call` on each device's own rows, where explicit or manual axes shard them."""
 
     def local(rows: Any, shared: Any) -> Any:
         return call(vary_like(rows, (rows, shared)), shared)
@@ -124,7 +124,7 @@ def on_local_rows(call: Callable[[Any, Any], Any], rows: Any, shared: Any, axes:
 
 
 def _cpus(count: int) -> tuple[Any, ...]:
-    """That many CPU devices, or none if there are fewer."""
+    """Returns `count` CPU devices, or () if there are fewer."""
     try:
         devices = jax.devices("cpu")
     except RuntimeError:  # JAX has no CPU backend.
@@ -144,7 +144,7 @@ def _marker() -> Any:
 
 
 def mesh_request(operands: Sequence[Any]) -> dict[str, Any]:
-    """Parameters for an equation that calls `partitioned` when it is lowered.
+    """Returns the extra parameters for an equation that calls `partitioned` when it is lowered.
 
     If the operands' types name no mesh, only JAX knows it. It tells the lowering only if it finds
     `custom_partitioning` somewhere in the program. This one is never run.
@@ -154,7 +154,10 @@ def mesh_request(operands: Sequence[Any]) -> dict[str, Any]:
 
 
 def _splitting(context: Any) -> tuple[Any, Runnable | None]:
-    """The module's context with its mesh, and the way to share a call among its devices."""
+    """Returns the module context with a mesh, and the function that splits a call over devices.
+
+    The function is None if there is nothing to split over.
+    """
     module = context.module_context
     axes = module.axis_context
     if not isinstance(axes, mlir.ShardingContext) or axes.num_devices == 1:
@@ -172,7 +175,10 @@ def _splitting(context: Any) -> tuple[Any, Runnable | None]:
 def lowering(
     function: Callable[..., Any], splits: Callable[..., Sequence[Split]] | None = None
 ) -> Callable[..., Any]:
-    """A lowering rule for a function that may call `partitioned`. `splits` takes its parameters."""
+    """Makes a lowering rule for a function that may call `partitioned`.
+
+    `splits` takes the equation's parameters, and returns the shardings known to be in the program.
+    """
     rule = mlir.lower_fun(function)
 
     def lower(context: Any, *operands: Any, **params: Any) -> Any:
@@ -197,7 +203,7 @@ def is_split() -> bool:
 
 
 def _known_split(batch: tuple[Any, ...]) -> Split | None:
-    """The program's first split of an array that begins with most of these batch axes."""
+    """Returns the known sharding whose array shares the most leading axes with `batch`, if any."""
     for count in range(len(batch), 0, -1):
         for shape, spec, mesh in _known.get():
             parts = [math.prod(map(mesh.shape.get, jax.tree.leaves(own))) for own in spec[:count]]
@@ -222,7 +228,7 @@ class Batches(NamedTuple):
 
 
 def partitioned(call: Runnable, operands: Sequence[Any], batches: Batches) -> Any:
-    """Handles automatic sharding, which only the compiler knows."""
+    """Runs `call` on each device's rows under automatic sharding, which only the compiler knows."""
     mesh, split = jax.typeof(operands[0]).sharding.mesh, _split.get()
     if not (split and is_split() and (mesh.empty or mesh.auto_axes)):
         return call(*operands)
@@ -250,7 +256,7 @@ def _on_shards(
 
 
 def _split_evenly(call: Runnable, operands: Sequence[Any], batches: Batches) -> Any:
-    """Gives every device a part of the first batch axis that they divide."""
+    """Shards the first batch axis whose size is a multiple of the number of devices."""
     mesh, batch = jax.typeof(operands[0]).sharding.mesh, batches.of_first(operands[0].shape)
     divided = [] if mesh.empty else [at for at, size in enumerate(batch) if size % mesh.size == 0]
     if mesh.explicit_axes or not divided:
@@ -264,7 +270,7 @@ def _split_as_sharded(call: Runnable, operands: Sequence[Any], batches: Batches)
     starts = batches.results or [0] * len(results), batches.operands
 
     def shardings(mesh: Any, shapes: Sequence[Any]) -> list[Any]:
-        """Of the results, and of the operands."""
+        """Returns the shardings of the results and those of the operands."""
         spec = batches.of_first(getattr(shapes[0].sharding, "spec", ()))
         return [tuple(NamedSharding(mesh, own) for own in _specs(side, spec)) for side in starts]
 
@@ -278,7 +284,7 @@ def _split_as_sharded(call: Runnable, operands: Sequence[Any], batches: Batches)
     )
 
     def local(*operands: Any) -> Any:
-        """The compiler traces it on the user's mesh, where explicit axes would add constraints."""
+        """Runs `call` with automatic axes, as the user's explicit ones would add constraints."""
         with jax.sharding.use_abstract_mesh(automatic(jax.sharding.get_abstract_mesh())):
             return call(*on_current_mesh(operands))
 

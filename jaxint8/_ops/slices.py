@@ -1,4 +1,4 @@
-"""A slice of a stack as an operand, which the handler reads in place. See `Call::Next`."""
+"""Lets a handler read one slice of a stacked array in place, without a copy. See `Call::Next`."""
 
 import dataclasses
 import math
@@ -14,7 +14,7 @@ _STATIC, _TRACED = range(2)
 
 
 def as_index(index: Array, highest: int) -> Array:
-    """The int32 scalar that `Call::Start` reads. A wider one must not wrap around."""
+    """Returns `index` as the int32 scalar that `Call::Start` reads, clipping a wider integer."""
     index = jnp.asarray(index).reshape(())
     if not np.can_cast(index.dtype, np.int32):
         index = jnp.clip(index, 0, highest)
@@ -23,7 +23,7 @@ def as_index(index: Array, highest: int) -> Array:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Slice:
-    """`stack[indices]`, with the shape and the dtype of an array.
+    """A lazy `stack[indices]`, which has a shape and a dtype like an array.
 
     A traced index has its entry of `wraps` added if it is negative, and is then clamped.
     """
@@ -49,7 +49,10 @@ class Slice:
         return dataclasses.replace(self, stack=self.stack.reshape(shape))
 
     def operands(self) -> list[Array]:
-        """A description, whose dtype no other operand has, the stack and the traced indices."""
+        """Returns the handler's operands: a descriptor, the stack and the traced indices.
+
+        The handler recognizes the descriptor by its dtype, uint32, which no other operand has.
+        """
         pairs = [
             (_STATIC, index) if isinstance(index, int) else (_TRACED, wrap)
             for index, wrap in zip(self.indices, self.wraps, strict=True)
@@ -59,7 +62,7 @@ class Slice:
 
 
 def taken(x: Any) -> Any:
-    """A slice as an array, which XLA copies. Anything else is left as it is."""
+    """Turns a `Slice` into an array, which XLA copies. Anything else is returned unchanged."""
     if not isinstance(x, Slice):
         return x
     array = x.stack

@@ -15,7 +15,7 @@ MeshAxes = tuple[tuple[str, ...], ...]  # For each axis of an array. Empty if no
 
 
 def mesh_axes_of(x: Any) -> MeshAxes:
-    """Of an array, a `ShapeDtypeStruct`, or anything that has `mesh_axes`."""
+    """Returns the mesh axes of an array, a `ShapeDtypeStruct` or anything with `mesh_axes`."""
     if not isinstance(x, jax.Array | jax.ShapeDtypeStruct):
         return getattr(x, "mesh_axes", ())
     entries = map(jax.tree.leaves, tuple(jax.typeof(x).sharding.spec))
@@ -24,7 +24,7 @@ def mesh_axes_of(x: Any) -> MeshAxes:
 
 
 def struct(shape: Sequence[int], dtype: Any, axes: MeshAxes) -> jax.ShapeDtypeStruct:
-    """Sharded along those of the axes that are explicit in the current mesh, and divide it."""
+    """Returns a struct that is sharded on those `axes` that are explicit now and divide evenly."""
     mesh, spec = jax.sharding.get_abstract_mesh(), []
     for size, names in zip(shape, axes, strict=False):
         known = tuple(name for name in names if name in mesh.explicit_axes)

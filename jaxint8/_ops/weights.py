@@ -36,7 +36,7 @@ class Weights:
     gates: int = 1
     # The traced kernel that this was made from, which receives the straight-through gradient.
     _source: Array | None = dataclasses.field(default=None, repr=False)
-    _filters: Filters | None = dataclasses.field(default=None, repr=False)  # Of a convolution.
+    _filters: Filters | None = dataclasses.field(default=None, repr=False)  # Convolutions only.
 
 
 @functools.partial(
@@ -82,7 +82,7 @@ def integer_format_of(weights: Weights) -> IntegerFormat:
 
 
 def named_layout(weights: Weights) -> Layout:
-    """Unchecked, so that it serves a stack too."""
+    """Returns the layout that the packed shape implies. It checks nothing, so stacks work too."""
     (depth, columns), gates = weights.shape, weights.gates
     return Layout(depth, columns // gates, gates, weights.packed.shape[-1] // 4)
 
@@ -99,7 +99,7 @@ def bundled_names(weights: Weights) -> tuple[str, ...]:
 
 
 def layout_of(weights: Weights, name: str = "weights") -> Layout:
-    """The layout that the packed array's shape names, checked against the matrix's shape."""
+    """Returns the layout of the packed array, after checking it against the matrix's shape."""
     if not isinstance(weights, Weights):
         raise TypeError(
             f"{name} must come from ops.quantize_weights or ops.pack, but is "
@@ -143,7 +143,7 @@ def _as_float32(array: Array) -> Array:
 
 
 def _on_device(array: Array, is_ours: bool = False) -> jax.Array:
-    """An array that no caller holds need not be copied."""
+    """Returns a JAX array. `is_ours` says that no caller holds `array`, so it needs no copy."""
     # Concrete weights stay concrete inside a trace, so they are packed once and can be kept.
     with jax.ensure_compile_time_eval():
         return jax.device_put(array) if is_ours else jnp.asarray(array)
@@ -172,7 +172,7 @@ def pack_tensors(
     filters: Filters | None = None,
     by_column: bool = False,
 ) -> Weights:
-    """`by_column` keeps each column together, which suits look-ups and no product."""
+    """Packs a format's tensors. `by_column` keeps columns contiguous, for look-ups only."""
     layout = _new_layout("values", shape, gates)
     if not format.serves(gates, filters):
         raise ValueError(
@@ -201,9 +201,10 @@ def pack_matrix(values: Array, scales: Any, gates: int, filters: Filters | None 
 
 
 def pack(values: Any, scales: Any, *, gates: int = 1, groups: int = 1) -> Weights:
-    """Packs any int8 `[K, N]` values, or a convolution's, and their float32 `[N]` scales, exactly.
+    """Packs int8 `[K, N]` values, or a convolution's, with float32 `[N]` scales, losslessly.
 
-    Values without headroom take a slower exact route on CPUs without VNNI.
+    Any values are accepted. On CPUs without VNNI, those that could saturate int16 sums (they lack
+    the headroom that `quantize_weights` leaves) take a slower route, which is still exact.
     """
     values = checks.as_array("values", values)
     if values.dtype != np.int8:
@@ -234,8 +235,8 @@ def quantize_weights(
 
     Call it once, outside `jit`. For `lstm` pass `gates=4`, and for `gru` `gates=3`. For `conv` the
     kernel is `[*window, C / groups, N]`. Inside a differentiated function, the kernel gets a
-    straight-through gradient. `weights="int4"` rounds a dense product's kernel to four bits, with a
-    step for each 32 inputs.
+    straight-through gradient. `weights="int4"` rounds a dense layer's kernel to four bits, with a
+    scale and a zero point for each group of 32 inputs.
 
     >>> quantize_weights(np.ones((64, 32), np.float32)).shape
     (64, 32)
@@ -245,7 +246,7 @@ def quantize_weights(
 
 
 def _checked_array(weights: Weights) -> tuple[Array, Layout]:
-    """The packed array, in NumPy unless it is traced."""
+    """Returns the validated packed array, in NumPy unless it is traced, and its layout."""
     layout = layout_of(weights)
     if is_traced(weights.packed):
         return weights.packed, layout
@@ -259,12 +260,12 @@ def _checked_array(weights: Weights) -> tuple[Array, Layout]:
 
 
 def tensors_of(weights: Weights) -> Tensors:
-    """The inverse of `pack_tensors`."""
+    """Unpacks the weights into their format's tensors. It is the inverse of `pack_tensors`."""
     return format_of(weights).unpack(*_checked_array(weights))
 
 
 def repacked(weights: Weights) -> Weights:
-    """For this CPU, without a stamp or a bundle."""
+    """Repacks the weights for this CPU, dropping their stamp and any bundled companions."""
     format, tensors = integer_format_of(weights), tensors_of(weights)
     return pack_tensors(format, tensors, weights.shape, weights.gates, weights._filters)
 
@@ -278,7 +279,7 @@ def unpack_matrix(weights: Weights) -> tuple[jax.Array, jax.Array]:
 
 
 def unpack(weights: Weights) -> tuple[jax.Array, jax.Array]:
-    """The int8 values, in the kernel's shape, and the float32 `[N]` scales."""
+    """Returns the int8 values, in the kernel's shape, and the float32 `[N]` scales."""
     values, scales = unpack_matrix(weights)
     return values.reshape(weights._filters.shape) if weights._filters else values, scales
 
@@ -291,7 +292,7 @@ def float_weights(kernel: Array, gates: int, filters: Filters | None = None) -> 
 
 
 def to_matrix(weights: Weights) -> Array:
-    """The float32 `[K, N]` matrix that the weights stand for."""
+    """Returns the dequantized weights, as a float32 `[K, N]` matrix."""
     if isinstance(weights, Unpacked):
         return (weights.packed.T if weights.transposed else weights.packed).astype(np.float32)
     if not is_integer(weights):

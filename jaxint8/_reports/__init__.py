@@ -1,1 +1,1 @@
-"""What was done to a model, and what it gained."""
+"""`report` and `compare`: what was quantized, and its effect on size, speed and accuracy."""

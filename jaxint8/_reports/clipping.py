@@ -1,4 +1,4 @@
-"""How much of each input lies beyond its static range."""
+"""Measures the share of each layer's input that its static range clips."""
 
 import collections
 from collections.abc import Sequence
@@ -14,10 +14,13 @@ from jaxint8._running.listening import Call
 
 
 class Clipping:
-    """Counts on the float model's inputs, so that one clipped layer does not shelter the next."""
+    """Counts the input values that lie outside each static range.
+
+    It takes the float model's inputs, so that clipping in one layer cannot hide it in the next.
+    """
 
     def __init__(self, quantized: Host) -> None:
-        # For each static input, the range and the smoothing of each slice.
+        # For each input with a static range, the range and smoothing of each stacked layer.
         self._ranges = {
             f"{spec.name}:{name}": stacks.slices(
                 (own.input_range, unbundled(own).smoothing), spec.stack

@@ -1,4 +1,4 @@
-"""Which kernel runs each layer on this CPU. A record holds only the shapes that decide it."""
+"""Names the kernel that runs each layer on this CPU, from the shapes in the model's record."""
 
 import collections
 import contextlib
@@ -9,7 +9,7 @@ from jaxint8._models.record import LayerReport, Record, Row
 from jaxint8._numerics.layout import MOST_DEPTH
 from jaxint8._runtime.info import convolution_kernel, product_kernel
 
-_TAPS = slice(3, None, 9)  # In an encoded window.
+_TAPS = slice(3, None, 9)  # Where `Window.encoded` puts each axis's kernel size.
 
 
 def _kernel(row: Row, window: Sequence[int], call_bytes: int) -> str | None:
@@ -19,13 +19,17 @@ def _kernel(row: Row, window: Sequence[int], call_bytes: int) -> str | None:
     if window and depth:  # An earlier release recorded no window.
         groups, *encoded = window
         channels = depth // max(math.prod(encoded[_TAPS]), 1) * groups
-        with contextlib.suppress(ValueError, TypeError):  # A damaged one changes no result.
+        with contextlib.suppress(ValueError, TypeError):  # A damaged window changes no result.
             return convolution_kernel(encoded, channels, columns, groups, row.range is not None)
     return product_kernel(rows, depth, columns, call_bytes, row.weights)
 
 
 def kernels_of(record: Record) -> Iterator[str | None]:
-    """For each row. The dense layers of a model with programs count as one call."""
+    """Yields the kernel's name for each row of the record, or None for a row in float.
+
+    If the model has fused programs, its dense and convolutional layers count as one call, whose
+    weights compete for the cache.
+    """
     in_programs = "product" in (record.fused or ())
     sizes: collections.Counter[str] = collections.Counter()
 
@@ -42,7 +46,7 @@ def kernels_of(record: Record) -> Iterator[str | None]:
 
 
 def engine_shares(layers: Sequence[LayerReport]) -> dict[str, float]:
-    """The largest first."""
+    """Returns each engine's share of the integer multiply-adds, largest first."""
     work: collections.Counter[str] = collections.Counter()
     for layer in layers:
         if layer.kernel and layer.multiply_adds:

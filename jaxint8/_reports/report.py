@@ -1,4 +1,4 @@
-"""`report`."""
+"""`jaxint8.report`, and the text that it prints."""
 
 import collections
 import dataclasses
@@ -20,7 +20,7 @@ _MOST_ENDS = 5
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Report(Tabular):
-    """The decision for each layer, and the totals. See docs/api.md."""
+    """How each layer was quantized, and the model's totals. docs/api.md lists the fields."""
 
     layers: tuple[LayerReport, ...]
     int8_share: float
@@ -41,17 +41,17 @@ class Report(Tabular):
     bits_per_weight: float | None = None
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A pickle of an earlier release lacks the later fields, which get their defaults."""
+        """Gives default values to the fields that a pickle from an earlier release lacks."""
         blank = Record(layers=(), int8_share=0, float_bytes=0, bytes=0, output_error=0)
         vars(self).update(_shown(blank, Report) | state)
 
     @property
     def engine_shares(self) -> dict[str, float]:
-        """Of the multiply-adds in INT8, the share that each engine does on this CPU."""
+        """The share of the integer multiply-adds that each engine runs on this CPU."""
         return engine_shares(self.layers)
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain data, as JSON would hold it."""
+        """Returns the report as plain data that JSON can hold."""
         return json.loads(
             json.dumps(dataclasses.asdict(self) | {"engine_shares": self.engine_shares})
         )
@@ -82,7 +82,8 @@ class Report(Tabular):
             summary.append(f"Attention over {keys} or more keys: bfloat16, where that is faster")
         if any(row.mode == "dynamic" and row.range for row in self.layers):
             summary.append(
-                "An image that does not suit a convolution's range gets one for each window."
+                "Convolution ranges are checked for each image. One that does not fit gets a "
+                "dynamic range for each window."
             )
         summary += self.caveats
         header = ["layer", "kind", "weights", "mode", "range", "error", "size", "kernel", "notes"]
@@ -100,7 +101,7 @@ def _decision(layer: LayerReport) -> Hashable:
 
 
 def _cells(layers: Sequence[LayerReport]) -> list[str]:
-    """Of a group: the widest range, the worst error and the whole size."""
+    """Returns a group's table cells, with its widest range, worst error and total size."""
     first = layers[0]
     bounds = [end for layer in layers for end in layer.range or ()]
     errors = [layer.error for layer in layers if layer.error is not None]
@@ -176,7 +177,7 @@ def _shown(source: Any, result: type) -> dict[str, Any]:
 
 
 def report(model: Any) -> Report:
-    """What was quantized, what stayed in float and why, and how far the outputs moved."""
+    """Returns what was quantized, what stayed in float and why, and how far the outputs moved."""
     record = record_of(model)
     if not is_enabled():  # It may have been quantized, or saved, where fusion was on.
         record = dataclasses.replace(

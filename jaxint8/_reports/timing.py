@@ -1,4 +1,4 @@
-"""Times calls that alternate, so that a busy machine slows them alike."""
+"""Times several calls in alternation, so that a busy machine slows them all alike."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -9,7 +9,7 @@ import numpy as np
 
 
 def time_calls(calls: Sequence[Callable[[], Any]], seconds: float) -> list[float]:
-    """The lower quartile of each call's time, over about `seconds` in all."""
+    """Returns the lower quartile of each call's times, measuring for about `seconds` in all."""
     times: list[list[float]] = [[] for _ in calls]
     jax.block_until_ready([call() for call in calls])
     rounds = 3

@@ -1,4 +1,4 @@
-"""Which backend runs, and the weight layout that goes with it."""
+"""Chooses the backend, and the weight layout that goes with it."""
 
 import functools
 import os
@@ -14,7 +14,7 @@ BACKEND_CODES = {"auto": 0, "onednn": 1, "native": 2}
 
 
 def tuned_extension() -> ModuleType | None:
-    """The extension, if it has kernels for this CPU."""
+    """Returns the native extension, or None if it is missing or has no kernels for this CPU."""
     native = extension.load()
     if isinstance(native, str) or not native.native_isa():
         return None
@@ -30,7 +30,7 @@ def available_backends() -> tuple[str, ...]:
 
 
 def shortfall() -> str | None:
-    """Why this machine has less than the full set of backends."""
+    """Returns why this machine lacks a backend that its platform can have, or None."""
     native = extension.load()
     if isinstance(native, str):
         return f"jaxint8 has no tuned path, because {native}"
@@ -60,7 +60,7 @@ def _automatic_backend() -> str:
 
 
 def active_backend() -> str:
-    """`JAXINT8_BACKEND`, checked. It is read when a function is traced."""
+    """Returns the validated `JAXINT8_BACKEND` setting. It is read when a function is traced."""
     name = os.environ.get("JAXINT8_BACKEND") or "auto"
     if name == "auto":
         tuned_extension()  # Passes a new limit on threads to the handlers.
@@ -77,6 +77,6 @@ def active_backend() -> str:
 
 
 def panel_width() -> int:
-    """How many columns a panel of packed weights has here. XLA wants each column contiguous."""
+    """Returns the columns in a panel of packed weights: 1 for XLA, which wants them contiguous."""
     native = None if active_backend() == "xla" else tuned_extension()
     return native.panel_width() if native else 1

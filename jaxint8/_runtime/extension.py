@@ -41,7 +41,7 @@ def _find() -> ModuleSpec | None:
 
 @contextlib.contextmanager
 def _keeping_affinity() -> Iterator[None]:
-    """libgomp binds the thread that loads it, if `OMP_PROC_BIND` or one of its kin is set."""
+    """Restores the CPU affinity, which libgomp changes on load if, say, `OMP_PROC_BIND` is set."""
     cores = os.sched_getaffinity(0) if sys.platform == "linux" else None
     try:
         yield
@@ -68,13 +68,13 @@ def _import() -> ModuleType | str:
 
 
 def without_handlers() -> ModuleType | None:
-    """The extension, for what does not involve XLA."""
+    """Returns the extension without registering its XLA handlers, or None if it does not load."""
     native = _import()
     return None if isinstance(native, str) else native
 
 
 def _jaxlib_ffi_version() -> tuple[int, ...]:
-    """The FFI version in jaxlib's header, or () if it has none."""
+    """Returns the FFI version in jaxlib's header, or () if there is no header."""
     with contextlib.suppress(OSError):
         header = (Path(jax.ffi.include_dir()) / "xla/ffi/api/c_api.h").read_text()
         return tuple(map(int, re.findall(r"#define XLA_FFI_API_M(?:AJ|IN)OR (\d+)", header)))
@@ -90,7 +90,7 @@ def _register(native: ModuleType) -> None:
 
 
 def register_early() -> None:
-    """Registers at import, so that exported programs can run. It starts none of JAX's backends.
+    """Registers the handlers at import, so that exported programs run. It starts no JAX backend.
 
     Registration is queued until a CPU client exists, and a handler refused then would break all of
     JAX. So an untried jaxlib first gets a client that is thrown away, and then refuses at once.
@@ -111,7 +111,7 @@ def limit_threads(native: ModuleType) -> None:
 
 @functools.cache
 def load() -> ModuleType | str:
-    """The extension with its handlers registered, or why there is none."""
+    """Returns the extension with its handlers registered, or a string that says why it cannot."""
     native = _import()
     if isinstance(native, str):
         return native

@@ -1,4 +1,4 @@
-"""What jaxint8 runs on."""
+"""`jaxint8.info`, and the queries that name the kernel for a given shape."""
 
 import contextlib
 import dataclasses
@@ -16,7 +16,7 @@ from jaxint8._runtime import backend, extension, threads
 
 _POOL = "XLA's pool"
 _MOST_SIZE = 2**31 - 1  # A larger product gets the same kernel.
-# As `Window.encoded` gives 3 x 3 taps on 28 x 28 pixels.
+# A typical convolution, 3 x 3 on 28 x 28 pixels, in the format of `Window.encoded`.
 _USUAL_WINDOW = (0, *(1, 1, 1, 1, 1, 1, 0, 0, 0), *(28, 28, 3, 1, 1, 1, 1, 0, 0) * 2)
 
 
@@ -88,7 +88,7 @@ def _threads(pool: int) -> threads.Limit:
 
 
 def _extension_in_use() -> tuple[ModuleType, int, int] | None:
-    """With the backend's code and the number of threads. None if XLA multiplies."""
+    """Returns the extension, the backend's number and the thread count, or None under `xla`."""
     name = backend.active_backend()
     native = None if name == "xla" else backend.tuned_extension()
     if native is None:
@@ -99,7 +99,7 @@ def _extension_in_use() -> tuple[ModuleType, int, int] | None:
 def product_kernel(
     rows: int, depth: int, columns: int, call_bytes: int = 0, weights: str = "int8"
 ) -> str:
-    """The engine and the kernel that multiply `[rows, depth]` by `[depth, columns]` on this CPU.
+    """Names the engine and kernel that multiply `[rows, depth]` by `[depth, columns]` here.
 
     A depth of 0 stands for a depthwise convolution. For a product in a program or a recurrent
     layer, `call_bytes` is the size of all the weights there, which push each other out of cache.
@@ -116,7 +116,10 @@ def product_kernel(
 def convolution_kernel(
     window: Sequence[int], channels: int, features: int, groups: int, has_range: bool
 ) -> str:
-    """The same for a convolution, given its encoded window and whether its input has a range."""
+    """Names the engine and kernel that run a convolution on this CPU.
+
+    `window` comes from `Window.encoded`. `has_range` says whether its input has a calibrated range.
+    """
     if (in_use := _extension_in_use()) is None:
         return "xla"
     native, code, count = in_use
@@ -124,11 +127,11 @@ def convolution_kernel(
 
 
 def info() -> Info:
-    """The CPU, the backend, oneDNN's version, the thread count and what limits it.
+    """Returns the CPU, the backend, oneDNN's version, the thread count and what limits it.
 
-    `backend_setting` is the one in force, and is what prints. `auto` chooses for each step, so
-    `backend` is then only the engine that large products get. `kernels` has what runs some typical
-    kinds of work, and `report` names each layer's kernel.
+    `backend_setting` is the setting in force, and is what prints. `auto` chooses an engine for each
+    operation, so `backend` is then only the engine that runs large matmuls. `kernels` names the
+    kernel for a few typical shapes, and `report` names each layer's.
     """
     kernels = {
         "large products": product_kernel(1024, 1024, 1024),

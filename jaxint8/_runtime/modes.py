@@ -15,7 +15,7 @@ _OBJECTS_BETWEEN_COLLECTIONS = 20_000
 
 
 def in_default_modes(function: Callable[P, T]) -> Callable[P, T]:
-    """For entry points that compile programs and move arrays, whatever the caller has set."""
+    """Decorates an entry point to run with jit on, transfers allowed and leak checks off."""
 
     @functools.wraps(function)
     def shielded(*args: P.args, **kwargs: P.kwargs) -> T:
@@ -32,7 +32,7 @@ def in_default_modes(function: Callable[P, T]) -> Callable[P, T]:
 
 
 def process_wide(setting: Callable[[], Iterator[None]]) -> Callable[[], Any]:
-    """As `contextmanager`, but the first thread in makes the setting, and the last undoes it."""
+    """Makes a context manager that the first thread to enter sets up and the last undoes."""
     lock, made, users = threading.Lock(), contextlib.ExitStack(), 0
 
     @contextlib.contextmanager
@@ -55,7 +55,7 @@ def process_wide(setting: Callable[[], Iterator[None]]) -> Callable[[], Any]:
 
 @process_wide
 def collecting_seldom() -> Iterator[None]:
-    """Tracing a deep model makes millions of objects, which Python would scan again and again."""
+    """Makes garbage collection rarer, since tracing a deep model creates millions of objects."""
     young, *older = gc.get_threshold()
     gc.set_threshold(young and max(young, _OBJECTS_BETWEEN_COLLECTIONS), *older)
     try:

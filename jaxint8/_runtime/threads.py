@@ -1,4 +1,4 @@
-"""How many threads a call may use. XLA's pool has one for each core, whatever the CPU quota."""
+"""Finds how many threads a call may use. XLA's pool has one per core, whatever the CPU quota."""
 
 import contextlib
 import functools
@@ -16,7 +16,7 @@ class Limit(NamedTuple):
 
 
 def _mounts(root: Path, is_version_1: bool) -> Iterator[tuple[str, str]]:
-    """Where the CPU's control groups are: the group at each mount's top, and its folder."""
+    """Yields each mount of the CPU control groups, as its top group and its folder."""
     with contextlib.suppress(OSError, ValueError):
         for line in (root / "proc/self/mountinfo").read_text(errors="replace").splitlines():
             before, _, after = line.partition(" - ")
@@ -32,7 +32,7 @@ def _unescaped(path: str) -> str:
 
 
 def _quotas(root: Path) -> Iterator[float]:
-    """In cores, of the process's control group and of those around it."""
+    """Yields the CPU quotas, in cores, of the process's control group and its ancestors."""
     for line in (root / "proc/self/cgroup").read_text(errors="replace").splitlines():
         _, controllers, own = line.split(":", 2)
         if controllers and "cpu" not in controllers.split(","):
@@ -60,7 +60,7 @@ def quota_limit(root: Path = Path("/")) -> Limit | None:
 
 
 def limit() -> Limit | None:
-    """The lower of the quota and `JAXINT8_THREADS`."""
+    """Returns the lower of the CPU quota and `JAXINT8_THREADS`, or None if neither is set."""
     limits = [quota_limit()]
     if setting := os.environ.get("JAXINT8_THREADS"):
         if not (setting.strip().isdecimal() and float(setting) > 0):
@@ -77,7 +77,10 @@ _CORES_AT_IMPORT = cores()
 
 
 def pool_limit() -> Limit | None:
-    """For XLA's pool, which has more threads than cores if there are more CPU devices."""
+    """Returns how many of XLA's threads to use, or None for all of them.
+
+    With more CPU devices than cores, XLA's pool has more threads than cores too.
+    """
     limits = [limit()]
     if not any(map(os.environ.get, ("PJRT_NPROC", "NPROC"))):  # These ask XLA for a number.
         # A caller that has since pinned itself to one core has not pinned the pool.
@@ -86,5 +89,5 @@ def pool_limit() -> Limit | None:
 
 
 def own_threads() -> int:
-    """For work outside XLA's programs."""
+    """Returns the number of threads for work that runs outside XLA."""
     return min(cores(), known.threads) if (known := limit()) else cores()

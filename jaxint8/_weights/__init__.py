@@ -1,1 +1,1 @@
-"""Weights that no module claims, found and replaced in the traced program."""
+"""Finds the weights that belong to no known module in the traced program, and replaces them."""

@@ -1,6 +1,6 @@
-"""What stands in place of an NNX module's plain arrays, such as the scales of `WeightNorm`.
+"""Finds and replaces an NNX module's plain array attributes, such as `WeightNorm`'s scales.
 
-No variable holds a quantized weight or a bare shape there, so `nnx.state` does not show it.
+No variable wraps a quantized weight or a `ShapeDtypeStruct` there, so `nnx.state` misses it.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -18,7 +18,7 @@ def _is_leaf(value: Any) -> bool:
 
 
 def _attributes(model: nnx.Module, is_wanted: Callable[[Any], bool]) -> Iterator[Any]:
-    """For each wanted leaf: its path, itself, and the object and the attribute that hold it."""
+    """Yields each wanted leaf as `(path, leaf, the object that holds it, attribute name)`."""
     nodes = list(nnx.iter_graph(model))
     owners = {path[:at] for path, own in nodes if is_wanted(own) for at in range(len(path))}
     for path, node in nodes:
@@ -37,7 +37,7 @@ def attributes_in(model: nnx.Module, is_wanted: Callable[[Any], bool]) -> dict[P
 def with_attributes(
     model: nnx.Module, is_wanted: Callable[[Any], bool], new: Mapping[Path, Any]
 ) -> nnx.Module:
-    """A copy that shares the variables, with new values for some of its `attributes_in`."""
+    """Returns a copy that shares the model's variables, with the `new` attribute values set."""
     if not new:
         return model
     model = nnx.clone(model, variables=False)

@@ -1,4 +1,4 @@
-"""Takes references through a JAX transformation, which passes only arrays."""
+"""Passes weight references through a JAX transformation, which accepts only pytrees of arrays."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from jaxint8._weights.reference import Reference, is_reference
 
 
 class _Numbering:
-    """Tells objects apart by identity, as references do their leaves and indices."""
+    """Numbers objects by identity, which is how references compare their leaves and indices."""
 
     def __init__(self, known: Sequence[Any] = ()) -> None:
         self.objects = list(known)
@@ -26,7 +26,7 @@ class _Numbering:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Parcel:
-    """A pytree of some operands or results, less the leaves that its references are views of.
+    """A pytree of operands or results, without the weights that its references point to.
 
     Attributes:
         entries: For each value, its number among `arrays`, or the numbered fields of a reference.
@@ -45,7 +45,7 @@ class Parcel:
 
 
 def packed(values: Sequence[Any], known: Sequence[Any] = ()) -> tuple[Parcel, list[Any]]:
-    """The parcel, and the leaves to open it with. Those begin with the `known` ones."""
+    """Returns a `Parcel` of the values, and the leaves that open it, the `known` ones first."""
     leaves, arrays = _Numbering(known), _Numbering()
     entries = tuple(x.fields(leaves, arrays) if is_reference(x) else arrays(x) for x in values)
     return Parcel(arrays.objects, entries), leaves.objects

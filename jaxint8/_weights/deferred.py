@@ -1,4 +1,4 @@
-"""Work on parameters and constants alone, which is put off in case its result is a fold."""
+"""Defers computation on parameters and constants alone, in case its result is a `Fold`."""
 
 import dataclasses
 import math
@@ -33,7 +33,7 @@ class Work:
 
 
 class Deferred(NamedTuple):
-    """One output of some work, as the leaf of a reference."""
+    """One output of deferred `Work`, which can be the leaf of a `Reference`."""
 
     work: Work
     output: int
@@ -48,7 +48,7 @@ class Deferred(NamedTuple):
 
     @property
     def size(self) -> int:
-        """Of all the slices, if it is computed in a loop over stacked layers."""
+        """The number of elements, in all slices if it is computed in a scan over layers."""
         return math.prod((*self.work.stack, *self.shape))
 
     def unpacked(self) -> Array:

@@ -1,6 +1,6 @@
-"""Reads a product with gathered matrices as the call of a stack of layers.
+"""Recognizes a matmul with gathered matrices, `x @ w[ids]`, as a mixture of experts.
 
-The layer is the one that a batched product with all the experts would make, so both share it.
+It makes the same stacked layer as a batched matmul with all the experts, so both can share it.
 """
 
 import math
@@ -32,8 +32,8 @@ class _Part(NamedTuple):
 
     Attributes:
         role: "batch", "summed", or "free" for an axis that only that operand has.
-        step: Among the ids. It is 0 if they do not vary along it.
-        stride: Inside an expert's weights, likewise.
+        step: Its stride among the ids, or 0 if they do not vary along it.
+        stride: Its stride inside an expert's weights, or 0 if they do not vary along it.
     """
 
     role: str
@@ -50,17 +50,17 @@ def _parts(runs: Runs, role: str, span: int) -> list[_Part]:
 
 
 def _arranged(array: Array, own: Sequence[int], wanted: Sequence[int]) -> Array:
-    """Its axes are the parts with the numbers `own`. Those that it lacks get a size of one."""
+    """Transposes an array whose axes are the parts `own` to `wanted`. Missing parts get size 1."""
     array = transposed(array, [own.index(at) for at in wanted if at in own])
     return jnp.expand_dims(array, [axis for axis, at in enumerate(wanted) if at not in own])
 
 
 class _Axes:
-    """The parts of a product's axes, numbered as the result has them, after the summed ones.
+    """The parts of a product's axes, numbered with the summed ones first, then in result order.
 
     Attributes:
         of_x: For each axis of the input, its parts.
-        heads, inner, features: Those that the weights vary along: as a batch, as K and as N.
+        heads, inner, features: The parts that the weights vary along as a batch, as K and as N.
         rows: All but K and N. The last ones may still have to be summed.
     """
 
@@ -101,14 +101,14 @@ class _Axes:
         return Strided(self.offset, (*stack, *view.axes))
 
     def input(self, x: Array) -> Array:
-        """As `[*rows, K]`, with a size of one where it repeats."""
+        """Rearranges the input to `[*rows, K]`, with a size of 1 on the axes where it repeats."""
         cut = [axis for axis, own in enumerate(self.of_x) if len(own) != 1 or own[0] in self.inner]
         x = unsharded(x, cut).reshape(self.sizes(self._in_x))
         x = _arranged(x, self._in_x, self.rows + self.inner)
         return x.reshape(*x.shape[: len(self.rows)], math.prod(self.sizes(self.inner)))
 
     def by_row(self, by_id: Array) -> Array:
-        """Likewise as `[*rows]`, for an array with an element for each id."""
+        """Rearranges an array with an element for each id to one that broadcasts to `[*rows]`."""
         steps = {at: self.parts[at].step for at in self.rows if self.parts[at].step != 0}
         if math.prod(self.sizes(list(steps))) == by_id.size and self.first_id == 0:
             order = sorted(steps, key=steps.__getitem__, reverse=True)
@@ -118,14 +118,14 @@ class _Axes:
         return _arranged(some, list(steps), self.rows)
 
     def slices(self, numbers: Array) -> Array:
-        """Each row's place in the stack, which has the heads as its last axes."""
+        """Returns each row's flat index into the stack, whose last axes are the heads."""
         ids = self.by_row(numbers)
         for at, size in zip(self.heads, self.sizes(self.heads), strict=True):
             ids = ids * size + _arranged(jnp.arange(size, dtype=np.int32), [at], self.rows)
         return ids
 
     def result(self, y: Array, out: Value) -> Array:
-        """From `[*rows, N]`."""
+        """Turns `[*rows, N]` into the node's output, summing over any rows that are contracted."""
         kept = [at for at in self.rows if self.parts[at].role != "summed"]
         y = y.sum(range(len(kept), len(self.rows))) if kept != self.rows else y
         kept += self.features
@@ -136,7 +136,7 @@ class _Axes:
 def gathered_product(node: Node, inputs: Sequence[Any], values: Values) -> LayerCall:
     side = int(is_gathered(inputs[1]))
     chosen, other = inputs[side], inputs[1 - side]
-    # Beside a weight, gathered values are the input.
+    # If the other operand is a weight too, the gathered values are the input, and not experts.
     require((is_gathered(other) or not is_reference(other)) and not chosen.picks)
     leaf: Gathered = chosen.leaf
     axes = _Axes(node, side, chosen)

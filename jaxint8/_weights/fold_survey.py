@@ -1,4 +1,4 @@
-"""Finds the weights that a call computes from parameters and constants, and may compute once."""
+"""Finds folds: weights that a call computes from parameters and constants alone."""
 
 import contextlib
 import dataclasses
@@ -29,9 +29,9 @@ class Ingredients(NamedTuple):
     """The arrays that a fold may be made of.
 
     Attributes:
-        parameters: Those that are trained. A fold has at least one matrix of them.
-        state: Those that a call may change.
-        may_be_returned: Those whose new values would be among the call's results.
+        parameters: The paths of the trained arrays. A fold needs at least one such matrix.
+        state: The paths of the arrays that a call may change.
+        may_be_returned: The paths whose new values would be among the call's results.
     """
 
     arrays: Mapping[Path, Any]
@@ -53,7 +53,7 @@ class _PossibleFold:
 
     @property
     def key(self) -> Any:
-        """Equal for the same computation, wherever the program repeats it."""
+        """A key that is equal for every repetition of the same computation in the program."""
         return self.recipe.digest, *self.recipe.paths
 
     def unpacked(self) -> Array:
@@ -61,14 +61,14 @@ class _PossibleFold:
 
 
 class _Explorer(Folder):
-    """Defers all work on the ingredients, and takes each result for a fold."""
+    """Defers all work on the ingredients, and treats each result as a possible fold."""
 
     def __init__(self, state: Container[Path]) -> None:
         super().__init__()
         self._state = state
 
     def admits(self, node: Node, inputs: Sequence[Any], leaves: Mapping[Path, Any]) -> bool:
-        """The only state is a vector that multiplies a weight, as in a spectral norm."""
+        """Admits mutable state only as a vector that multiplies a weight, as in a spectral norm."""
         references = list(filter(is_reference, inputs))
         state = [x for x in references if not is_deferred(x) and x.leaf.path in self._state]
         if not state:
@@ -82,9 +82,10 @@ class _Explorer(Folder):
 
 
 def _is_an_activation(recipe: Recipe, node: Node) -> bool:
-    """Learned queries or positions that went through a layer depend on no input either.
+    """Returns whether a constant result is an activation, such as projected learned queries.
 
-    Unlike a weight, they are smaller than that layer's, or are multiplied head by head.
+    Such a result has been through a layer. Unlike a weight, it is smaller than that layer's
+    weights, or is multiplied head by head.
     """
     largest = max(own.view.distinct for own in recipe.ingredients)
     is_batched = node.name == "dot_general" and node.params["dimension_numbers"][1][0]
@@ -114,7 +115,7 @@ class _CandidateSurveyor(Surveyor):
 
 
 def _home(recipe: Recipe, given: Ingredients) -> Path | None:
-    """The matrix that holds the fold and gives it its name: the first of the largest."""
+    """Returns the path at which the fold is stored and named: that of its largest matrix."""
     if not any(is_float(given.arrays[path]) for path in recipe.paths):
         return None
     ranks = {
@@ -126,9 +127,9 @@ def _home(recipe: Recipe, given: Ingredients) -> Path | None:
 
 
 def _leaves_as_it_is(written: Any, key: Any, home: Path, arrays: Mapping[Path, Any]) -> bool:
-    """Whether a write to the home only stores the fold, which folding again would not change.
+    """Whether a write to `home` only stores the fold's value, which folding again would keep.
 
-    NNX's `WeightNorm` and `SpectralNorm` write so.
+    NNX's `WeightNorm` and `SpectralNorm` make such writes.
     """
     own = written.leaf if is_reference(written) and written.is_in_order else None
     if not (isinstance(own, _PossibleFold) and own.key == key):
@@ -164,7 +165,7 @@ def find_folds(traced: Traced, given: Ingredients) -> dict[Fold, Recipe]:
 
 
 class ExactFolder(Folder):
-    """Knows a fold by its digest alone, which shows the least change."""
+    """Matches folds by digest alone, so that any change to the computation is noticed."""
 
     def matching(self, recipe: Recipe, folds: Sequence[Fold]) -> Iterable[Fold]:
         return (own for own in folds if own.digest == recipe.digest)

@@ -1,4 +1,4 @@
-"""Recognises, while a program is interpreted, the weights that were computed once and quantized."""
+"""Recognizes folds in a running program: computed weights that were quantized ahead of time."""
 
 import contextlib
 import dataclasses
@@ -69,7 +69,7 @@ class Folder:
         return operand
 
     def deferred(self, node: Node, inputs: Sequence[Any]) -> list[Reference]:
-        """The node's outputs, not yet computed. Raises `NoMatch` if they must be."""
+        """Returns the node's outputs as deferred references, or raises `NoMatch`."""
         known, leaves = tuple(map(self._known, inputs)), dict[Path, Any]()
         references = list(filter(is_reference, known))
         for path, leaf in (item for own in references for item in _leaves_of(own).items()):
@@ -101,7 +101,7 @@ class Folder:
         yield from filter(recipe.agrees_with, folds)
 
     def weight_for(self, result: Deferred) -> Any:
-        """The leaf that holds the folded result, or None."""
+        """Returns the leaf that holds the folded result, or None if no fold matches."""
         leaves = result.work.leaves
         folds = [
             own
@@ -115,7 +115,7 @@ class Folder:
         return None
 
     def settled(self, operand: Any) -> Any:
-        """A reference to the fold that the operand is a view of, or else the operand."""
+        """Returns a reference to the fold that the operand views, or else the operand itself."""
         if not (is_deferred(operand) and operand.leaf.work.leaves):
             return operand
         result = operand.leaf

@@ -1,6 +1,6 @@
-"""Matrices gathered from a stack, as in `w[ids]`, which are put off until their use is known.
+"""Defers a gather of matrices from a stack, as in `w[ids]`, until its use is known.
 
-A product with them is a mixture of experts. Any other use gets them as a look-up in a table.
+A matmul with them is a mixture of experts. Any other use reads them by an embedding look-up.
 """
 
 import dataclasses
@@ -21,7 +21,7 @@ from jaxint8._weights.reference import Reference, is_reference
 
 
 class Choice(NamedTuple):
-    """For each id, the number of its matrix, and whether it was in range if the gather fills."""
+    """The matrix that each id picks and, if the gather fills, whether the id was in range."""
 
     numbers: Array
     is_inside: Array | None
@@ -35,7 +35,7 @@ class Gathered:
     is a `span`, which is longer than any step inside the weight.
 
     Attributes:
-        inputs: Those of the node, for any use but a product.
+        inputs: The gather's own operands, kept for any use but a matmul.
         axes: The axes of the weight that the ids index.
     """
 
@@ -58,7 +58,7 @@ class Gathered:
         return float(self.node.params["fill_value"])
 
     def choice(self) -> Choice:
-        """As XLA reads the indices: it clamps each one, unless the gather fills."""
+        """Returns the matrix that each id picks, clamping the indices as XLA does."""
         # A gather with an `out_sharding` was traced on another mesh than the product.
         params, indices = self.node.params, jnp.asarray(on_current_mesh(self.indices))
         indices = indices.astype(np.int32) if indices.dtype.itemsize < 4 else indices
@@ -83,7 +83,7 @@ def is_gathered(operand: Any) -> bool:
 
 
 def _known_starts(node: Node) -> dict[int, int]:
-    """By axis, the indices that are the same number for every id, as in `w[ids, 0]`."""
+    """Returns, by axis, the indices that are one constant for every id, as in `w[ids, 0]`."""
     axes, indices = node.params["dimension_numbers"].start_index_map, node.inputs[1]
     joined = indices.source.made_by("concatenate")
     by_column = joined and joined.outputs[0].shape[-1] == len(joined.inputs) == len(axes)
@@ -94,7 +94,7 @@ def _known_starts(node: Node) -> dict[int, int]:
 
 
 def gathered(node: Node, weight: Reference, operand: Reference, indices: Array) -> Reference:
-    """The result of a gather of matrices. Any other raises `NoMatch`.
+    """Returns a reference to the result of a gather of matrices. Other gathers raise `NoMatch`.
 
     `weight` is the node's `operand`, or the fold that stands for it.
     """

@@ -27,7 +27,7 @@ from jaxint8._weights.uses import rows_in
 
 
 def _is_too_small_for_a_layer(node: Node, weight: Reference) -> bool:
-    """Whether the node leaves less of the weight than any of its layers multiplies by."""
+    """Whether the node's result is smaller than every matrix of the weight's layers."""
     leaf = weight.leaf
     sizes = (math.prod(block.shape[-2:]) for part, _ in leaf.layers for block in part.blocks)
     is_calibrating = any(HOOK in state for state in leaf.states)
@@ -90,7 +90,7 @@ def _compiled(
 
 
 class Eagerly(InInt8):
-    """For a call outside `jit`, which must compile no more often than the float model does.
+    """The interpreter for a call outside `jit`. It compiles no more often than the float model.
 
     A rebuilt loop is new to JAX on every call, so it is compiled under the original as its key.
     """
@@ -109,7 +109,7 @@ class Eagerly(InInt8):
         donated = {
             at: inputs[at]
             for at, is_donated in enumerate(node.params.get("donated_invars", ()))
-            # What the call only returned has become a second use of its operand.
+            # An operand that the call only returned has gained a second user, so it is not donated.
             if is_donated and not is_reference(inputs[at]) and len(node.inputs[at].users) == 1
         }
         given, leaves = packed([None if at in donated else own for at, own in enumerate(inputs)])

@@ -43,22 +43,25 @@ _REBUILT = {
 
 
 class Interpreter(abc.ABC):
-    """What does not touch a weight is copied as it is. A program with folds needs a `folder`."""
+    """The base of the interpreters, which copy every node that touches no weight unchanged.
+
+    A program with folds needs a `folder`.
+    """
 
     def __init__(self, folder: Folder | None = None) -> None:
         self.folder = folder
-        self.scans = 0  # Around the node being run.
+        self.scans = 0  # The number of scans around the node being run.
 
     @abc.abstractmethod
     def apply(self, use: LayerCall, node: Node) -> Sequence[Array]:
-        """The node's outputs. Raises `NoMatch` if no layer serves the use."""
+        """Runs a use of weights, and returns the node's outputs. Raises `NoMatch` if it cannot."""
 
     @abc.abstractmethod
     def note_read(self, weight: Reference, reader: str) -> None:
-        """A weight's values are about to be computed."""
+        """Called before a weight's float values are computed for `reader`."""
 
     def note_gathered(self, matrices: Gathered, reader: str) -> None:  # noqa: B027
-        """They are about to be computed, as their use is no product."""
+        """Called before gathered matrices are computed for `reader`, which is not a matmul."""
 
     def enters(self, inputs: Sequence[Any]) -> bool:
         return any(map(is_reference, inputs))
@@ -67,12 +70,12 @@ class Interpreter(abc.ABC):
         return self.folder.settled(operand) if self.folder else operand
 
     def _is_pending(self, operand: Any) -> bool:
-        """Whether its values can be had only by doing the work that was put off."""
+        """Whether the operand's values can be had only by running its deferred work."""
         own = self.settled(operand)
         return is_deferred(own) or (own is not operand and not own.leaf.has_values)
 
     def _undeferred(self, operand: Any) -> Any:
-        """An array, or a reference whose leaf is a pytree that has values."""
+        """Returns the operand as an array, or as a reference whose leaf has values."""
         if not self._is_pending(operand):
             return self.settled(operand)
 

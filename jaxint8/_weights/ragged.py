@@ -1,4 +1,4 @@
-"""Reads a ragged product as the call of a stack of layers, with a slice for each group of rows."""
+"""Recognizes `ragged_dot` as stacked layers, with one slice for each group of rows."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -21,7 +21,7 @@ from jaxint8._weights.reference import is_reference
 
 
 def _groups(sizes: Array, rows: Any) -> Array:
-    """From `[..., G]` sizes, each row's group as `[..., rows]`. Negative for a row that is in none.
+    """Turns `[..., G]` group sizes into each row's group, `[..., rows]`, or a negative for none.
 
     A negative size can put a row in several groups. It then gets a number beyond the last.
     """
@@ -33,7 +33,7 @@ def _groups(sizes: Array, rows: Any) -> Array:
 
 
 def ragged_product(node: Node, inputs: Sequence[Any], values: Values) -> LayerCall:
-    """Only a product whose rows are ragged has weights for each group."""
+    """Reads a `ragged_dot_general` as a layer's call, if it has weights for each group of rows."""
     numbers, weight, out = node.params["ragged_dot_dimension_numbers"], inputs[1], node.outputs[0]
     require(is_reference(weight) and not is_gathered(weight) and numbers.rhs_group_dimensions)
     require(node.params.get("group_offset") is None)

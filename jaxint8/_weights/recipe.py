@@ -35,7 +35,7 @@ def _hashed(*parts: Any) -> str:
 
 
 def _described(value: Any) -> Any:
-    """A parameter or an operand of a node, in terms that are the same in every process."""
+    """Describes a node's parameter or operand in terms that are the same in every process."""
     if isinstance(value, tuple | list):
         return list(map(_described, value))
     if isinstance(opened(value), Jaxpr):
@@ -94,7 +94,7 @@ _signatures: dict[str, tuple[float, ...]] = {}
 
 
 class Recipe:
-    """The program behind a deferred value. It raises `NoMatch` if that closes over a tracer."""
+    """The program that computes a deferred value. Raises `NoMatch` if it closes over a tracer."""
 
     def __init__(self, result: Deferred) -> None:
         self.paths, self._stack = sorted(result.work.leaves), result.work.stack
@@ -142,7 +142,7 @@ class Recipe:
         return np.stack(slices).reshape(self.shape)
 
     def _probed(self, low: float, high: float) -> np.ndarray:
-        """The last slice of the result, for parameters that are spread between these bounds."""
+        """Returns the last slice of the result, for fixed parameters between these bounds."""
         last, arrays = [size - 1 for size in self._stack], []
         for own in self.ingredients:
             spread = _uniform(own.at(last).indices(np), self.paths.index(own.path))
@@ -150,7 +150,7 @@ class Recipe:
         return np.nan_to_num(self._slice(arrays).astype(np.float64).ravel(), posinf=0, neginf=0)
 
     def signature(self) -> tuple[float, ...]:
-        """For each of two probes, some projections of the result and then how far they may move."""
+        """Returns random projections of the result and their tolerance, for each of two probes."""
         if self.digest not in _signatures:
             equations = all_equations(opened(self._function.program))
             types: list[Any] = [out.aval for own in equations for out in own.outvars]

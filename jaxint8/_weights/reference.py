@@ -1,4 +1,4 @@
-"""A weight on its way to a product: transposed, reshaped, sliced or cast, but not computed."""
+"""References: lazy views of a weight that was transposed, reshaped, sliced or cast."""
 
 import dataclasses
 import math
@@ -48,7 +48,7 @@ class Reference:
 
     Attributes:
         picks: The axes that a loop or a traced number has indexed, each with that index.
-        steps: What the program did to the leaf, should a use that is no product need the values.
+        steps: What the program did to the leaf, replayed if a use needs the float values.
     """
 
     leaf: Any
@@ -64,13 +64,13 @@ class Reference:
         return self.viewing(self.leaf.unpacked())
 
     def viewing(self, array: Array) -> Array:
-        """Its values, given those of its leaf."""
+        """Returns the reference's values, given `array`, the values of its whole leaf."""
         for node, output, operands in self.steps:
             array = node.run(array, *operands)[output]
         return array
 
     def fields(self, of_leaf: Callable[[Any], Any], of_array: Callable[[Any], Any]) -> Any:
-        """As a tuple, with a function applied to the leaf and another to each array."""
+        """Returns the fields as a tuple, with `of_leaf` and `of_array` applied to their parts."""
         picks = tuple((runs, of_array(index)) for runs, index in self.picks)
         steps = (step._replace(operands=tuple(map(of_array, step.operands))) for step in self.steps)
         return of_leaf(self.leaf), self.view, picks, tuple(steps)
@@ -94,7 +94,7 @@ class Reference:
 
     @property
     def indices(self) -> list[int]:
-        """Equal for references that were picked by the same traced numbers."""
+        """The identities of the indices in `picks`, to tell whether two references share them."""
         return [id(index) for _, index in self.picks]
 
     def is_same(self, other: "Reference") -> bool:
@@ -105,14 +105,14 @@ class Reference:
         return dataclasses.replace(self, view=view)
 
     def picked(self, axis: int, index: Array) -> "Reference":
-        """The axis stays, with a size of one."""
+        """Returns the reference indexed along `axis`, which stays with a size of 1."""
         view = self.view
         pick = () if view.repeats_along(axis) else ((view.axes[axis], index),)
         rest = view.regrouped(*([at] * (at != axis) for at in range(len(view.axes))))
         return dataclasses.replace(self, view=rest, picks=self.picks + pick)
 
     def stacked(self, view: Strided) -> Strided:
-        """A view that was made from its own, with the picked axes back in front."""
+        """Returns `view`, which derives from this reference's, with the picked axes in front."""
         return Strided(view.offset, (*(runs for runs, _ in self.picks), *view.axes))
 
 
@@ -136,7 +136,7 @@ def _dynamic_slice(node: Node, weight: Reference, starts: Sequence[Array]) -> Re
 
 
 def follow(node: Node, inputs: Sequence[Any]) -> list[Reference]:
-    """The outputs of a node that only rearranges a weight. Any other raises `NoMatch`."""
+    """Returns references for a node that only rearranges a weight. Others raise `NoMatch`."""
     if node.name == "select_n":  # A `cond` under `vmap` chooses between two copies of each operand.
         require(all(is_reference(own) and own.is_same(inputs[1]) for own in inputs[1:]))
         return [inputs[1]]

@@ -1,4 +1,4 @@
-"""Finds the layers that a function makes of some arrays."""
+"""The survey: traces a function, and finds the layers that it makes of its arrays."""
 
 import collections
 import dataclasses
@@ -23,19 +23,19 @@ from jaxint8._weights.reference import Reference, is_reference
 _EXPERTS = "each row reads only the expert that it chose"
 _WHOLE_SEQUENCE = "the whole sequence is one call"
 _STEP_BY_STEP = "one call for each step of a scan that was not recognised as an LSTM or GRU"
-# Takes some arrays by path. It gives its results, and the new values of the variables that it sets.
+# A function of arrays by path. It returns its results, and the new values of the variables it sets.
 Function = Callable[[dict[Path, Array]], tuple[Any, Mapping[Path, Array]]]
 
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(eq=False)
 class Leaf:
-    """Stands for an array in one survey, or for the `fold` that the array at `path` holds.
+    """A placeholder in one survey, for an array or for the `fold` that the array at `path` holds.
 
     Attributes:
         path: None for an array that the function closes over.
         is_weight: Whether layers may be made of it.
-        folds: Those that it goes into.
+        folds: The folds that it is an ingredient of.
         is_needed: Whether its values have been asked for.
     """
 
@@ -57,7 +57,11 @@ class Leaf:
 
 
 class Found(NamedTuple):
-    """`notes` are by layer. `readers` says what else reads an array, or one of its folds."""
+    """The result of a survey.
+
+    `notes` has the report's note for each layer. `readers` names the operation, other than a layer,
+    that reads an array or one of its folds.
+    """
 
     layers: list[LayerSpec]
     notes: dict[Path, str]
@@ -76,7 +80,7 @@ class Surveyor(Interpreter):
     def __init__(self, folder: Folder | None = None, sees_constants: bool = False) -> None:
         super().__init__(folder)
         self._sees_constants, self._constants = sees_constants, dict[int, Leaf]()
-        self.layers: dict[LayerSpec, str | None] = {}  # They have no paths yet.
+        self.layers: dict[LayerSpec, str | None] = {}  # The specs have no paths yet.
         self.experts: set[LayerSpec] = set()
         self._gathered: dict[tuple[Path, Fold | None], str] = {}  # What reads gathered matrices.
         self.look_ups: dict[Source, LayerSpec] = {}
@@ -162,7 +166,10 @@ def _is_parameter(operand: Any) -> bool:
 
 
 def _paths(specs: Sequence[LayerSpec], leaves: Sequence[Path]) -> list[Path]:
-    """A layer has its weight's path, and a number if it shares that. A cell has its container's."""
+    """Names each layer by its weight's path, with a number added if several layers share it.
+
+    A recurrent cell takes the path of its weights' parent, if that holds no other layer's weights.
+    """
     firsts = [spec.sources[0].path for spec in specs]
     counts, paths = collections.Counter(firsts), []
     for at, (spec, path) in enumerate(zip(specs, firsts, strict=True)):
@@ -203,7 +210,7 @@ class Traced:
         return Leaf(path, self._types[path].shape, self._types[path].dtype, **fields)
 
     def run(self, surveyor: Surveyor, leaves: Mapping[Path, Leaf]) -> dict[Path, Any]:
-        """Follows these leaves. Gives what the call writes to each variable that it changes."""
+        """Runs the surveyor on these leaves, and returns the new values of changed variables."""
         inputs = [
             Reference.to(leaves[path]) if path in leaves else jnp.zeros_like(own)
             for path, own in self._types.items()

@@ -1,4 +1,4 @@
-"""Reads a product, a convolution or a look-up of a weight as the call of a layer."""
+"""Recognizes a matmul, a convolution or a look-up on a weight as the call of a layer."""
 
 import math
 from collections.abc import Sequence
@@ -28,7 +28,7 @@ from jaxint8._weights.reference import Reference, is_reference
 
 
 def _by_slice(spec: LayerSpec, state: State, x: Array, axes: int) -> Array:
-    """The first axes of `x` are those of the stack."""
+    """Applies stacked layers to `x`, whose first `axes` axes are those of the stack."""
     if not axes:
         return multiply(Layer.frozen(spec, state), x)
     slices = jnp.arange(math.prod(x.shape[:axes]), dtype=np.int32).reshape(x.shape[:axes])
@@ -86,7 +86,7 @@ def _convolution(node: Node, inputs: Sequence[Any], values: Values) -> LayerCall
 
 
 def _table(weight: Reference, axis: int) -> Operand:
-    """With an entry for each index of the axis."""
+    """Views the weight as an embedding table, with an entry for each index of `axis`."""
     others = [own for own in range(len(weight.view.axes)) if own != axis]
     return Operand.of(weight, weight.view.regrouped(others, [axis]))
 
@@ -146,6 +146,6 @@ READERS = {
 
 def use_in(node: Node, inputs: Sequence[Any], values: Values) -> LayerCall:
     """Reads a node of one of the `READERS`. Raises `NoMatch` if it is no layer's call."""
-    # A sum that is left unfinished between devices cannot be made of a whole one.
+    # A sum left unreduced across devices cannot be rebuilt from the finished sum.
     require(is_float(node.outputs[0]) and not node.outputs[0].aval.sharding.spec.unreduced)
     return READERS[node.name](node, inputs, values)

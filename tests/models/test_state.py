@@ -61,7 +61,7 @@ def test_new_float_weights_are_refused(x, tmp_path):
     qmodel = quantize(evaluating(), data=x)
     nnx.update(qmodel, nnx.state(Net(1), nnx.Param))
     for use in (lambda: qmodel(x), lambda: jaxint8.save(tmp_path / "model", qmodel)):
-        with pytest.raises(ValueError, match=r"'up' is in INT8.*quantize that again"):
+        with pytest.raises(ValueError, match=r"'up' is quantized.*quantize that again"):
             use()
 
 

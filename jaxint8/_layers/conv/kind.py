@@ -57,14 +57,14 @@ def unmasked(module: Any, inputs: int, features: int, promote_dtype: Any) -> Con
 
 
 def with_mask(described: ConvKernel, mask: Array | None) -> ConvKernel:
-    """A frozen layer holds its mask in its weights."""
+    """Adds a constant kernel mask to the description. Quantizing folds it into the weights."""
     if is_traced(mask):
         raise NeedsConstants("its mask is computed from the model's inputs or variables")
     return described._replace(mask=None if mask is None else np.float32(mask).tobytes())
 
 
 def _transposed_padding(span: int, stride: int, mode: str) -> tuple[int, int]:
-    """As `jax.lax.conv_transpose`."""
+    """Returns one axis's padding as `jax.lax.conv_transpose` computes it."""
     total = span + stride - 2 + (max(span - stride, 0) if mode == "VALID" else 0)
     before = span - 1 if mode == "VALID" or stride >= span else -(-total // 2)
     return before, total - before
@@ -85,7 +85,7 @@ def _window(module: Any, sizes: tuple[int, ...], taps: tuple[int, ...]) -> Windo
 
 
 def slide(layer: Layer, inputs: Array, window: Window) -> jax.Array:
-    """With channels last, to float32."""
+    """Runs a convolutional layer on channels-last inputs, and returns float32."""
     assert isinstance(layer.arrangement, ConvKernel)
     x = as_channels(inputs, layer.arrangement.filters)
     return layer.run(

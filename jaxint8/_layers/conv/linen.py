@@ -30,7 +30,7 @@ class QuantConv(nn.Conv):
     """`nn.Conv` in INT8, with the same arguments and parameters.
 
     It quantizes its float kernel on every call, with a straight-through gradient.
-    `jaxint8.quantize` freezes it into the fast form.
+    `jaxint8.quantize` quantizes the kernel once, for fast inference.
     """
 
     @nn.compact

@@ -40,7 +40,7 @@ class QuantConv(nnx.Conv):
     """`nnx.Conv` in INT8, with the same arguments and parameters.
 
     It quantizes its float kernel on every call, with a straight-through gradient.
-    `jaxint8.quantize` freezes it into the fast form.
+    `jaxint8.quantize` quantizes the kernel once, for fast inference.
     """
 
     def __call__(self, inputs: Array, out_sharding: Any = None) -> jax.Array:

@@ -10,7 +10,10 @@ from jaxint8._layers.kind import Arrangement
 def einsum_contraction(
     equation: str, kernel_shape: Sequence[int], x_rank: int | None = None
 ) -> Contraction:
-    """Without `x_rank`, only the arrangement is meaningful."""
+    """Returns the equation as a `Contraction`, or raises `Unsupported` if it is no plain matmul.
+
+    Without `x_rank`, only the result's `arrangement` is meaningful.
+    """
     operands, arrow, result = equation.replace(" ", "").partition("->")
     left, comma, kernel = operands.partition(",")
     spread = 1 if x_rank is None else x_rank - len(left.replace("...", ""))

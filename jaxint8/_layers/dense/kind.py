@@ -34,7 +34,7 @@ EMBED = Kind("embed", ("input",), 1, ("embedding",), _matrices, looks_up_weights
 
 
 class Contraction(NamedTuple):
-    """One call's product: which axes of x meet the kernel, and where the output's axes go."""
+    """How one call multiplies: which axes of x it contracts, and the order of the output's axes."""
 
     x_axes: tuple[int, ...]
     arrangement: Arrangement
@@ -42,7 +42,7 @@ class Contraction(NamedTuple):
 
 
 def leading_axes(contracted: Sequence[int], features: Sequence[int]) -> Arrangement:
-    """Of a kernel whose contracted axes come first."""
+    """Returns the arrangement of a kernel with these sizes, whose contracted axes come first."""
     axes = tuple(range(len(contracted) + len(features)))
     return Arrangement((*contracted, *features), axes[: len(contracted)], axes[len(contracted) :])
 
@@ -56,7 +56,7 @@ def as_tuple(sizes: Any) -> tuple[int, ...]:
 
 
 def general(x: Array, axis: Any, features: Any) -> Contraction:
-    """As `DenseGeneral`, which sorts its axes."""
+    """Returns the contraction that Flax's `DenseGeneral` does, which sorts `axis`."""
     if not all(-jnp.ndim(x) <= a < jnp.ndim(x) for a in as_tuple(axis)):
         raise ValueError(f"The input has shape {jnp.shape(x)}, and so no axis {axis}.")
     axes = tuple(sorted(a % x.ndim for a in as_tuple(axis)))
@@ -69,14 +69,14 @@ def _run(layer: Layer, x: Array, compute: Callable[[Array, Product], T]) -> T:
     def run(products: Products) -> T:
         if not (layer.only_looked_up and is_integer(products[0].weights)):
             return compute(x, products[0])
-        layer.warn_of_unpacking("multiplied by, which it was not in calibration")
+        layer.warn_of_unpacking("used in a matmul that calibration did not see")
         return compute(x, with_float_weights(products[0]))
 
     return layer.run(run, lambda _: Seen(((as_matrix(x), None),), math.prod(x.shape[:-1])))
 
 
 def multiply(layer: Layer, x: Array) -> jax.Array:
-    """From `[..., K]` to float32 `[..., N]`."""
+    """Applies a dense layer to `[..., K]`, and returns float32 `[..., N]`."""
     return _run(layer, x, apply_dense)
 
 
@@ -89,7 +89,7 @@ def slice_at(index: Array, stack: Array) -> Array:
 
 
 def multiply_by_slice(spec: LayerSpec, state: State, x: Array, index: Array, axes: int) -> Array:
-    """The index counts through the `axes` axes of the stack that the state has."""
+    """Applies one of the stacked layers. `index` is flat over the state's first `axes` axes."""
     state = jax.tree.map(functools.partial(slice_at, index), _with_one_axis(state, axes))
     return multiply(Layer.frozen(spec, state), x)
 
@@ -97,7 +97,11 @@ def multiply_by_slice(spec: LayerSpec, state: State, x: Array, index: Array, axe
 def multiply_by_experts(
     spec: LayerSpec, state: State, x: Array, ids: Array, axes: int, is_sorted: bool = False
 ) -> Array:
-    """As `multiply_by_slice`, with an id for each row, as `apply_experts` takes them."""
+    """Applies to each row the stacked layer that its id names.
+
+    `ids` are flat over the state's first `axes` axes. `apply_experts` says what ids out of range
+    do.
+    """
     layer = Layer.frozen(spec, _with_one_axis(state, axes), has_experts=True)
     x = layer.float_input(x)
     return layer.run(
@@ -141,12 +145,12 @@ def attend(module: Any, layer: Layer, query: Array) -> jax.Array:
 
 
 def table_rows(layer: Layer, ids: Array) -> jax.Array:
-    """Reads embeddings out of the table that `attend` multiplies by, so there is only one."""
+    """Looks up embeddings in the packed weights that `attend` uses, so they are stored once."""
     return layer.run(lambda products: apply_look_up(ids, products[0]), lambda _: Seen((), ids.size))
 
 
 def whole_table(layer: Layer) -> jax.Array:
-    """For code that reads the parameter itself, which the calibrated call did not."""
+    """Dequantizes the whole embedding table, for code that reads the parameter directly."""
     layer.warn_of_unpacking("read as an array")
     return layer.run(lambda products: jnp.asarray(unsmoothed_matrix(products[0]).T, layer.dtype))
 

@@ -55,7 +55,7 @@ class _LazyTable(LazyArray):
 
 
 def _set_up_embed(module: Any, layer: Layer) -> None:
-    """The stock `setup` would look for the float table."""
+    """Replaces `nn.Embed.setup`, which would look for the float table."""
     if layer.only_looked_up:
         module.embedding = _LazyTable(layer, (module.num_embeddings, module.features))
 
@@ -68,18 +68,18 @@ class QuantDense(nn.Dense):
     """`nn.Dense` in INT8, with the same arguments and parameters.
 
     It quantizes its float kernel on every call, with a straight-through gradient.
-    `jaxint8.quantize` freezes it into the fast form.
+    `jaxint8.quantize` quantizes the kernel once, for fast inference.
     """
 
     def __call__(self, inputs: Array) -> jax.Array:
         return _call(self, self._layer(inputs), inputs)
 
     def log_prob(self, inputs: Array, targets: Array) -> jax.Array:
-        """The log-softmax of the outputs at `targets`, without storing the outputs."""
+        """Returns the log-softmax of the outputs at `targets`, without storing the outputs."""
         return kind.log_prob(self, self._layer(inputs), inputs, targets)
 
     def top_k(self, inputs: Array, k: int) -> tuple[jax.Array, jax.Array]:
-        """The `k` largest outputs and their indices, without storing the others."""
+        """Returns the `k` largest outputs and their indices, without storing the others."""
         return kind.top_k(self, self._layer(inputs), inputs, k)
 
     @nn.compact

@@ -53,18 +53,18 @@ class QuantDense(nnx.Linear):
     """`nnx.Linear` in INT8, with the same arguments and parameters.
 
     It quantizes its float kernel on every call, with a straight-through gradient.
-    `jaxint8.quantize` freezes it into the fast form.
+    `jaxint8.quantize` quantizes the kernel once, for fast inference.
     """
 
     def __call__(self, inputs: Array, out_sharding: Any = None) -> jax.Array:
         return _contract(self, inputs, kind.general(inputs, -1, self.out_features), out_sharding)
 
     def log_prob(self, inputs: Array, targets: Array) -> jax.Array:
-        """The log-softmax of the outputs at `targets`, without storing the outputs."""
+        """Returns the log-softmax of the outputs at `targets`, without storing the outputs."""
         return kind.log_prob(self, _layer(self), inputs, targets)
 
     def top_k(self, inputs: Array, k: int) -> tuple[jax.Array, jax.Array]:
-        """The `k` largest outputs and their indices, without storing the others."""
+        """Returns the `k` largest outputs and their indices, without storing the others."""
         return kind.top_k(self, _layer(self), inputs, k)
 
 
