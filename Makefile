@@ -20,13 +20,13 @@ NBCONVERT := $(IN_VENV) jupyter nbconvert --to notebook --execute \
 demo: $(VENV)/built
 	$(BIN)/python -m examples.demo
 
-test: $(VENV)/built-strictly $(VENV)/dev.txt
+test: $(VENV)/built-strictly $(VENV)/dev.txt $(VENV)/keras-hub
 	$(BIN)/python -m pytest -n 2 -m "not slow" $(ARGS)
 
-test-slow: $(VENV)/built-strictly $(VENV)/dev.txt
+test-slow: $(VENV)/built-strictly $(VENV)/dev.txt $(VENV)/keras-hub
 	$(BIN)/python -m pytest -n 2 -m slow $(ARGS)
 
-test-all: $(VENV)/built-strictly $(VENV)/dev.txt
+test-all: $(VENV)/built-strictly $(VENV)/dev.txt $(VENV)/keras-hub
 	$(BIN)/python -m pytest -n 2 $(ARGS)
 
 lint: $(VENV)/built $(VENV)/dev.txt
@@ -89,7 +89,7 @@ $(VENV)/built-strictly: $(BUILD_INPUTS) $(VENV)/created
 	$(PIP) --editable . --config-settings=cmake.define.JAXINT8_WERROR=ON
 	@touch $(VENV)/built $@
 
-# It asks for TensorFlow, which its models do not need. The `bench-models` extra has the rest.
+# It asks for TensorFlow, which its models do not need. The extras have the rest.
 $(VENV)/keras-hub: $(VENV)/created
 	$(PIP) --no-deps "keras-hub~=0.32.0"
 	@touch $@

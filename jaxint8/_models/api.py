@@ -13,6 +13,8 @@ from jaxint8._numerics.arrays import Array
 
 # The states of some layers, by name, and a pytree. Their specs travel beside them.
 States = Mapping[str, State]
+# The positional and the keyword arguments of a call.
+Arguments = tuple[Sequence[Any], Mapping[str, Any]]
 
 
 class Api(abc.ABC):
@@ -76,6 +78,13 @@ class Api(abc.ABC):
     def state(self) -> set[Path]:
         """The arrays that the API sets apart as changing between calls."""
         return set()
+
+    def readings(self, method: Any, batch: Any) -> Sequence[Arguments]:
+        """Returns the calls that a batch may stand for, if the API has conventions of its own.
+
+        The first that the model accepts is used, or else the last.
+        """
+        return ()
 
     @abc.abstractmethod
     def survey(self, method: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Survey: ...
