@@ -25,8 +25,8 @@ from examples.models import llama
 BUCKET = 64  # Prompts go in pieces of this length, so that one program serves them all.
 OPTIONS: dict[str, dict[str, Any]] = {
     "int8": {},
-    # The table is also the head, so it keeps 8 bits, as in llama.cpp. Under the default tolerance,
-    # the guard would move half of the other layers back to 8 bits too.
+    # The embedding table is also the output head, so it keeps 8 bits, as in llama.cpp. Under the
+    # default tolerance, the accuracy guard would move half of the other layers back to 8 bits too.
     "int4": dict(weights="int4", rules=[jaxint8.Rule("tokens", weights="int8")], tolerance=None),
 }
 
@@ -39,7 +39,7 @@ def quantized(folder: Path, weights: str) -> llama.Llama:
 
 
 def compiled(model: llama.Llama) -> Callable[..., Any]:
-    """`model.extend`, which updates the cache in place, and is flattened only once."""
+    """Compiles `model.extend` so that it updates the cache in place, flattening the model once."""
     graph, state = nnx.split(model)
     weights, structure = jax.tree.flatten(state)
 
@@ -55,7 +55,7 @@ def compiled(model: llama.Llama) -> Callable[..., Any]:
 def stream(
     extend: Callable[..., Any], cache: llama.Cache, prompt: Sequence[int], most_tokens: int
 ) -> Iterator[int]:
-    """The likeliest token, again and again."""
+    """Yields the answer's tokens by greedy decoding."""
     for start in range(0, len(prompt), BUCKET):
         piece = prompt[start : start + BUCKET]
         # The padding is cached too, but is overwritten before any token can see it.
@@ -79,9 +79,9 @@ def main() -> None:
     parser.add_argument(
         "--weights", choices=OPTIONS, default="int8", help="int4 is faster, and less faithful"
     )
-    parser.add_argument("--tokens", type=int, default=200, help="the most that the answer has")
+    parser.add_argument("--tokens", type=int, default=200, help="the answer's maximum length")
     parser.add_argument(
-        "--folder", type=Path, default=Path("build/stream"), help="for what is kept"
+        "--folder", type=Path, default=Path("build/stream"), help="where to cache the model"
     )
     options = parser.parse_args()
     options.folder.mkdir(parents=True, exist_ok=True)

@@ -43,7 +43,7 @@ def score(outputs: Sequence[Any], targets: Sequence[np.ndarray]) -> dict[str, fl
 
 
 def example(model: Any, tokenizer: Any, text_file: str | Path | None) -> Example:
-    """The first third of `text_file` is for calibration, and the rest for evaluation.
+    """Returns an `Example` that calibrates on a third of `text_file` and scores the rest.
 
     Each batch yields about 50 MB of logits.
     """

@@ -53,7 +53,7 @@ class Bert(nn.Module):
 
 
 def pretrained() -> tuple[Bert, dict[str, Any], Callable[..., Tokens]]:
-    """Returns the model, and what `checkpoint` does."""
+    """Returns the model, its variables and `tokenize`, as `checkpoint` describes them."""
     return Bert(), *checkpoint(_REPOSITORY, _HEADS, _LAYERS, _MAX_TOKENS)
 
 

@@ -28,7 +28,7 @@ Cache = list[tuple[jax.Array, jax.Array]]
 
 
 class Sizes(NamedTuple):
-    """SmolLM2-135M's, by default."""
+    """The model's dimensions, by default those of SmolLM2-135M."""
 
     vocabulary: int = 49152
     width: int = 576
@@ -111,7 +111,7 @@ class Llama(nnx.Module):
 
 
 def definition(sizes: Sizes | None = None) -> Llama:
-    """With shapes in place of weights."""
+    """Returns an abstract model, with shapes in place of weights."""
     return nnx.eval_shape(lambda: Llama(sizes or Sizes(), nnx.Rngs(0)))
 
 

@@ -13,7 +13,7 @@ _MEAN, _SPREAD = np.array([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], np.flo
 
 
 def crops(names: Sequence[str], count: int, size: int = SIDE) -> np.ndarray:
-    """`[count, size, size, 3]` uint8. The first crop of each photograph is its middle."""
+    """Returns uint8 `[count, size, size, 3]` crops. The first of each photograph is centred."""
     from PIL import Image
     from skimage import data
 
@@ -31,5 +31,5 @@ def crops(names: Sequence[str], count: int, size: int = SIDE) -> np.ndarray:
 
 
 def normalized(pixels: np.ndarray) -> np.ndarray:
-    """As ImageNet models expect."""
+    """Scales pixels by ImageNet's mean and standard deviation."""
     return (pixels / np.float32(255) - _MEAN) / _SPREAD

@@ -109,7 +109,7 @@ def class_names() -> list[str]:
 
 
 def load(depth: int = 18) -> Example:
-    """The pictures have no labels, so the score is against the float model's own predictions."""
+    """Scores agreement with the float model's predictions, as the pictures have no labels."""
     model, variables = pretrained(depth)
     calibration, batches = (
         np.split(pictures.normalized(pictures.crops(names, 8 * count)), count)

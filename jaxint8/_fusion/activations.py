@@ -14,12 +14,12 @@ from jaxint8._graph.graph import Graph, Node, Value, feeds_only
 from jaxint8._graph.views import NoMatch, require
 from jaxint8._program.ops import OPS
 
-# From the powers of x and of f to their coefficient.
+# Maps the powers of x and of f to their coefficient.
 Polynomial = dict[tuple[int, int], float]
 
 _ROOT_HALF, _TANH_SLOPE = math.sqrt(0.5), math.sqrt(2 / math.pi)
 _HALF_OF_ONE_PLUS = {(1, 0): 0.5, (1, 1): 0.5}
-# For each f: the activation, f's argument and the whole.
+# For each primitive f: the activation's name, f's argument and the whole formula.
 _FORMS: dict[str, tuple[str, Polynomial, Polynomial]] = {
     "erfc": ("exact_gelu", {(1, 0): -_ROOT_HALF}, {(1, 1): 0.5}),
     "erf": ("exact_gelu", {(1, 0): _ROOT_HALF}, _HALF_OF_ONE_PLUS),
@@ -65,7 +65,8 @@ def _expand(value: Value, x: Value, f: Value, depth: int = _DEEPEST) -> Polynomi
 def _equals(value: Value, x: Value, f: Value, expected: Polynomial) -> bool:
     with contextlib.suppress(NoMatch):
         found = _expand(value, x, f)
-        rounding = max(1e-6, 2 * float(jnp.finfo(value.dtype).eps))  # That of the constants.
+        # The constants were rounded to this dtype.
+        rounding = max(1e-6, 2 * float(jnp.finfo(value.dtype).eps))
         return found.keys() == expected.keys() and all(
             math.isclose(found[powers], expected[powers], rel_tol=rounding) for powers in expected
         )

@@ -1,6 +1,6 @@
 """Rule: sines and cosines that are repeated, as a rotary embedding's are, are computed once.
 
-XLA takes them for cheap, and would compute them again for every head of every layer.
+XLA treats them as cheap, and would compute them again for every head of every layer.
 """
 
 import numpy as np
@@ -17,7 +17,7 @@ _MOST_STEPS = 100
 
 
 def _is_repeated(value: Value, depth: int = 6) -> bool:
-    """Whether it soon becomes part of something larger."""
+    """Whether the value feeds a larger array within `depth` steps, as in a broadcast."""
     onward = (out for user in value.users if not user.fused for out in user.outputs)
     return any(
         out.size > value.size or (depth > 0 and _is_repeated(out, depth - 1))
@@ -27,7 +27,7 @@ def _is_repeated(value: Value, depth: int = 6) -> bool:
 
 
 def _is_same(a: Value, b: Value, known: set[tuple[Value, Value]]) -> bool:
-    """Whether both are computed alike from the same arrays. `known` pairs are."""
+    """Whether both are computed alike from the same arrays. Pairs in `known` are taken as equal."""
     if a is b or (a, b) in known:
         return True
     if a.aval != b.aval or not (is_array(a) and has_numbers(a)):
@@ -40,12 +40,12 @@ def _is_same(a: Value, b: Value, known: set[tuple[Value, Value]]) -> bool:
     is_alike = is_alike and (first.name, first.params) == (second.name, second.params)
     if not is_alike or len(first.inputs) != len(second.inputs) or len(known) > _MOST_STEPS:
         return False
-    known.add((a, b))  # If it is not so, the whole comparison fails.
+    known.add((a, b))  # Assumed for now: if it is false, the whole comparison fails.
     return all(_is_same(*pair, known) for pair in zip(first.inputs, second.inputs, strict=True))
 
 
 def fuse(graph: Graph, node: Node, backend: str) -> None:
-    # Devices would have to gather the operand of that call.
+    # With several devices, the call that holds the table would gather its operand.
     require(node.name in ("sin", "cos") and not is_split())
     require(not node.outputs[0].aval.manual_axis_type.varying and _is_repeated(node.outputs[0]))
 

@@ -12,7 +12,7 @@ Rebuild = Callable[[Iterator[Any]], Any]
 
 
 class Untraceable(Exception):
-    """Why a call must run as it is."""
+    """A call cannot be traced as a whole, so it runs unfused. The message says why."""
 
 
 def _is_nnx(leaf: Any) -> bool:
@@ -20,7 +20,7 @@ def _is_nnx(leaf: Any) -> bool:
 
 
 def _may_hide_arrays(leaf: Any) -> bool:
-    """Whether traced arrays could be put in it, or left in it, without our seeing."""
+    """Whether the object could hold traced arrays that flattening would not show."""
     if isinstance(leaf, jax.Array | np.ndarray | enum.Enum | int | float | type):
         return False
     containers = MutableMapping | MutableSequence | MutableSet | Iterator
@@ -28,12 +28,12 @@ def _may_hide_arrays(leaf: Any) -> bool:
 
 
 def _is_fixed(leaf: Any) -> bool:
-    """A call is trusted not to change a function or a frozen configuration that it is given."""
+    """Whether it is a function or a frozen dataclass, which a call is trusted not to change."""
     return callable(leaf) or getattr(getattr(leaf, "__dataclass_params__", None), "frozen", False)
 
 
 def flatten(tree: Any) -> tuple[list[Any], Rebuild]:
-    """As a pytree, but dictionaries keep their order and NNX objects are leaves."""
+    """Flattens a pytree, but keeps the order of dictionaries and treats NNX objects as leaves."""
     if type(tree) not in (dict, list, tuple):
         leaves, structure = jax.tree.flatten(tree, _is_nnx)
         count = len(leaves)
@@ -69,7 +69,7 @@ def _identities(leaves: list[Any]) -> list[int]:
 
 
 class Copies:
-    """Arguments that the function may change. Make them inside the trace.
+    """Copies of a call's arguments, which the function may change. Make them inside the trace.
 
     `edit` changes the state of their NNX objects, in the copies alone.
     """
@@ -88,7 +88,7 @@ class Copies:
         self.arguments = rebuild(iter(self._leaves))
 
     def updates(self) -> tuple[list[nnx.Variable], list[Any]]:
-        """The original variables that the call changed, and their new values."""
+        """Returns the original variables that the call changed, and their new values."""
         if _identities(flatten(self.arguments)[0]) != _identities(self._leaves):
             raise Untraceable("it changes a container among its arguments")
         graph, state = nnx.split(self._objects)

@@ -1,4 +1,4 @@
-"""Rule: a product, element-wise work on its scores, a softmax and a second product."""
+"""Rule: fuses attention, read as a matmul, work on its scores, a softmax and a second matmul."""
 
 import dataclasses
 
@@ -20,7 +20,10 @@ from jaxint8._graph.views import NoMatch, View, atoms, new_axes, require
 
 
 def _scaling_of(out: View) -> tuple[Scaling | None, View]:
-    """A softmax may divide by its sum only after the product. Also gives that division's result."""
+    """Finds a scaling right after the second matmul, where a softmax may divide by its sum.
+
+    Returns it with its result, or None with `out`.
+    """
     if len(out.value.users) == 1 and (user := out.value.users[0]).outputs:
         result = View(user.outputs[0], out.layout)
         if user.name == "convert_element_type" and result.value.dtype in FLOATS:
@@ -34,7 +37,7 @@ def _scaling_of(out: View) -> tuple[Scaling | None, View]:
 
 
 def _check_unshared(first: Node, last: Node, new: Node) -> None:
-    """The scores and the weights are never stored, so nothing else may read them."""
+    """Refuses if anything else reads the scores or the weights, which are never stored."""
     inside = {first, *followers(first, last)} & needed(first, last)
     read = {source for value in new.inputs for source in sources(value)}
     for node in sorted(inside, key=lambda node: node.position):
@@ -47,7 +50,7 @@ def _check_unshared(first: Node, last: Node, new: Node) -> None:
 
 
 def _fuse_side(graph: Graph, dot: Node, side: int, backend: str) -> None:
-    """Takes the operand on that side of the second product as the weights."""
+    """Fuses, taking operand `side` of the second matmul as the attention weights."""
     weights, values = dot.inputs[side], dot.inputs[1 - side]
     for array in (values, *dot.outputs):
         require(array.dtype in FLOATS, f"it works in {array.dtype}")
@@ -73,7 +76,7 @@ def _fuse_side(graph: Graph, dot: Node, side: int, backend: str) -> None:
 
 
 def _first_product(dot: Node, side: int) -> Node | None:
-    """The product behind that operand, if an `exp` lies between and there are keys to weigh."""
+    """Returns the matmul behind operand `side`, if an `exp` lies between and it sums over keys."""
     weights, contracted = dot.inputs[side], dot.params["dimension_numbers"][0][side]
     if weights.size == 0 or all(weights.shape[at] == 1 for at in contracted):
         return None
@@ -82,7 +85,10 @@ def _first_product(dot: Node, side: int) -> Node | None:
 
 
 def _resembles_attention(first: Node, dot: Node) -> bool:
-    """An activation such as ELU has no sum, and a router multiplies by a stored matrix."""
+    """Whether a failed match is worth reporting as attention.
+
+    An activation such as ELU has no sum, and a router multiplies by a stored matrix.
+    """
     used = needed(first, dot)
     summed = (node.inputs[0] for node in followers(first, dot) if node.name == "reduce_sum")
     is_layer = any(not x.source.node and len(x.shape) == 2 for x in first.inputs)

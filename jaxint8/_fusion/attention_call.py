@@ -1,4 +1,4 @@
-"""Gives the axes of an attention that a rule has read their roles, and describes its operands."""
+"""Builds the fused attention node: assigns roles to the axes, and describes the operands."""
 
 import contextlib
 import dataclasses
@@ -33,7 +33,7 @@ class Bias(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Attention:
-    """The scores, as `Scoring` and `QueryNumbers` in xla_ffi/kernels/jobs/attention.h.
+    """How the scores are computed. It mirrors `Scoring` and `QueryNumbers` in jobs/attention.h.
 
     The factors multiply the scale, the cap and the result. They and the sink may differ from one
     head or query to the next.
@@ -79,7 +79,7 @@ def _roles(a: Attention, value: View, value_axes: AxisLayout, out: View) -> Axes
 
 
 def _sides(relation: Relation, axes: Axes) -> Iterator[tuple[int, Positions, Positions]]:
-    """Ways to write it, with the queries' side first. The quickest come first."""
+    """Yields ways to write the relation as `(relations, query side, key side)`, fastest first."""
     for own in (relation, relation.mirrored()):
         left, right = positions_of(own.left), positions_of(own.right)
         yield own.relations, left, right

@@ -23,9 +23,10 @@ Fields = Sequence[int | Distance | Tensor]
 
 
 class Cache(NamedTuple):
-    """`before` is the array that the `writes` update in place.
+    """A KV cache that the attention call updates.
 
-    `versions` are the arrays that they stand for, the last of which is the result.
+    `before` is the array that the `writes` update in place. `versions` are the graph's values after
+    each write, the last of which is the call's result.
     """
 
     before: Tensor
@@ -43,7 +44,7 @@ class AttentionCall:
     caches: tuple[Cache, ...] = ()
 
     def __repr__(self) -> str:
-        """Equal for calls that differ only in their arrays."""
+        """Returns text that is equal for calls that differ only in their arrays."""
         numbers = [own for own in self.operands if not isinstance(own, Tensor)]
         return f"AttentionCall({self.settings}, {numbers}, {len(self.caches)} caches)"
 
@@ -55,7 +56,7 @@ class AttentionCall:
         yield from self.operands
 
     def _encoded(self) -> tuple[list[int | Distance], list[Tensor]]:
-        """The description, and the operands in their order."""
+        """Returns the description for the handler, and the operands in the order that it reads."""
         results = {own: n for n, cache in enumerate(self.caches, 1) for own in cache.versions}
         description, operands = list[int | Distance](), [cache.before for cache in self.caches]
         for field in self._fields():
@@ -70,13 +71,13 @@ class AttentionCall:
 
     @property
     def inputs(self) -> list[Value]:
-        """The queries come first, since their size says which inputs are activations."""
+        """The call's inputs. Queries come first, as their size tells which are activations."""
         queries = next(own for own in self.operands if isinstance(own, Tensor))
         given = [own.array for own in self._encoded()[1]]
         return sorted(dict.fromkeys(given), key=lambda value: value is not queries.array)
 
     def _call(self, fields: list[int | Distance], first: Tensor, *arrays: Array) -> Sequence[Array]:
-        """Takes one device's rows. The first array is that of `first`."""
+        """Calls the handler on one device's rows. `arrays[0]` holds the tensor `first`."""
         shape, share = self.axes.shape(self.axes.numbers(self.out.axes)), (1, 1)
         if self.axes.lead is not None:
             share = shape[0], arrays[0].shape[first.row_axis or 0]
@@ -100,7 +101,7 @@ class AttentionCall:
         return tuple(sharding.vary_like(outputs, arrays))
 
     def node(self, params: dict[str, Any]) -> Node:
-        """Its outputs are the result, and then the caches."""
+        """Returns the call as a node, whose outputs are the result and then the caches."""
         (description, operands), inputs = self._encoded(), self.inputs
 
         def call(*arrays: Array) -> Sequence[Array]:

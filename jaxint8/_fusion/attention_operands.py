@@ -20,7 +20,8 @@ from jaxint8._graph.views import Axis, AxisLayout, NoMatch, View, arranged, atom
 from jaxint8._numerics.arrays import Array
 
 _MOST_AXES = 12
-_OF_THE_ARRAY = -1  # As the size of a run, whose stride then names a dimension.
+# As a run's size: take the size and stride of the array's dimension that `stride` names.
+_OF_THE_ARRAY = -1
 
 
 class Distance(NamedTuple):
@@ -30,7 +31,7 @@ class Distance(NamedTuple):
     period: int = 0
 
     def numbers(self, rows: int, own_rows: int) -> tuple[int, int]:
-        """As the handler reads it, on a device that has only some of the rows."""
+        """Returns the distance as two int32 halves, on a device with `own_rows` of the `rows`."""
         periods, rest = divmod(self.elements, self.period) if self.period else (0, self.elements)
         return divmod(int(periods * (self.period // rows * own_rows) + rest), 2**31)
 
@@ -47,10 +48,10 @@ class Run(NamedTuple):
 
 
 class Tensor(NamedTuple):
-    """Some elements of `array`, or of what `prepare` makes of it.
+    """Some elements of `array`, or of `prepare(array)`, as an operand of the handler.
 
-    Devices may divide the dimension `row_axis` of that among themselves. If it is read in place,
-    `period` is the number of elements in all the rows, which a stack has several times.
+    Devices may shard that array's dimension `row_axis`. If it is read in place, `period` is the
+    number of elements in one whole batch, of which a stacked cache holds several.
     """
 
     array: Value
@@ -74,9 +75,9 @@ class Tensor(NamedTuple):
 
 
 class Axes:
-    """The handler's axes. Each stands for a run of the graph's.
+    """The handler's axes, each of which merges a run of the graph's axes.
 
-    `lead` is the number of the one that devices divide among themselves, if they do.
+    `lead` is the number of the axis that is sharded over devices, or None.
     """
 
     def __init__(self, runs: Iterable[AxisLayout], lead: int | None = None) -> None:
@@ -88,7 +89,10 @@ class Axes:
         return [atoms(run) for run in self._runs]
 
     def numbers(self, axes: AxisLayout) -> list[int]:
-        """In the order of their first appearance, so that most arrays need no copy."""
+        """Returns the handler's numbers for `axes`: the lead first, then in order of appearance.
+
+        In that order, most arrays need no copy.
+        """
         known = {axis: number for number, run in enumerate(self.runs) for axis in run}
         found = (known[axis] for axis in atoms(axes))
         return sorted(dict.fromkeys(found), key=lambda number: number != self.lead)
@@ -102,7 +106,7 @@ class Axes:
     def copied(
         self, view: View, convert: Callable[[Array], Array], axes: AxisLayout | None = None
     ) -> Tensor:
-        """XLA converts it, and arranges it along `axes`, by default its own."""
+        """Returns a tensor that XLA converts and arranges along `axes`, by default the view's."""
         numbers = self.numbers(view.axes if axes is None else axes)
 
         def prepare(array: Array) -> Array:
@@ -113,7 +117,7 @@ class Axes:
         return Tensor(view.value, dense_runs(numbers), 0, (), prepare, row_axis, True)
 
     def in_place(self, view: View) -> Tensor:
-        """Raises `NoMatch` unless it can be read where it lies."""
+        """Returns a tensor that reads the view without a copy, or raises `NoMatch`."""
         (array, whole, starts), own = located(view.value), view.axes
         numbers = self.numbers(own)
         require(set(self.layout(numbers)) == set(own))
@@ -124,7 +128,7 @@ class Axes:
         return self.divided(Tensor(_stored(array), tuple(runs), merged.offset, starts))
 
     def divided(self, tensor: Tensor) -> Tensor:
-        """With a description that fits any share of the rows."""
+        """Rewrites the tensor's description so that it fits any device's share of the rows."""
         lead = next((run for run in tensor.runs if run.axis == self.lead), None)
         if not lead:
             return tensor
@@ -147,14 +151,17 @@ class Axes:
         return tensor._replace(runs=runs, prepare=in_rows, row_axis=len(front) - 1, period=period)
 
     def floats(self, view: View) -> Tensor:
-        """Of any of the three float types."""
+        """Returns a float32, bfloat16 or float16 view as a tensor, in place if it can."""
         view = bare(view)
         with contextlib.suppress(NoMatch):
             return self.in_place(view)
         return self.copied(view, jnp.asarray)
 
     def typed(self, view: View, dtype: Any, convert: Callable[[Array], Array]) -> Tensor:
-        """XLA is left to cut what it computes itself, since it then computes only that part."""
+        """Returns the view as a tensor of `dtype`, in place if it can.
+
+        A slice of a computed array is left to XLA, which then computes only that part.
+        """
         whole = holder(view.value)
         with contextlib.suppress(NoMatch):
             if view.value.dtype == dtype and (
@@ -166,12 +173,12 @@ class Axes:
 
 
 def dense_runs(numbers: Iterable[int]) -> tuple[Run, ...]:
-    """Those of an array that has a dimension for each of these axes."""
+    """Returns the runs of a contiguous array that has a dimension for each of these axes."""
     return tuple(Run(number, _OF_THE_ARRAY, at) for at, number in enumerate(numbers))
 
 
 def is_updated(array: Value) -> bool:
-    """Whether the program has just written into it, by itself or in an attention."""
+    """Whether the array is the result of an in-place update, alone or inside an attention."""
     attention = array.made_by("attention")
     return bool(array.made_by(*UPDATES) or (attention and array is not attention.outputs[0]))
 
@@ -187,13 +194,13 @@ def is_cache(value: Value) -> bool:
 
 
 def _stored(array: Value) -> Value:
-    """The array before its casts. XLA would cast the whole of a cache for every token."""
+    """Returns the array before its casts. XLA would cast a whole cache for every token."""
     earlier = _cast_from(array)
     return _stored(earlier) if earlier and is_cache(earlier) else uncast(array)
 
 
 def bare(view: View) -> View:
-    """Its origin, through idle casts and any of a cache."""
+    """Returns the view's origin, looking through casts that change nothing and casts of a cache."""
     view = origin_through_casts(view)
     earlier = _cast_from(view.value)
     later = bare(View(earlier, view.layout)) if earlier else view
@@ -201,7 +208,7 @@ def bare(view: View) -> View:
 
 
 def as_int32(array: Array) -> Array:
-    """A wider integer is saturated, so that an index out of range stays so."""
+    """Casts to int32 with saturation, so that an index that is out of range stays so."""
     array = jnp.asarray(array)
     if not np.can_cast(array.dtype, np.int32):
         array = jnp.clip(array, max(jnp.iinfo(array.dtype).min, -(2**31)), 2**31 - 1)

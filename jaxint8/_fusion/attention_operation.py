@@ -92,19 +92,19 @@ def attention(
     query_seq_lengths: Any = None,
     key_value_seq_lengths: Any = None,
 ) -> jax.Array:
-    """`jax.nn.dot_product_attention` in one call, in float32, without storing the scores.
+    """Computes `jax.nn.dot_product_attention` in one float32 call, without storing the scores.
 
     Args:
         query: `[..., T, N, D]`.
         key: `[..., S, G, D]`, where G divides N.
         value: `[..., S, G, E]`.
         bias: Added to the scores. It broadcasts to `[..., N, T, S]`.
-        mask: True where a query may see a key. It broadcasts likewise. A query that may see nothing
-            gets the mean of the values.
-        scale: Of the scores. `D ** -0.5` by default.
+        mask: True where a query may see a key. It broadcasts to `[..., N, T, S]`. A query that may
+            see nothing gets the mean of the values.
+        scale: The factor on the scores, `D ** -0.5` by default.
         is_causal: Query t sees keys 0 to t.
-        query_seq_lengths: `[...]`. Later queries give zeros.
-        key_value_seq_lengths: `[...]`. Later keys are masked.
+        query_seq_lengths: `[...]`. Queries past these lengths give zeros.
+        key_value_seq_lengths: `[...]`. Keys past these lengths are masked.
 
     Returns:
         `[..., T, N, E]` in float32, or in the dtype of a half-precision `query`.

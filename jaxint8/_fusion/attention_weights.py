@@ -42,7 +42,7 @@ class _Step(NamedTuple):
 
 
 class Weighing(NamedTuple):
-    """`divides_late` tells whether the softmax divides by its sum only after the product."""
+    """An attention and its values. `divides_late` means the softmax divides after the matmul."""
 
     attention: Attention
     value: View
@@ -50,7 +50,10 @@ class Weighing(NamedTuple):
 
 
 def _back_to_powers(weights: View) -> tuple[View, list[_Step]]:
-    """The result of `exp`, or of a slice that drops a sink, and the later steps, the last first."""
+    """Walks back from the weights to the `exp`, or to a slice that drops a sink.
+
+    Returns that result and the steps after it, last first.
+    """
     steps: list[_Step] = []
     for _ in range(_MOST_STEPS):
         if not (node := (weights := in_any_float(weights)).value.node):
@@ -72,7 +75,7 @@ def _back_to_powers(weights: View) -> tuple[View, list[_Step]]:
 
 
 def _softmax(powers: View, steps: list[_Step]) -> tuple[View, list[Axis], _Step | None, bool]:
-    """Its input and axes, the step that divides by the sum, and whether it uses `logsumexp`."""
+    """Returns the softmax's input, axes and dividing step, and whether it uses `logsumexp`."""
     assert powers.value.node
     (exponent,) = powers.operands()
     with contextlib.suppress(NoMatch):
@@ -85,15 +88,15 @@ def _softmax(powers: View, steps: list[_Step]) -> tuple[View, list[Axis], _Step 
         raise Refusal(powers.value.node, reason) from None
     for step in reversed(steps):
         if not isinstance(step.work, Scaling):
-            raise Refusal(step.node, "it masks the powers inside the softmax, and not the scores")
+            raise Refusal(step.node, "it masks the softmax's exponentials, and not the scores")
         if normalises(step.work, powers, x, axes):
             return x, axes, step, False
     node = steps[-1].node if steps else powers.value.node
-    raise Refusal(node, "its softmax does not divide by the plain sum of the powers")
+    raise Refusal(node, "its softmax does not divide by the plain sum of the exponentials")
 
 
 def _without_rows(a: Attention, hidden: Truth) -> Attention:
-    """A sink above every score takes a whole row's weight, even where that row would be NaN."""
+    """Zeroes whole rows with a sink above every score, which works even on a row of NaN."""
 
     def sink(mask: Array, earlier: Array | float = -np.inf) -> Array:
         return jnp.where(mask.astype(bool) == hidden.wanted, earlier, np.finfo(np.float32).max)
@@ -123,7 +126,10 @@ def _moved(weighing: Weighing, step: _Step, value_axes: list[Axis]) -> Weighing:
 
 
 def read_weights(weights: View, keys: list[Axis], value: View, late: Scaling | None) -> Weighing:
-    """`keys` are the axes that the second product sums over, and `late` a scaling of its result."""
+    """Reads the weights as an attention's softmax, or raises `NoMatch`.
+
+    `keys` are the axes that the second matmul sums over, and `late` is a scaling of its result.
+    """
     powers, steps = _back_to_powers(weights)
     sink, inner = None, list[_Step]()
     if not powers.value.made_by("exp"):

@@ -14,7 +14,7 @@ _REWRITES = ("select_n", "add", "concatenate", "scatter-add")
 
 
 def readers(value: Value) -> set[Node]:
-    """Its users, through reshapes."""
+    """Returns the nodes that use the value, looking through reshapes."""
     return {
         reader
         for user in value.users
@@ -35,14 +35,14 @@ def _is_made_of_a_cache(value: Value, depth: int = _DEEPEST) -> bool:
 
 
 def _is_rewritten(array: Value) -> bool:
-    """Whether the program returns it, and made it of an argument with as many axes."""
+    """Whether the array is returned, and is rebuilt from an argument of the same rank."""
     node = array.made_by(*_REWRITES)
     given = [uncast(own) for own in node.inputs] if node and _is_returned(array) else []
     return any(not holder(own).node and len(own.shape) == len(array.shape) for own in given)
 
 
 def copies_to_read(view: View, axes: Axes) -> Copies:
-    """For keys or values that come from a cache, and are not read in it."""
+    """Returns why XLA copies a cache, if these keys or values cannot be read from it in place."""
     whole = holder(view.value)
     if not (whole.node and view.value.node):
         return []
@@ -59,7 +59,7 @@ def copies_to_read(view: View, axes: Axes) -> Copies:
 
 
 def copies_to_update(cache: Cache) -> Copies:
-    """For a cache that the call does update."""
+    """Returns why XLA still copies a cache that the attention call updates, if it does."""
     array, update = cache.before.array, cache.versions[0].node
     if array.node and holder(array) is not array:
         return [(array.node, "it is sliced or transposed before it is updated")]

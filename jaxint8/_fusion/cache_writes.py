@@ -17,7 +17,7 @@ from jaxint8._graph.views import Axis, NoMatch, View, atoms, new_axes, require
 
 
 class _Index(NamedTuple):
-    """`column` says which of the last dimension to take, if XLA has to cut it out."""
+    """An index of a write. `column` picks from its last dimension, if XLA has to slice that."""
 
     view: View
     wrap: int = 0
@@ -31,7 +31,7 @@ def _index(view: View) -> _Index:
 
 
 def _columns(indices: Value, layout: list[Axis], count: int) -> list[_Index]:
-    """Each of the `count` indices that a scatter has for each position."""
+    """Splits a scatter's indices into the `count` that it has for each position."""
     if count == 1:
         return [_index(View(indices, layout))]
     joined = indices.source.made_by("concatenate", "stack")
@@ -44,11 +44,11 @@ def _columns(indices: Value, layout: list[Axis], count: int) -> list[_Index]:
 
 
 class Write:
-    """Raises `NoMatch` for an update that the handler cannot do.
+    """One update of a cache. It raises `NoMatch` for an update that the handler cannot do.
 
     Attributes:
         window: For each dimension of the array, the axes along which the new entries cover it.
-        indices: Where they begin, for the dimensions that have an index.
+        indices: Where the new entries begin, for the dimensions that have an index.
         points: The axes along which the indices may vary.
     """
 
@@ -109,9 +109,10 @@ class Write:
         return math.prod(axis.size for axis in self.window.get(dimension, ()))
 
     def misses(self, tensor: Tensor) -> bool:
-        """Whether a fixed index keeps it away from the tensor, as from the keys of a pair.
+        """Whether a constant index keeps the write away from the tensor.
 
-        Rows that devices divide are left out, since it treats them all alike.
+        An example is a write to the values in an array that holds both keys and values. The sharded
+        batch axis is ignored, since the write treats all its rows alike.
         """
         spans = [(run.size - 1, run.stride) for run in tensor.runs[bool(tensor.period) :]]
         spans += [(start.highest, start.stride) for start in tensor.starts]
@@ -139,7 +140,7 @@ class Write:
         return [*fields, *Positions(view).fields(axes)]
 
     def fields(self, rows: int | None, read: Tensor) -> Fields:
-        """With `rows`, devices divide that many, which lie as they do in `read`."""
+        """Describes the write. `rows` is the size of a sharded batch, laid out as in `read`."""
         period = read.period
         counts = tuple((own, self._stride(at)) for at, own in self.window.items())
         strides = Positions(counts=counts).steps

@@ -20,7 +20,7 @@ def _read_in_place(call: AttentionCall) -> list[Tensor]:
 
 
 def _cache(node: Node, last: Tensor) -> Cache:
-    """The updates that lead to the tensor's array, as far back as nothing else sees them."""
+    """Collects the updates that lead to `last`'s array, as far back as nothing else reads them."""
     call: AttentionCall = node.params["call"]
     rows = None if call.axes.lead is None else call.axes.shape([call.axes.lead])[0]
     require(rows is None or last.period, "several devices may share the rows that read it")
@@ -52,7 +52,7 @@ def _updates(caches: Iterable[Cache]) -> set[Node]:
 
 
 def _waiting(caches: Sequence[Cache], node: Node) -> set[Node]:
-    """The nodes in front of the attention that need an updated cache, and so must follow it."""
+    """Returns the nodes before the attention that read an updated cache, and must move after it."""
     found, pending = set[Node](), [cache.versions[-1] for cache in caches]
     while pending:
         fresh = {user for user in pending.pop().users if user.position < node.position} - found

@@ -35,7 +35,7 @@ def _rule_holds_a_tracer(equation: JaxprEqn) -> bool:
 
 
 def has_stale_derivative(program: Any) -> bool:
-    """False unless a derivative is being taken, so that inference loses nothing."""
+    """Whether a custom derivative closes over a tracer. It is False unless differentiating."""
     return _is_differentiating() and any(
         _rule_holds_a_tracer(equation)
         for equation in all_equations(opened(program))

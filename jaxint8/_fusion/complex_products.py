@@ -1,4 +1,4 @@
-"""Writes a product of complex numbers in their parts, if it is made from parts and taken apart.
+"""Rewrites a complex multiplication in real arithmetic, if only its parts are used.
 
 That is how Llama's own code rotates its queries and keys, and programs hold only real numbers.
 """

@@ -26,7 +26,7 @@ class _Derived(Value):
 
 
 def derived(compute: Callable[..., Array], *views: View) -> View:
-    """A float32 array that `compute` makes of the views, element by element.
+    """Returns a view of the float32 result of `compute`, applied element-wise to the views.
 
     A node that reads it needs `add_derived`.
     """
@@ -54,7 +54,7 @@ def add_derived(graph: Graph, reader: Node) -> None:
 
 
 def sources(value: Value) -> Iterator[Value]:
-    """The arrays of the original program that it is made of."""
+    """Yields the values of the original program that a possibly derived value is made from."""
     if isinstance(value, _Derived):
         yield from (source for view in value.views for source in sources(view.value))
     else:

@@ -1,4 +1,4 @@
-"""Where fused calls end before the model's last layer, and why, for the report."""
+"""Finds where fused calls end before the model's last layer, and why, for the report."""
 
 import collections
 import dataclasses
@@ -11,7 +11,7 @@ from jaxint8._ops.operation import operation_p
 
 @dataclasses.dataclass(frozen=True)
 class FusionEnd:
-    """An operation that fusion could not take in, `count` times in a call. See docs/api.md."""
+    """An operation that could not be fused, and runs `count` times in a call. See docs/api.md."""
 
     operation: str
     line: str | None
@@ -34,12 +34,12 @@ def _users(node: Node) -> set[Node]:
 
 def _reason(node: Node) -> str | None:
     if node.name == "attention":
-        return "it is a call of its own"
-    return "its body is fused by itself" if node.inner else node.refusal
+        return "it runs as a separate call"
+    return "its body is fused separately" if node.inner else node.refusal
 
 
 def _obstacles(call: Node, leads_on: set[Node]) -> Iterator[tuple[Node, str]]:
-    """The nodes with a reason between the call and a later one, but for those behind another."""
+    """Yields the first node on each path to a later call that was refused, with the reason."""
     pending, behind = _users(call) & leads_on, set[Node]()
     while pending:
         pending.remove(node := min(pending, key=lambda node: node.position))
@@ -52,7 +52,7 @@ def _obstacles(call: Node, leads_on: set[Node]) -> Iterator[tuple[Node, str]]:
 
 
 def ends_of(nodes: Sequence[tuple[Node, int]]) -> tuple[FusionEnd, ...]:
-    """Takes every node with how often it runs, and gives the most frequent ends first."""
+    """Returns where fused calls end, most frequent first, given each node and how often it runs."""
     leads_on = set[Node]()
     for node, _ in reversed(nodes):
         inside = (own for body in node.inner for own in body.nodes)

@@ -1,4 +1,4 @@
-"""`fuse`."""
+"""`jaxint8.fuse`, and the switch that turns fusion off."""
 
 import contextvars
 import functools
@@ -21,7 +21,7 @@ _enclosing: contextvars.ContextVar[Permits | None] = contextvars.ContextVar("per
 
 
 def is_enabled() -> bool:
-    """`JAXINT8_FUSION`, checked. It is read when a function is traced."""
+    """Whether `JAXINT8_FUSION` and the backend allow fusion. They are read at trace time."""
     setting = os.environ.get("JAXINT8_FUSION") or "1"
     if setting not in ("0", "1"):
         raise ValueError(f"JAXINT8_FUSION={setting!r} is unknown. Use 0 or 1.")
@@ -66,7 +66,7 @@ def call_fused(
 def fuse(function: Callable[P, T]) -> Callable[P, T]:
     """Extends fusion to the code around a model, such as a loss or a sampling loop.
 
-    Quantized models are fused by themselves. Use it under `jax.jit`: an eager call runs as it is.
+    A quantized model is fused without it. Use it under `jax.jit`, as an eager call is not fused.
 
     >>> loss = jax.jit(fuse(lambda x: jax.nn.dot_product_attention(x, x, x).sum()))
     >>> float(loss(np.ones((1, 4, 2, 8), np.float32)))

@@ -1,4 +1,4 @@
-"""Rules: a product whose logits are only reduced never stores them."""
+"""Rules that fuse an output matmul with the top-k, argmax or log-probability of its logits."""
 
 import contextlib
 import itertools
@@ -26,7 +26,10 @@ _MOST_CANDIDATES = 256  # The streaming head keeps a heap, which loses to a sort
 
 
 class _Head(NamedTuple):
-    """`compute(call, *others)` gives the results, where `call(operation, *targets)` is the head."""
+    """A reduction of logits, whose results are `compute(call, *others)`.
+
+    `call(operation, *targets)` runs the fused matmul and reduction.
+    """
 
     kind: str
     compute: Callable[..., Sequence[Array]]
@@ -44,9 +47,9 @@ def _product_behind(logits: Value) -> Node:
 def _replace(
     graph: Graph, last: Node, logits: Value, width: Any, head: _Head, later: Sequence[Step] = ()
 ) -> None:
-    """The head takes the place of all between the product and `last`.
+    """Replaces everything from the matmul to `last` with the fused head.
 
-    `later` select rows after a log-softmax of the logits, the last one first.
+    `later` are the steps that select rows after a log-softmax of the logits, last first.
     """
     dense = _product_behind(logits)
     require(feeds_only(dense, last))
@@ -100,7 +103,7 @@ def _picks_one_in_each_row(gather: Node) -> bool:
 
 
 def _log_prob(targets: Value, pick: Callable[..., Array]) -> _Head:
-    """`pick(log_prob, targets)` has a function from targets to their log-probabilities."""
+    """Returns a head that computes `pick(log_prob, targets)`, where `log_prob` is a function."""
 
     def compute(call: Callable[..., Sequence[Array]], targets: Array) -> list[Array]:
         def log_prob(own: Array) -> Array:
@@ -112,14 +115,14 @@ def _log_prob(targets: Value, pick: Callable[..., Array]) -> _Head:
 
 
 def _logits(x: View, axes: AxisLayout, rows: AxisLayout, columns: AxisLayout) -> Value:
-    """The input of a log-softmax along `axes`, which must be the columns."""
+    """Returns the logits that a log-softmax along `axes` reads. Those must be the columns."""
     x = without_shift(x, axes)
     require(atoms(axes) == atoms(columns) and x.axes == atoms(rows, columns))
     return x.value
 
 
 def _before_selections(table: Value, last: Node) -> tuple[Value, list[Step]]:
-    """As in `log_softmax(logits)[:, :-1]`. The steps come with the last one first."""
+    """Walks back over row selections, as in `log_softmax(x)[:, :-1]`, and lists them last first."""
     dense, steps = _product_behind(table), list[Step]()
     with contextlib.suppress(NoMatch):
         for step, earlier in steps_behind(uncast(table), table.shape[-1], dense, last):
@@ -129,7 +132,7 @@ def _before_selections(table: Value, last: Node) -> tuple[Value, list[Step]]:
 
 
 def fuse_log_prob(graph: Graph, gather: Node, backend: str) -> None:
-    """`log_softmax(x)[target]`, or the difference of `x[target]` and `logsumexp(x)`."""
+    """Fuses `log_softmax(x)[target]`, or the difference of `x[target]` and `logsumexp(x)`."""
     require(gather.name == "gather" and gather.outputs[0].dtype in FLOATS)
     require(gather.inputs[0].shape and _picks_one_in_each_row(gather))
     shape, clips = gather.inputs[0].shape, gather.params["mode"].name != "FILL_OR_DROP"
@@ -168,7 +171,7 @@ def _hot_targets(labels: View, rows: AxisLayout, columns: AxisLayout) -> Value:
 
 
 def fuse_one_hot(graph: Graph, total: Node, backend: str) -> None:
-    """`sum(one_hot(targets) * log_softmax(x))`."""
+    """Fuses `sum(one_hot(targets) * log_softmax(x))`."""
     require(total.name == "reduce_sum" and total.outputs[0].dtype in FLOATS)
     shape, axes = total.inputs[0].shape, total.params["axes"]
     require(len(shape) - 1 in axes)

@@ -1,4 +1,4 @@
-"""Computes before a scan what its custom calls would otherwise get anew in every step.
+"""Hoists the loop-invariant operands and results of custom calls out of a scan.
 
 XLA's CPU compiler does not move such work out of a loop. It is done after the rules, which need to
 see how masks and angles are made.
@@ -26,7 +26,7 @@ def _invariant_nodes(body: Graph, constants: set[Value]) -> list[Node]:
 
 
 def _is_stored(value: Value) -> bool:
-    """Whether XLA would store it in any case."""
+    """Whether a custom call makes or reads the value, so that XLA would store it in any case."""
     return bool(value.made_by(_CALL)) or any(user.name == _CALL for user in value.users)
 
 

@@ -30,7 +30,7 @@ class _Finder:
         self._outside: dict[Value, Value] = {}  # What any other input of a body stands for.
 
     def _copier(self, value: Value) -> Node | None:
-        """The node that cuts or rearranges a stored array into this one."""
+        """Returns the node that copies a stored array to make this value, if there is one."""
         with contextlib.suppress(
             NoMatch, InconclusiveDimensionOperation
         ):  # XLA cancels transposes that undo each other.
@@ -44,7 +44,7 @@ class _Finder:
         return self._around(value)
 
     def _around(self, value: Value) -> Node | None:
-        """The node that copies a body's input before the body gets it."""
+        """Returns the node that copies a body's input before the body gets it, if there is one."""
         outside = self._outside.get(value.source)
         return self._copier(outside) if outside else self._slicers.get(value.source)
 
@@ -80,7 +80,7 @@ class _Finder:
 
 
 def leftovers_of(graph: Graph | None) -> tuple[FusionEnd, ...]:
-    """The most frequent come first."""
+    """Returns the operations that fusion left slow, most frequent first."""
     finder = _Finder()
     if graph:
         finder.add(graph)

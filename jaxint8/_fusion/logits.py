@@ -25,13 +25,13 @@ _ELEMENT_WISE = ("mul", "div", "add", "sub", "tanh", "max", "min", "select_n")
 
 
 class Logits(NamedTuple):
-    """The input of the product, and what the head does to that product."""
+    """Logits that are not yet computed: the matmul's input, and the steps on its result."""
 
     x: Array
     adjustment: Adjustment
 
     def mapped(self, kind: Kind, change: Callable[[Array], Array]) -> "Logits":
-        """With every operand of that kind changed."""
+        """Returns the logits with `change` applied to every operand of that kind."""
         steps = tuple(
             (
                 name,
@@ -42,7 +42,7 @@ class Logits(NamedTuple):
         return self._replace(adjustment=dataclasses.replace(self.adjustment, steps=steps))
 
     def with_rows(self, shape: Sequence[Any], select: Callable[[Array], Array]) -> "Logits":
-        """`select` takes any array whose axes but the last have that shape."""
+        """Applies `select` to the input and to each per-row operand, shaped as `[*shape, n]`."""
         own = self.mapped(Kind.ROW, lambda array: select(array.reshape(*shape, 1)))
         return own._replace(x=select(self.x.reshape(*shape, self.x.shape[-1])))
 
@@ -52,7 +52,7 @@ class Logits(NamedTuple):
 
 
 class Step(NamedTuple):
-    """`apply(logits, *arrays)` takes an array for each of `values`."""
+    """A step on the logits. `apply(logits, *arrays)` takes an array for each of `values`."""
 
     node: Node
     values: list[Value]
@@ -99,7 +99,7 @@ def _columns(first: int, count: int, array: Array) -> Array:
 
 
 def _gathered(node: Node) -> Step:
-    """Whole rows, as in `logits[arange(batch), lengths - 1]`."""
+    """Reads a gather of whole rows, as in `logits[arange(batch), lengths - 1]`."""
     (table, indices), params = node.inputs, node.params
     numbers, last = params["dimension_numbers"], len(table.shape) - 1
     require(last not in (*numbers.start_index_map, *numbers.collapsed_slice_dims))
@@ -123,7 +123,7 @@ def _gathered(node: Node) -> Step:
 
 
 def _rounded(logits: Logits, dtype: np.dtype) -> Logits:
-    """Half-precision logits have many ties, which decide an `argmax`."""
+    """Rounds the logits to a half-precision dtype, since the ties that makes decide an `argmax`."""
     return logits if dtype == np.float32 else logits.then(f"as_{dtype.name}", Operand(Kind.LOGITS))
 
 
@@ -155,7 +155,7 @@ def _element_wise(node: Node, following: set[Node]) -> tuple[Step, Value]:
 
 
 def _step(value: Value, following: set[Node]) -> tuple[Step, Value]:
-    """The step that made the logits, and the logits before it."""
+    """Returns the step that made the logits, and the logits before it."""
     node = value.node
     assert node
     first = node.inputs[0]
@@ -173,7 +173,7 @@ def _step(value: Value, following: set[Node]) -> tuple[Step, Value]:
 
 
 def steps_behind(value: Value, width: Any, dense: Node, last: Node) -> Iterator[tuple[Step, Value]]:
-    """Each step from logits of that width back to their product, with the logits before it."""
+    """Yields each step from the logits back to their matmul, with the logits before that step."""
     following = {dense, *followers(dense, last)}
     while True:
         value = value.source

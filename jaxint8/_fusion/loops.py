@@ -42,7 +42,7 @@ def _is_range(stack: Value) -> bool:
 
 
 def _stored_axis(stack: Value) -> int:
-    """Flax moves the layers' axis to the front before a scan, and back after it."""
+    """Returns the stack's layer axis as stored, before Flax moved it to the front for a scan."""
     moved = stack.made_by("transpose")
     first, *others = moved.params["permutation"] if moved else (0,)
     return first if others == sorted(others) else 0
@@ -64,7 +64,7 @@ def _run_unrolled(node: Node, arrays: Sequence[Array]) -> list[Array]:
 
 
 def _without_inner_scans(body: Graph, first_slice: int, most: int = _MOST_UNROLLED) -> Graph:
-    """A scan over a block's layers is unrolled, or XLA would copy the block's slices for it."""
+    """Unrolls short scans over a block's layers, for which XLA would copy the block's slices."""
     slices = body.inputs[first_slice:]
     inner = [
         node
@@ -86,12 +86,12 @@ def _without_inner_scans(body: Graph, first_slice: int, most: int = _MOST_UNROLL
 
 
 class _Scan:
-    """Inputs and outputs are named by their numbers among the node's.
+    """A scan over layers being rewritten. Inputs and outputs are named by their positions.
 
     Attributes:
         counters: The inputs that hold the step's number.
-        unchanged: The input that each of these outputs merely is.
-        caches: The input that each of these outputs is an update of.
+        unchanged: For each output that is an input unchanged, that input.
+        caches: For each output that is an update of an input, that input.
     """
 
     def __init__(self, node: Node) -> None:
@@ -128,7 +128,7 @@ class _Scan:
         return [jnp.moveaxis(a, 0, axes[x]) if x in axes else a for x, a in enumerate(arrays)]
 
     def _step(self, index: Array, *operands: Array) -> list[Array]:
-        """Takes whole stacks. Gives the body's results, with each cache as a whole stack."""
+        """Runs the body on one slice of the whole stacks, and returns each cache as a whole."""
         inputs, axes = list(operands), self._axes
         for x in self.xs:
             inputs[x] = jax.lax.dynamic_index_in_dim(
@@ -142,7 +142,10 @@ class _Scan:
         return results
 
     def _edited(self) -> InPlace:
-        """A cache that cannot be updated in place stays out, or each step would copy all of it."""
+        """Returns the step with its caches updated in place.
+
+        A cache that cannot be is dropped from `caches`, or each step would copy all of it.
+        """
         stored = jax.make_jaxpr(self._as_stored)(*(value.aval for value in self.node.inputs))
         graph = permitted_graph(
             jax.make_jaxpr(self._step)(np.int32(0), *stored.out_avals), self.node.permits

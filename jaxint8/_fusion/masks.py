@@ -20,7 +20,7 @@ _DEEPEST = 12
 
 
 class Truth(NamedTuple):
-    """Holds where the array is nonzero, or where it is zero if `wanted` is false."""
+    """A condition that the array is nonzero, or that it is zero if `wanted` is false."""
 
     view: View
     wanted: bool
@@ -39,7 +39,7 @@ class Relation(NamedTuple):
 
 
 class TwoValued(NamedTuple):
-    condition: View  # Of booleans.
+    condition: View  # A boolean array.
     when_false: Any
     when_true: Any
 
@@ -69,7 +69,7 @@ def is_zero_or_one(view: View) -> bool:
 
 
 def conditions(view: View, wanted: bool = True) -> Iterator[Truth | Relation]:
-    """What must hold for the array to be nonzero, or to be zero if `wanted` is false."""
+    """Yields conditions that all hold just where the array is nonzero (zero, if not `wanted`)."""
     view = view.origin()
     known = two_valued(view)
     if known and bool(known.when_false) != bool(known.when_true):
@@ -121,7 +121,7 @@ def are_among(some: Iterable[Truth | Relation], others: Sequence[Truth | Relatio
 
 
 def varying_axes(view: View, depth: int = _DEEPEST) -> list[Axis]:
-    """Fewer than it has, for positions that were counted out over a whole matrix."""
+    """Returns the axes that the values vary along. A matrix made by `iota` varies along one."""
     view = view.origin()
     varying = set(view.axes)
     try:

@@ -14,7 +14,7 @@ from jaxint8._numerics.arrays import Array
 
 
 class Pending:
-    """`base.transpose(order)`."""
+    """A lazy `base.transpose(order)`."""
 
     def __init__(self, base: Array, order: Sequence[int]) -> None:
         self.base, self.order = base, list(order)
@@ -50,7 +50,7 @@ def transpose(x: Any, order: Sequence[int]) -> Pending:
 
 
 def placed(x: Pending, move: Move) -> Pending:
-    """If axes of one come or go, they go first in the base, so that its features stay last."""
+    """Applies a move lazily. New size-1 axes go first in the base, to keep features last."""
     order = move.placed(x.order)
     if None not in order and len(order) == len(x.order):
         return Pending(x.base, order)
@@ -62,7 +62,7 @@ def placed(x: Pending, move: Move) -> Pending:
 
 
 def reshaped(x: Any, shape: Sequence[int]) -> Any:
-    """Splits the base's axes as far as the new shape needs. Raises `NoMatch` if none would do."""
+    """Reshapes lazily by splitting the base's axes. Raises `NoMatch` if no split gives `shape`."""
     x = x.split if isinstance(x, Merged) else x
     if not isinstance(x, Pending):
         return jnp.reshape(x, shape)

@@ -23,7 +23,7 @@ from jaxint8._ops.sharding import automatic
 
 _BODIES = {"scan": ("jaxpr",), "while": ("cond_jaxpr", "body_jaxpr"), "cond": ("branches",)}
 _UNDERSTOOD = (*_BODIES, "jit", "shard_map", "remat2")
-# Along an axis of one device, these give their operands back.
+# On an axis with one device, these return their operands unchanged.
 _IDLE_COLLECTIVES = ("pvary", "psum", "psum_invariant", "pmax", "pmin")
 
 
@@ -38,7 +38,7 @@ def _array_types(program: Any) -> Iterator[Any]:
 
 
 def is_unfinished_sum(aval: Any) -> bool:
-    """Then each device holds a term of the array, or its derivative's, which only its type says."""
+    """Whether each device holds only a partial sum of the array, or of its derivative."""
     return bool(aval.sharding.spec.unreduced or aval.sharding.spec.reduced)
 
 
@@ -55,7 +55,7 @@ def _is_placed(program: Any) -> bool:
 
 
 def _fixes_its_types(equation: JaxprEqn) -> bool:
-    """Whether its parameters hold types, or programs that are not traced again here."""
+    """Whether the equation's parameters hold types, or programs that are not traced again here."""
     if equation.primitive.name in _UNDERSTOOD or called_program(equation) is not None:
         return False
     if equation.primitive.name == "device_put":  # To or from the host's memory.
@@ -90,7 +90,7 @@ def _is_idle(node: Node) -> bool:
 
 
 def _typed_as(aval: Any, x: Any) -> Any:
-    """Changing only the mesh's kinds of axes costs nothing when it runs."""
+    """Reshards `x` to the type's sharding. Changing only the kinds of mesh axes is free."""
     own = jax.typeof(x)
     if not _is_array(own) or own.sharding == aval.sharding:
         return x
@@ -112,7 +112,7 @@ def bind_unsharded(node: Node, /, *arrays: Any, **changed: Any) -> Sequence[Any]
 
 @dataclasses.dataclass(frozen=True)
 class _Unplacer:
-    """`freed` are the axes of the `shard_map`s around the equations that were dropped."""
+    """Reruns a program without shardings. `freed` has the axes of the dropped `shard_map`s."""
 
     freed: frozenset[Any] = frozenset()
 
@@ -186,9 +186,10 @@ class _Unplacer:
 
 
 def without_placements(program: Any, edit: Callable[[Any], Graph]) -> tuple[Any, Graph]:
-    """Has `edit` make a graph of the program without its shardings.
+    """Calls `edit` on the program without its shardings, to get a graph.
 
-    Returns a program that runs this graph with the original's types and result shardings, and it.
+    Returns a program that runs this graph with the original's types and result shardings, and the
+    graph itself.
     """
     if not _is_placed(program):
         graph = edit(program)

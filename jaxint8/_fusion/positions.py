@@ -1,4 +1,4 @@
-"""Reads positions as a count that a handler can do itself, such as `start + arange(n)`.
+"""Reads positions such as `start + arange(n)` as formulas that the handler evaluates itself.
 
 XLA would run a kernel for each, and a mask over all the slots would take longer with the capacity.
 """
@@ -21,7 +21,7 @@ def _wrapped(number: int) -> int:
 
 
 def steps_along(layout: AxisLayout, step: int) -> dict[Axis, int]:
-    """The step of each axis, where all of them together count in row-major order."""
+    """Returns each axis's stride in a row-major count over `layout` that goes up by `step`."""
     steps = {}
     for axis in reversed(atoms(layout)):
         steps[axis], step = step, step * axis.size
@@ -29,7 +29,7 @@ def steps_along(layout: AxisLayout, step: int) -> dict[Axis, int]:
 
 
 class Positions(NamedTuple):
-    """`factor * stored + constant`, plus a step for each position along some axes, in int32."""
+    """Int32 positions: `factor * stored + constant`, plus a step per index along some axes."""
 
     stored: View | None = None
     factor: int = 1
@@ -58,12 +58,12 @@ class Positions(NamedTuple):
         return (self if self.stored else other)._replace(**sums)  # type: ignore[arg-type]
 
     def along(self, axes: Iterable[Axis]) -> "Positions":
-        """Only its count along these axes."""
+        """Returns only the part of the positions that counts along these axes."""
         steps = self.steps
         return Positions(counts=tuple(([axis], steps[axis]) for axis in axes if axis in steps))
 
     def fields(self, axes: Axes) -> list[int | Tensor]:
-        """What `Counted` reads. Raises `NoMatch` if the axes cannot count so."""
+        """Returns the fields that the handler's `Counted` reads, or raises `NoMatch`."""
         steps, pairs = self.steps, []
         for number in axes.numbers(list(steps)):
             run = axes.runs[number]
@@ -99,7 +99,7 @@ def _counted(view: View, depth: int) -> Positions:
 
 
 def positions_of(view: View, depth: int = _DEEPEST) -> Positions:
-    """Takes an array of any integers. Those beyond int32 are saturated."""
+    """Reads an integer array as `Positions`. Values beyond int32 saturate."""
     view = view.origin()
     if view.value.scalar is not None:
         return Positions(constant=min(max(int(view.value.scalar), -(2**31)), 2**31 - 1))

@@ -15,14 +15,14 @@ _HOLDERS = ("dot_general", "scan", "while", "cond", "shard_map")
 
 
 class Permits(NamedTuple):
-    """`rounded_from` is the number of keys from which attention may multiply in bfloat16."""
+    """A model's fusion settings. Attention over `rounded_from` keys or more may use bfloat16."""
 
     rounded_from: int | None = None
     left_out: tuple[str, ...] = ()
 
 
 def keeping(permits: Permits | None, arrays: Any) -> Any:
-    """For a model that runs outside its own fused call, where a larger one may still take it in."""
+    """Marks an unfused model's results with its excluded rules, for any enclosing fused call."""
     return marked(arrays, permits) if permits and permits.left_out else arrays
 
 
@@ -31,7 +31,7 @@ def _run_marked(run: Callable[..., Any], permits: Permits, *arrays: Any) -> Any:
 
 
 def permitted_graph(program: Any, permits: Permits | None, enters_fused: bool = True) -> Graph:
-    """A graph whose products keep their permits when it is traced again and has no fused calls."""
+    """Builds a graph whose matmuls keep their permits if it is traced again without fused calls."""
     graph = Graph(program, permits, enters_fused=enters_fused)
     for node in graph.nodes:
         if (label := label_of(node.equation, Permits)) and node.inputs[0].node:
@@ -43,7 +43,7 @@ def permitted_graph(program: Any, permits: Permits | None, enters_fused: bool = 
 
 
 def left_out_of(program: Any) -> set[str]:
-    """The rules that some model in the program must not be fused by."""
+    """Returns the names of the rules that any model in the program has excluded."""
     params = (
         own for each in all_equations(opened(opened(program))) for own in each.params.values()
     )

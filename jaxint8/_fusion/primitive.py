@@ -57,7 +57,7 @@ def _variables(atoms: Sequence[Any]) -> list[Var]:
 
 
 def _takes_arrays(equation: JaxprEqn) -> bool:
-    """JAX has no way to give a Ref, or a high-level type, to a primitive that is not its own."""
+    """Whether all its values are plain arrays. JAX passes no Ref to a third-party primitive."""
     types = (atom.aval for atom in (*equation.invars, *equation.outvars))
     return all(
         isinstance(own, jax.core.ShapedArray) and not is_unfinished_sum(own) for own in types
@@ -81,7 +81,7 @@ class _Stretch:
         return bool(self.effects) or any(own in self.made for own in _variables(equation.invars))
 
     def run(self, jaxpr: Any, values: dict[Var, Any], later: Sequence[Any], options: Any) -> None:
-        """Adds to `values` those of its results that are among the atoms read `later`."""
+        """Runs the equations as one fused call, and adds the results read `later` to `values`."""
         if not self.equations:
             return
         read = {own for equation in self.equations for own in _variables(equation.invars)}
@@ -97,7 +97,7 @@ class _Stretch:
 
 
 def _run_outside(equation: JaxprEqn, operands: Sequence[Any], options: Any) -> Sequence[Any]:
-    """Its bodies, if it has any, are fused by themselves."""
+    """Runs an equation outside any fused call. Its bodies, if any, are fused separately."""
 
     def fused(body: Any) -> Any:
         return jax.make_jaxpr(lambda *own: run_fused(body, **options, inputs=own))(*body.in_avals)
@@ -112,7 +112,7 @@ def _run_outside(equation: JaxprEqn, operands: Sequence[Any], options: Any) -> S
 def run_fused(
     program: Any, backend: str, permits: Permits | None = None, inputs: Sequence[Any] = ()
 ) -> list[Array]:
-    """Runs a closed jaxpr, whose constants may be traced.
+    """Runs a closed jaxpr, whose constants may be traced, as a fused call.
 
     It is one fused equation, unless it uses Refs. Then each stretch between those uses is one.
     An input that is merely returned stays outside, where `jit` and `scan` can see that.
@@ -145,7 +145,7 @@ def _effects_of_own_refs() -> frozenset[Any]:
 
 
 def _types(*_: Any, call_jaxpr: Any, **__: Any) -> Any:
-    """Refs that live only inside it are discharged when it is lowered, so none is declared."""
+    """Returns the result types and effects, less those of internal Refs, which lowering removes."""
     effects = set(call_jaxpr.effects)
     return [atom.aval for atom in call_jaxpr.outvars], effects and effects - _effects_of_own_refs()
 
@@ -177,7 +177,7 @@ def _mapped(axis: Any, operands: Sequence[Array], axes: Sequence[int | None], **
     result_axes: list[int | None] = []
 
     def call(*operands: Array) -> Any:
-        """The mapped results, and those that are the same for every example."""
+        """Returns the mapped results, and separately those that are the same for every example."""
         results = _unfused(*operands, **params)
         result_axes.extend(None if getattr(y, "batch_dim", None) is None else 0 for y in results)
         pairs = list(zip(results, result_axes, strict=True))

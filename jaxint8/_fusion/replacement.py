@@ -18,7 +18,7 @@ def typed_as(value: Value, array: Array) -> Array:
 
 
 def dense_operands(node: Node | None) -> Any:
-    """The input, the residual and the product of an INT8 `ops.dense` on floats, or None."""
+    """Returns the input, residual and product of a quantized `ops.dense` on floats, or None."""
     if not (node and node.name == operation_p.name):
         return None
     use = node.params["use"]

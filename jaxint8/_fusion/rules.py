@@ -58,12 +58,12 @@ _BODIES = {
     FUSED_CALL: ("call_jaxpr",),
 }
 
-# Takes a rule's name and one of its replacements, and gives the nodes that inspect it.
+# Takes a rule's name and one of its replacements, and returns the nodes that inspect it.
 Inspector = Callable[[str, Node], Sequence[Node]]
 
 
 class _Fault(Exception):
-    """Its argument is the name of the rule that raised its cause."""
+    """A rule raised. The argument is the rule's name, and `__cause__` is its error."""
 
 
 @contextlib.contextmanager
@@ -116,7 +116,7 @@ def _inspect(needed: Sequence[Node], given: Sequence[Value], *arrays: Any) -> tu
 
 
 def _beside(graph: Graph, original: Sequence[Node], inspections: Mapping[Node, Node]) -> list[Node]:
-    """Nodes that run each inspection, and the original equations of its replacement for it."""
+    """Returns nodes that run each inspection on the original equations of its replacement."""
     computed = {*graph.inputs, *(value for node in graph.nodes for value in node.outputs)}
     nodes = []
     for inspection, replacement in inspections.items():
@@ -194,7 +194,10 @@ class _Rewriter:
 
 
 class Rewritten(NamedTuple):
-    """`faults` says why each rule that raised was left out. `graph` is None if all had to be."""
+    """A rewritten program.
+
+    `faults` says why each rule that raised was left out. `graph` is None if nothing was rewritten.
+    """
 
     program: Any
     graph: Graph | None
@@ -214,7 +217,9 @@ def rewrite(
     permits: Permits | None = None,
     unfused: bool = False,
 ) -> Rewritten:
-    """Without `is_fused`, only the fused calls inside the program are rewritten, as JAX would.
+    """Applies the fusion rules to a program, leaving out any rule that raises.
+
+    Without `is_fused`, only the fused calls inside the program are rewritten, as in lowering.
 
     An `inspector`'s nodes run at the program's end, and get the original's results for their
     replacement. With `unfused`, no replacement runs outside those nodes.
@@ -234,6 +239,6 @@ def rewrite(
             assert isinstance(cause, Exception)
             for name in blamed or remaining:
                 faults[name] = raising(cause)
-                if unfused or not inspector:  # The other is only a first look.
+                if unfused or not inspector:  # Inspecting the fused program is only a first check.
                     log_fault(name, faults[name])
     return Rewritten(program, None, faults)

@@ -42,7 +42,7 @@ _Step = Callable[[Attention], Attention]
 
 
 def widest(view: View) -> View:
-    """Its origin, or the float32 array that it was cast from."""
+    """Returns the view's origin, or the float32 array that it was cast from."""
     earlier = origin_through_casts(view)
     return earlier if earlier.value.dtype == np.float32 else view.origin()
 
@@ -87,7 +87,7 @@ def _times_number(factor: float, a: Attention) -> Attention:
 
 
 def _with_fill_as_bias(a: Attention) -> Attention:
-    """The same scores, with a fill of zero or no mask. Masked keys are then not skipped."""
+    """Moves the mask's fill into a bias, for the same scores. Masked keys are then not skipped."""
     if a.fill is None or (a.fill == 0 and not a.fill_adds):
         return a
     truths, fill = list(map(as_truth, a.conditions)), a.fill
@@ -177,7 +177,7 @@ def _added_by(choice: Choice) -> float | None:
 
 
 def _mask_and_rest(bias: View) -> tuple[View, View] | None:
-    """Reads `mask + positions`. Apart, the sum is not stored and masked keys can be skipped."""
+    """Splits a bias `mask + positions`, so the sum is not stored and masked keys are skipped."""
     if (bias := origin_through_casts(bias)).value.made_by("add"):
         with contextlib.suppress(NoMatch):
             for mask, rest in itertools.permutations(bias.operands()):
@@ -207,7 +207,7 @@ def _zero() -> View:
 
 
 def _readings(scores: View) -> Iterator[tuple[View, _Step]]:
-    """Each operand that may be the earlier scores, with what this step does to them."""
+    """Yields each operand that may be the earlier scores, with what this step does to them."""
     for scaling in scalings(scores):
         if not scaling.divides and is_zero_or_one(scaling.factor):
             yield scaling.operand, functools.partial(_masked, Choice(*scaling[:2], True, _zero()))
@@ -254,5 +254,5 @@ def _read(scores: View, keys: list[Axis], budget: Iterator[int]) -> Attention:
 
 
 def read_scores(scores: View, keys: list[Axis]) -> Attention:
-    """`scores` are the input of a softmax along `keys`."""
+    """Reads `scores`, the input of a softmax along `keys`, as an `Attention`."""
     return _read(scores, keys, iter(range(_MOST_STEPS)))

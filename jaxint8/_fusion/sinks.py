@@ -8,7 +8,7 @@ from jaxint8._graph.views import Axis, AxisLayout, View, atoms
 
 
 class Sink(NamedTuple):
-    """`axis` runs over the keys and the sink, and `node` cuts it down to the keys."""
+    """An attention sink. `axis` covers the keys and the sink, and `node` slices out the keys."""
 
     node: Node
     axis: Axis
@@ -17,7 +17,7 @@ class Sink(NamedTuple):
 
     @staticmethod
     def dropped_by(weights: View, keys: AxisLayout) -> tuple["Sink", View]:
-        """Takes the result of a slice, and also gives its input."""
+        """Reads the slice that made `weights` as dropping a sink. Returns it and that input."""
         node = weights.value.node
         assert node
         move, whole = node.moves[node.outputs.index(weights.value)], node.inputs[0]
@@ -30,7 +30,7 @@ class Sink(NamedTuple):
         raise Refusal(node, "it uses only a part of the weights")
 
     def parts(self, joined: View) -> tuple[View, View]:
-        """The scores of the keys, and that of the sink."""
+        """Splits the concatenated scores into those of the keys and that of the sink."""
         node = (joined := in_any_float(joined)).value.made_by("concatenate")
         if node and len(node.inputs) == 2:
             at, own = node.params["dimension"], joined.dimensions

@@ -10,7 +10,7 @@ from jaxint8._graph.views import Axis, AxisLayout, NoMatch, View, atoms, dimensi
 
 
 def _reduction(result: View, name: str, whole: View) -> tuple[View, list[Axis]]:
-    """What `result` reduces and along which axes, if that has the layout of `whole`."""
+    """Returns the array that `result` reduces, in the layout of `whole`, and the reduced axes."""
     result = origin_through_casts(result)  # A half-precision sum is taken in float32.
     node = node_of(result, name)
     # `vmap` may transpose an array for one of its uses and not for another.
@@ -23,14 +23,14 @@ def _reduction(result: View, name: str, whole: View) -> tuple[View, list[Axis]]:
 
 
 def reduced_axes(result: View, name: str, whole: View) -> list[Axis]:
-    """The axes along which `result` reduces `whole`, and is then repeated."""
+    """Returns the axes along which `result` reduces `whole`, or raises `NoMatch`."""
     operand, axes = _reduction(result, name, whole)
     require(same(operand, whole))
     return axes
 
 
 def _without_finite_guard(maximum: View) -> View:
-    """`logsumexp` shifts by zero where the maximum is not finite."""
+    """Looks through the `where` by which `logsumexp` replaces a non-finite maximum with zero."""
     if not maximum.value.made_by("select_n"):
         return maximum
     test, otherwise, value = (operand.origin() for operand in maximum.operands())
@@ -49,7 +49,7 @@ def unshifted(shifted: View, guarded: bool = False) -> tuple[View, list[Axis]]:
 
 
 def without_shift(x: View, axes: AxisLayout) -> View:
-    """A softmax along the axes is the same whether or not the maximum is subtracted first."""
+    """Strips a subtraction of the maximum along `axes`, which does not change a softmax."""
     with contextlib.suppress(NoMatch):
         earlier, own = unshifted(origin_through_casts(x, broadcasts=False), guarded=True)
         return earlier if own == atoms(axes) else x
@@ -57,7 +57,7 @@ def without_shift(x: View, axes: AxisLayout) -> View:
 
 
 def _adds_only_zeros(summed: View, powers: View, x: View) -> bool:
-    """`softmax(where=)` leaves out of its sum the powers of the scores that it set to -inf."""
+    """Whether the sum skips only scores that were masked to -inf, as `softmax(where=)` does."""
     return any(
         (own.fill.value.scalar, mask.fill.value.scalar, own.wanted) == (0, -np.inf, mask.wanted)
         and same(own.kept, powers)

@@ -18,7 +18,7 @@ _RETYPING = ("pvary", "reshard")
 
 
 def _constraints(equation: JaxprEqn) -> list[NamedSharding | None]:
-    """For each result, the sharding on automatic axes that the equation asks for."""
+    """Returns, for each result, the sharding on automatic axes that the equation asks for."""
     name, params = equation.primitive.name, equation.params
     asked = (
         [params["sharding"]] if name == "sharding_constraint" else [None] * len(equation.outvars)
@@ -48,7 +48,7 @@ def _of_a_loop(node: Node) -> list[NamedSharding | None]:
 
 
 def _last_constraints(program: Any) -> list[tuple[NamedSharding | None, int]]:
-    """For each result, the last constraint that only element-wise steps followed, and its rank."""
+    """Returns each result's last constraint that only element-wise steps follow, and its rank."""
     graph, found = Graph(program), dict[Value, Any]()
     for node in graph.nodes[:-1]:
         asked = _of_a_loop(node) if node.name in ("scan", "while") else _constraints(node.equation)
@@ -60,7 +60,7 @@ def _last_constraints(program: Any) -> list[tuple[NamedSharding | None, int]]:
 
 
 def constrained_as(program: Any, results: Sequence[Array]) -> list[Array]:
-    """The results of a rewritten program, under the constraints that the original's were."""
+    """Applies the original program's output constraints to the rewritten one's results."""
     return [
         y if sharding is None else jax.lax.with_sharding_constraint(y, sharding)
         for y, (sharding, _) in zip(results, _last_constraints(program), strict=True)
@@ -77,7 +77,7 @@ def _shardings(jaxpr: Any) -> Iterator[tuple[Any, Any]]:
 
 
 def batch_splits(jaxpr: Any) -> list[Split]:
-    """Each way in which a type or a constraint splits an array, in the program's order."""
+    """Returns each distinct sharding in the program's types and constraints, in order."""
     found: dict[Split, None] = {}
     for aval, asked in _shardings(jaxpr):
         if isinstance(aval, jax.core.ShapedArray):

@@ -58,7 +58,7 @@ def _pick(value: Value) -> _Pick:
 
 
 def _weights_of(node: Node) -> Sequence[Value]:
-    """The inputs that the node's `run` also takes as slices."""
+    """Returns the inputs for which the node's `run` also accepts a `Slice`."""
     if node.name != operation_p.name:
         return node.takes_slices
     use = node.params["use"]

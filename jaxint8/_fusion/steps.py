@@ -39,7 +39,7 @@ def node_of(view: View, *names: str) -> Node:
 
 
 def in_any_float(view: View) -> View:
-    """Half-precision attention is computed in float32, so casts between its steps mean nothing."""
+    """Looks through casts between float types, since fused attention computes in float32."""
     view = view.origin(broadcasts=False)
     require(view.value.dtype in FLOATS, f"it works in {view.value.dtype}")
     node = view.value.made_by("convert_element_type")
@@ -49,12 +49,12 @@ def in_any_float(view: View) -> View:
 
 
 def is_product(node: Node) -> bool:
-    """`einsum` also makes a `dot_general` of a multiplication that sums nothing."""
+    """Whether it is a true matmul. `einsum` also emits `dot_general`s that sum over nothing."""
     return node.name == "dot_general" and bool(node.params["dimension_numbers"][0][0])
 
 
 def maker_behind(value: Value, name: str) -> Node | None:
-    """The nearest such node that the array comes from, with no product or reduction between."""
+    """Returns the nearest `name` node that the value comes from, with no matmul in between."""
     pending, seen = collections.deque([value]), set[Node]()
     while pending and len(seen) < _MOST_VISITS:
         value = pending.popleft()
@@ -86,19 +86,19 @@ def _reached(start: Node, onward: Callable[[Node], Iterable[Node]], positions: r
 
 
 def followers(first: Node, last: Node) -> set[Node]:
-    """The nodes between the two that depend on the first."""
+    """Returns the nodes between `first` and `last` that depend on `first`."""
     positions = range(first.position, last.position)
     return _reached(first, lambda node: (n for out in node.outputs for n in out.users), positions)
 
 
 def needed(first: Node, last: Node) -> set[Node]:
-    """The nodes from the first on that the last depends on."""
+    """Returns the nodes, from `first` on, that `last` depends on."""
     positions = range(first.position, last.position)
     return _reached(last, lambda node: (own.node for own in node.inputs if own.node), positions)
 
 
 def sides(result: View) -> tuple[list[View], list[Axis]]:
-    """The operands of the `dot_general` that made it, and the axes that it sums over."""
+    """Returns the operands of the `dot_general` that made `result`, and its summed axes."""
     dot = node_of(result, "dot_general")
     (contracted, batch), own = dot.params["dimension_numbers"], result.dimensions
     free = iter(own[len(batch[0]) :])
@@ -129,7 +129,7 @@ class Scaling(NamedTuple):
 
 
 def scalings(view: View) -> Iterator[Scaling]:
-    """Each way to read it as one array that is scaled by another."""
+    """Yields each way to read the view as one array scaled by another."""
     node = view.value.made_by("mul", "div", "dot_general")
     if node and not is_product(node):
         a, b = sides(view)[0] if node.name == "dot_general" else view.operands()
@@ -139,7 +139,7 @@ def scalings(view: View) -> Iterator[Scaling]:
 
 
 class Choice(NamedTuple):
-    """`kept` where the condition equals `wanted`, and `fill` elsewhere."""
+    """A masking: `kept` where the condition equals `wanted`, and `fill` elsewhere."""
 
     kept: View
     condition: View
@@ -148,7 +148,7 @@ class Choice(NamedTuple):
 
 
 def choices(view: View) -> Iterator[Choice]:
-    """Each way to read it as one array that is masked. `kept` has all the axes of the result."""
+    """Yields each way to read the view as a masked array. `kept` has all the result's axes."""
     node = view.value.made_by("select_n")
     if node and len(node.inputs) == 3 and node.inputs[0].dtype == np.bool_:
         condition, *cases = view.operands()
@@ -158,7 +158,7 @@ def choices(view: View) -> Iterator[Choice]:
 
 
 def same(a: View, b: View, depth: int = _DEEPEST) -> bool:
-    """Whether they hold the same elements, as one array or as the same work written twice."""
+    """Whether two views hold the same elements, as one array or as the same work written twice."""
     a, b = origin_through_casts(a), origin_through_casts(b)
     x, y = a.value, b.value
     if x.scalar is not None and y.scalar is not None:

@@ -1,4 +1,4 @@
-"""What the rules make of a program, for the report."""
+"""Summarizes what the rules fused in a program, for the report."""
 
 import collections
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ class FloatWork(NamedTuple):
 
 
 class Summary(NamedTuple):
-    """`attention_multiply_adds` and `most_keys` are of the attention that was fused."""
+    """What was fused. `attention_multiply_adds` and `most_keys` count only fused attention."""
 
     fused: dict[str, int]
     float_work: list[FloatWork]
@@ -30,7 +30,7 @@ class Summary(NamedTuple):
     leftovers: tuple[FusionEnd, ...]
 
     def scaled(self, scale: float) -> "Summary":
-        """With its work multiplied."""
+        """Returns the summary with its counts of multiply-adds multiplied by `scale`."""
         work = [w._replace(multiply_adds=round(w.multiply_adds * scale)) for w in self.float_work]
         in_attention = round(self.attention_multiply_adds * scale)
         return self._replace(float_work=work, attention_multiply_adds=in_attention)
@@ -44,7 +44,7 @@ def _is_stored(value: Value) -> bool:
 
 
 def _nearby(node: Node, forwards: bool, depth: int = 12) -> set[str]:
-    """The names of the nodes within reach, as far as the next product."""
+    """Returns the names of the nodes within `depth` steps, stopping at any matmul."""
     names, layer = set[str](), {node}
     for _ in range(depth):
         onward = (user for n in layer for value in n.outputs for user in value.users)

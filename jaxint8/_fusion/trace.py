@@ -15,7 +15,7 @@ _copies: contextvars.ContextVar[Copies | None] = contextvars.ContextVar("copies"
 
 
 def is_being_traced(module: Any) -> bool:
-    """Then its methods need no trace of their own."""
+    """Whether the module is inside a `Trace` already, so that its methods need no other."""
     copies = _copies.get()
     return copies is not None and id(module) in copies.modules
 
@@ -29,7 +29,7 @@ def first_line(error: Exception) -> str:
 
 
 class Trace:
-    """The arguments are no inputs of the program, so the function sees concrete ones as they are.
+    """One traced call. Its arguments are not inputs of the program, so concrete ones stay so.
 
     `prepare` takes a traced array for each of `inputs`, and gives the function and its arguments.
     The program's outputs are the traced results, and then the new values of NNX variables.
@@ -63,7 +63,7 @@ class Trace:
         return list(filter(is_traced, leaves))
 
     def finish(self, outputs: Iterable[Any]) -> Any:
-        """The call's result. A variable whose output is None keeps its value."""
+        """Builds the call's result from the outputs, and updates each variable that has one."""
         arrays = iter(outputs)
         result, values = self._rebuild(next(arrays) if own else leaf for own, leaf in self._leaves)
         for variable, value in zip(self._variables, values, strict=True):

@@ -39,12 +39,12 @@ class _OwnTranspose:
 
 
 def transposed(x: Array, order: Sequence[int]) -> Array:
-    """A transpose that fusion will try to cancel."""
+    """Transposes `x`, and marks the transpose as one that fusion should try to cancel."""
     return x if list(order) == sorted(order) else marked(jnp.transpose(x, order), _OwnTranspose())
 
 
 def _within_heads(node: Node, inputs: Sequence[Any]) -> list[Any] | None:
-    """A node that changes only the last axes, which the transposes leave where they are."""
+    """Runs a node before the transposes, if it changes only last axes that they leave alone."""
     if not all(isinstance(x, Pending) and x.order == inputs[0].order for x in inputs):
         return None
     order, shape = inputs[0].order, node.outputs[0].shape
@@ -78,7 +78,7 @@ def _on_bases(node: Node, inputs: Sequence[Any]) -> list[Any] | None:
 
 
 def _gathered(node: Node, inputs: Sequence[Any]) -> list[Any]:
-    """Takes whole slices along one axis, as nearest-neighbour resizing does."""
+    """Runs a gather of whole slices, as in nearest-neighbour resizing, before the transpose."""
     (x, indices), params = inputs, dict(node.params)
     numbers, rank = params["dimension_numbers"], len(node.inputs[0].shape)
     require(isinstance(x, Pending) and node.inputs[1].shape[1:] == (1,))
@@ -140,7 +140,7 @@ def _is_movable(node: Node) -> bool:
 
 
 def _has_weights_first(node: Node) -> bool:
-    """`einsum` may put a float layer's weights on the left, and then transpose the result."""
+    """Whether `einsum` put a float layer's weights on the left, and transposes the result."""
     if node.name != "dot_general" or node.params["dimension_numbers"][1][0]:
         return False
     is_transposed = [user.name for user in node.outputs[0].users] == ["transpose"]
@@ -155,7 +155,7 @@ def _with_rows_first(node: Node, weights: Array, x: Array) -> Pending:
 
 
 def _put_off(node: Node, inputs: Sequence[Any]) -> list[Any] | None:
-    """The node's results, with the transposes of its inputs still pending."""
+    """Runs the node with the transposes of its inputs still pending. Returns None if it cannot."""
     if outputs := _within_heads(node, inputs):
         return outputs
     move = node.move if node.name not in ELEMENT_WISE else None

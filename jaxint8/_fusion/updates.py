@@ -23,7 +23,7 @@ from jaxint8._ops.slices import as_index
 
 
 class _Unfit(Exception):
-    """Its argument is a stack that cannot be updated in place."""
+    """The stack that is its argument cannot be updated in place."""
 
 
 def _indices(part: Part) -> list[Value]:
@@ -31,7 +31,7 @@ def _indices(part: Part) -> list[Value]:
 
 
 def _starts(part: Part, arrays: Iterator[Array]) -> list[Array]:
-    """Where the part begins along each of the stack's axes."""
+    """Returns the index at which the part begins along each of the stack's axes."""
 
     def start(at: int | Index | None, size: int) -> Array:
         if not isinstance(at, Index):
@@ -53,7 +53,7 @@ def _read(part: Part, shape: tuple[int, ...], stack: Array, *indices: Array) -> 
 
 
 def _scattered_axes(part: Part, shape: Sequence[int]) -> list[int]:
-    """The stack's axis for each of the part's. A scatter may index an axis of one, too."""
+    """Returns the stack's axis for each of the part's, even size-1 ones that a scatter indexes."""
     free = (axis for axis, at in enumerate(part.place) if at is None)
     axes = [next((axis for axis in free if part.stack.shape[axis] == size), -1) for size in shape]
     if -1 in axes:
@@ -91,7 +91,7 @@ def _update_slice(node: Node, part: Part, stack: Array, *arrays: Array) -> list[
 
 
 def _updates_first(graph: Graph, updates: Collection[Node]) -> list[Node]:
-    """The nodes in an order in which only what an update needs comes before it."""
+    """Orders the nodes so that only those that an update needs come before it."""
     effects = [node for node in graph.nodes if node.has_effects]
     earlier, order = dict(zip(effects[1:], effects, strict=False)), dict[Node, None]()
     for goal in (node for node in graph.nodes if node in updates):
@@ -107,7 +107,7 @@ def _updates_first(graph: Graph, updates: Collection[Node]) -> list[Node]:
 
 
 def _like(node: Node, inputs: Sequence[Value], run: Any, outputs: Sequence[Value]) -> Node:
-    """A node that is not linked, so that the graph stays as it is."""
+    """Returns a node with the origin of `node`. It is not linked, so the graph is unchanged."""
     new = Node(node.name, inputs, run)
     new.outputs, new.scope, new.traceback = list(outputs), node.scope, node.traceback
     return new
@@ -128,7 +128,8 @@ class _Editor:
 
     def _operands(self, value: Value) -> tuple[Part, list[Value]]:
         part = self._parts[value]
-        if self._parts.reaching(part.place, self._done[part.stack]) != part.updates:  # Too late.
+        # A later update overwrote it.
+        if self._parts.reaching(part.place, self._done[part.stack]) != part.updates:
             raise _Unfit(part.stack)
         return part, [self._newest[part.stack], *_indices(part)]
 

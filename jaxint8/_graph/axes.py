@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from jaxint8._graph.graph import Node
 
 COPIES = ("copy", "stop_gradient", "name", "pvary", mark_p.name)
-# Copies that say where an array lies.
+# Copies that set an array's device, sharding or layout.
 PLACEMENTS = ("device_put", "sharding_constraint", "reshard", "layout_constraint")
 # Operands are scalars or have the result's rank, and repeat along their axes of one.
 ELEMENT_WISE = {
@@ -71,7 +71,7 @@ class Move(NamedTuple):
         return moved != sorted(moved)
 
     def placed(self, by_axis: Sequence[Any], new: Any = None) -> list[Any]:
-        """Takes something for each axis of the input, and gives it for each axis of `shape`."""
+        """Turns a list with an entry for each input axis into one for each axis of `shape`."""
         return [new if axis is None else by_axis[axis] for axis in self.axes]
 
 
@@ -81,7 +81,7 @@ def _transposed(shape: Sequence[Any], order: Iterable[int]) -> Move:
 
 
 def _reshaped(move: Move, shape: Sequence[Any]) -> Move:
-    """A reshape that only adds or drops axes of one is written as a placement."""
+    """Appends a reshape to the move, if that only adds or drops size-1 axes."""
     kept = [(axis, size) for axis, size in zip(move.axes, move.shape, strict=True) if size != 1]
     if tuple(shape) == move.shape or [n for _, n in kept] != [n for n in shape if n != 1]:
         return move
@@ -115,7 +115,7 @@ def _reverse(node: "Node") -> list[Move]:
 
 
 def _broadcast(node: "Node") -> list[Move]:
-    """The places need not ascend, so a broadcast may transpose too."""
+    """Reads a broadcast, which also transposes if its `broadcast_dimensions` do not ascend."""
     given, shape = node.inputs[0].shape, node.outputs[0].shape
     places = enumerate(node.params["broadcast_dimensions"])
     kept = {place: axis for axis, place in places if given[axis] == shape[place]}
@@ -152,7 +152,7 @@ def _split(node: "Node") -> list[Move]:
 
 
 def _gather(node: "Node") -> list[Move]:
-    """Only as `take(x, 0)` along an axis of one."""
+    """Reads a gather that copies its operand, such as `take(x, 0)` along a size-1 axis."""
     table, indices = node.inputs
     is_whole = tuple(node.params["slice_sizes"]) == table.shape
     is_copy = is_whole and indices.scalar == 0 and node.outputs[0].size == table.size
@@ -175,12 +175,12 @@ _MOVES: dict[str, Callable[["Node"], list[Move]]] = {
 
 
 def is_array(value: Any) -> bool:
-    """Tokens and references are not, though a reference has a shape and a dtype."""
+    """Whether the value is an array, and not a token or a Ref, which also has a shape."""
     return isinstance(value.aval, jax.core.ShapedArray)
 
 
 def moves_of(node: "Node") -> list[Move]:
-    """One for each output of a node that only rearranges or casts its first input. Else none."""
+    """Returns a `Move` for each output of a node that only rearranges or casts, or else []."""
     if node.name not in _MOVES or not all(map(is_array, (*node.inputs, *node.outputs))):
         return []
     moves = _MOVES[node.name](node)
@@ -190,7 +190,7 @@ def moves_of(node: "Node") -> list[Move]:
 
 
 def ranks(numbers: Sequence[int]) -> list[int]:
-    """Numbers them from zero, in the same order."""
+    """Returns each number's position in sorted order."""
     return list(map(sorted(numbers).index, numbers))
 
 

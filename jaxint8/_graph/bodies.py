@@ -8,12 +8,12 @@ from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 
 def opened(program: Any) -> Any:
-    """The jaxpr of a closed jaxpr. Newer versions of JAX have one class for both."""
+    """Returns the jaxpr inside a closed jaxpr. Newer versions of JAX have one class for both."""
     return program if isinstance(program, Jaxpr) else getattr(program, "jaxpr", None)
 
 
 def shape_of(atom: Any) -> tuple[int, ...]:
-    """Of a variable or a literal that stands for an array. JAX's annotations also allow tokens."""
+    """Returns the shape of a variable or literal, which must be an array and not a token."""
     return atom.aval.shape
 
 
@@ -22,7 +22,7 @@ def size_of(atom: Any) -> int:
 
 
 def bodies(equation: JaxprEqn) -> Iterator[tuple[Jaxpr, Sequence[Any]]]:
-    """Each inner jaxpr, with the equation's operands that become its last inputs."""
+    """Yields each inner jaxpr, with the equation's operands that become its last inputs."""
     params = equation.params
     for name, value in params.items():
         for program in value if isinstance(value, tuple) else (value,):
@@ -38,12 +38,12 @@ def bodies(equation: JaxprEqn) -> Iterator[tuple[Jaxpr, Sequence[Any]]]:
 
 
 def passed(body: Jaxpr, operands: Sequence[Any]) -> Iterator[tuple[Any, Var]]:
-    """Each operand with the body's variable for it."""
+    """Pairs each operand with the body's input variable for it."""
     return zip(operands[::-1], body.invars[::-1], strict=False)
 
 
 def carry_of_scan(inputs: Sequence[Any], outputs: Sequence[Any], body: Jaxpr) -> slice:
-    """Which of a scan's inputs are its carry. Its constants come before, and its stacks after.
+    """Returns the slice of a scan's inputs that is its carry, between constants and stacks.
 
     They are told apart by their ranks, as the parameters differ between versions of JAX.
     """
@@ -62,7 +62,7 @@ def all_equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
 
 
 def called_program(equation: JaxprEqn) -> Any:
-    """The program that the equation does nothing but call, or None."""
+    """Returns the program inside an equation that only calls it, or None."""
     name, params = equation.primitive.name, equation.params
     if name == "jit":
         placements = (*params["in_shardings"], *params["out_shardings"])

@@ -17,7 +17,10 @@ def _has_one_reader(value: Value) -> bool:
 
 
 def is_idle_cast(node: Node) -> bool:
-    """Rounding is not idle if the unrounded array is read too, as in `x - round(x)`."""
+    """Whether a cast is between floats and may be skipped.
+
+    A rounding cast may not be if the unrounded array is read too, as in `x - round(x)`.
+    """
     if node.name != "convert_element_type":
         return False
     (x,), (out,) = node.inputs, node.outputs
@@ -26,20 +29,20 @@ def is_idle_cast(node: Node) -> bool:
 
 
 def uncast(value: Value) -> Value:
-    """Its source, through idle casts as well."""
+    """Returns the value's `source`, also looking through the casts that may be skipped."""
     node = value.source.node
     return uncast(node.inputs[0]) if node and is_idle_cast(node) else value.source
 
 
 def plain(view: View) -> View:
-    """Its origin through broadcasts and idle casts."""
+    """Returns the view's origin, looking through broadcasts and casts that may be skipped."""
     view = view.unrepeated()
     value = uncast(view.value)
     return view if value is view.value else plain(View(value, view.layout))
 
 
 def origin_through_casts(view: View, **options: Any) -> View:
-    """As `View.origin`, through idle casts as well."""
+    """Returns `view.origin(**options)`, also looking through the casts that may be skipped."""
     view = view.origin(**options)
     value = uncast(view.value)
     return (

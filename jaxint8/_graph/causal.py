@@ -7,7 +7,7 @@ from jaxint8._graph.graph import Graph, Node, Value
 
 
 def _lead(value: Value, axis: int) -> int:
-    """How much more was put before the value's elements along the axis than after them."""
+    """Returns the padding added before the value along `axis`, less that added after it."""
     node = value.node
     if node and node.name == "concatenate":
         main = max(node.inputs, key=lambda own: own.size)
@@ -37,7 +37,7 @@ def _is_causal(node: Node) -> bool:
 
 
 def has_causal_convolution(program: Any) -> bool:
-    """In a float program, over two or three axes."""
+    """Whether a float program has a causal convolution over two or more spatial axes."""
     for node in Graph(program).nodes:
         is_convolution = node.name == "conv_general_dilated" and len(node.params["padding"]) > 1
         if is_convolution and _is_causal(node):

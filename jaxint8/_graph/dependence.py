@@ -22,9 +22,9 @@ class _Flow(NamedTuple):
     upstream: int = 0
     unchosen: int = 0  # Those that reach it other than through a choice, such as `argmax`.
     latest: int = 0  # Those that reach it with no other mark in between.
-    same: int = 0  # The one that it is, but for an offset or a new batch shape.
+    same: int = 0  # The label whose array this is, apart from a bias or a reshaped batch.
     follows_choice: bool = False
-    is_limited: bool = False  # A flag that a comparison of counters has a say in.
+    is_limited: bool = False  # Whether it is a flag that depends on comparing counters.
 
 
 def _joined(flows: Iterable[_Flow]) -> _Flow:
@@ -46,7 +46,7 @@ def _same(equation: JaxprEqn, flows: Sequence[_Flow]) -> int:
 
 
 def _after(equation: JaxprEqn, inputs: Sequence[_Flow]) -> list[_Flow]:
-    """For an equation with no program inside."""
+    """Returns the flows of the outputs of an equation that has no program inside."""
     name, flow = equation.primitive.name, _joined(inputs)
     integers = [_has_type(atom, jnp.integer) for atom in equation.invars]
     reads_choice = any(f.upstream and own for f, own in zip(inputs, integers, strict=True))
@@ -66,9 +66,9 @@ class Last(NamedTuple):
     """A label that a result depends on, with no later one in between."""
 
     label: Any
-    is_returned: bool  # Or it is hidden behind other work.
-    is_bypassed: bool  # Whether an earlier label reaches the result past it.
-    follows_choice: bool  # Then a tiny change can send some of its rows another way.
+    is_returned: bool  # If not, other work lies between it and the result.
+    is_bypassed: bool  # Whether an earlier label also reaches the result around it.
+    follows_choice: bool  # If so, a tiny change can send some of its rows another way.
     repeats: bool  # Whether it depends on itself, as in a loop.
 
 
@@ -77,8 +77,8 @@ class Dependence:
 
     Attributes:
         in_tolerance_loops: The labels whose floats decide when the loop around them ends.
-        in_endless_loops: Those whose choices decide that, with no limit on the steps.
-        last: For all the results together.
+        in_endless_loops: The labels whose choices end their loop, if it has no step limit.
+        last: The last labels before each of the program's results.
     """
 
     def __init__(self, program: Any) -> None:
@@ -142,7 +142,7 @@ class Dependence:
         return _Flow(flow.upstream | bit, flow.unchosen | bit, bit, bit, flow.follows_choice)
 
     def _settled(self, body: Any, inputs: list[_Flow], carry: slice) -> list[_Flow]:
-        """The body's results once more steps add nothing. The carry in `inputs` is updated."""
+        """Runs the body to a fixed point and returns its results. It updates `inputs[carry]`."""
         while True:
             results, before = self._run(body, inputs), inputs[carry]
             inputs[carry] = map(_joined, zip(before, results, strict=False))

@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 
 def derived_labels(jaxpr: Jaxpr, kind: type[T], derived_inputs: Iterable[Var] = ()) -> Iterator[T]:
-    """The labels of this class on arrays that do not come unchanged from the program's inputs."""
+    """Yields the labels of class `kind` on arrays that are not the program's inputs unchanged."""
     derived = set(derived_inputs)
 
     def is_derived(atom: Any) -> bool:
@@ -33,7 +33,7 @@ def derived_labels(jaxpr: Jaxpr, kind: type[T], derived_inputs: Iterable[Var] = 
 
 
 def read_variables(jaxpr: Jaxpr) -> set[Var]:
-    """Those that some equation computes with. Passing one to a body that ignores it is no use."""
+    """Returns the variables that are used, and not merely passed to a body that ignores them."""
     read = {atom for atom in jaxpr.outvars if isinstance(atom, Var)}
     for equation in jaxpr.eqns:
         inner = list(bodies(equation))

@@ -25,7 +25,7 @@ FUSED_CALL = "jaxint8_fused"
 
 
 class Value:
-    """An array.
+    """An array in a graph: an input, a constant or an output of a node.
 
     Attributes:
         scalar: The number that all of its elements are known to equal, if any.
@@ -68,14 +68,14 @@ class Node:
     Attributes:
         run: Computes the outputs from the inputs.
         moves: How each output is made of the first input, if it is only rearranged or cast.
-        move: The only one, if it keeps every element, the dtype and the devices.
+        move: Its only move, if it keeps every element, the dtype and the devices.
         passes: The input that the output merely reshapes or copies.
         fused: What a replacement stands for, by kind, for the report.
         rule: The name of the rule that made a replacement.
         inner: The graphs of its bodies, once they have been rewritten.
-        permits: Those of the innermost fused call around it that has any.
+        permits: The `Permits` of the innermost fused call around it that has any.
         traceback: Where it was traced, or the call around it if that lies in a library.
-        refusal: Why a fused call that it follows could not take it in.
+        refusal: Why it could not join the fused call before it.
         leaves: What XLA has to compute because of that, such as "attention".
         takes_slices: The inputs for which a replacement's `run` also accepts a `Slice`.
     """
@@ -141,7 +141,7 @@ def evaluate(
     given: Mapping[Value, Any],
     step: Callable[[Node, list[Any]], Any] | None = None,
 ) -> dict[Value, Any]:
-    """The given arrays, and those that the nodes compute from them."""
+    """Runs the nodes, and returns the given arrays together with all that they compute."""
     arrays, outer = dict(given), source_info_util.current_name_stack()
     for node in nodes:
         inputs = [arrays.get(value, value.constant) for value in node.inputs]
@@ -153,7 +153,7 @@ def evaluate(
 
 
 class Graph:
-    """`nodes` are in an order that can run, and the last one returns the results.
+    """An editable jaxpr. `nodes` are in execution order, and the last one returns the results.
 
     `permits` are those of the fused call that the program lies in.
     `wanted` says which of the results to keep. Without `enters_fused`, fused calls stay whole.
@@ -216,7 +216,7 @@ class Graph:
         self.splice(0, len(self.nodes), self.nodes)
 
     def splice(self, begin: int, end: int, nodes: Sequence[Node]) -> None:
-        """Puts `nodes` in place of `self.nodes[begin:end]`, less those that nothing needs."""
+        """Replaces `self.nodes[begin:end]` with `nodes`, dropping those that nothing needs."""
         kept = []
         for node in reversed(nodes):
             if node.has_effects or any(node.wanted):
@@ -228,7 +228,7 @@ class Graph:
             self.nodes[position].position = position
 
     def replace(self, old: Node, new: Node) -> None:
-        """`new` takes over the outputs. What only `old` needed stays until the next `prune`."""
+        """Puts `new` in place of `old`. Nodes that only `old` needed stay until `prune`."""
         old.unlink()
         new.position, new.scope, new.traceback = old.position, old.scope, old.traceback
         self.nodes[old.position] = new.link(old.outputs)
@@ -240,12 +240,12 @@ class Graph:
     def run(
         self, *arguments: Any, step: Callable[[Node, list[Any]], Any] | None = None
     ) -> list[Any]:
-        """`step(node, inputs)` computes each node in place of its own `run`."""
+        """Runs the graph. If given, `step(node, inputs)` replaces each node's own `run`."""
         arrays = evaluate(self.nodes[:-1], dict(zip(self.inputs, arguments, strict=True)), step)
         return [arrays.get(value, value.constant) for value in self.results]
 
     def traced(self, run: Callable[..., Any] | None = None) -> Any:
-        """The program that `run`, by default its own, makes of its inputs."""
+        """Traces `run`, by default the graph's own, on the graph's input types."""
         return jax.make_jaxpr(run or self.run)(*(value.aval for value in self.inputs))
 
 

@@ -35,7 +35,7 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
 
 
 def has_numbers(value: Any) -> bool:
-    """An array of PRNG keys has none, and its dtype is not one of NumPy's."""
+    """Whether the value is an array with a NumPy dtype, unlike an array of PRNG keys."""
     return is_array(value) and isinstance(value.dtype, np.dtype)
 
 
@@ -47,7 +47,7 @@ def as_scalar(value: Any) -> Any:
 
 @np.errstate(all="ignore")
 def evaluate(node: Any, numbers: Sequence[Any]) -> Any:
-    """An element-wise node's result on these numbers, or None if that is not known."""
+    """Returns an element-wise node's result on these numbers, or None if that is not known."""
     if any(number is None for number in numbers) or not has_numbers(node.outputs[0]):
         return None
     name, dtype = node.name, node.outputs[0].dtype

@@ -38,7 +38,7 @@ class Located(NamedTuple):
 
 
 def index_of(value: Value) -> Index:
-    """Sees past `where(i < 0, i + n, i)`."""
+    """Reads a value as an `Index`, looking through JAX's `where(i < 0, i + n, i)`."""
     if node := value.source.made_by("select_n"):
         test, kept, moved = (own.source for own in (*node.inputs, *node.inputs)[:3])
         less, plus = test.made_by("lt"), moved.made_by("add")
@@ -50,7 +50,7 @@ def index_of(value: Value) -> Index:
 
 
 def rearranger(value: Value) -> Node | None:
-    """The node that cuts or transposes an array into this one."""
+    """Returns the node that slices or transposes an array into this one, if there is one."""
     node = value.source.node
     if not (node and node.moves) or node.name in (*PLACEMENTS, "convert_element_type"):
         return None
@@ -63,7 +63,7 @@ def holder(value: Value) -> Value:
 
 
 def located(value: Value) -> Located:
-    """Raises `NoMatch` unless strides describe it."""
+    """Finds the value inside the array that stores it. Raises `NoMatch` if strides cannot."""
     node = rearranger(value)
     if not node:
         require(isinstance(value.size, int))

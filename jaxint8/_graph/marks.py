@@ -16,7 +16,7 @@ def marked(arrays: Any, label: Hashable) -> Any:
 
 
 def label_of(equation: JaxprEqn, kind: type[T]) -> T | None:
-    """The equation's label, if it is a mark with one of that class. Each reader has its own."""
+    """Returns the equation's label, if it is a mark whose label is of the class `kind`."""
     label = equation.params["label"] if equation and equation.primitive is mark_p else None
     return label if isinstance(label, kind) else None
 

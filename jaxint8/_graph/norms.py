@@ -44,6 +44,6 @@ def _calls(program: Any) -> Iterator[tuple[Hashable, bool]]:
 
 
 def behind_norms(program: Any) -> set[Any]:
-    """The labels for which that holds in every call."""
+    """Returns the labels of the operations whose input comes from a norm in every call."""
     calls = set(_calls(program))
     return {label for label, holds in calls if holds and (label, False) not in calls}

@@ -21,7 +21,7 @@ class Counter(Index):
 
 
 class Part(NamedTuple):
-    """`stack[place]` after the `updates`, up to axes of one."""
+    """The slice `stack[place]` after the `updates`, ignoring size-1 axes."""
 
     stack: Value
     place: Place
@@ -32,7 +32,7 @@ class Part(NamedTuple):
         return all(at is None for at in self.place)
 
     def axes_of(self, shape: Sequence[int]) -> dict[int, int]:
-        """The stack's axis for each axis of `shape` that is longer than one."""
+        """Maps each axis of `shape` that is longer than 1 to the stack's axis."""
         sizes = self.stack.shape
         free = [axis for axis, at in enumerate(self.place) if at is None and sizes[axis] != 1]
         own = [axis for axis, size in enumerate(shape) if size != 1]
@@ -50,7 +50,7 @@ def _lies_in(inner: Place, outer: Place) -> bool:
 
 
 def _columns(indices: Value) -> list[Value]:
-    """The scalars of a scatter's only index vector."""
+    """Returns the scalars of a scatter's only index vector."""
     joined = indices.source.made_by("concatenate", "stack")
     columns = joined.inputs if joined else [indices]
     require(len(indices.shape) == 1 and all(own.size == 1 for own in columns))
@@ -58,9 +58,9 @@ def _columns(indices: Value) -> list[Value]:
 
 
 class Parts:
-    """What each value of a graph is of a stack. Most are just the whole of themselves.
+    """Maps each value of a graph to the `Part` of a stack that it is, by default all of itself.
 
-    `counters` are integers that are known to lie from zero up to, but not at, a limit.
+    `counters` maps integer values to a limit, if they are known to lie in `[0, limit)`.
 
     Attributes:
         reassembled: The values that are a whole stack again, after some slices were updated.
@@ -84,7 +84,7 @@ class Parts:
         return self._parts.get(value) or Part(value, (None,) * len(value.shape))
 
     def reaching(self, place: Place, updates: Iterable[Node]) -> frozenset[Node]:
-        """Those of the updates that may write to the place."""
+        """Returns the `updates` that may write to `place`."""
         return frozenset(u for u in updates if _may_overlap(self[u.inputs[0]].place, place))
 
     def _follow(self, node: Node) -> list[Part]:
@@ -106,7 +106,7 @@ class Parts:
         return part
 
     def _position(self, start: Any, size: int, must_fit: bool = False) -> int | Index:
-        """A start is clamped, unless it `must_fit`."""
+        """Reads a start index, clamped to the axis. With `must_fit`, it must be known in range."""
         if isinstance(start, Value) and start.scalar is None:
             index = index_of(start)
             if self._counters.get(index.value, size + 1) <= size:

@@ -15,7 +15,7 @@ _OWN_FOLDER = str(PurePath(__file__).parents[1])
 
 @functools.cache
 def _is_a_library(file: str) -> bool:
-    """A user's own folder may be named like one, so only installed packages are matched."""
+    """Whether a file is in jaxint8 or an installed framework, and not a user's like-named one."""
     inside = _PACKAGES.sub("", file) if _PACKAGES.match(file) else PurePath(file).name
     return bool(_LIBRARIES.match(inside)) or file.startswith(_OWN_FOLDER)
 
@@ -26,7 +26,7 @@ def has_own_line(traceback: Any) -> bool:
 
 
 def line_of(traceback: Any) -> str | None:
-    """As "model.py:12". Reports are saved with models, so the folder is left out."""
+    """Returns the model's own line as "model.py:12", with no folder, as reports are saved."""
     frames = traceback.frames if traceback else ()
     own = next((frame for frame in frames if not _is_a_library(frame.file_name)), None)
     return own and f"{PurePath(own.file_name).name}:{own.line_num}"

@@ -20,7 +20,7 @@ def _makers(value: Value) -> list[Node]:
 
 
 def static_array(value: Value) -> np.ndarray:
-    """XLA computes it, so that it is rounded as it would be in the original program."""
+    """Computes a static value with XLA, so that it is rounded as in the original program."""
     makers = _makers(value)
     shapes = (own.shape for node in makers for own in node.outputs if is_array(own))
     require(all(isinstance(size, int) for shape in shapes for size in shape))

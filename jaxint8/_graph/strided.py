@@ -16,7 +16,7 @@ Runs = tuple[tuple[int, int], ...]
 
 
 def _merged(runs: Iterable[tuple[int, int]]) -> Runs:
-    """The one shortest form, so that equal views compare equal."""
+    """Merges runs into their unique shortest form, so that equal views compare equal."""
     merged: list[tuple[int, int]] = []
     for size, stride in runs:
         if merged and merged[-1][1] == size * stride:
@@ -31,7 +31,7 @@ def _size(runs: Runs) -> int:
 
 
 class Strided(NamedTuple):
-    """Of the flattened array. A view that strides cannot describe raises `NoMatch`."""
+    """A strided view of a flattened array. Methods raise `NoMatch` where strides cannot do."""
 
     offset: int
     axes: tuple[Runs, ...]
@@ -57,7 +57,7 @@ class Strided(NamedTuple):
         return not any(stride for _, stride in self.axes[axis])
 
     def regrouped(self, *groups: Iterable[int]) -> "Strided":
-        """Each group of axes becomes one. Those in no group are taken at index 0."""
+        """Merges each group of axes into one. Axes in no group are taken at index 0."""
         axes = (_merged(run for axis in group for run in self.axes[axis]) for group in groups)
         return Strided(self.offset, tuple(axes))
 
@@ -116,7 +116,7 @@ class Strided(NamedTuple):
         return self._with_axis(axis, [(size, -stride) for size, stride in runs], last)
 
     def indices(self, xp: Any) -> Array:
-        """Of each of its elements, in NumPy or `jax.numpy`."""
+        """Returns each element's index in the flat array. `xp` is NumPy or `jax.numpy`."""
         found = xp.asarray(self.offset, np.int32)
         for size, stride in self.runs:
             found = (
@@ -137,7 +137,7 @@ def _is_symbolic(size: Any) -> bool:
 
 
 def views_after(node: Node, view: Strided) -> list[Strided]:
-    """The outputs of a node that only rearranges its input. Any other raises `NoMatch`."""
+    """Returns the output views of a node that only rearranges. Others raise `NoMatch`."""
     require(node.moves and all(out.size != 0 for out in node.outputs))
     pairs = zip(node.moves, node.outputs, strict=True)
     return [view.moved(move).reshaped(out.shape) for move, out in pairs]

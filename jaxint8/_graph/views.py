@@ -38,13 +38,13 @@ def new_axes(*sizes: Any) -> list[Axis]:
 
 
 def atoms(*layouts: Iterable[Axis]) -> list[Axis]:
-    """The layouts joined, with each axis that has been split replaced by its parts."""
+    """Joins the layouts, replacing each axis that has been split with its parts."""
     axes = itertools.chain(*layouts)
     return [atom for axis in axes for atom in (atoms(axis.parts) if axis.parts else (axis,))]
 
 
 def dimensions(layout: AxisLayout, shape: Sequence[Any]) -> list[list[Axis]]:
-    """The axes that make up each dimension of an array of this shape."""
+    """Returns the axes that make up each dimension of `shape`, splitting axes as needed."""
     pending, found = atoms(layout)[::-1], []
     for size in shape:
         found.append(own := list[Axis]())
@@ -75,7 +75,7 @@ class View(NamedTuple):
         return dimensions(self.layout, self.value.shape)
 
     def operands(self) -> list["View"]:
-        """Of the element-wise node that made it, which repeats scalars and dimensions of one."""
+        """Returns views of the operands of the element-wise node that made this value."""
         assert self.value.node
         own = self.dimensions
         return [
@@ -86,7 +86,7 @@ class View(NamedTuple):
     def origin(
         self, transposes: bool = True, broadcasts: bool = True, until: Value | None = None
     ) -> "View":
-        """The earliest array that holds these elements, or `until` if that lies on the way."""
+        """Returns the earliest array that holds these elements, stopping at `until` if given."""
         view = View(self.value.source, self.layout)
         node = view.value.node
         move = node.move if node and view.value is not until else None
@@ -100,12 +100,12 @@ class View(NamedTuple):
         return View(node.inputs[0], kept).origin(transposes, broadcasts, until)
 
     def unrepeated(self) -> "View":
-        """Its origin, through transposes only if a broadcast lies behind them."""
+        """Returns the origin, looking through transposes only if a broadcast lies behind them."""
         near, far = self.origin(transposes=False), self.origin()
         return far if len(far.axes) < len(near.axes) else near
 
     def onward(self) -> "View":
-        """The last array that nothing but reshapes and transposes make of this one."""
+        """Follows the value forward through reshapes and transposes that are its only user."""
         if len(self.value.users) == 1:
             (user,) = self.value.users
             if user.passes is self.value:
@@ -125,7 +125,7 @@ def is_view(node: Node) -> bool:
 
 
 def arranged(array: Array, layout: AxisLayout, wanted: AxisLayout) -> Array:
-    """With one dimension for each wanted axis. It repeats along new ones, and drops the others."""
+    """Rearranges `array` to a dimension per `wanted` axis, repeating new ones, dropping others."""
     own, axes = atoms(layout), atoms(wanted)
     array = jnp.reshape(array, [axis.size for axis in own])
     if not set(own) <= set(axes):

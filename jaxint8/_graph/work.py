@@ -28,7 +28,7 @@ def own_multiply_adds(equation: JaxprEqn) -> int:
 
 
 def multiply_adds(jaxpr: Jaxpr) -> int:
-    """A `while_loop` counts once, as its length is unknown."""
+    """Counts a jaxpr's multiply-adds. A `while_loop` counts once, as its length is unknown."""
     total = 0
     for equation in jaxpr.eqns:
         inner = max((multiply_adds(body) for body, _ in bodies(equation)), default=0)
@@ -37,7 +37,7 @@ def multiply_adds(jaxpr: Jaxpr) -> int:
 
 
 def repeated_equations(jaxpr: Jaxpr, repeats: int = 1) -> Iterator[tuple[JaxprEqn, int]]:
-    """Each with how often the scans around it run it."""
+    """Yields each equation, with the number of times that the scans around it run it."""
     for equation in jaxpr.eqns:
         yield equation, repeats
         for body, _ in bodies(equation):
@@ -45,7 +45,7 @@ def repeated_equations(jaxpr: Jaxpr, repeats: int = 1) -> Iterator[tuple[JaxprEq
 
 
 def optional_equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
-    """Those in a branch or a `while_loop`, which a run may never reach."""
+    """Yields the equations in a branch or a `while_loop`, which a run may never reach."""
     for equation in jaxpr.eqns:
         is_optional = equation.primitive.name in ("cond", "while")
         for body, _ in bodies(equation):

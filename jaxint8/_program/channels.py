@@ -9,7 +9,7 @@ _MOST_INTERLEAVED = 4
 
 
 class Run(NamedTuple):
-    """As `ChannelRun` in xla_ffi/kernels/jobs/rows.h."""
+    """Evenly spaced channels to copy. It mirrors `ChannelRun` in xla_ffi/kernels/jobs/rows.h."""
 
     length: int
     to: int
@@ -31,7 +31,7 @@ def _runs(channels: np.ndarray, first: int, spacing: int) -> Iterator[Run]:
 
 
 def runs_of(channels: np.ndarray) -> tuple[Run, ...]:
-    """Channels that alternate between sources make long runs if each source is written alone."""
+    """Returns the fewest runs that take these channels, also trying interleaved runs."""
     ways = (
         tuple(run for first in range(spacing) for run in _runs(channels, first, spacing))
         for spacing in range(1, _MOST_INTERLEAVED + 1)
@@ -40,7 +40,7 @@ def runs_of(channels: np.ndarray) -> tuple[Run, ...]:
 
 
 def channels_of(runs: Sequence[Run]) -> np.ndarray:
-    """The operand's channel for each one of the result."""
+    """Returns the operand's channel for each channel of the result."""
     channels = np.empty(sum(run.length for run in runs), np.int64)
     for run in runs:
         counted = np.arange(run.length)

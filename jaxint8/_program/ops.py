@@ -22,10 +22,10 @@ class Reach(enum.Enum):
 
 
 class Op(NamedTuple):
-    """A step, whose booleans are 0 and 1.
+    """One kind of step in a fused program. Booleans are held as 0.0 and 1.0.
 
     Attributes:
-        reference: The same in `jax.numpy`. With more than an element's reach, it takes
+        reference: The step in `jax.numpy`. Unless it is element-wise, it takes
             `[items, pixels, width]` and the width of the result, or the channels that it takes.
         primitives: The JAX primitives that are exactly this step, on floats or booleans.
     """
@@ -41,7 +41,7 @@ def _primitive(name: str) -> Op:
 
 
 def _largest(x: Array, axis: int) -> Array:
-    """XLA's own maximum of a large array can drop a NaN."""
+    """Returns the maximum, keeping a NaN that XLA's own may drop in a large array."""
     return jnp.where(jnp.isnan(x).any(axis), jnp.nan, x.max(axis))
 
 
@@ -84,7 +84,7 @@ OP_OF_PRIMITIVE = {primitive: op.name for op in _TABLE for primitive in op.primi
 
 
 class NativeOp(NamedTuple):
-    """`activation` is its number in an epilogue that has it built in, or else 0."""
+    """A step in the extension. `activation` is its number if epilogues build it in, or else 0."""
 
     code: int
     operands: int

@@ -29,7 +29,7 @@ PLACE = "place"
 
 
 def float_bits(number: Any) -> int:
-    """A float32 as an int32, which is what a call's attributes hold."""
+    """Returns a float32's bits as an int32, which is what a call's attributes hold."""
     with np.errstate(over="ignore"):
         return int(np.float32(number).view(np.int32))
 
@@ -45,7 +45,7 @@ class Storage(NamedTuple):
 
 
 class Buffer(NamedTuple):
-    """Some channels of a storage, which is read as so many pixels."""
+    """Channels `first` to `first + width` of a storage that is read as `pixels` rows."""
 
     storage: Storage
     pixels: int
@@ -73,7 +73,7 @@ class Buffer(NamedTuple):
         return Buffer(self.storage, self.pixels, width, self.first + first)
 
     def moved_to(self, view: "Buffer") -> "Buffer":
-        """The same part, once its whole storage has become `view`."""
+        """Returns the same channels, after their whole storage has been moved into `view`."""
         if view.is_whole:
             return self._replace(storage=view.storage)
         return view.channels(self.first, self.width)
@@ -88,7 +88,7 @@ def new_buffer(numbers: Iterator[int], pixels: int, width: int, **options: Any) 
 
 
 class Step(NamedTuple):
-    """`op` is a name in `OPS`, or `PLACE`. An operand with one pixel or one channel repeats."""
+    """One operation, named in `OPS` or `PLACE`. An operand of one pixel or channel broadcasts."""
 
     op: str
     out: Buffer
@@ -111,14 +111,17 @@ class Multiplier(NamedTuple):
     depth: int
     columns: int
     groups: int = 1
-    has_range: bool = False  # A static one.
+    has_range: bool = False  # Whether its input has a static range.
     has_usual_range: bool = False
     is_integer: bool = True
 
 
 @dataclasses.dataclass(frozen=True)
 class Epilogue:
-    """`clip(activation(affine(x) + residual), low, high)`, or with the residual added last."""
+    """The steps built into a head: `clip(activation(affine(x) + residual), low, high)`.
+
+    With `residual_last`, the residual is added after the clip.
+    """
 
     affine: tuple[tuple[str, Buffer], ...] = ()
     residual: Buffer | None = None
@@ -131,14 +134,14 @@ class Epilogue:
 
 @dataclasses.dataclass(frozen=True)
 class Stage:
-    """A head from `input` to `out`, with its epilogue, and then a tail of steps. Or only a tail.
+    """A head from `input` to `out` with its epilogue, then a tail of steps. Either may be absent.
 
     Attributes:
-        margins: The part of the window's padding that was a layer of its own.
+        margins: The part of the window's padding that came from a separate `pad` operation.
         fill: The value of the padding.
         samples: What a resampling takes along each axis of the image.
         matrix: In place of `product`, float weights as `StoredWeights` in xla_ffi/gemm/stored.h.
-        taps: Those of the kernel that the window has, if not all.
+        taps: The kernel's taps that the window uses, if not all.
         codes: The input in uint8, which a convolution reads if the image suits its range.
         writes: The first channel and the place of each part of the result that becomes codes.
     """
@@ -165,12 +168,12 @@ class Stage:
 
     @property
     def final(self) -> Buffer:
-        """What the last step writes, or else the epilogue."""
+        """The buffer that the last step writes, or the head's if there are no steps."""
         return self.tail[-1].out if self.tail or not self.out else self.out
 
     @property
     def step(self) -> Step | None:
-        """The step, if that is all it is."""
+        """The stage's only step, or None if it has a head or several steps."""
         return self.tail[0] if not self.head and len(self.tail) == 1 else None
 
     @property
@@ -192,7 +195,7 @@ class Stage:
         return [b for b in (self.out, *(step.out for step in self.tail)) if b]
 
     def mapped(self, change: Callable[[Buffer], Buffer]) -> "Stage":
-        """With each buffer of floats changed."""
+        """Returns the stage with `change` applied to each buffer of floats but `matrix`."""
         affine = tuple((op, change(vector)) for op, vector in self.epilogue.affine)
         residual = self.epilogue.residual and change(self.epilogue.residual)
         return dataclasses.replace(
@@ -211,7 +214,7 @@ def one_step(op: str, out: Buffer, *operands: Buffer) -> Stage:
 
 
 def taking(out: Buffer, x: Buffer, channels: np.ndarray) -> Stage:
-    """Each channel of `out` gets one of `x`. Neighbours are a copy, which a pass makes a view."""
+    """Returns a stage that gathers `channels` of `x`, or copies them if they are consecutive."""
     if (np.diff(channels) == 1).all():
         return one_step("copy", out, x.channels(int(channels[0]), len(channels)))
     return Stage(tail=(Step("take_channels", out, (x,), runs_of(channels)),))
@@ -241,7 +244,7 @@ class Program:
         return dataclasses.replace(self, stages=tuple(stages))
 
     def readers(self) -> dict[Storage, list[tuple[int, Buffer]]]:
-        """The number of the stage and the buffer, for each time that a storage is read."""
+        """Maps each storage to its reads, as `(number of the stage, buffer)`."""
         found: dict[Storage, list[tuple[int, Buffer]]] = {}
         for at, stage in enumerate(self.stages):
             for buffer in stage.read():

@@ -11,7 +11,10 @@ PADDING = -1
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Samples:
-    """Both arrays are `[outputs, taps]`. A pixel's number is the sum of its offsets on all axes."""
+    """The weighted input pixels that make each output along one axis.
+
+    Both arrays are `[outputs, taps]`. A pixel's number is the sum of its offsets on all axes.
+    """
 
     offsets: np.ndarray
     weights: np.ndarray
@@ -38,11 +41,11 @@ class Samples:
         return isinstance(other, Samples) and self._key == other._key
 
     def spaced(self, stride: int) -> "Samples":
-        """For an axis whose pixels are so far apart."""
+        """Returns the samples for an axis whose pixels are `stride` apart."""
         return Samples(np.where(self.offsets < 0, PADDING, self.offsets * stride), self.weights)
 
     def after(self, earlier: "Samples") -> "Samples":
-        """These samples of the pixels that `earlier` makes."""
+        """Returns the composition that takes these samples from the pixels that `earlier` makes."""
         is_padding = (self.offsets < 0)[..., None]
         offsets = np.where(is_padding, PADDING, earlier.offsets[self.offsets])
         alone = np.arange(earlier.taps) == 0
@@ -53,7 +56,7 @@ class Samples:
 
 
 def merged(axes: Sequence[Samples]) -> Samples:
-    """Several axes as one."""
+    """Combines the samples of several axes into those of one flattened axis."""
     whole = Samples.taking(np.zeros(1))
     for inner in axes:
         a, b = whole.offsets[:, None, :, None], inner.offsets[None, :, None, :]

@@ -15,8 +15,8 @@ pytestmark = pytest.mark.skipif(jaxint8.info().backend == "xla", reason="needs t
 STEPS = {
     ("cumsum", "no fused step computes it"): lambda x: jnp.cumsum(jnp.tanh(x), -1),
     ("transpose", "no fused step computes it"): lambda x: jnp.tanh(x.swapaxes(0, 2)),
-    ("reduce_sum", "it works along other axes"): lambda x: x - x.mean(0),
-    ("attention", "it is a call of its own"): lambda x: jax.nn.softmax(x @ x.mT) @ x,
+    ("reduce_sum", "it does not work along the pixels or channels"): lambda x: x - x.mean(0),
+    ("attention", "it runs as a separate call"): lambda x: jax.nn.softmax(x @ x.mT) @ x,
 }
 
 

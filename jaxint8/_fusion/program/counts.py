@@ -1,4 +1,4 @@
-"""What a program stands for, by kind, for the report."""
+"""Counts the layers and steps in a fused program, by kind, for the report."""
 
 import collections
 import math
@@ -10,7 +10,7 @@ _IN_A_NETWORK = {"activation": "conv activation", "residual": "skip connection"}
 
 
 def counts_of(program: Program) -> dict[str, int]:
-    """A program is a network if it has a convolution, and otherwise a chain."""
+    """Returns the report's counts. A program with a convolution is a "network", else a "chain"."""
     counts: collections.Counter[str] = collections.Counter()
     statistics: set[Storage] = set()  # Sums, and what is made of nothing else.
     activated: set[Storage] = set()

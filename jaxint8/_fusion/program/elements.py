@@ -25,7 +25,10 @@ _HIGHEST_MULTIPLIED, _LARGEST_EXACT = 16, 2**24
 
 
 def fits_float32(value: Value) -> bool:
-    """Integers are left to XLA, but for those that stand for booleans, as `where(x, 1, -1)`."""
+    """Whether a program can hold it in float32: floats, booleans, and integers made from those.
+
+    An example is `where(x, 1, -1)`. Apart from small constants, other integers are left to XLA.
+    """
     if not has_numbers(value) or value.dtype.kind not in "iu":
         return has_numbers(value) and value.dtype in (*FLOATS, np.bool_)
     if value.scalar is not None:

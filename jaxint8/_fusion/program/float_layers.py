@@ -14,7 +14,7 @@ from jaxint8._graph.views import View, atoms, new_axes, require
 from jaxint8._program.program import Buffer, Head, Stage, new_buffer
 
 _PANEL = 64  # See `StoredWeights` in xla_ffi/gemm/stored.h.
-_MOST_ROWS = 16  # XLA packs the weights, which more rows repay.
+_MOST_ROWS = 16  # XLA packs the weights first, which pays off with more rows than this.
 
 
 def is_parameter(value: Value) -> bool:
@@ -26,7 +26,7 @@ def is_parameter(value: Value) -> bool:
 
 
 def _stored(kernel: Value, contracted: tuple[int, ...]) -> tuple[Value, int]:
-    """The array that holds it as `[outer, depth, inner]`, and that inner size."""
+    """Returns the array that holds the kernel as `[outer, depth, inner]`, and that inner size."""
     dimensions = [new_axes(size) for size in kernel.shape]
     view = origin_through_casts(View(kernel, atoms(*dimensions)), broadcasts=False)
     depth = atoms(*(dimensions[axis] for axis in contracted))
@@ -47,7 +47,7 @@ def float_layer(p: Operands, node: Node) -> Buffer:
     require(isinstance(kernel.size, int) and 0 < kernel.size < 2**31 and not is_parameter(x))
     depth, columns = math.prod(x.shape[lead:]), math.prod(out.shape[lead:])
     rows, rest = divmod(p.item_size(x), depth)
-    require(rest == 0, "it has another batch")
+    require(rest == 0, "its batch differs from the fused call's")
     is_brief = isinstance(p.items, int) and p.items * rows <= _MOST_ROWS
     require(is_brief, "it is in float, and XLA multiplies many rows faster")
     in_order = tuple(axis for _, axis in sorted(zip(summed, contracted, strict=True)))

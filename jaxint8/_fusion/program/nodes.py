@@ -27,7 +27,7 @@ from jaxint8._program.program import PLACE, Buffer, Head, Stage, constant, new_b
 
 _POOLS = {"reduce_window_max": Head.MAX, "reduce_window_sum": Head.SUM}
 _REDUCTIONS = {"reduce_max": Head.MAX, "reduce_sum": Head.SUM}
-_OTHER_AXES = "it works along other axes than an image's or a row's own"
+_OTHER_AXES = "it does not work along the pixels or channels of one image or row"
 
 
 class LayerNode(NamedTuple):
@@ -44,13 +44,15 @@ class LayerNode(NamedTuple):
 def layer_of(node: Node) -> LayerNode:
     require(node.name == operation_p.name)
     use, out = node.params["use"], node.outputs[0]
-    require(isinstance(use.operation, Conv | Dense), "it is a call of its own")
+    require(isinstance(use.operation, Conv | Dense), "it runs as a separate call")
     (x, residual), (product,) = use.unflatten(node.inputs)
     require(use.backend != "xla" and out.dtype == np.float32 and out.size != 0)
     require(not isinstance(product.weights, Unpacked))
     window = getattr(use.operation, "window", None)
     if product.in_float is not None:  # Repacking would drop the stamp that says which.
-        require(not (window or is_foreign(product.weights)), "a slice of its stack is in float")
+        require(
+            not (window or is_foreign(product.weights)), "one of its stacked layers is in float"
+        )
     if not window:
         require(x.scale is None and x.values.size != 0, "its input is already quantized")
         x = x.values
@@ -62,7 +64,8 @@ def _layer(p: Operands, node: Node) -> Buffer:
     x, residual, product, activation, window, batch = layer_of(node)
     out, (rows, rest) = node.outputs[0], divmod(math.prod(batch), p.items)
     require(
-        rest == 0 and isinstance(rows, int) and (rows == 1 or not window), "it has another batch"
+        rest == 0 and isinstance(rows, int) and (rows == 1 or not window),
+        "its batch differs from the fused call's",
     )
     pixels = (math.prod(window.sizes), math.prod(window.outputs)) if window else (rows, rows)
     shape = pixels[1], out.shape[-1]
@@ -112,7 +115,7 @@ def _element_wise(p: Operands, node: Node) -> Buffer:
 
 
 def _cast(p: Operands, node: Node) -> Buffer:
-    """Steps read past it. It matters only if its result leaves the call."""
+    """Reads a cast as a copy. Other steps look through it, so it runs only as a result."""
     source = uncast(node.inputs[0])
     require(source in p.made)
     return p.step("copy", p.made[source].shape, p.floats(source, p.made[source].shape))
@@ -120,7 +123,7 @@ def _cast(p: Operands, node: Node) -> Buffer:
 
 def _pool(p: Operands, node: Node) -> Buffer:
     (x,), params = node.inputs, node.params
-    require(x.dtype in FLOATS, "it is not on floats")
+    require(x.dtype in FLOATS, "its arrays are not floats")
     leads = [n for n in range(len(x.shape)) if math.prod(x.shape[:n]) == p.items]
     require(leads and all(isinstance(size, int) for size in x.shape[leads[0] :]), _OTHER_AXES)
     if node.name in _REDUCTIONS:
@@ -143,7 +146,7 @@ def _pool(p: Operands, node: Node) -> Buffer:
 
 
 def _reduce_as(p: Operands, node: Node, shape: Shape) -> Buffer:
-    """Over all of an item's pixels or none, and over each run of neighbouring channels."""
+    """Reads a reduction over all of an item's pixels or none, and over runs of channels."""
     (x,), kind, split = node.inputs, _REDUCTIONS[node.name].name.lower(), p.split(shape)
     dimensions = split.view(x).dimensions
     reduced = atoms(*(dimensions[axis] for axis in sorted(node.params["axes"])))
@@ -158,7 +161,7 @@ def _reduce_as(p: Operands, node: Node, shape: Shape) -> Buffer:
 
 
 def _reduction(p: Operands, node: Node) -> Buffer:
-    require(node.outputs[0].dtype in FLOATS, "it is not on floats")
+    require(node.outputs[0].dtype in FLOATS, "its arrays are not floats")
     try:
         return _first_fit(p, functools.partial(_reduce_as, p, node), p.shapes_of(node.inputs[0]))
     except NoMatch:
@@ -166,7 +169,7 @@ def _reduction(p: Operands, node: Node) -> Buffer:
 
 
 def _groups(p: Operands, out: Value, width: int, parts: Iterable[Any]) -> int:
-    """How many runs of `width` channels, such as heads, lie in a row that the program made."""
+    """Counts the runs of `width` channels, such as heads, in a row that the program made."""
     made = (p.made.get(uncast(part)) for part in parts if isinstance(part, Value))
     pixels = next((own.pixels for own in made if own), None)
     groups, rest = divmod(p.item_size(out), width * pixels) if pixels else (1, 0)
@@ -174,7 +177,7 @@ def _groups(p: Operands, out: Value, width: int, parts: Iterable[Any]) -> int:
 
 
 def _joined(p: Operands, out: Value, axis: int, parts: list[tuple[Value | Buffer, int]]) -> Buffer:
-    """Each part has its size along the axis. What follows that axis counts as channels."""
+    """Concatenates `(part, size)` pairs along `axis`. All later axes count as channels."""
     inner = math.prod(out.shape[axis + 1 :])
     require(isinstance(width := out.shape[axis] * inner, int), _OTHER_AXES)
     require(p.item_size(out) % width == 0, _OTHER_AXES)
@@ -207,7 +210,7 @@ def _concatenation(p: Operands, node: Node) -> Buffer:
 
 
 def _cuts(p: Operands, node: Node) -> list[Buffer]:
-    """Slices and flips of channels. A transpose in front of them is never computed."""
+    """Reads slices and flips of channels. A transpose in front of them is never computed."""
     parts = [p.rearranged(value, resamples=False) for value in node.outputs]
     require(all(parts))
     return list(filter(None, parts))
@@ -224,7 +227,7 @@ def _padded_channels(p: Operands, node: Node) -> Buffer:
 
 
 def _flattened(p: Operands, node: Node) -> Buffer:
-    """An image that a dense layer reads as one row, with its channels first."""
+    """Reads a transpose that flattens an image, channels first, into one row for a dense layer."""
     (x,), (out,) = node.inputs, node.outputs
     size, row = p.item_size(out), View(out, new_axes(out.size)).onward().value
     require(row.shape[-1] == size and any(own.name == operation_p.name for own in row.users))
@@ -245,7 +248,7 @@ _READERS = {
 
 
 def read_node(p: Operands, node: Node) -> list[Buffer]:
-    """Leaves its stages in `p`, and gives the buffer of each result."""
+    """Reads a node as stages, which it leaves in `p`, and returns the buffer of each result."""
     p.begin()
     require(node.outputs and not (node.passes or node.leaves or node.outputs[0].is_static))
     if any(move.cuts or move.flips for move in node.moves):

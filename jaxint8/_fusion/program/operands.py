@@ -67,12 +67,15 @@ def _size(axes: list[Axis]) -> int:
 
 
 def _is_one_row(x: Buffer) -> bool:
-    """What is made of it is then made once for the call."""
+    """Whether `x` is one row shared by all items, so that work on it runs once for the call."""
     return x.storage.shared and x.pixels == 1
 
 
 def _is_stored(value: Value, rank: int, depth: int = _DEEPEST) -> bool:
-    """With one item, weights have the axes of an activation, but were stored with fewer."""
+    """Whether the value is made only from weights or constants, and not from activations.
+
+    With one item, both have the same axes, but weights were stored with fewer than `rank`.
+    """
     node = value.node
     if not node or value.is_static:
         return len(value.shape) < rank or value.is_static
@@ -90,7 +93,7 @@ class Operands:
         made: The buffer of each value that the program's nodes make.
         given: Where each operand comes from.
         read: The values that the current node needs row by row.
-        needed: Those that must exist before the call.
+        needed: The other values that it needs, which must exist before the call.
     """
 
     def __init__(self, items: Any, by_rows: bool, resamplings: Resamplings) -> None:
@@ -112,7 +115,7 @@ class Operands:
         return out
 
     def item_size(self, value: Value) -> int:
-        require(fits_float32(value), "it is not on floats")
+        require(fits_float32(value), "its arrays are not floats")
         size, rest = divmod(value.size, self.items)
         require(rest == 0 and isinstance(size, int) and size > 0, _ACROSS_ITEMS)
         return size
@@ -122,7 +125,7 @@ class Operands:
         return Split(new_axes(self.items), *map(new_axes, shape))
 
     def shapes_of(self, value: Value) -> list[Shape]:
-        """How its items might be divided into pixels, the likeliest first."""
+        """Returns the ways to split the value's items into pixels and width, likeliest first."""
         size, source = self.item_size(value), uncast(value)
         widths = [own.shape[-1] for own in (source, value) if own.shape]
         widths = [size, *widths] if self.by_rows else [*widths, size]
@@ -133,8 +136,8 @@ class Operands:
         ]
 
     def as_stored(self, value: Value, shape: Shape, shared: bool, expand: Any = None) -> Buffer:
-        """An operand of the call, in its own type of float."""
-        require(fits_float32(value), "it is not on floats")
+        """Makes the value an operand of the call, keeping its float dtype."""
+        require(fits_float32(value), "its arrays are not floats")
         dtype = value.dtype.name if value.dtype in FLOATS else "float32"
         storage = new_buffer(self.numbers, *shape, dtype=dtype, shared=shared).storage
         storage = storage if expand else self._storages.setdefault((value, shared), storage)
@@ -154,7 +157,7 @@ class Operands:
         return out
 
     def _spread(self, x: Buffer, own: list[Axis], channels: list[Axis]) -> Buffer:
-        """From some of a row's axes to all, as a table of angles goes to every head."""
+        """Broadcasts `x` from some of a row's axes to all, as rotary angles go to every head."""
         if not own or own == channels:
             return x
         if own == channels[: len(own)]:
@@ -164,7 +167,7 @@ class Operands:
         return self.take(x, spread_channels(own, channels))
 
     def _pixel_counts(self, value: Value, source: Value) -> Iterator[int]:
-        """An image's channels may also be the last axis of the array that is cut."""
+        """Yields the pixel counts to try. The channels may also be the sliced array's last axis."""
         if source in self.made:
             yield self.made[source].pixels
         whole = value.node.inputs[0] if value.node else value
@@ -173,7 +176,7 @@ class Operands:
             yield self.item_size(whole) // whole.shape[-1]
 
     def rearranged(self, value: Value, resamples: bool = True) -> Buffer | None:
-        """Channels of what the program makes, or of samples of that, in any order."""
+        """Reads the value as a selection of channels from a result of the program, if it is one."""
         for source, view in sources_of(value):
             is_samples = resamples and self.resamplings.of(source) and self._reaches(source)
             if not (source in self.made or is_samples):
@@ -195,7 +198,10 @@ class Operands:
         return out
 
     def _resampled(self, value: Value) -> Buffer | None:
-        """Samples of each item's pixels. XLA is left to slice or crop what it made itself."""
+        """Reads the value as a resampling of each item's pixels, if it is one.
+
+        XLA is left to slice or crop the arrays that it made itself.
+        """
         if not (own := self.resamplings.of(value)):
             return None
         shape, first = own.source.shape, next(at for at, s in enumerate(own.samples) if s)
@@ -210,7 +216,7 @@ class Operands:
         return self._resample(x, axes, own.fill or 0.0)
 
     def floats(self, value: Value, shape: Shape) -> Buffer:
-        """The value's own elements."""
+        """Returns a float32 buffer of the value's own elements, with no broadcast."""
         if value in self.made:
             self.read.append(value)
             return Buffer(self.made[value].storage, *shape)
@@ -226,7 +232,10 @@ class Operands:
         return bool(value.node and value.node.moves and self._reaches(value.node.inputs[0]))
 
     def _shared(self, view: View, split: Split, depth: int = _DEEPEST) -> Buffer:
-        """A BatchNorm's factors are computed in the call, since XLA would run a kernel for each."""
+        """Returns a buffer for an operand that all items share.
+
+        Factors such as a BatchNorm's are computed in the call, as XLA would run a kernel for each.
+        """
         if view.value.scalar is not None:
             return constant(view.value.scalar)
         pixels, channels = (
@@ -249,7 +258,7 @@ class Operands:
         )
 
     def operand(self, given: View, split: Split) -> Buffer:
-        """An array with some of the split's axes. It repeats along the others."""
+        """Returns a buffer for an array that is broadcast along some of the split's axes."""
         view = plain(given)
         items, pixels, channels = (atoms(own) for own in split)
         has_items = bool(set(items) & set(view.axes))
@@ -271,7 +280,7 @@ class Operands:
         return self._spread(x, own_channels, channels)
 
     def whole(self, value: Value, shape: Shape) -> Buffer:
-        """With a row of its own for every pixel, as a head reads it."""
+        """Returns a buffer with a row for every pixel of every item, as a stage's head needs."""
         require(self.item_size(value) == math.prod(shape), _ACROSS_ITEMS)
         split = self.split(shape)
         x = self.operand(split.view(value), split)

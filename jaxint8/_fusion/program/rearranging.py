@@ -26,7 +26,7 @@ def _move_to(value: Value) -> Move | None:
 
 
 def sources_of(value: Value) -> Iterator[tuple[Value, Strided]]:
-    """Each array that the value only rearranges, the nearest first, with its place in that."""
+    """Yields each array that the value only rearranges, nearest first, with its view of that."""
     moves: list[tuple[Value, Move]] = []
     while value.node and value.size != 0 and (move := _move_to(value)):
         moves.insert(0, (value.node.inputs[0], move))
@@ -39,7 +39,7 @@ def sources_of(value: Value) -> Iterator[tuple[Value, Strided]]:
 
 
 def channels_in_rows(view: Strided, rows: Any, width: int, source_width: int) -> np.ndarray:
-    """Raises `NoMatch` unless each row takes the same channels from its own row of the source."""
+    """Returns the channels that every row takes from its own source row, or raises `NoMatch`."""
     along_rows, within = view.reshaped((rows, width)).axes
     require(along_rows == (() if rows == 1 else ((rows, source_width),)))
     require(all(isinstance(number, int) for run in within for number in run))
@@ -50,13 +50,13 @@ def channels_in_rows(view: Strided, rows: Any, width: int, source_width: int) ->
 
 
 def spread_channels(own: Sequence[Axis], wanted: Sequence[Axis]) -> np.ndarray:
-    """For a row that has only some of the wanted axes, and repeats along the others."""
+    """Returns the channel indices that broadcast a row with `own` axes to the `wanted` ones."""
     whole = Strided.whole([axis.size for axis in own])
     view = whole.broadcast([axis.size for axis in wanted], [wanted.index(axis) for axis in own])
     return np.ravel(view.indices(np))
 
 
 def joined_channels(widths: Sequence[int], groups: int) -> np.ndarray:
-    """From parts that lie side by side to groups that each have `widths` channels of the parts."""
+    """Returns the channel order that regroups side-by-side parts, `widths` of each per group."""
     parts = np.split(np.arange(groups * sum(widths)), groups * np.cumsum(widths)[:-1])
     return np.hstack([part.reshape(groups, -1) for part in parts]).ravel()

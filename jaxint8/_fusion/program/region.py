@@ -27,7 +27,7 @@ class _Member(NamedTuple):
 
 
 def _readers(value: Value) -> Iterator[Node]:
-    """Its users, and those of its reshapes, broadcasts and casts."""
+    """Yields the value's users, and those of its reshapes, broadcasts and casts."""
     for user in value.users:
         yield user
         if is_view(user) or is_idle_cast(user):
@@ -38,7 +38,7 @@ class Region:
     """The nodes around a seed that one program can hold.
 
     Attributes:
-        members: Those nodes, in order.
+        members: The nodes in the region, in order.
         refusals: Why each node that reads their results was left out.
     """
 
@@ -71,7 +71,7 @@ class Region:
         )
 
     def leading_up(self) -> set[Node]:
-        """The seed and the steps in front of it, such as a norm."""
+        """Returns the seed and the steps that lead up to it, such as a norm."""
         found, pending = {self._seed}, [self._read(self._seed)]
         while pending:
             member = pending.pop()
@@ -122,7 +122,7 @@ class Region:
         return self
 
     def results(self) -> list[Value]:
-        """What the members make that is still read once they are gone."""
+        """Returns the members' values that nodes outside the region still read."""
         gone = set(self.members)
         for node in reversed(self._after):
             users = (user for value in node.outputs for user in value.users)

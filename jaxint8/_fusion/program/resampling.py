@@ -26,7 +26,7 @@ class Resampled(NamedTuple):
     """An array as samples of another.
 
     Attributes:
-        axes: The source's axis that each of its own runs along.
+        axes: For each of its axes, the source's axis that it runs along.
         samples: What it takes along each axis of the source, or None for all of it.
         fill: The value of the padding, if there is any.
     """
@@ -42,7 +42,10 @@ class Resampled(NamedTuple):
         return self.samples[axis] or Samples.taking(np.arange(size))
 
     def then(self, own_axis: int, samples: Samples, fill: float | None = None) -> "Resampled":
-        """Padding with another value than zero survives only the taking of whole pixels."""
+        """Adds a resampling along one axis, or raises `NoMatch`.
+
+        Nonzero padding is allowed only if every sample takes a single whole pixel.
+        """
         axis = self.axes[own_axis]
         require(axis != len(self.axes) - 1 and len(samples))
         require(fill is None or self.fill in (None, fill))
@@ -58,7 +61,7 @@ class Resampled(NamedTuple):
 
 
 def _sparse(matrix: np.ndarray) -> Samples:
-    """From `[outputs, inputs]`. Taps that an output does not need repeat its first, at weight 0."""
+    """Reads an `[outputs, inputs]` matrix as samples. Spare taps repeat the first, at weight 0."""
     taps = max(int(np.count_nonzero(matrix, axis=1).max()), 1)
     require(taps <= _MOST_TAPS)
     offsets = np.argsort(matrix == 0, axis=1, kind="stable")[:, :taps]
@@ -67,13 +70,13 @@ def _sparse(matrix: np.ndarray) -> Samples:
 
 
 class Resamplings:
-    """Remembers what it has read, since static arrays take time to compute."""
+    """Reads values as resamplings, and caches them, as static arrays are slow to compute."""
 
     def __init__(self) -> None:
         self._known: dict[Value, Resampled] = {}
 
     def of(self, value: Value) -> Resampled | None:
-        """None unless it takes some samples and leaves the axes in their order."""
+        """Returns the value as a resampling, or None if it is none or it reorders the axes."""
         own = self._follow(value)
         order = [axis for axis, size in zip(own.axes, value.shape, strict=True) if size != 1]
         return own if any(own.samples) and order == sorted(order) else None
@@ -105,7 +108,7 @@ class Resamplings:
         return own.transposed([axis for axis in move.axes if axis is not None])
 
     def _repeated(self, value: Value) -> Resampled:
-        """A broadcast along a new axis, which a reshape then merges with its neighbour."""
+        """Reads a repeat: a broadcast along a new axis that a reshape merges with its neighbour."""
         dimensions = [new_axes(size) for size in value.shape]
         origin = View(value, atoms(*dimensions)).origin(transposes=False)
         kept = [[a if a in origin.axes else None for a in atoms(own)] for own in dimensions]

@@ -31,7 +31,7 @@ BatchShape = tuple[Any, ...]
 
 
 def _batches(graph: Graph, seed: Node) -> Iterator[BatchShape]:
-    """A dense layer's rows may be the pixels of fewer items, which later steps treat as wholes."""
+    """Yields the batch shapes to try. A dense layer's rows may be the pixels of fewer items."""
     layer = layer_of(seed)
     yield layer.batch
     if layer.window:
@@ -59,7 +59,7 @@ def _layers(region: Region) -> list[Node]:
 
 
 def _merit(region: Region) -> tuple[int, bool]:
-    """A table of positions for a batch of sequences needs each sequence to be an item."""
+    """Ranks a region by its layers, then by whether it could fuse operands such as positions."""
     return len(_layers(region)), OVER_SOME_ITEMS not in region.refusals.values()
 
 

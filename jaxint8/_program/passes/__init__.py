@@ -32,5 +32,5 @@ PASSES = (
 
 
 def prepared(program: Program) -> Program:
-    """The same computation, ready to be encoded."""
+    """Runs all the passes, and returns an equivalent program that is ready to be encoded."""
     return functools.reduce(lambda own, change: change(own), PASSES, program)

@@ -1,4 +1,4 @@
-"""Joins the stages that a band of an image's lines goes through together."""
+"""Joins stages into depth-first blocks, which take an image through them a band at a time."""
 
 import dataclasses
 from collections import Counter
@@ -20,7 +20,7 @@ def _is_light(stage: Stage) -> bool:
 
 
 def _links(program: Program) -> set[int]:
-    """The stages that alone read what the one before makes, and could take it band by band."""
+    """Returns the stages that alone read the previous stage's result, and could do so in bands."""
     stages, readers, found = program.stages, program.readers(), set()
     code_readers = Counter(stage.codes for stage in stages)
     for at in range(1, len(stages)):
@@ -40,8 +40,10 @@ def _links(program: Program) -> set[int]:
 
 
 def join_chains(program: Program) -> Program:
-    """A chain is a depthwise layer with what feeds it and what narrows it, or a copy with its
-    pointwise reader. Each does little work for the size of what lies between them.
+    """Joins stages that do little work for the size of the array between them.
+
+    Those are a depthwise layer with the layer that feeds it and the one that narrows it, and a copy
+    with its pointwise reader.
     """
     stages, links, joined = program.stages, _links(program), set[int]()
     for at, stage in enumerate(stages):

@@ -1,4 +1,4 @@
-"""Chooses which stages write the codes that each convolution reads."""
+"""Chooses which stages write the uint8 activations (codes) that each convolution reads."""
 
 import dataclasses
 from collections.abc import Iterator, Sequence
@@ -15,8 +15,9 @@ def _takes_codes(stage: Stage) -> bool:
 
 
 def _parts(x: Buffer, makers: Sequence[tuple[int, Stage]]) -> list[tuple[int, int, int, int]]:
-    """The stage, its first channel, the first of `x` and the count, for each epilogue that can
-    write part of the codes. Nothing, unless they cover `x`.
+    """Returns the epilogues that can write the codes of `x`, or [] unless they cover it.
+
+    Each is `(stage, its first channel, first channel in x, count)`.
     """
     parts = []
     for at, stage in makers:
@@ -35,7 +36,7 @@ def _unstored(stage: Stage, numbers: Iterator[int]) -> Stage:
 
 
 def _is_only_read_within(part: Buffer, x: Buffer, program: Program) -> bool:
-    """Whether it is some of the channels of `x`, and that one read is all that needs them."""
+    """Whether `part` is some of the channels of `x`, and only that read of `x` needs them."""
 
     def overlaps(b: Buffer) -> bool:
         is_apart = b.first >= part.first + part.width or part.first >= b.first + b.width
@@ -47,7 +48,7 @@ def _is_only_read_within(part: Buffer, x: Buffer, program: Program) -> bool:
 
 
 def choose_codes(program: Program) -> Program:
-    """The epilogues that make an input write its codes, if they can. Otherwise a copy does."""
+    """Has each convolution's uint8 input written by the epilogues that make it, or by a copy."""
     numbers, stages = program.unused_numbers(), list[Stage]()
     makers: dict[object, list[tuple[int, Stage]]] = {}
     for stage in program.stages:
@@ -68,7 +69,8 @@ def choose_codes(program: Program) -> Program:
             for at, first, to, count in parts:
                 writes = (*stages[at].writes, (first, codes.channels(to, count)))
                 stages[at] = dataclasses.replace(stages[at], writes=writes)
-            # Whether the codes suit is known just after the last part, which can then run again.
+            # The range check ends just after the last part, which can rerun if it fails, so that
+            # part's floats are not stored.
             if parts and _is_only_read_within(stages[parts[-1][0]].final, x, program):
                 at = parts[-1][0]
                 stages[at] = _unstored(stages[at], numbers)

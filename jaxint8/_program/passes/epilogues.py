@@ -9,7 +9,7 @@ from jaxint8._program.program import PLACE, Buffer, Epilogue, Head, Joins, Progr
 
 
 def group_siblings(program: Program) -> Program:
-    """Products of one input share its quantization and one parallel loop."""
+    """Groups the products of one input, so they share its quantization and one parallel loop."""
     runs: list[list[Stage]] = []
     by_input: dict[Buffer | None, list[Stage]] = {}
     for stage in program.stages:
@@ -23,9 +23,9 @@ def group_siblings(program: Program) -> Program:
 
 
 def _with_step(e: Epilogue, step: Step, x: Buffer, is_product: bool) -> Epilogue | None:
-    """The epilogue that also takes its result `x` through the step, unless it is past that point.
+    """Returns the epilogue with `step` applied to its result `x`, or None if it cannot be.
 
-    A product's has only a shift, an activation and a last residual.
+    A matmul's epilogue holds only a shift, an activation and a final residual.
     """
     op, others = step.op, [operand for operand in step.operands if operand != x]
     commutes = op in ("add", "mul", "max", "min")
@@ -65,7 +65,7 @@ class _Folding:
         self._has_images = any(stage.window for stage in program.stages)
 
     def _follows(self, at: int, inside: dict[Buffer, int], before: int) -> Step | None:
-        """The step at `at`, if it needs only these buffers, whole, and what is made `before`."""
+        """Returns the step at `at`, if it reads only `inside` and what is made before `before`."""
         step = stage.step if (stage := self.stages[at]) else None
         if not step or step.op == PLACE or step.reach is not Reach.ELEMENT:
             return None
@@ -76,7 +76,7 @@ class _Folding:
         return [at for at, _ in self._readers.get(buffer.storage, ())]
 
     def _tail(self, x: Buffer, uses: list[int], before: int) -> list[int]:
-        """The most steps after `x` of whose values only the last is read elsewhere."""
+        """Returns the longest run of steps after `x` in which only the last is read elsewhere."""
         unread, pending, taken, best = {x: len(uses)}, sorted(uses), list[int](), 0
         while pending:
             at = heapq.heappop(pending)
@@ -94,7 +94,7 @@ class _Folding:
         return taken[:best]
 
     def _absorbing(self, stage: Stage, uses: list[int], before: int) -> tuple[Stage, list[int]]:
-        """The stage with the steps that follow it, and where those were."""
+        """Returns the stage with the following steps folded in, and those steps' positions."""
         x, epilogue, taken = stage.final, stage.epilogue, []
         while len(uses) == 1 and (step := self._follows(uses[0], {x: 1}, before)):
             longer = _with_step(epilogue, step, x, stage.head is Head.PRODUCT)
@@ -118,7 +118,7 @@ class _Folding:
         )
 
     def _try_a_copy(self, at: int, stage: Stage, step: Step) -> None:
-        """Steps before a window get a head that only copies, whose epilogue can write codes."""
+        """Gives steps before a convolution or pool a copy head, whose epilogue can quantize."""
         whole = (b for b in step.operands if b.shape == step.out.shape and not b.storage.shared)
         x = next(whole, None)
         if not x or x.storage.dtype != "float32" or x.pixels == 1:

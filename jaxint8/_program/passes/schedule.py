@@ -11,7 +11,7 @@ _MOST_POOLED_DEPTH = 256
 
 
 def hoist(program: Program) -> Program:
-    """What the items share comes first, and then the operands that are widened to float32."""
+    """Moves work that all items share to the front, then the widening of operands to float32."""
 
     def rank(stage: Stage) -> int:
         widens = stage.step and stage.read()[0].storage.dtype != "float32"
@@ -21,7 +21,7 @@ def hoist(program: Program) -> Program:
 
 
 def _by_pixels(steps: Sequence[Step]) -> Iterator[Stage]:
-    """Each stage takes every step over the same pixels whose operands it has row by row."""
+    """Groups steps into stages, each with all the ready steps that run over the same pixels."""
     while steps:
         key = steps[0].pixels, steps[0].out.storage.shared
         own, later, waiting, rows = list[Step](), list[Step](), set[Storage](), set[Storage]()
@@ -46,7 +46,7 @@ def group_steps(program: Program) -> Program:
 
 
 def _crossing_bytes(program: Program) -> list[int]:
-    """For each item, the scratch that is written before a stage and read from it on."""
+    """Returns, at each stage boundary, the bytes of scratch per item that are still needed."""
     made: dict[Storage, int] = {}
     for at, stage in enumerate(program.stages):
         for buffer in stage.written():
@@ -60,7 +60,11 @@ def _crossing_bytes(program: Program) -> list[int]:
 
 
 def _section_starts(program: Program) -> set[int]:
-    """Products of one pixel take all the items at once, if that reads less than it stores."""
+    """Returns where sections begin.
+
+    One-pixel products get a section that takes all the items at once, if rereading their weights
+    for each item would cost more than storing what crosses its boundaries.
+    """
 
     def kind(at: int) -> str:
         stage = program.stages[at]
@@ -82,7 +86,7 @@ def _section_starts(program: Program) -> set[int]:
 
 
 def _follows(copy: Stage, head: Stage) -> bool:
-    """Whether it can take each tile of the head's result while that is in cache."""
+    """Whether the copy can take each tile of the head's result while that is in cache."""
     is_copy = copy.head is Head.COPY and not head.runs_by_rows and head.joins is not Joins.LOOP
     return is_copy and [b for b in copy.read() if b.storage == head.final.storage] == [
         head.final
@@ -90,7 +94,7 @@ def _follows(copy: Stage, head: Stage) -> bool:
 
 
 def _pools(pool: Stage, head: Stage, program: Program) -> bool:
-    """Whether it alone reads a convolution too shallow to hide the cost of storing its result."""
+    """Whether the pool alone reads a convolution too shallow to hide storing its result."""
     made = head.final
     is_stem = head.head is Head.CONV and head.product and head.product.depth <= _MOST_POOLED_DEPTH
     return bool(

@@ -1,17 +1,17 @@
-"""Passes that take out work: copies, repeats, and what nothing reads."""
+"""Passes that remove work: copies, repeated steps, and steps that nothing reads."""
 
 from jaxint8._program.program import PLACE, Buffer, Program, Stage, Storage
 
 
 def substituted(stage: Stage, moved: dict[Storage, Buffer]) -> Stage:
-    """With each storage in `moved` replaced by its view."""
+    """Returns the stage with each storage in `moved` replaced by its view."""
     if not any(b.storage in moved for b in (*stage.read(), *stage.written())):
         return stage
     return stage.mapped(lambda b: b.moved_to(moved[b.storage]) if b.storage in moved else b)
 
 
 def forward_copies(program: Program) -> Program:
-    """Readers take a slice or a copy from where it lies. A slice that is reshaped stays a copy."""
+    """Has readers take a slice or copy from its source. A reshaped slice stays a copy."""
     readers, moved, kept = program.readers(), dict[Storage, Buffer](), []
     for stage in program.stages:
         stage = substituted(stage, moved)
@@ -27,14 +27,14 @@ def forward_copies(program: Program) -> Program:
 
 
 def _is_quicker_again(stage: Stage) -> bool:
-    """An epilogue applies a value for each channel for nothing, and storing an image costs."""
+    """Whether a per-channel step is cheaper to repeat in each epilogue than to store."""
     step = stage.step
     is_affine = bool(step and step.op in ("add", "sub", "mul", "div"))
     return is_affine and stage.pixels > 1 and any(b.pixels == 1 for b in stage.read())
 
 
 def merge_repeats(program: Program) -> Program:
-    """A norm written with `mean` and `var` computes its mean twice."""
+    """Merges identical stages, such as the mean that a norm's `mean` and `var` both compute."""
     first: dict[Stage, Buffer] = {}
     moved: dict[Storage, Buffer] = {}
     kept = []

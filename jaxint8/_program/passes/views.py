@@ -12,7 +12,7 @@ def _joined(a: Buffer, b: Buffer) -> Buffer | None:
 
 
 def _with_neighbours_joined(stages: tuple[Stage, ...]) -> Iterator[Stage]:
-    """An array that was split and put together again is one part."""
+    """Merges neighbouring parts, so an array that was split and rejoined is one part."""
     last = stages[0]
     for stage in stages[1:]:
         a, b = last.step, stage.step
@@ -27,7 +27,7 @@ def _with_neighbours_joined(stages: tuple[Stage, ...]) -> Iterator[Stage]:
 
 
 def place_views(program: Program) -> Program:
-    """Outer concatenations come later, so going backwards finds each place once."""
+    """Turns `PLACE` steps into views, going backwards so that outer concatenations come first."""
     stages = list(_with_neighbours_joined(program.stages))
     pixels: dict[Storage, set[int]] = {}
     for stage in stages:

@@ -1,4 +1,4 @@
-"""Passes that spare a window the zeros around its input and between its pixels."""
+"""Passes that skip the zeros around a window's input, and between its dilated pixels."""
 
 import dataclasses
 import itertools
@@ -16,7 +16,7 @@ _MOST_PHASES = 1024  # Each is a stage. A 2-D stride of 32 has this many.
 
 
 def _margins(pad: Stage, sizes: tuple[int, ...]) -> list[tuple[int, int]] | None:
-    """What a resampling adds before and after each axis of this size, if that is all it does."""
+    """Returns the padding before and after each axis, if the resampling does nothing else."""
     axes, margins, stride = [own for own in pad.samples if len(own) > 1], [], 1
     if [len(own) for own in axes] != [size for size in sizes if size > 1]:
         return None
@@ -53,13 +53,13 @@ def _with_padding(stage: Stage, pad: Stage | None) -> Stage:
 
 
 def fold_padding(program: Program) -> Program:
-    """Padding in front of a convolution or a pool becomes that of its window."""
+    """Folds padding in front of a convolution or a pool into its window."""
     pads = {stage.out: stage for stage in program.stages if stage.head is Head.RESAMPLE}
     return program.with_stages(_with_padding(s, pads.get(s.input)) for s in program.stages)
 
 
 class _Phase(NamedTuple):
-    """The outputs along one axis that meet inputs under the same taps."""
+    """The outputs along one axis of a transposed convolution that use the same taps."""
 
     taps: list[int]
     dilation: int
@@ -78,7 +78,7 @@ def _phases(window: Window, axis: int) -> Iterator[_Phase]:
 
 
 def _interleaving(window: Window) -> Iterator[Samples]:
-    """From `[*outputs of a phase, *phases]` to the window's outputs."""
+    """Yields the samples that interleave `[*outputs of a phase, *phases]` into the outputs."""
     spreads = window.input_dilation
     each = [-(-size // spread) for size, spread in zip(window.outputs, spreads, strict=True)]
     for axis, size in enumerate(window.outputs):
@@ -105,7 +105,7 @@ def _by_phase(stage: Stage, numbers: Iterator[int]) -> Iterator[Stage]:
 
 
 def _divisible_window(stage: Stage) -> Window | None:
-    """The weights of a tap can be copied as they lie only for a multiple of eight channels."""
+    """Returns the window if its taps can be split, which needs a multiple of eight channels."""
     window, product = stage.window, stage.product
     if not (stage.head is Head.CONV and window and product and stage.input):
         return None
@@ -120,7 +120,7 @@ def _has_phases(stage: Stage) -> bool:
 
 
 def split_phases(program: Program) -> Program:
-    """A transposed convolution becomes one for each set of taps that meet its inputs together."""
+    """Splits each transposed convolution into an ordinary one for each phase of its outputs."""
     numbers = program.unused_numbers()
     parts = (_by_phase(s, numbers) if _has_phases(s) else [s] for s in program.stages)
     return program.with_stages(itertools.chain(*parts))
@@ -147,5 +147,5 @@ def _without_idle_taps(stage: Stage) -> Stage:
 
 
 def drop_idle_taps(program: Program) -> Program:
-    """On a tiny image, many taps meet nothing but padding."""
+    """Drops the taps that read only padding, as many do on a tiny image."""
     return program.with_stages(map(_without_idle_taps, program.stages))
