@@ -1,4 +1,4 @@
-"""A bar chart of speed-ups over Flax FP32, sized for a README."""
+"""A bar chart of speed-ups over JAX FP32, sized for a README."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -50,7 +50,7 @@ def draw(seconds: Mapping[str, Mapping[str, float]], caption: str, path: Path) -
     axes.set_yticks(range(len(seconds)), [name.replace(", ", "\n", 1) for name in seconds])
     axes.set_ylim(len(seconds) - 0.5, -0.5)
     axes.margins(x=0.08)
-    axes.set_xlabel(f"Speed-up over Flax FP32 (dotted line: 1x)\n{caption}", color=_INK)
+    axes.set_xlabel(f"Speed-up over JAX FP32 (dotted line: 1x)\n{caption}", color=_INK)
     axes.tick_params(colors=_INK)
     axes.tick_params(axis="y", length=0)
     axes.spines[["top", "right"]].set_visible(False)

@@ -1,11 +1,12 @@
 """Time whole models in jaxint8, JAX FP32, ONNX Runtime INT8 and OpenVINO INT8.
 
-The encoders, the Flax ResNets and MobileNetV3 are pretrained, with weights from huggingface.co. The
-other nets have random weights. The inputs are Python's help topics, as text or as speech made by
-eSpeak NG, and scikit-image's photographs. Some models also race other spellings of themselves:
-MiniLM outside Flax, MiniLM and the Flax ResNets in bfloat16, tiny images as a dense layer, and
-ConvTranspose as a sub-pixel convolution. `closed` is a convolutional net whose jitted function
-closes over its variables. The peers' quantized models are kept in build/peers.
+The encoders of transformers 4, and keras-hub's ResNets and MobileNetV3, are pretrained, with
+weights from huggingface.co. The other nets have random weights. The inputs are Python's help
+topics, as text or as speech made by eSpeak NG, and scikit-image's photographs. Some models also
+race other spellings of themselves: ports to linen, a plain function or Equinox, bfloat16, tiny
+images as a dense layer, and ConvTranspose as a sub-pixel convolution. `closed` is a convolutional
+net whose jitted function closes over its variables, and `onednn` is jaxint8 with that backend
+forced. The peers' quantized models are kept in build/peers.
 
 The rest have tables of their own. `smollm2` gives that model's loss and speed at 8 and 4 bits,
 beside llama.cpp's where llama-cpp-python is installed. `spellings` is the same model with scans and
@@ -51,7 +52,6 @@ SUBJECTS: dict[str, Callable[[Path | None], Subject]] = {
     "minilm": lambda _: encoders.minilm(),
     "bert": lambda _: encoders.bert(),
     "whisper": lambda _: encoders.whisper(),
-    "whisper-stem": lambda _: encoders.whisper(stem_alone=True),
     "resnet18": partial(convnets.resnet, 18),
     "resnet50": partial(convnets.resnet, 50),
     "mobilenet": partial(convnets.mobile, "mobilenet"),

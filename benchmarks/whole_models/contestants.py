@@ -6,12 +6,14 @@ runner = openvino_int8(subject)(batch)
 call = runner.bind(batch)
 """
 
+import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import jax
 import numpy as np
@@ -60,7 +62,18 @@ def jaxint8_closed(subject: Subject) -> Prepared:
 
 
 def jaxint8_variant(name: str, subject: Subject) -> Prepared:
-    return partial(jitted, _quantized(subject, subject.variants[name]))
+    return partial(jitted, _quantized(subject, subject.variants[name]()))
+
+
+def jaxint8_on(backend: str, subject: Subject) -> Prepared:
+    """Forces one backend, which is read when quantizing and when tracing."""
+    import jaxint8
+
+    if backend not in jaxint8.info().available_backends:
+        raise UnavailableError("this build or CPU does not have that backend")
+    forced = mock.patch.dict(os.environ, JAXINT8_BACKEND=backend)
+    own = forced(_quantized)(subject, Variant(subject.model, subject.variables))
+    return partial(forced(jitted), own)
 
 
 def _quantized(subject: Subject, variant: Variant) -> Variant:
@@ -142,13 +155,14 @@ def openvino_int8(subject: Subject) -> Prepared:
     return specialize
 
 
-PORTS = ("function", "equinox")  # The variants in other libraries.
+PORTS = ("linen", "function", "equinox")  # The variants that examples/models has.
 VARIANTS = (*PORTS, "bfloat16", "dense", "sub-pixel")
 PEERS = {"onnxruntime": onnx_runtime, "openvino": open_vino}
 CONTESTANTS: dict[str, Callable[[Subject], Prepared]] = {
     "fp32": jax_fp32,
     "jaxint8": jaxint8_default,
     "closed": jaxint8_closed,
+    "onednn": partial(jaxint8_on, "onednn"),
     **{name: partial(jaxint8_variant, name) for name in VARIANTS},
     "onnxruntime": onnxruntime_int8,
     "openvino": openvino_int8,

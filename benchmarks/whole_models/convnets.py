@@ -1,4 +1,4 @@
-"""The image classifiers: two pretrained ResNets, and two depthwise nets with random weights."""
+"""Image classifiers: keras-hub's pretrained ResNets, and two depthwise nets of random weights."""
 
 import zipfile
 from dataclasses import replace
@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from benchmarks.peers import onnx_runtime
-from benchmarks.whole_models.subject import Subject, in_bfloat16
+from benchmarks.whole_models.subject import Subject, Variant
 from examples.models import pictures
 
 _CALIBRATION, _HELD_OUT = 40, 96
@@ -72,13 +72,20 @@ def classifier(
 
 
 def resnet(depth: int, archive: Path | None) -> Subject:
-    from benchmarks.whole_models import onnx_convnets
+    """The peers' model is built from the same checkpoint by way of its linen port."""
+    from benchmarks.whole_models import keras_nets, onnx_convnets
     from examples.models.resnet import pretrained
 
-    model, variables = pretrained(depth)
+    name, (model, variables) = f"resnet{depth}", pretrained(depth)
+    stock = keras_nets.pretrained(name)
     exported = onnx_convnets.resnet(variables)
-    subject = classifier(f"resnet{depth}", model, variables, exported, archive)
-    return replace(subject, variants={"bfloat16": in_bfloat16(model, variables)})
+    return replace(
+        classifier(name, stock.model, stock.variables, exported, archive),
+        variants={
+            "linen": lambda: Variant(model, variables),
+            "bfloat16": lambda: keras_nets.pretrained(name, dtype="bfloat16"),
+        },
+    )
 
 
 def mobile(name: str, archive: Path | None) -> Subject:

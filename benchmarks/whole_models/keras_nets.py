@@ -1,7 +1,8 @@
 """Vision nets in stock Keras on the JAX backend.
 
-Between them they have most of the steps that lie between convolutions. MobileNetV3 is trained.
-The others take pixels from 0 to 255, and their weights are random, so only their speed counts.
+Between them they have most of the steps that lie between convolutions. The presets of keras-hub are
+trained. The others take pixels from 0 to 255, and their weights are random, so only their speed
+counts.
 """
 
 import io
@@ -21,7 +22,7 @@ from benchmarks.whole_models import onnx_keras
 from benchmarks.whole_models.cache import cached
 from benchmarks.whole_models.convnets import classifier, pixels
 from benchmarks.whole_models.onnx_convnets import channels_first, channels_last
-from benchmarks.whole_models.subject import Subject
+from benchmarks.whole_models.subject import Subject, Variant
 from examples.models import pictures
 
 os.environ["KERAS_BACKEND"] = "jax"
@@ -29,7 +30,11 @@ import keras
 from keras import layers
 
 _CALIBRATION, _BATCH, _HELD_OUT = 16, 4, 8
-_PRESETS = {"mobilenetv3": "hf://timm/mobilenetv3_small_100.lamb_in1k"}
+_PRESETS = {
+    "mobilenetv3": "hf://timm/mobilenetv3_small_100.lamb_in1k",
+    "resnet18": "hf://timm/resnet18.a1_in1k",
+    "resnet50": "hf://timm/resnet50.a1_in1k",
+}
 
 
 def _unet_level(x: Any, width: int, levels_below: int) -> Any:
@@ -86,8 +91,8 @@ def _detector() -> Any:
     return keras.Model(picture, layers.Conv2D(4 + 80, 1)(x))  # A box, and a score for each class.
 
 
-def build(name: str) -> Any:
-    """`name` is "mobilenetv3", "unet", "yolo" or a function of `keras.applications`."""
+def build(name: str, **options: Any) -> Any:
+    """Builds "unet", "yolo", one of Keras's applications, or a preset with these `options`."""
     rng = np.random.default_rng(0)
 
     def kernel(_: Any, shape: tuple[int, ...], dtype: Any = None) -> np.ndarray:
@@ -99,7 +104,7 @@ def build(name: str) -> Any:
             from keras_hub.models import ImageClassifier
 
             with redirect_stdout(io.StringIO()):  # It prints a line for each weight.
-                return ImageClassifier.from_preset(_PRESETS[name], preprocessor=None)
+                return ImageClassifier.from_preset(_PRESETS[name], preprocessor=None, **options)
         if own := {"unet": _unet, "yolo": _detector}.get(name):
             return own()
         application = getattr(keras.applications, name)
@@ -113,6 +118,11 @@ def function(net: Any) -> Callable[[Any, Any], Any]:
 def _state(net: Any) -> tuple[list[jax.Array], ...]:
     groups = net.trainable_variables, net.non_trainable_variables
     return tuple([variable.value for variable in group] for group in groups)
+
+
+def pretrained(name: str, **options: Any) -> Variant:
+    net = build(name, **options)
+    return Variant(function(net), _state(net))
 
 
 def _imitate_training(net: Any, x: np.ndarray, folder: Path) -> None:

@@ -54,7 +54,7 @@ def tiny_images(window: int) -> Subject:
         onnx_runtime.quantize_statically,
         is_transformer=False,
         restore=channels_last,
-        variants={"dense": Variant(nn.Dense(_WIDTH), dense, rows)},
+        variants={"dense": lambda: Variant(nn.Dense(_WIDTH), dense, rows)},
     )
 
 
@@ -97,5 +97,5 @@ def transposed() -> Subject:
         onnx_runtime.quantize_statically,
         is_transformer=False,
         restore=channels_last,
-        variants={"sub-pixel": Variant(_SubPixel(features), {"params": {"conv": params}})},
+        variants={"sub-pixel": lambda: Variant(_SubPixel(features), {"params": {"conv": params}})},
     )

@@ -38,8 +38,9 @@ def bert(params: Any, epsilon: float) -> Any:
     return graph.model({x: (*_ROWS, params["embedding_norm"]["scale"].size)})
 
 
-def whisper(stem: Any, params: Any, epsilon: float) -> Any:
-    """Two convolutions and, if there are `params`, pre-norm layers and a final norm."""
+def whisper(params: Any, epsilon: float) -> Any:
+    """Returns Whisper's encoder: two convolutions, pre-norm layers and a final norm."""
+    stem = params["stem"]
     graph, positions = Graph(), stem["positions"]["embedding"]
     x = graph.input(
         "x", np.float32, ("batch", stem["conv1"]["kernel"].shape[1], 2 * len(positions))
@@ -48,8 +49,6 @@ def whisper(stem: Any, params: Any, epsilon: float) -> Any:
         x = _gelu(graph, conv(graph, x, stem[f"conv{stride}"], stride))
     x = graph.op("Add", graph.op("Transpose", x, perm=[0, 2, 1]), positions)
     shape = ("batch", *positions.shape)
-    if params is None:
-        return graph.model({x: shape})
     for layer in _layers(params):
         y = _norm(graph, x, layer["attention_norm"], epsilon)
         x = graph.op("Add", _attention(graph, y, layer["attention"], None), x)

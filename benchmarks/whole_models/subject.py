@@ -4,8 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from benchmarks.peers import Feed
@@ -21,15 +19,6 @@ class Variant:
     model: Any
     variables: Any
     convert: Callable[[Batch], Batch] = lambda batch: batch  # From the subject's arguments.
-
-
-def in_bfloat16(model: Any, variables: Any) -> Variant:
-    """A linen model computes in the dtype of its parameters and inputs. Statistics stay float32."""
-
-    def halved(tree: Any) -> Any:
-        return jax.tree.map(lambda x: x.astype(jnp.bfloat16) if x.dtype == np.float32 else x, tree)
-
-    return Variant(model, variables | {"params": halved(variables["params"])}, halved)
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,7 +39,8 @@ class Subject:
     # From the ONNX model's output to the JAX model's. Like `feed`, it is not timed.
     restore: Callable[[np.ndarray], np.ndarray] = np.asarray
     options: dict[str, Any] = field(default_factory=dict)  # For `jaxint8.quantize`.
-    variants: dict[str, Variant] = field(default_factory=dict)  # By contestant.
+    # By contestant. Each is built only if it races.
+    variants: dict[str, Callable[[], Variant]] = field(default_factory=dict)
 
     def calibration_feeds(self) -> list[Feed]:
         """A row at a time, since NNCF averages the ranges of its samples."""

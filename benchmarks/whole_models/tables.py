@@ -9,6 +9,8 @@ from benchmarks.whole_models.measure import Result
 
 _LABELS = {
     "fp32": "JAX FP32",
+    "onednn": "jaxint8 on oneDNN alone",
+    "linen": "In linen",
     "function": "As a plain function",
     "equinox": "In Equinox",
     "onnxruntime": "ONNX Runtime INT8",
@@ -39,7 +41,7 @@ def markdown(results: Sequence[Result], machine: Machine) -> str:
         _compile_times(results),
     ]
     if ported := [r for r in results if "jaxint8" in r.seconds and r.seconds.keys() & set(PORTS)]:
-        paragraphs += ["The same model outside Flax, and its speed against Flax's.", _ports(ported)]
+        paragraphs += ["Ports of a model, and their speed against the original's.", _ports(ported)]
     if rows := _twin_rows(results):
         header = ["Model, input", "Twins", "The first", "The second", "Calls", "Times as long"]
         paragraphs += ["One function in two spellings, both quantized.", table(header, rows)]
@@ -78,13 +80,15 @@ def _twin_rows(results: Sequence[Result]) -> list[list[str]]:
 
 
 def _ports(results: Sequence[Result]) -> str:
-    names = [name for name in PORTS if name in results[0].seconds]
-    rows = [
-        [_title(r), _cell(r, "jaxint8")]
-        + [f"{_cell(r, name)}, {r.seconds['jaxint8'] / r.seconds[name]:.2f}x" for name in names]
-        for r in results
-    ]
-    return table(["Model, input", "In Flax", *map(_LABELS.__getitem__, names)], rows)
+    names = [name for name in PORTS if any(name in r.seconds for r in results)]
+
+    def cell(result: Result, name: str) -> str:
+        if name not in result.seconds:
+            return ""
+        return f"{_cell(result, name)}, {result.seconds['jaxint8'] / result.seconds[name]:.2f}x"
+
+    rows = [[_title(r), _cell(r, "jaxint8"), *(cell(r, name) for name in names)] for r in results]
+    return table(["Model, input", "Original", *map(_LABELS.__getitem__, names)], rows)
 
 
 def _means(results: Sequence[Result]) -> str:
