@@ -1,5 +1,6 @@
 """`calibrate`."""
 
+import functools
 import inspect
 import itertools
 from collections.abc import Sequence
@@ -131,7 +132,8 @@ def examine(
             f"observer must be an object with update(values) and range(), such as "
             f"jaxint8.observers.MinMax(), but is {observer!r}."
         )
-    batches = read_batches(data, max_batches, fitting(host, method))
+    readings = functools.partial(host.api.readings, method)
+    batches = read_batches(data, max_batches, fitting(host, method), readings)
     first = next(batches if takes_shapes else with_values(batches))
     batches = itertools.chain([first], batches)
     probing = Probing(host, method, survey_model(host, method, first), first)

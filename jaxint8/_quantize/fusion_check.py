@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-from flax import nnx
 
 from jaxint8._calibration.findings import Findings
 from jaxint8._fusion.precision import Permits
@@ -13,10 +12,10 @@ from jaxint8._fusion.rules import Rewritten, rewrite
 from jaxint8._fusion.summary import Summary, summarise_fusion
 from jaxint8._fusion.verify import faulty_rules, fused_without_fault
 from jaxint8._layers.kind import LayerSpec
-from jaxint8._models.api import States
+from jaxint8._models.api import Api, States
 from jaxint8._models.function import QuantizedFunction
 from jaxint8._models.host import Host
-from jaxint8._models.nnx import NnxApi
+from jaxint8._models.hosts import api_of
 from jaxint8._numerics.arrays import is_traced
 from jaxint8._running.batches import Batch
 from jaxint8._running.runner import Candidate, Runner
@@ -26,15 +25,15 @@ from jaxint8._runtime.memory import release_freed_memory
 
 def _users_call(built: Any, method: Any, batch: Batch) -> tuple[Any, list[Any]]:
     """Traces the call that the user will make, which may run unfused. Gives its inputs too."""
-    model = NnxApi(built) if isinstance(built, nnx.Module) else built[0]
-    variables = model.variables if isinstance(model, NnxApi) else built[1]
+    model = built[0] if isinstance(built, tuple) else api_of(built)(built, None)
+    variables = model.variables if isinstance(model, Api) else built[1]
     leaves, structure = jax.tree.flatten(variables)
     arrays = {at: leaf for at, leaf in enumerate(leaves) if isinstance(leaf, jax.Array)}
 
     def call(arrays: dict[int, Any], inputs: list[Any]) -> list[Any]:
         own = jax.tree.unflatten(structure, [arrays.get(*pair) for pair in enumerate(leaves)])
         args, kwargs = batch.with_arrays(inputs)
-        if isinstance(model, NnxApi):
+        if isinstance(model, Api):
             result = model.call(own, (), {}, method, args, kwargs)
         elif isinstance(model, QuantizedFunction):
             result = model(own, *args, **kwargs)

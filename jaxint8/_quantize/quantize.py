@@ -58,12 +58,13 @@ def quantize(
     """Quantizes the products, convolutions, LSTMs and GRUs of a model or a function, in a copy.
 
     Args:
-        model: A linen or NNX module, or any `function(params, *batch)`.
-        variables: A linen model's variables, or the function's `params`. NNX models take none.
+        model: A linen or NNX module, a built Keras model, or any `function(params, *batch)`.
+        variables: A linen model's variables, or the function's `params`. Other models take none.
         data: An iterable of batches, read once. A batch is an array, a tuple or list of positional
             arguments, or a dict of keyword arguments. A bare array is one batch. With
             `jax.ShapeDtypeStruct` in place of arrays, nothing is run: each row gets its own range,
-            no remedies are applied, and the error is not measured.
+            no remedies are applied, and the error is not measured. For Keras, a dict or a list is
+            the model's one argument, and the labels of `(x, y)` are left out.
         calibration: The result of `calibrate`, in place of `data`.
         max_batches: Read no more batches than this.
         method: The method to run, as in linen's `apply`.
@@ -84,8 +85,8 @@ def quantize(
         progress: Show progress bars. By default, in a terminal or a notebook.
 
     Returns:
-        `(qmodel, qvariables)` for linen or a function, and `qmodel` for NNX. `report(qmodel)` says
-        what was done.
+        `(qmodel, qvariables)` for linen or a function, and `qmodel` for NNX or Keras.
+        `report(qmodel)` says what was done.
     """
     format_named(weights)
     check_activations(activations)

@@ -6,7 +6,7 @@ import hashlib
 import itertools
 import pickle
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jaxint8._models.api import Arguments
 from jaxint8._numerics.arrays import is_traced
 
 _PLAIN = (bool, int, float, complex, str, bytes)
@@ -199,10 +200,21 @@ def with_values(batches: Iterable[Batch]) -> Iterator[Batch]:
         yield batch
 
 
+def _first_that_fits(calls: Sequence[Arguments], fits: Callable[[Batch], bool]) -> int:
+    for number, call in enumerate(calls[:-1]):
+        with contextlib.suppress(TypeError):  # Labels may be strings.
+            if fits(Batch.of(*call)):
+                return number
+    return -1
+
+
 def read_batches(
-    data: Any, max_batches: int | None, fits: Callable[[Batch], bool]
+    data: Any,
+    max_batches: int | None,
+    fits: Callable[[Batch], bool],
+    readings: Callable[[Any], Sequence[Arguments]] = lambda batch: (),
 ) -> Iterator[Batch]:
-    """Reads `data` once, and no further than `max_batches`."""
+    """Reads `data` once, and no further than `max_batches`. `readings` is `Api.readings`."""
     if max_batches is not None and (
         not isinstance(max_batches, int | np.integer) or max_batches < 1
     ):
@@ -217,8 +229,14 @@ def read_batches(
         ) from None
     empty = True
     whole: dict[type, bool] = {}  # A named tuple is one argument, if the model takes it so.
+    chosen: dict[Any, int] = {}
     for batch in itertools.islice(batches, max_batches and min(max_batches, sys.maxsize)):
         empty = False
+        if calls := readings(batch):
+            if (structure := jax.tree.structure(batch)) not in chosen:
+                chosen[structure] = _first_that_fits(calls, fits)
+            yield Batch.of(*calls[chosen[structure]])
+            continue
         if isinstance(batch, Mapping):
             yield Batch.of((), batch)
             continue
