@@ -22,7 +22,7 @@ def random_weights(depth: int, columns: int, gates: int = 1) -> ops.Weights:
 
 
 def compiled(function: Callable[..., jax.Array], *arguments: Any) -> Call:
-    """Compiled now, for the backend that is set now, and not yet run."""
+    """Compiles the call for the backend that is set now, without running it."""
     program = jax.jit(lambda *a: function(*a)).lower(*arguments).compile()
     return lambda: program(*arguments).block_until_ready()
 

@@ -61,7 +61,7 @@ class Case:
 
     @property
     def multiply_adds(self) -> int:
-        """Those of the matrix products in one call."""
+        """The multiply-adds of the matrix products in one call."""
         if self.kind == "dense":
             return self.batch * self.sizes[0] * self.sizes[1]
         per_gate = sum((k + n) * n for k, n in itertools.pairwise(self.sizes))

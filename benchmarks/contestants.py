@@ -22,7 +22,7 @@ def flax_fp32(workload: Workload) -> Entry:
 
 
 def xla_int8_dot(workload: Workload) -> Entry:
-    """What JAX offers unaided: symmetric INT8 operands and a calibrated input scale."""
+    """Runs INT8 as JAX offers it unaided: symmetric operands and a calibrated input scale."""
     if workload.case.kind != "dense":
         raise UnavailableError("it covers dense layers only")
     params = workload.variables["params"]
@@ -39,7 +39,7 @@ def xla_int8_dot(workload: Workload) -> Entry:
 
 
 def jaxint8_backend(backend: str, workload: Workload) -> Entry:
-    """`jaxint8.quantize` at its defaults."""
+    """Runs `jaxint8.quantize` at its defaults, on one backend."""
     import jaxint8  # Late, so that the peers can be timed without building the extension.
 
     # Asked beforehand: catching the ValueError would also swallow real faults in `quantize`.

@@ -52,7 +52,7 @@ def _suite_seconds(name: str) -> float:
 
 
 def _mean_seconds(name: str, seconds: float) -> float:
-    """The mean, as a quantile would leave out the calls that a rival interrupted."""
+    """Returns the mean time, as a quantile would leave out the calls that a rival interrupted."""
     call, calls, start = _call(name), 0, time.perf_counter()
     while not calls or time.perf_counter() < start + seconds:
         call()
@@ -72,7 +72,7 @@ def _worker(cores: list[int], **environment: str) -> ProcessPoolExecutor:
 
 
 def _print_large_pool(cores: list[int]) -> None:
-    """As in a container with a quota, where XLA has a thread for each core of the host."""
+    """Times with 64 threads in XLA's pool, as in a container with a quota on a large host."""
     print("\n| Case | Time with 64 threads in XLA's pool, and the limit known |\n|---|--:|")
     slowdowns = []
     crowded = _worker(cores, PJRT_NPROC="64", JAXINT8_THREADS=str(len(cores)))
@@ -88,7 +88,7 @@ def _print_large_pool(cores: list[int]) -> None:
 
 
 def _call_with_arrays(jit: Callable[..., Any], count: int) -> Call:
-    """Each array is read, or `jit` would drop it."""
+    """Returns a jitted call that reads `count` arrays. `jit` would drop any that it did not."""
     arrays = nnx.List(nnx.Param(jnp.full(4, float(i))) for i in range(count))
     total = jit(lambda arrays: sum(array[0] for array in arrays))
     given = arrays if jit is nnx.jit else jax.tree.leaves(arrays)

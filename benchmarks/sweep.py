@@ -39,13 +39,13 @@ _ALLOWANCE = 1.03  # As in xla_ffi/gemm/select.h.
 class Case(NamedTuple):
     name: str
     make: Callable[[], Call]
-    kernel: Callable[[], str]  # Of its largest product, under the backend in force.
-    values: int = 0  # Of its input and output, if they may be many.
-    product: tuple[int, int, int] | None = None  # If it is just one.
+    kernel: Callable[[], str]  # Names its largest product's kernel under the backend in force.
+    values: int = 0  # The size of its input and output, if that may be large.
+    product: tuple[int, int, int] | None = None  # Its shape, if it is just one product.
 
 
 class Timing(NamedTuple):
-    """In seconds."""
+    """A warm call's time, and the extra time of the first call, in seconds."""
 
     warm: float
     first_extra: float
@@ -118,7 +118,7 @@ def _burst(call: Call) -> float:
 
 
 def warm_seconds(calls: dict[str, Call]) -> dict[str, float]:
-    """A shared core's speed drifts by more than 3%, so a burst is compared with its neighbour."""
+    """Times each call against `native` in neighbouring bursts, as a shared core's speed drifts."""
     rounds = [{name: _burst(call) for name, call in calls.items()} for _ in range(_ROUNDS)]
     ours = sorted(own["native"] for own in rounds)[_ROUNDS // 4]
     return {
@@ -128,7 +128,7 @@ def warm_seconds(calls: dict[str, Call]) -> dict[str, float]:
 
 
 def measure(case: Case) -> dict[str, Timing]:
-    """Under each backend."""
+    """Times the case under each backend."""
     calls, first = {}, {}
     for backend in _BACKENDS:
         with mock.patch.dict(os.environ, JAXINT8_BACKEND=backend):
@@ -138,7 +138,7 @@ def measure(case: Case) -> dict[str, Timing]:
 
 
 def _expected_ratio(product: tuple[int, int, int]) -> float:
-    """Of oneDNN's cost to ours."""
+    """Returns the ratio of oneDNN's modelled cost to ours."""
     native = tuned_extension()
     assert native is not None
     theirs, ours = (native.product_cost(BACKEND_CODES[name], *product) for name in _ENGINES)

@@ -43,7 +43,7 @@ def cpu_field(name: str) -> str:
 
 
 def products_saturate() -> bool:
-    """Without VNNI, x86 adds products in saturating int16, and full-range weights overflow it."""
+    """Whether this is x86 without VNNI, where full-range weights saturate int16 sums."""
     is_x86 = platform.machine().lower() in ("x86_64", "amd64")
     return is_x86 and not {"avx_vnni", "avx512_vnni"} & set(cpu_field("flags").split())
 

@@ -60,7 +60,7 @@ def importance_matrix(model: Any, ids: np.ndarray) -> dict[str, np.ndarray]:
 
 
 def _quantized(rows: np.ndarray, kind: Any, importance: np.ndarray | None) -> np.ndarray:
-    """By the function that `llama-quantize` calls. The gguf package's takes no importance."""
+    """Quantizes with `llama-quantize`'s own function, as gguf's takes no importance matrix."""
     import gguf
     from llama_cpp.llama_cpp import _lib
 
@@ -128,7 +128,7 @@ class LlamaCpp:
         return 8 * api.llama_model_size(self._model) / api.llama_model_n_params(self._model)
 
     def session(self, capacity: int, flash: bool) -> Callable[[np.ndarray, int], np.ndarray]:
-        """`extend(ids, start)` forgets what came from `start` on, and gives the last logits."""
+        """Returns `extend(ids, start)`, which caches ids at `start` and gives the last logits."""
         api, context = self._api, self._context(capacity, flash)
 
         def extend(ids: np.ndarray, start: int) -> np.ndarray:
@@ -141,7 +141,7 @@ class LlamaCpp:
         return extend
 
     def logits(self, ids: np.ndarray, first: int) -> np.ndarray:
-        """The logits after each of ids [T] from index `first` on."""
+        """Returns the logits after each of ids [T], from index `first` on."""
         api, context = self._api, self._context(ids.size, flash=False)
         batch = api.llama_batch_get_one(
             ids.ctypes.data_as(ctypes.POINTER(ctypes.c_int32)), ids.size

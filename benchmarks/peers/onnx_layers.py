@@ -15,8 +15,8 @@ from benchmarks.peers.onnx_graph import Graph
 @dataclass(frozen=True)
 class Exported:
     model: Any
-    feed: Callable[..., Feed]  # From the Flax model's arguments.
-    restore: Callable[[Sequence[np.ndarray]], Any]  # To the Flax model's result.
+    feed: Callable[..., Feed]  # Makes a feed from the Flax model's arguments.
+    restore: Callable[[Sequence[np.ndarray]], Any]  # Makes the Flax model's result.
 
 
 def export(workload: Workload) -> Exported:

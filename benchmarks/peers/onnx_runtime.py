@@ -43,7 +43,7 @@ def session(model: bytes | Path) -> Any:
 
 
 def run_in_float(model: Any, feed: Feed) -> np.ndarray:
-    """The first output."""
+    """Runs the float model, and returns its first output."""
     return session(model.SerializeToString()).run(None, feed)[0]
 
 
@@ -121,7 +121,7 @@ def operators(model: Any) -> Counter[str]:
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """Its tools advise pre-processing that is idle or done, and the results are checked here."""
+    """Silences its tools' advice on pre-processing, which is needless or already done here."""
     logging.disable(logging.WARNING)
     try:
         yield

@@ -48,7 +48,7 @@ def _convert(onnx_model: Any) -> Any:
 
 
 def run_in_float(onnx_model: Any, feed: Feed) -> np.ndarray:
-    """The first output. Left to itself, OpenVINO computes in 16 bits on CPUs that have them."""
+    """Returns the first output in float32. By default OpenVINO uses 16 bits where it can."""
     return compile_for(_convert(onnx_model), feed, INFERENCE_PRECISION_HINT="f32")(feed)[0]
 
 
@@ -89,7 +89,7 @@ def runner(compiled: Any) -> Callable[[Feed], Any]:
 
 
 def operators(compiled: Any) -> Counter[tuple[str, str]]:
-    """How many layers of each type and precision really run."""
+    """Counts the layers of each type and precision that really run."""
     return Counter(map(_describe, compiled.get_runtime_model().get_ops()))
 
 

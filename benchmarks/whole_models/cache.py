@@ -20,7 +20,7 @@ def cached(
     code: Sequence[Callable[..., object]],
     packages: Sequence[str],
 ) -> Path:
-    """A folder that `write` filled, from this `data`, source `code` and versions of `packages`."""
+    """Returns a folder that `write` filled, keyed by `data`, `code` and `packages`' versions."""
     sources = map(inspect.getsource, code)
     settings = [products_saturate(), *map(metadata.version, packages), *sources]
     digest = hashlib.sha256(repr(settings).encode())

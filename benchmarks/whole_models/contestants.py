@@ -53,7 +53,7 @@ def jaxint8_default(subject: Subject) -> Prepared:
 
 
 def jaxint8_closed(subject: Subject) -> Prepared:
-    """With the variables compiled in, as the peers have them, so that a call has no others."""
+    """Runs jaxint8 with the variables compiled in as constants, as the peers have them."""
     if subject.is_transformer:
         raise UnavailableError("a transformer has few arrays for its time")
     own = _default(subject)
@@ -170,7 +170,7 @@ CONTESTANTS: dict[str, Callable[[Subject], Prepared]] = {
 
 
 def jitted(variant: Variant, example: Batch) -> Runner:
-    """The model under `jax.jit`."""
+    """Returns a runner for the model under `jax.jit`."""
     device = jax.devices("cpu")[0]
     variables, example = jax.device_put((variant.variables, variant.convert(example)), device)
     run = jax.jit(getattr(variant.model, "apply", variant.model))

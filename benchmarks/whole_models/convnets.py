@@ -20,7 +20,7 @@ _HELD_OUT_OF_ARCHIVE = 288
 def pixels(
     archive: Path | None, side: int, calibration: int, held_out: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """That many pictures to calibrate on, and that many others, if the archive has them."""
+    """Returns that many pictures to calibrate on and to hold out, if the archive has enough."""
     if archive is None:
         return (
             pictures.crops(pictures.CALIBRATION, calibration, side),
@@ -89,7 +89,7 @@ def resnet(depth: int, archive: Path | None) -> Subject:
 
 
 def mobile(name: str, archive: Path | None) -> Subject:
-    """With random weights, only its speed means anything."""
+    """Returns MobileNetV2 or EfficientNet with random weights, so only its speed means anything."""
     from benchmarks.whole_models import onnx_convnets
     from benchmarks.whole_models.mobile import Mobile
 

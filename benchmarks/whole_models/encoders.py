@@ -113,7 +113,7 @@ def whisper() -> Subject:
 def _text(
     tokenize: Callable[..., Batch], shapes: Sequence[tuple[int, int]], held_out_rows: int
 ) -> tuple[list[Batch], dict[str, list[Batch]]]:
-    """Calibration batches, shared equally among the lengths, and held-out ones for each shape."""
+    """Returns calibration batches, split equally by length, and held-out ones for each shape."""
     lengths = sorted({length for _, length in shapes})
     count = max(1, _CALIBRATION_ROWS // (_CALIBRATION_BATCH * len(lengths)))
     calibration = [

@@ -18,7 +18,7 @@ Weights = dict[str, jax.Array]
 
 
 def _route(weights: Weights, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """For each token, the experts that it goes to and their shares."""
+    """Returns the experts that each token goes to, and their shares."""
     logits, experts = lax.top_k(x @ weights["router"], _CHOSEN)
     return experts, jax.nn.softmax(logits)
 

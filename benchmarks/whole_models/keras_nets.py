@@ -76,7 +76,7 @@ def _cross_stage(x: Any, width: int, residuals: int) -> Any:
 
 
 def _detector() -> Any:
-    """In the manner of YOLO: a backbone, a pyramid of pools, and a neck that upsamples twice."""
+    """Builds a YOLO-style net: a backbone, a pyramid of pools and a neck that upsamples twice."""
     picture = keras.Input((320, 320, 3))
     x = _unit(layers.Rescaling(1 / 255)(picture), 16, 3, strides=2)
     backbone = {}

@@ -25,7 +25,7 @@ _CAPACITY = 1024
 
 
 def _transformers_bert() -> tuple[Variant, Variant]:
-    """The model multiplies attention weights by a mask for each head. Its inner module need not."""
+    """Returns transformers' BERT, and a twin that skips its mask for each attention head."""
     require("transformers.models.bert.modeling_flax_bert")
     from transformers import BertConfig, FlaxBertModel
 
@@ -41,7 +41,7 @@ def _transformers_bert() -> tuple[Variant, Variant]:
 
 
 def _keras_hub_bert() -> tuple[Variant, Variant]:
-    """With a dropout rate, Keras spells attention out and masks the softmax's result again."""
+    """Returns keras-hub's BERT, and a twin with no dropout, whose attention is spelled simply."""
     require("keras_hub")
     from keras_hub.models import BertBackbone
 

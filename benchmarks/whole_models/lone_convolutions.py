@@ -22,13 +22,13 @@ def _variables(*kernel: int) -> Any:
 
 
 def _batches(count: int, *shape: int) -> list[Batch]:
-    """As after a ReLU, which gives the peers the unsigned codes that their kernels prefer."""
+    """Returns random batches as after a ReLU, since the peers' kernels prefer unsigned inputs."""
     rng = np.random.default_rng((count, *shape))
     return [(rng.standard_normal(shape, np.float32).clip(0),) for _ in range(count)]
 
 
 def tiny_images(window: int) -> Subject:
-    """Thousands of images. The twin is a dense layer that is handed each window as a row."""
+    """Returns a convolution of many tiny images, whose twin is a dense layer over the windows."""
 
     def rows(batch: Batch) -> Batch:
         padded = np.pad(batch[0], [(0, 0), *[(window // 2,) * 2] * 2, (0, 0)])

@@ -16,7 +16,7 @@ Rule = Callable[..., str | list[str]]
 
 
 def translate(net: Any, side: int) -> Any:
-    """The input is named "x", and holds any number of square pictures."""
+    """Returns the net in ONNX, with an input "x" that holds any number of square pictures."""
     graph = Graph()
     y = _apply(graph, net, graph.input("x", np.float32, ("batch", 3, side, side)))
     *pixels, channels = net.output_shape[1:]
@@ -39,7 +39,7 @@ def _functional(graph: Graph, model: Any, x: str) -> str:
 
 
 def _block(graph: Graph, layer: Any, x: str) -> str:
-    """A layer whose `call` only applies other layers and operations."""
+    """Translates a layer whose `call` only applies other layers and operations."""
     from keras import Input, Model
 
     image = Input(layer.input.shape[1:])
@@ -81,7 +81,7 @@ def _relu(graph: Graph, layer: Any, x: str) -> str:
 
 
 def _window(layer: Any, shape: tuple[int, ...]) -> dict[str, Any]:
-    """Keras's "same" puts an odd pixel of padding at the end."""
+    """Returns ONNX's window attributes. Keras's "same" puts an odd pixel of padding at the end."""
     totals = [
         max((after - 1) * stride + size - before, 0) if layer.padding == "same" else 0
         for before, after, stride, size in zip(
@@ -134,14 +134,14 @@ def _standardize(graph: Graph, layer: Any, x: str) -> str:
 
 
 def _batch_norm(graph: Graph, layer: Any, x: str) -> str:
-    """Both peers fold this into a convolution before it, and otherwise run it in INT8."""
+    """Translates to a scale and shift, which the peers fold into a convolution or run in INT8."""
     gamma, beta, mean, variance = layer.get_weights()
     scale = gamma / np.sqrt(variance + layer.epsilon)
     return _affine(graph, x, scale, beta - mean * scale)
 
 
 def _group_norm(graph: Graph, layer: Any, x: str) -> str:
-    """Only the statistics are reshaped into groups. Reshaping the image costs two reorders."""
+    """Translates GroupNorm, reshaping only its statistics. The image would cost two reorders."""
 
     def group_means(image: str) -> str:
         means = graph.op("Reshape", graph.op("GlobalAveragePool", image), [0, layer.groups, -1])

@@ -97,7 +97,7 @@ def _token_ids(text_file: Path | None) -> np.ndarray:
 
 
 def _divergences(forms: Mapping[str, Form], ids: np.ndarray) -> dict[str, float]:
-    """Over the second half of each window, as `llama-perplexity` takes it."""
+    """Returns KL divergences over the second half of each window, as `llama-perplexity` does."""
     totals = {name: 0.0 for name in forms if name != _FLOAT}
     for window in ids[: _WINDOWS * _WINDOW].reshape(_WINDOWS, _WINDOW):
         expected = forms[_FLOAT].logits(window, _WINDOW // 2)
@@ -150,7 +150,7 @@ def comparison(forms: Mapping[str, Form], ids: np.ndarray, seconds: float) -> It
 
 
 def smollm2(text_file: Path | None, seconds: float) -> Iterator[str]:
-    """Paragraphs of Markdown."""
+    """Yields paragraphs of Markdown on SmolLM2's loss and speed."""
     ids = _token_ids(text_file)
     model, _, batches, *_ = llama.load()
     quantize = partial(jaxint8.quantize, model, calibration=jaxint8.calibrate(model, data=batches))
@@ -169,7 +169,7 @@ def smollm2(text_file: Path | None, seconds: float) -> Iterator[str]:
 
 
 def random_llama(sizes: llama.Sizes) -> llama.Llama:
-    """Its matrices are overlapping views of one random array, so it takes little time or memory."""
+    """Returns a Llama whose matrices are views of one random array, to save time and memory."""
     graph, state = nnx.split(llama.definition(sizes))
     shapes, structure = jax.tree.flatten(state)
     rng = np.random.default_rng(0)

@@ -14,13 +14,13 @@ from benchmarks.whole_models.tables import milliseconds
 from examples.models import _pydoc_text, llama
 
 Step = Callable[[Any, Any, Any, Any], tuple[Any, Any]]
-"""From parameters, ids, the first id's position and a cache, to the last logits and the cache."""
+"""Maps parameters, ids, the first id's position and a cache to the last logits and the cache."""
 
 POSITION = 128
 
 
 class Session:
-    """Calling it caches `ids` from `start` on, and returns the logits after the last."""
+    """A jitted model and its cache. A call caches `ids` at `start`, and gives the last logits."""
 
     def __init__(self, step: Step, params: Any, cache: Any) -> None:
         self._params, self._cache = params, cache

@@ -15,7 +15,7 @@ _CAPACITY = 2048
 
 
 def _decoders(sizes: llama.Sizes) -> dict[str, Decoder]:
-    """The others are compared with the first."""
+    """Returns the decoders by name. The first is the baseline for the others."""
     return {
         "float32, Python loop": Decoder(sizes),
         "bfloat16, Python loop": Decoder(sizes, jnp.bfloat16),

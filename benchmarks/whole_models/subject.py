@@ -43,6 +43,6 @@ class Subject:
     variants: dict[str, Callable[[], Variant]] = field(default_factory=dict)
 
     def calibration_feeds(self) -> list[Feed]:
-        """A row at a time, since NNCF averages the ranges of its samples."""
+        """Returns one feed for each row, since NNCF averages the ranges of its samples."""
         rows = (row for batch in self.calibration for row in zip(*batch, strict=True))
         return [self.feed(*(x[None] for x in row)) for row in rows]
