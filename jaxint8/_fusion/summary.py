@@ -1,4 +1,4 @@
-"""Summarizes what the rules fused in a program, for the report."""
+"""Summarises what the rules fused in a program, for the report."""
 
 import collections
 from collections.abc import Iterator

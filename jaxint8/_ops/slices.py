@@ -51,7 +51,7 @@ class Slice:
     def operands(self) -> list[Array]:
         """Returns the handler's operands: a descriptor, the stack and the traced indices.
 
-        The handler recognizes the descriptor by its dtype, uint32, which no other operand has.
+        The handler recognises the descriptor by its dtype, uint32, which no other operand has.
         """
         pairs = [
             (_STATIC, index) if isinstance(index, int) else (_TRACED, wrap)

@@ -1,4 +1,4 @@
-"""Recognizes a matmul with gathered matrices, `x @ w[ids]`, as a mixture of experts.
+"""Recognises a matmul with gathered matrices, `x @ w[ids]`, as a mixture of experts.
 
 It makes the same stacked layer as a batched matmul with all the experts, so both can share it.
 """

@@ -1,4 +1,4 @@
-"""Recognizes folds in a running program: computed weights that were quantized ahead of time."""
+"""Recognises folds in a running program: computed weights that were quantized ahead of time."""
 
 import contextlib
 import dataclasses

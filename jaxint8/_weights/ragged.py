@@ -1,4 +1,4 @@
-"""Recognizes `ragged_dot` as stacked layers, with one slice for each group of rows."""
+"""Recognises `ragged_dot` as stacked layers, with one slice for each group of rows."""
 
 from collections.abc import Sequence
 from typing import Any

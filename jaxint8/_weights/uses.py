@@ -1,4 +1,4 @@
-"""Recognizes a matmul, a convolution or a look-up on a weight as the call of a layer."""
+"""Recognises a matmul, a convolution or a look-up on a weight as the call of a layer."""
 
 import math
 from collections.abc import Sequence
