@@ -1,7 +1,7 @@
 """Accuracy, size and speed of real models at default options, on held-out data.
 
     python -m benchmarks.accuracy [--models DIR] [--data DIR] [--only NAME]
-                                  [--observers | --errors | --four-bits]
+                                  [--observers | --four-bits]
 
 `--models` is a folder of further `NAME.py` files, each with a `load()` like those in
 examples/models. `--data` is a folder with `stsb-en-dev.csv` and `wikitext2.test.txt`.
@@ -98,6 +98,7 @@ def measure(example: Example, show_report: bool) -> None:
         f"{report.bytes / report.float_bytes:.3f} of the size, {report.int8_share:.1%} in INT8, "
         f"output error {report.output_error:.4f}, quantized in {took:.1f} s"
     )
+    print(f"  {errors_on_new_data(example, qmodel, qvariables)}")
     if show_report:
         print(report)
 
@@ -108,7 +109,7 @@ def _run_all(run: Callable[[Any], Any], batches: list[Any]) -> None:
 
 
 def compare_observers(example: Example) -> None:
-    """Scores each observer, with static ranges, no remedies and no accuracy guard."""
+    """With static ranges, no remedies and no guard, so that only the observer matters."""
     observers = jaxint8.observers
     for observer in (observers.MinMax, observers.Percentile, observers.Entropy, observers.MSE):
         options = {"activations": "static", "remedies": False, "tolerance": None}
@@ -117,7 +118,7 @@ def compare_observers(example: Example) -> None:
 
 
 def compare_four_bits(example: Example) -> None:
-    """Scores int4 weights without remedies, with them, and with the accuracy guard too."""
+    """Without remedies, with them, and with the guard too."""
     model, variables = example.model, example.variables
     expected = list(map(jitted(model, variables), example.eval_batches))
     print(f"  float: {scores(example, expected)}")
@@ -136,7 +137,7 @@ def compare_four_bits(example: Example) -> None:
 
 
 def shifted(batch: Any, rng: np.random.Generator) -> Any:
-    """Returns the batch with its floats tripled, and each row's tokens in a random order."""
+    """Floats multiplied by three, and each row's tokens in a random order."""
 
     def shift(array: np.ndarray) -> np.ndarray:
         if array.dtype.kind == "f":
@@ -147,7 +148,7 @@ def shifted(batch: Any, rng: np.random.Generator) -> Any:
 
 
 def synthetic_inputs() -> dict[str, Callable[[], Example]]:
-    """Returns untrained MLPs with inputs on which calibrated ranges fail."""
+    """Inputs on which calibrated ranges fail, through an untrained MLP."""
     rng = np.random.default_rng(0)
 
     def example(rows: np.ndarray) -> Example:
@@ -162,17 +163,16 @@ def synthetic_inputs() -> dict[str, Callable[[], Example]]:
     }
 
 
-def compare_errors(example: Example) -> str:
-    """Returns the report's output error, and the same measure on held-out and shifted data."""
-    pair = quantized(example)
-    models = [m for m in (example.model, example.variables, *pair) if m is not None]
+def errors_on_new_data(example: Example, qmodel: Any, qvariables: Any) -> str:
+    """Returns the report's measure of output error, on data that calibration did not see."""
+    models = [m for m in (example.model, example.variables, qmodel, qvariables) if m is not None]
     rng = np.random.default_rng(0)
     held_out = example.eval_batches[:: -(-len(example.eval_batches) // 8)]
-    errors = [jaxint8.report(pair[0]).output_error] + [
+    plain, moved = (
         jaxint8.compare(*models, data=data).output_error
         for data in (held_out, [shifted(batch, rng) for batch in held_out])
-    ]
-    return " | ".join(f"{error:.3f}" for error in errors)
+    )
+    return f"output error {plain:.3f} on held-out data, and {moved:.3f} on shifted data"
 
 
 def main() -> None:
@@ -183,24 +183,16 @@ def main() -> None:
     parser.add_argument("--data", type=Path)
     parser.add_argument("--only", help="comma-separated model names")
     parser.add_argument("--observers", action="store_true", help="compare the observers instead")
-    parser.add_argument("--errors", action="store_true", help="check the reported error instead")
     parser.add_argument("--four-bits", action="store_true", help="measure int4 weights instead")
     parser.add_argument("--report", action="store_true", help="print each model's report")
     arguments = parser.parse_args()
-    models = find_models(arguments.models, arguments.data)
-    if arguments.errors:
-        models |= synthetic_inputs()
+    models = find_models(arguments.models, arguments.data) | synthetic_inputs()
     names = arguments.only.split(",") if arguments.only else list(models)
     if unknown := set(names) - set(models):
         parser.error(f"unknown models {sorted(unknown)}: there are {', '.join(models)}")
     print(jaxint8.info())
-    if arguments.errors:
-        print("\n| Model | Reported | Held out | Shifted |\n|---|--:|--:|--:|")
     for name in names:
         example = models[name]()
-        if arguments.errors:
-            print(f"| {name} | {compare_errors(example)} |", flush=True)
-            continue
         print(f"\n{name}", flush=True)
         if arguments.observers:
             compare_observers(example)
