@@ -109,7 +109,7 @@ def _run_all(run: Callable[[Any], Any], batches: list[Any]) -> None:
 
 
 def compare_observers(example: Example) -> None:
-    """With static ranges, no remedies and no guard, so that only the observer matters."""
+    """Scores each observer, with static ranges, no remedies and no accuracy guard."""
     observers = jaxint8.observers
     for observer in (observers.MinMax, observers.Percentile, observers.Entropy, observers.MSE):
         options = {"activations": "static", "remedies": False, "tolerance": None}
@@ -118,7 +118,7 @@ def compare_observers(example: Example) -> None:
 
 
 def compare_four_bits(example: Example) -> None:
-    """Without remedies, with them, and with the guard too."""
+    """Scores int4 weights without remedies, with them, and with the accuracy guard too."""
     model, variables = example.model, example.variables
     expected = list(map(jitted(model, variables), example.eval_batches))
     print(f"  float: {scores(example, expected)}")
@@ -137,7 +137,7 @@ def compare_four_bits(example: Example) -> None:
 
 
 def shifted(batch: Any, rng: np.random.Generator) -> Any:
-    """Floats multiplied by three, and each row's tokens in a random order."""
+    """Returns the batch with its floats tripled, and each row's tokens in a random order."""
 
     def shift(array: np.ndarray) -> np.ndarray:
         if array.dtype.kind == "f":
@@ -148,7 +148,7 @@ def shifted(batch: Any, rng: np.random.Generator) -> Any:
 
 
 def synthetic_inputs() -> dict[str, Callable[[], Example]]:
-    """Inputs on which calibrated ranges fail, through an untrained MLP."""
+    """Returns untrained MLPs with inputs on which calibrated ranges fail."""
     rng = np.random.default_rng(0)
 
     def example(rows: np.ndarray) -> Example:
