@@ -124,8 +124,9 @@ def examine(
     max_batches: int | None,
     observer: Observer | None,
     progress: bool | None,
-    takes_shapes: bool = False,
+    for_quantize: bool = False,
 ) -> tuple[Findings, Survey]:
+    """Finds and calibrates the layers. `quantize` takes shapes too, and needs no histograms."""
     observer = MinMax() if observer is None else observer
     if isinstance(observer, type) or not isinstance(observer, Observer):
         raise TypeError(
@@ -134,7 +135,7 @@ def examine(
         )
     readings = functools.partial(host.api.readings, method)
     batches = read_batches(data, max_batches, fitting(host, method), readings)
-    first = next(batches if takes_shapes else with_values(batches))
+    first = next(batches if for_quantize else with_values(batches))
     batches = itertools.chain([first], batches)
     probing = Probing(host, method, survey_model(host, method, first), first)
     check_weights(host, probing.survey)
@@ -146,7 +147,7 @@ def examine(
     if first.has_values:
         known = isinstance(data, Sequence) and min(len(data), max_batches or len(data))
         stream = track(with_values(batches), "Calibrating", progress, known or max_batches)
-        measure(host, probing, stream, observer, found)
+        measure(host, probing, stream, observer, found, keeps_histograms=not for_quantize)
     else:
         outline(probing, batches, found.workload)
     if not found.workload.rows:

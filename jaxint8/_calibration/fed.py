@@ -60,10 +60,13 @@ class Fed:
         return np.concatenate([self._windows(x, own, most) for x, own in self._calls if own])
 
     def see(self, seen: InputStatistics) -> None:
-        seen.see(self.values)
+        seen.extremes.update(self.values)
         for pixels, window in self._calls:
             if window and is_image(window.sizes) and math.prod(window.sizes) >= _FEWEST_PIXELS:
                 seen.see_images(pixels.reshape(-1, math.prod(window.sizes), pixels.shape[1]))
+
+    def count(self, seen: InputStatistics) -> None:
+        seen.histogram.update(self.values)
 
     def fit(self, seen: InputStatistics, rows: np.ndarray | None = None) -> None:
         seen.fit(self.rows if rows is None else rows)

@@ -63,7 +63,12 @@ def outline(probing: Probing, batches: Iterable[Batch], workload: Workload) -> N
 
 
 def measure(
-    host: Host, probing: Probing, batches: Iterable[Batch], observer: Observer, found: Findings
+    host: Host,
+    probing: Probing,
+    batches: Iterable[Batch],
+    observer: Observer,
+    found: Findings,
+    keeps_histograms: bool,
 ) -> None:
     reader, collector, sample = Reader(host, probing), Collector(), BatchSample()
     hard, ran = HardBatches(host, probing.survey), collections.defaultdict[Any, bool](bool)
@@ -75,6 +80,8 @@ def measure(
         for site, has_run in probed.ran.items():
             ran[site] |= has_run
         collector.feed(Fed.see, inputs)
+        if keeps_histograms:
+            collector.feed(Fed.count, inputs)
         for name, fed in inputs.items():
             if name not in observers:
                 observers[name] = copy.deepcopy(observer)

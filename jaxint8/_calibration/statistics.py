@@ -67,13 +67,23 @@ class Moments(Extremes):
         return isinstance(self.scatter, np.ndarray) and not np.isfinite(self.scatter).all()
 
     def second(self, centres: np.ndarray, factors: np.ndarray) -> list[np.ndarray]:
-        """The diagonal blocks of the second moments of `(x - centres) * factors`."""
-        offsets, factors = self.sums / self.count - centres, factors.astype(np.float64)
-        return [
-            (block / self.count + np.outer(offsets[span], offsets[span]))
-            * np.outer(factors[span], factors[span])
-            for span, block in self._blocks()
-        ]
+        """Returns the diagonal blocks of the second moments of `(x - centres) * factors`.
+
+        Each is scaled so that its largest entry is 1, which lets float32 hold it.
+        """
+        offsets, blocks = self.sums / self.count - centres, []
+        for span, scatter in self._blocks():
+            scatter, own = np.array(scatter), factors[span].astype(np.float64)
+            energies = scatter.diagonal() / np.float64(self.count) + offsets[span] ** 2
+            own /= np.sqrt((energies * own**2).max()) or 1
+            means = (offsets[span] * own).astype(np.float32)
+            # A constant channel has no scatter, and its factor may not fit float32.
+            own = np.where(scatter.diagonal() > 0, own / self.count**0.5, 0).astype(np.float32)
+            scatter *= own
+            scatter *= own[:, None]
+            scatter += means[:, None] * means
+            blocks.append(scatter)
+        return blocks
 
     @np.errstate(over="ignore", invalid="ignore")  # Then the remedy that needs this is not used.
     def update(self, rows: np.ndarray) -> None:
@@ -89,7 +99,7 @@ class Moments(Extremes):
                 panel = slice(last - _PANEL, last)
                 block[panel, :last] += centred[:, panel].T @ centred[:, :last]
         self.sums += sums
-        self.active += np.count_nonzero(rows, 0)
+        self.active += len(rows) if (is_active := rows != 0).all() else is_active.sum(0)
         super().update(rows)
 
 
@@ -104,6 +114,8 @@ class RowSample:
         thinned = rows.ravel()[:: max(rows.size // 4096, 1) | 1]
         draws = np.random.default_rng(zlib.crc32(thinned.tobytes())).random(len(rows))
         best = np.argsort(draws)[: self._size]
+        if self._size and len(self._draws) == self._size:
+            best = best[draws[best] < self._draws[-1]]
         draws = np.concatenate([self._draws, draws[best]])
         kept = np.argsort(draws, kind="stable")[: self._size]
         self.rows, self._draws = np.concatenate([self.rows, rows[best]])[kept], draws[kept]
@@ -114,7 +126,8 @@ class InputStatistics:
     """Products that are fed the same rows share one of these.
 
     Attributes:
-        histogram, extremes: Of every row.
+        histogram: The counts of all values. Only `calibrate` fills it, since rounding needs none.
+        extremes: Each channel's lowest and highest value, over all rows.
         fitted, fitted_sample: Of the rows that remedies are fitted to.
         held_out: Other rows, on which remedies are chosen and errors measured.
         details, pixels: Of a convolution's images, for its usual range. A row of `details` holds
@@ -159,9 +172,9 @@ class InputStatistics:
         if len(self.held_out.rows):
             self.fitted_sample = RowSample(self.held_out.rows.shape[1], 0)
 
-    def see(self, rows: np.ndarray) -> None:
-        self.histogram.update(rows)
-        self.extremes.update(rows)
+    def extent(self) -> tuple[float, float]:
+        """Returns the lowest and the highest value of all."""
+        return float(self.extremes.lows.min()), float(self.extremes.highs.max())
 
     def see_images(self, images: np.ndarray) -> None:
         """Takes `[images, pixels, channels]`."""

@@ -23,6 +23,7 @@ from jaxint8._program.program import float_bits
 _QUERY, _KEY, _DEPTH, _VALUE, _FIRST_BATCH = range(5)
 _BIAS, _BIAS_AFTER_MASK, _MASK, _COMPARISON, _QUERY_TERM = range(5)
 _NEVER = 2**31 - 1
+_ROUNDED_FROM = 5  # Its place in the settings.
 
 
 class Bias(NamedTuple):
@@ -120,6 +121,19 @@ def _terms(a: Attention, axes: Axes) -> Iterator[int | Distance | Tensor]:
         require(not {_KEY, _DEPTH, _VALUE} & set(axes.numbers(view.axes)))
         is_float = view.value.dtype in FLOATS
         yield from (_QUERY_TERM, kind, axes.floats(view) if is_float else _as_float32(view, axes))
+
+
+def set_rounding(node: Node, rounded_from: int | None) -> None:
+    """Sets the number of keys from which an attention multiplies in bfloat16.
+
+    None restores the number that it was fused with.
+    """
+    call = node.params["call"]
+    if rounded_from is not None:
+        settings = list(call.settings)
+        settings[_ROUNDED_FROM] = rounded_from
+        call = dataclasses.replace(call, settings=settings)
+    node.run = call.node(node.params).run
 
 
 def attention_node(

@@ -185,15 +185,17 @@ class _Unplacer:
         )(*arrays)
 
 
-def without_placements(program: Any, edit: Callable[[Any], Graph]) -> tuple[Any, Graph]:
+def without_placements(
+    program: Any, edit: Callable[[Any], Graph]
+) -> tuple[Callable[..., list[Any]], Graph]:
     """Calls `edit` on the program without its shardings, to get a graph.
 
-    Returns a program that runs this graph with the original's types and result shardings, and the
+    Returns a function that runs this graph with the original's types and result shardings, and the
     graph itself.
     """
     if not _is_placed(program):
         graph = edit(program)
-        return graph.traced(), graph
+        return graph.run, graph
     unplacer, jaxpr = _Unplacer(), opened(program)
     with unplacer.context():
         graph = edit(unplacer.traced(program))
@@ -204,4 +206,4 @@ def without_placements(program: Any, edit: Callable[[Any], Graph]) -> tuple[Any,
         types = (own.aval for own in jaxpr.outvars)
         return constrained_as(program, list(map(_typed_as, types, results)))
 
-    return jax.make_jaxpr(run)(*(own.aval for own in jaxpr.invars)), graph
+    return run, graph

@@ -74,6 +74,13 @@ def _blaming(rule: str) -> Iterator[None]:
         raise _Fault(rule) from error
 
 
+@contextlib.contextmanager
+def _usual_promotion() -> Iterator[None]:
+    """The user's strictness about promotion is meant for their own code."""
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield
+
+
 def raising(error: Exception) -> str:
     return f"it raised {type(error).__name__} ({first_line(error)})"
 
@@ -202,6 +209,7 @@ class Rewritten(NamedTuple):
     program: Any
     graph: Graph | None
     faults: dict[str, str]
+    run_graph: Callable[..., list[Any]] | None = None  # Unlike `run`, it follows edits to `graph`.
 
     def run(self, *operands: Any) -> list[Any]:
         constants = getattr(self.program, "consts", ())
@@ -229,11 +237,12 @@ def rewrite(
     excluded, faults = {*left_out, *left_out_of(program)}, dict[str, str]()
     while remaining := [name for name in RULE_NAMES if name not in (*excluded, *faults)]:
         try:
-            # The user's strictness about promotion is meant for their own code.
-            with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+            with _usual_promotion():
                 rewriter = _Rewriter(backend, {*excluded, *faults}, inspector, unfused)
                 edit = functools.partial(rewriter.graph, is_fused=is_fused, permits=permits)
-                return Rewritten(*without_placements(program, edit), faults)
+                run, graph = without_placements(program, edit)
+                traced = jax.make_jaxpr(run)(*(own.aval for own in opened(program).invars))
+                return Rewritten(traced, graph, faults, _usual_promotion()(run))
         except Exception as error:
             blamed, cause = (error.args, error.__cause__) if type(error) is _Fault else ((), error)
             assert isinstance(cause, Exception)

@@ -11,7 +11,7 @@ there do they come from the unfused one, where a faulty rule cannot spoil anothe
 
 import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -19,12 +19,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxint8._fusion.rules import RULE_NAMES, Rewritten, log_fault, raising, rewrite
-from jaxint8._graph.graph import Node
+from jaxint8._graph.graph import Graph, Node
 from jaxint8._numerics.arrays import Array, is_float
 from jaxint8._numerics.formats import integer_format
 from jaxint8._runtime.memory import compiled_in_little_memory
 
 _FLOOR, _MARGIN = 0.005, 2.0
+_COMPARISON = "comparison"
 
 
 def _nudged(x: Array) -> Array:
@@ -58,7 +59,7 @@ class _Checker:
         if rule not in self._rules or traits <= self.seen or not node.outputs[0].size:
             return []
         self.seen |= traits
-        return [Node("comparison", values, functools.partial(self._compare, rule, node))]
+        return [Node(_COMPARISON, values, functools.partial(self._compare, rule, node))]
 
     def _compare(self, rule: str, node: Node, *arrays: Array) -> Sequence[Array]:
         inputs, expected = arrays[: len(node.inputs)], arrays[len(node.inputs) :]
@@ -78,6 +79,15 @@ class _Checker:
                 self.differences[rule] = float(error)
 
 
+def graphs_in(graph: Graph | None) -> Iterator[Graph]:
+    """Yields a rewritten graph, and the graphs of its bodies at any depth."""
+    if graph:
+        yield graph
+        for node in graph.nodes:
+            for body in node.inner:
+                yield from graphs_in(body)
+
+
 def _run(inspected: Rewritten, arrays: Sequence[Array]) -> None:
     # Its results are dropped, so XLA computes only what the comparisons read.
     traced = jax.jit(lambda *arrays: (inspected.run(*arrays), 0)[1]).trace(*arrays)
@@ -88,13 +98,19 @@ def _run(inspected: Rewritten, arrays: Sequence[Array]) -> None:
 def fused_without_fault(
     program: Any, arrays: Sequence[Array], backend: str, left_out: Sequence[str]
 ) -> Rewritten | None:
-    """The rewritten program, if no rule fails or disagrees when it runs on `arrays`."""
+    """Returns the rewritten program, if no rule fails or disagrees when it runs on `arrays`.
+
+    Its graph no longer holds the comparisons, so `run_graph` runs what the user's call will.
+    """
     comparison = _Checker(RULE_NAMES)
     inspected = rewrite(program, backend, False, left_out, comparison)
     with contextlib.suppress(Exception):
         if comparison.seen and not inspected.faults:
             _run(inspected, arrays)
-        return None if inspected.faults or comparison.differences else inspected
+        if not (inspected.faults or comparison.differences):
+            for graph in graphs_in(inspected.graph):
+                graph.nodes = [node for node in graph.nodes if node.name != _COMPARISON]
+            return inspected
     return None
 
 

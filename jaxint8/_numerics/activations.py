@@ -38,7 +38,7 @@ def to_uint8(x: ArrayT, input_range: Array | None) -> Codes[ArrayT]:
     scale = xp.maximum((0.5 * high - 0.5 * low) * np.float32(2 / 255), _SMALLEST_SCALE)
     inverse = 1 / scale
     zero_point = xp.minimum(xp.round(-low * inverse), 255)
-    codes = xp.round(xp.clip(x * inverse, -zero_point, 255 - zero_point)) + zero_point
+    codes = xp.clip(xp.round(x * inverse) + zero_point, 0, 255)
     return Codes(
         codes.astype(np.uint8), xp.where(usable, scale, np.nan), zero_point.astype(np.int32)
     )

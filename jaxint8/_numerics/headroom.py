@@ -32,8 +32,8 @@ def factors_before_rotation(channels: int) -> np.ndarray:
     return np.where(np.arange(channels) % GROUP, np.float32(1), np.float32(1.5))
 
 
-def quantize_columns(kernel: ArrayT, headroom: bool = True) -> tuple[ArrayT, ArrayT]:
-    """Quantizes float32 `[K, N]` to int8 values, and returns them with a scale for each column.
+def column_scales(kernel: Array, headroom: bool = True) -> Array:
+    """Returns the step of each column's int8 grid, for a float32 `[K, N]` matrix.
 
     Depthwise kernels widen before they add, and so need no headroom.
     """
@@ -42,5 +42,10 @@ def quantize_columns(kernel: ArrayT, headroom: bool = True) -> tuple[ArrayT, Arr
         scales = _one_sided_sums(kernel * 0.25) * np.float32(4 / _BOUND_BEFORE_ROUNDING)
     else:
         scales = xp.abs(kernel).max(0) * np.float32(1 / 127)
-    scales = xp.where(scales < 1e-36, np.float32(1), scales)
-    return xp.round(kernel / scales[None]).astype(np.int8), scales
+    return xp.where(scales < 1e-36, np.float32(1), scales)
+
+
+def quantize_columns(kernel: ArrayT, headroom: bool = True) -> tuple[ArrayT, Array]:
+    """Rounds a float32 `[K, N]` matrix to int8 values, and returns them with `column_scales`."""
+    scales = column_scales(kernel, headroom)
+    return namespace(kernel).round(kernel / scales[None]).astype(np.int8), scales

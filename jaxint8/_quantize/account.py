@@ -69,9 +69,7 @@ def _product_row(plan: ProductPlan, survey: Survey, found: Findings, states: Sta
     if form.has_range:
         names = [name for name in input_names(spec, number) if name in found.ranges]
         static = form.mode == "static"
-        ends = [
-            found.ranges[n] if static else found.statistics[n].histogram.extent() for n in names
-        ]
+        ends = [found.ranges[n] if static else found.statistics[n].extent() for n in names]
         bounds = min(low for low, _ in ends), max(high for _, high in ends)
     if plan.site.geometry.is_depthwise:
         depth = 0  # No engine but ours is asked.

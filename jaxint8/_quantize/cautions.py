@@ -75,7 +75,7 @@ def about_ranges(found: Findings, plans: Sequence[ProductPlan], activations: str
         if edited and plan.forms[0].mode != "static" and not plan.skipped:
             why = plan.reason or "as its options ask"
             yield f"The range set for {min(edited)!r} is not used: it is {plan.form.mode} ({why})."
-    observed = any(found.ranges[n] != s.histogram.extent() for n, s in found.statistics.items())
+    observed = any(found.ranges[n] != s.extent() for n, s in found.statistics.items())
     asked = found.edited or any(plan.forms[0].mode == "static" for plan in plans)
     if activations == "auto" and observed and not asked:
         yield (

@@ -1,16 +1,17 @@
 """Finds out how a quantized model is fused, and leaves out the rules that are wrong on it."""
 
 import warnings
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 
 from jaxint8._calibration.findings import Findings
+from jaxint8._fusion.attention_call import set_rounding
 from jaxint8._fusion.precision import Permits
 from jaxint8._fusion.rules import Rewritten, rewrite
 from jaxint8._fusion.summary import Summary, summarise_fusion
-from jaxint8._fusion.verify import faulty_rules, fused_without_fault
+from jaxint8._fusion.verify import faulty_rules, fused_without_fault, graphs_in
 from jaxint8._layers.kind import LayerSpec
 from jaxint8._models.api import Api, States
 from jaxint8._models.function import QuantizedFunction
@@ -18,17 +19,28 @@ from jaxint8._models.host import Host
 from jaxint8._models.hosts import api_of
 from jaxint8._numerics.arrays import is_traced
 from jaxint8._running.batches import Batch
-from jaxint8._running.runner import Candidate, Runner
+from jaxint8._running.runner import Candidate, Runner, Shortcut
 from jaxint8._runtime.backend import active_backend
 from jaxint8._runtime.memory import release_freed_memory
 
+_TRACED = object()
 
-def _users_call(built: Any, method: Any, batch: Batch) -> tuple[Any, list[Any]]:
-    """Traces the call that the user will make, which may run unfused. Gives its inputs too."""
+
+class _UsersCall(NamedTuple):
+    """The program takes the weights, then a batch's arrays. `rebuild` nests its outputs."""
+
+    program: Any
+    weights: list[Any]
+    rebuild: Callable[[Iterable[Any]], Any]
+
+
+def _users_call(built: Any, method: Any, batch: Batch) -> _UsersCall:
+    """Traces the call that the user will make, which may run unfused."""
     model = built[0] if isinstance(built, tuple) else api_of(built)(built, None)
     variables = model.variables if isinstance(model, Api) else built[1]
     leaves, structure = jax.tree.flatten(variables)
     arrays = {at: leaf for at, leaf in enumerate(leaves) if isinstance(leaf, jax.Array)}
+    results: list[Any] = []
 
     def call(arrays: dict[int, Any], inputs: list[Any]) -> list[Any]:
         own = jax.tree.unflatten(structure, [arrays.get(*pair) for pair in enumerate(leaves)])
@@ -39,11 +51,33 @@ def _users_call(built: Any, method: Any, batch: Batch) -> tuple[Any, list[Any]]:
             result = model(own, *args, **kwargs)
         else:
             result = model.apply(own, *args, method=method, **kwargs)
+        results.append(jax.tree.map(lambda y: _TRACED if is_traced(y) else y, result))
         return list(filter(is_traced, jax.tree.leaves(result)))
+
+    def rebuild(outputs: Iterable[Any]) -> Any:
+        given = iter(outputs)
+        return jax.tree.map(lambda y: next(given) if y is _TRACED else y, results[0])
 
     with warnings.catch_warnings(action="ignore"):  # That call will give them.
         program = jax.make_jaxpr(call)(arrays, batch.arrays())
-    return program, [*arrays.values(), *batch.arrays()]
+    return _UsersCall(program, list(arrays.values()), rebuild)
+
+
+def _shortcut(call: _UsersCall, fused: Rewritten, batch: Batch) -> Shortcut | None:
+    """Lets the accuracy guard run the program that was checked, without rewriting it again."""
+    run_graph = fused.run_graph
+    # A run must not change what the next one sees, and checkify's checks cannot be compiled.
+    if not run_graph or call.program.effects:
+        return None
+    nodes = [node for own in graphs_in(fused.graph) for node in own.nodes]
+
+    def run(permits: Permits, weights: Sequence[Any], arrays: Sequence[Any]) -> Any:
+        for node in nodes:
+            if node.name == "attention":
+                set_rounding(node, permits.rounded_from)
+        return call.rebuild(run_graph(*weights, *arrays))
+
+    return Shortcut(batch.signature(), call.weights, run)
 
 
 class FusionCheck:
@@ -79,10 +113,11 @@ class FusionCheck:
     def candidate(self, specs: Sequence[LayerSpec], states: States) -> Candidate:
         found, workload = self._found, self._found.workload
         batch = (*found.sample, found.first_shapes)[0]
-        program, arrays = _users_call(self._host.build(specs, states, ""), found.method, batch)
+        call = _users_call(self._host.build(specs, states, ""), found.method, batch)
         release_freed_memory()
-        fused = self._fused(program, arrays)
+        fused = self._fused(call.program, [*call.weights, *batch.arrays()])
         release_freed_memory()
         scale = workload.examples / workload.batches / batch.examples() if workload.examples else 1
         self.summary = summarise_fusion(fused.graph).scaled(scale)
-        return Candidate(Runner(self._host, specs, found.method).fused(self.permits), states)
+        runner = Runner(self._host, specs, found.method)
+        return Candidate(runner.fused(self.permits, _shortcut(call, fused, batch)), states)

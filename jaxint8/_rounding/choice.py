@@ -20,8 +20,12 @@ _FEWEST_FITTED, _FEWEST_HELD_OUT = 24, 8
 
 
 def is_well_seen(seen: InputStatistics) -> bool:
-    distinct = len({row.tobytes() for row in seen.held_out.rows})
-    return seen.fitted.count >= _FEWEST_FITTED and distinct >= _FEWEST_HELD_OUT
+    distinct = set()
+    for row in seen.held_out.rows:
+        distinct.add(row.tobytes())
+        if len(distinct) == _FEWEST_HELD_OUT:
+            return seen.fitted.count >= _FEWEST_FITTED
+    return False
 
 
 def overall_score(choices: Sequence[Choice]) -> float:

@@ -14,7 +14,7 @@ import numpy as np
 
 from jaxint8._numerics.formats import int4
 from jaxint8._runtime import extension
-from jaxint8._runtime.threads import own_threads
+from jaxint8._runtime.workers import lapack, threads_for_one_item
 
 # An input that was quiet may not be later, so it takes on little of the loud ones' errors.
 _DAMPING = 0.01
@@ -32,6 +32,27 @@ class Feedback(NamedTuple):
     importance: np.ndarray
 
 
+def _scaled(matrix: np.ndarray, by_row: np.ndarray, by_column: np.ndarray) -> np.ndarray:
+    scaled = np.array(matrix, np.float32, order="C")
+    scaled *= by_row.astype(np.float32)[:, None]
+    scaled *= by_column.astype(np.float32)
+    return scaled
+
+
+def _upper_factor(correlations: np.ndarray) -> np.ndarray:
+    """Returns the upper triangular U for which `U @ U.T` is the correlations with a unit diagonal.
+
+    NumPy's own Cholesky works only in float64, and takes five times as long.
+    """
+    backwards = correlations[::-1, ::-1].copy()
+    np.fill_diagonal(backwards, 1)
+    # The transpose is the same matrix, in the order that LAPACK reads.
+    lower, failure = lapack().spotrf(backwards.T, lower=True, overwrite_a=True)
+    if failure:
+        raise np.linalg.LinAlgError("The correlations are not positive definite.")
+    return lower[::-1, ::-1]
+
+
 def feedback_for(
     moments: np.ndarray,
     rows: int,
@@ -44,23 +65,23 @@ def feedback_for(
     An input hands on its error as if it were at most `loudest` times as loud as the median one.
     """
     size = len(moments)
-    energies = np.maximum(np.diag(moments), 0)
-    spread = np.sqrt(energies + _DAMPING * np.median(energies) + 1e-60)
-    correlations = moments / np.outer(spread, spread)
+    energies = np.maximum(np.diag(moments), 0, dtype=np.float64)
+    spread = np.sqrt(energies + _DAMPING * np.median(energies) + 1e-36)
+    correlations = _scaled(moments, 1 / spread, 1 / spread)
     np.fill_diagonal(correlations, 0)
     # Shrunk by the share that sampling noise explains, so independent inputs get no feedback.
-    noise = size * size / rows / (np.square(correlations).sum() + 1e-30)
-    correlations *= 1 - np.clip(noise, least_shrinkage, 1)
-    upper = np.linalg.cholesky(correlations[::-1, ::-1] + np.eye(size))[::-1, ::-1]
+    noise = size * size / rows / (float(np.vdot(correlations, correlations)) + 1e-30)
+    correlations *= np.float32(1 - np.clip(noise, least_shrinkage, 1))
+    upper = _upper_factor(correlations)
     usual = np.median(spread[energies > 0]) if energies.any() else spread[0]
     # An input that calibration never saw may matter as much as any.
     importance = np.square(np.diag(upper) * np.where(energies > 0, spread / usual, 1))
     spread = np.minimum(spread, loudest * usual)
-    upper = upper * spread[:, None]
-    from_earlier = np.tril((upper / np.diag(upper)).T, -1).astype(np.float32, order="C")
+    from_earlier = _scaled(upper.T, 1 / (np.diag(upper) * spread), spread)
+    np.fill_diagonal(from_earlier, 0)
     sweeps = [from_earlier]
     if refinements:
-        sweeps += [(correlations * spread / spread[:, None]).astype(np.float32)] * refinements
+        sweeps += [_scaled(correlations, 1 / spread, spread)] * refinements
     return Feedback(sweeps, np.minimum(importance, 1e12))
 
 
@@ -75,7 +96,7 @@ def round_with_feedback(steps: np.ndarray, blocks: Sequence[Feedback]) -> np.nda
     steps, rounded, first = np.ascontiguousarray(steps, np.float32), np.empty(steps.shape, "i1"), 0
     for sweeps, _ in blocks:
         rows = slice(first, first := first + len(sweeps[0]))
-        native.round_with_feedback(steps[rows], sweeps, rounded[rows], own_threads())
+        native.round_with_feedback(steps[rows], sweeps, rounded[rows], threads_for_one_item())
     return rounded
 
 
@@ -92,5 +113,7 @@ def round_to_int4(steps: np.ndarray, blocks: Sequence[Feedback]) -> tuple[np.nda
         rows = slice(first, first := first + len(importance))
         results = codes[rows], groups[int4.groups_in(rows.start) : int4.groups_in(rows.stop)]
         feedback = sweeps[0] if sweeps else None
-        native.round_to_int4(steps[rows], feedback, importance.tolist(), *results, own_threads())
+        native.round_to_int4(
+            steps[rows], feedback, importance.tolist(), *results, threads_for_one_item()
+        )
     return codes, groups

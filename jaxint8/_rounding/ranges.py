@@ -20,7 +20,7 @@ def smoothed_range(
     if bounds is None or smoothing is None:
         return None if bounds is None else np.array(bounds, np.float32)
     # Bounds wider than the data are a margin, which every channel gets.
-    extent = seen.histogram.extent()
+    extent = seen.extent()
     margin = max(1.0, (bounds[1] - bounds[0]) / max(max(extent[1], 0) - min(extent[0], 0), 1e-30))
     # Smoothing brings every channel's extreme near the edge, and few rows have not shown those.
     margin *= 1 + 0.5 * min(len(channels.lows) / channels.count, 1)

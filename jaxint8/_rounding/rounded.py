@@ -9,7 +9,7 @@ error that is left.
 import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -22,7 +22,7 @@ from jaxint8._rounding.rounders import Rounder
 from jaxint8._runtime.workers import MOST_WORKERS
 
 _FEWEST_SIGHTINGS = 16
-_WEIGHTS_AT_ONCE = 1 << 19  # Temporaries of this size stay in cache.
+_WEIGHTS_AT_ONCE = 1 << 18  # Temporaries of this size stay in cache.
 
 
 def well_seen_inputs(fitted: Moments) -> np.ndarray:
@@ -45,14 +45,17 @@ def balance(
     return np.where(well_seen, factors, np.minimum(1 / input_sizes**share, 1))
 
 
-def column_blocks(kernel: np.ndarray, groups: int = 1) -> Iterator[np.ndarray]:
-    """In float32. Columns are quantized independently, so no copy of a whole matrix is needed.
+def column_blocks(
+    kernel: np.ndarray, groups: int = 1, order: Literal["C", "K"] = "C"
+) -> Iterator[np.ndarray]:
+    """Yields a few columns at a time in float32, so that no copy of a whole matrix is needed.
 
+    The order "K" keeps the kernel's own, and so copies nothing of a float32 kernel.
     A kernel with groups is small, and its columns read different inputs, so it stays whole.
     """
     width = kernel.shape[1] if groups > 1 else max(_WEIGHTS_AT_ONCE // len(kernel) // 128, 1) * 128
     for first in range(0, kernel.shape[1], width):
-        yield np.ascontiguousarray(kernel[:, first : first + width], np.float32)
+        yield np.asarray(kernel[:, first : first + width], np.float32, order)
 
 
 def joined(blocks: Sequence[Tensors]) -> Tensors:

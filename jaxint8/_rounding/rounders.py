@@ -8,7 +8,7 @@ import numpy as np
 from jaxint8._numerics.formats import INT4, INT8, int4
 from jaxint8._numerics.formats.integer import IntegerFormat
 from jaxint8._numerics.formats.interface import Tensors
-from jaxint8._numerics.headroom import factors_before_rotation
+from jaxint8._numerics.headroom import column_scales, factors_before_rotation
 from jaxint8._rounding import error_feedback
 from jaxint8._rounding.error_feedback import Feedback
 
@@ -63,11 +63,11 @@ class _Int8(Rounder):
         return factors * factors_before_rotation(len(factors))
 
     def round(self, kernel: np.ndarray, headroom: bool, blocks: Sequence[Feedback] = ()) -> Tensors:
-        tensors = INT8.quantize(kernel, headroom)
         if not blocks:
-            return tensors
-        values = error_feedback.round_with_feedback(kernel / tensors["scales"], blocks)
-        return {**tensors, "values": values}
+            return INT8.quantize(kernel, headroom)
+        scales = np.asarray(column_scales(kernel, headroom))
+        values = error_feedback.round_with_feedback(kernel / scales, blocks)
+        return {"values": values, "scales": scales}
 
 
 class _Int4(Rounder):

@@ -10,9 +10,19 @@ import numpy as np
 from jaxint8._numerics.filters import Filters
 from jaxint8._rounding.rounded import column_blocks, relative
 
+_MOST_COLUMNS = 128
 
-def _some_columns(kernel: np.ndarray, most: int) -> np.ndarray:
-    return np.ascontiguousarray(kernel[:, :: -(-kernel.shape[1] // most)], np.float32)
+
+def _some_columns(kernel: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(kernel[:, :: -(-kernel.shape[1] // _MOST_COLUMNS)], np.float32)
+
+
+def _squares_by_row(matrix: np.ndarray) -> np.ndarray:
+    """Returns each row's sum of squares in float64, added up in float32 if that can hold it."""
+    sums = np.einsum("mn,mn->m", matrix, matrix)
+    if 1e-25 < sums.max() < 1e35:
+        return sums.astype(np.float64)
+    return np.einsum("mn,mn->m", matrix, matrix, dtype=np.float64)
 
 
 def _without_offsets(matrix: np.ndarray) -> np.ndarray:
@@ -24,27 +34,26 @@ class RowScore:
     """Each row counts equally too, so that large rows cannot hide what happens to small ones."""
 
     def __init__(self, kernel: np.ndarray, rows: np.ndarray) -> None:
-        self._kernel, self.columns = kernel, _some_columns(kernel, 256)
+        self._kernel, self.columns = kernel, _some_columns(kernel)
         self._exact = rows @ self.columns
-        self._energies = np.square(self._exact, dtype=np.float64).sum(1)
+        self._energies = _squares_by_row(self._exact)
         self._floor = 0.01 * np.median(self._energies) + 1e-300
-        spread = np.square(_without_offsets(self._exact), dtype=np.float64).sum()
+        spread = _squares_by_row(_without_offsets(self._exact)).sum()
         self._spread = spread if spread > 1e-10 * self._energies.sum() else np.inf
 
     def weight_sizes(self) -> np.ndarray:
         """Of each input channel."""
-        blocks = column_blocks(self._kernel)
-        squares = sum(np.einsum("kn,kn->k", own, own, dtype=np.float64) for own in blocks)
-        return relative(np.sqrt(squares))
+        blocks = column_blocks(self._kernel, order="K")
+        return relative(np.sqrt(sum(map(_squares_by_row, blocks))))
 
     def __call__(self, outputs: np.ndarray, weights: np.ndarray | None) -> tuple[float, float]:
         errors = outputs - self._exact
-        squares = np.einsum("mn,mn->m", errors, errors, dtype=np.float64)
+        squares = _squares_by_row(errors)
         overall = squares.sum() / (self._energies.sum() + self._floor)
         score = np.sqrt(overall * np.mean(squares / (self._energies + self._floor)))
         if weights is not None:
             # The lookup's error is weighed against that of logits, whose offsets mean nothing.
-            centred = np.square(_without_offsets(errors), dtype=np.float64).sum() / self._spread
+            centred = _squares_by_row(_without_offsets(errors)).sum() / self._spread
             score, overall = max(score, centred), max(overall, centred)
             moved = weights - self.columns
             score += np.square(moved).sum() / (np.square(self.columns).sum() + 1e-30)
@@ -56,7 +65,7 @@ class FeatureScore:
 
     def __init__(self, kernel: np.ndarray, rows: np.ndarray, geometry: Filters) -> None:
         self._geometry = geometry
-        self.columns = kernel if geometry.groups > 1 else _some_columns(kernel, 128)
+        self.columns = kernel if geometry.groups > 1 else _some_columns(kernel)
         self._exact = geometry.multiply(rows, self.columns)
         spreads = self._exact.std(0, dtype=np.float64)
         self._importance = 1 / (spreads + 0.1 * np.median(spreads) + 1e-3 * spreads.max() + 1e-30)

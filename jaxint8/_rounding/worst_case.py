@@ -23,19 +23,21 @@ _LARGEST_ROTATED = 4  # Times the root mean square of its block.
 
 
 def _blocks(kernels: Sequence[np.ndarray], geometry: Filters) -> Iterator[np.ndarray]:
-    return (block for kernel in kernels for block in column_blocks(kernel, geometry.groups))
+    return (block for kernel in kernels for block in column_blocks(kernel, geometry.groups, "K"))
 
 
 def _squared_errors(
     matrix: np.ndarray, factors: np.ndarray, step: float, rotates: bool
 ) -> np.ndarray:
     """Of each column, from rounding its weights and from rounding the input."""
-    folded = np.square(matrix / factors)
+    folded = matrix / factors
+    np.square(folded, out=folded)
     whole = len(matrix) // BLOCK * BLOCK * rotates
-    by_block = folded[:whole].reshape(-1, BLOCK, matrix.shape[1]).mean(1) * _LARGEST_ROTATED**2
-    largest = np.maximum(by_block.max(0, initial=0), folded[whole:].max(0, initial=0))
+    by_block, rest = folded[:whole].reshape(-1, BLOCK, matrix.shape[1]).sum(1), folded[whole:]
+    rotated = by_block.max(0, initial=0) * (_LARGEST_ROTATED**2 / BLOCK)
+    largest = np.maximum(rotated, rest.max(0, initial=0))
     from_weights = largest / _LARGEST_WEIGHT**2 * np.square(factors).sum(0)
-    return (from_weights + step**2 * folded.sum(0)) / 12
+    return (from_weights + step**2 * (by_block.sum(0) + rest.sum(0))) / 12
 
 
 class WorstCase:
@@ -44,7 +46,9 @@ class WorstCase:
     def __init__(self, kernels: Sequence[np.ndarray], geometry: Filters) -> None:
         self._kernels, self._geometry, channels = kernels, geometry, geometry.channels
         self._even_rows = np.random.default_rng(0).standard_normal((16, channels), np.float32)
-        signals = np.concatenate([np.square(own).sum(0) for own in _blocks(kernels, geometry)])
+        signals = np.concatenate(
+            [np.einsum("kn,kn->n", own, own) for own in _blocks(kernels, geometry)]
+        )
         plain = self._errors(np.ones(channels, np.float32))
         self._plain = np.maximum(plain, _USUAL_ERROR**2 * signals + 1e-45)
         self._growths: dict[bytes, float] = {}

@@ -1,14 +1,19 @@
-"""Gets arrays out of the layers of a running model, from inside scans and remat too."""
+"""Gets arrays out of the layers of a running model, from inside scans and remat too.
 
+A layer at the top level of the program adds them to the program's results. Any other uses a host
+callback, which stops all of XLA's threads for about half a millisecond.
+"""
+
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, get_opaque_trace_state
 
 from jaxint8._graph.marks import label_of, marked
 from jaxint8._layers.kind import LayerSpec
@@ -22,6 +27,10 @@ from jaxint8._ops.sharding import replicated
 
 _MOST_RESULT_VALUES, _FEWEST_RESULT_ROWS = 1 << 17, 64
 _ROWS_OF_AN_EXPERT = 8
+# Results hold a copy for each layer that reads an input. Beside larger ones, callbacks cost little.
+_MOST_BYTES_RETURNED = 192 << 20
+
+Returned = dict[int, tuple[Any, Any]]  # For some sites, the position and the inputs.
 
 
 class Call(NamedTuple):
@@ -73,20 +82,49 @@ class Log:
         self.pure, self.of_results = pure, of_results
         self.sites: list[Call] = []  # As they were traced, without values.
         self._calls: list[Call] = []
+        self._top_level: Any = None
+        self._returned: Returned = {}
+        self._room = 0
 
-    def _kept(self, x: np.ndarray) -> np.ndarray:
-        """A copy, as XLA reuses its buffers. Layers with one input share it."""
+    @contextlib.contextmanager
+    def returning(self) -> Iterator[Returned]:
+        """Collects what the probes of the current trace send, for the program to return."""
+        self._top_level, self._room = get_opaque_trace_state(), _MOST_BYTES_RETURNED
+        try:
+            yield self._returned
+        finally:
+            self._top_level, self._returned = None, {}
+
+    def add_site(self, call: Call) -> Call:
+        self.sites.append(call._replace(site=len(self.sites)))
+        return self.sites[-1]
+
+    def try_to_return(self, call: Call, position: Any, inputs: Any) -> bool:
+        """Adds a call's arrays to the program's results if it can, and says whether it did."""
+        size = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(inputs))
+        if (
+            not (self._top_level and self._top_level == get_opaque_trace_state())
+            or size > self._room
+        ):
+            return False
+        site, self._room = self.add_site(call).site, self._room - size
+        self._returned[site] = marked(position, _CallMark(site)), inputs
+        return True
+
+    def _kept(self, x: np.ndarray, copy: bool) -> np.ndarray:
+        """Returns one array for all the layers that have the same input."""
         recent = (own for call in self._calls[-4:] for own in call.inputs if own.shape == x.shape)
         same = (own for own in recent if np.array_equal(own[:1], x[:1]) and np.array_equal(own, x))
         found = next(same, None)
-        return np.array(x) if found is None else found
+        return np.asarray(x, copy=copy) if found is None else found
 
-    def receive(self, call: Call, position: Any, inputs: Any, shard: Any) -> Any:
+    def receive(self, call: Call, position: Any, inputs: Any, shard: Any, copy: bool = True) -> Any:
+        """Notes one call. A callback's arrays need a `copy`, as XLA reuses their buffers."""
         call = call._replace(shard=int(np.asarray(shard)))
         if inputs and (m := inputs[0][1]) is not None and m.dtype != bool:
             return self._receive_experts(call, np.asarray(inputs[0][0]), np.asarray(m))
         kept = [
-            self._kept(np.asarray(x)) if m is None else np.asarray(x)[np.asarray(m)]
+            self._kept(np.asarray(x), copy) if m is None else np.asarray(x)[np.asarray(m)]
             for x, m in inputs
         ]
         self._calls.append(call._replace(position=int(np.asarray(position)), inputs=tuple(kept)))
@@ -99,10 +137,12 @@ class Log:
             self._calls.append(call._replace(position=position, rows=len(own), inputs=(own,)))
         return np.True_
 
-    def take(self, outputs: Any) -> list[Call]:
-        """The calls of the run that gave these outputs, in the order of the program."""
+    def take(self, outputs: Any, returned: Returned | None = None) -> list[Call]:
+        """Returns the calls of the run that gave these outputs, in the order of the program."""
         jax.block_until_ready(outputs)
         jax.effects_barrier()
+        for site in sorted(returned := returned or {}):
+            self.receive(self.sites[site], *returned.pop(site), 0, copy=False)
         calls, self._calls = self._calls, []
         return sorted(calls, key=lambda call: (call.site, call.shard))
 
@@ -148,15 +188,17 @@ class Probe:
         position = position[0] if routing else position
         operands = jax.lax.stop_gradient((position, inputs))
         empty = tuple(np.zeros((0, x.shape[1]), np.float32) for x, _ in inputs)
-        done = self._sender(Call(self.spec, 0, rows, steps, empty, window, 0))(*operands)
+        call = Call(self.spec, 0, rows, steps, empty, window, 0)
+        if self.log.try_to_return(call, *operands):
+            return result
+        done = self._sender(call)(*operands)
         # A pure callback runs only if something depends on it.
         return jax.tree.map(lambda y: jnp.where(done, y, 0), result) if self.log.pure else result
 
     def _sender(self, call: Call) -> Callable[[Any, Any], Any]:
         """Under `vmap`, the mapped rows go as one call, as they do through the operation."""
-        call = call._replace(site=len(self.log.sites))
+        call = self.log.add_site(call)
         receive = functools.partial(self.log.receive, call)
-        self.log.sites.append(call)
 
         @jax.custom_batching.custom_vmap
         def send(position: Any, inputs: Any) -> Any:

@@ -26,7 +26,7 @@ from jaxint8._ops import product
 from jaxint8._ops.operation import Products
 from jaxint8._ops.typed import mesh_axes_of
 from jaxint8._running.batches import Batch
-from jaxint8._running.listening import Call, Log, Probe
+from jaxint8._running.listening import Call, Log, Probe, Returned
 from jaxint8._running.misfit import explaining_failure
 from jaxint8._running.runner import Candidate, Runner
 
@@ -47,13 +47,17 @@ class _Shapes:
     of_leaves: tuple[tuple[int, ...], ...]
 
 
-def _results(wanted: bool, outputs: Any) -> tuple[Any, _Shapes, int]:
-    """Without the outputs, XLA leaves out the last product, and a vocabulary's logits with it.
+def _results(
+    log: Log, wanted: bool, model: Callable[[], Any]
+) -> tuple[Any, _Shapes, Returned, int]:
+    """Runs the model. Unless its outputs are `wanted`, XLA leaves out its last matmul.
 
     The last result is one to wait for.
     """
+    with log.returning() as returned:
+        outputs = model()
     shapes = _Shapes(tuple(jax.typeof(y).shape for y in jax.tree.leaves(outputs)))
-    return outputs if wanted else None, shapes, 0
+    return outputs if wanted else None, shapes, returned, 0
 
 
 def own_products(host: Host, spec: LayerSpec) -> Products:
@@ -126,7 +130,9 @@ class Probing:
         others = [x for path, x in self._host.arrays().items() if owner_of(path, layers) is None]
         # A pure callback runs only if the outputs are computed.
         wanted = self._log.pure or any(np.isnan(x).any() for x in float_leaves(others))
-        self._runner = Runner(self._host, specs, self._method, functools.partial(_results, wanted))
+        self._runner = Runner(
+            self._host, specs, self._method, functools.partial(_results, self._log, wanted)
+        )
 
     def _refuse_layers_that_fail(self, specs: Sequence[LayerSpec], batch: Batch) -> None:
         """Finds the layers that the model cannot do without the float parameters of."""
@@ -159,8 +165,8 @@ class Probing:
     def run(self, index: int, batch: Batch) -> Probed:
         with explaining_failure(self._host, self._method, index, batch):
             program, call = self._runner.program(self._states, batch)
-        results = call()
-        calls = self._log.take(results)
+        outputs, shapes, returned, done = call()
+        calls = self._log.take((outputs, done), returned)
         if program.call not in self._sites:
             traced = map(self._log.site_of, optional_equations(opened(program.jaxpr)))
             self._sites[program.call] = [own for own in traced if own and own.inputs]
@@ -168,7 +174,6 @@ class Probing:
         for own in self._sites[program.call]:
             ran[own.spec.name, counts[own.spec.name]] = own.site in heard
             counts[own.spec.name] += 1
-        outputs, shapes, _ = results
         return Probed(calls, program.other_multiply_adds, outputs, shapes.of_leaves, ran)
 
 

@@ -30,10 +30,24 @@ class Compiled(NamedTuple):
     other_multiply_adds: int  # Outside our operations: convolutions, attention scores and so on.
 
 
+class Shortcut(NamedTuple):
+    """A fused model that is already rewritten for one kind of batch, which saves most of a trace.
+
+    Attributes:
+        signature: The `Batch.signature` that it serves.
+        weights: The arrays that it runs on, in place of the runner's variables and the states.
+        run: Takes the permits, those weights and a batch's arrays, and returns the outputs.
+    """
+
+    signature: Any
+    weights: Sequence[Any]
+    run: Callable[[Permits, Sequence[Any], Sequence[Any]], Any]
+
+
 class Runner:
     """`states` must have the same structure in every call.
 
-    The programs return `finish` of the model's outputs.
+    The programs return `around(model)`, where `model()` gives the model's outputs.
     """
 
     def __init__(
@@ -41,10 +55,11 @@ class Runner:
         host: Host,
         specs: Sequence[LayerSpec],
         method: Any,
-        finish: Callable[[Any], Any] = lambda outputs: outputs,
+        around: Callable[[Callable[[], Any]], Any] = lambda model: model(),
     ) -> None:
-        self._host, self._specs, self._method, self._finish = host, tuple(specs), method, finish
+        self._host, self._specs, self._method, self._around = host, tuple(specs), method, around
         self._permits: Permits | None = None  # It is fused if it has any.
+        self._shortcut: Shortcut | None = None
         self._variables = jax.tree.map(jnp.asarray, host.variables)
         self._traced: tuple[Any, Any] = None, None
         self._programs: dict[Any, Compiled] = {}
@@ -52,9 +67,11 @@ class Runner:
         # For each shape of batch: its first Python numbers, and whether the nth can be traced.
         self._numbers: dict[Any, tuple[dict[int, Any], dict[int, bool]]] = {}
 
-    def _copy(self, specs: Sequence[LayerSpec], permits: Permits | None) -> "Runner":
+    def _copy(
+        self, specs: Sequence[LayerSpec], permits: Permits | None, shortcut: Shortcut | None = None
+    ) -> "Runner":
         runner = copy.copy(self)
-        runner._specs, runner._permits = tuple(specs), permits
+        runner._specs, runner._permits, runner._shortcut = tuple(specs), permits, shortcut
         runner._traced, runner._programs, runner._numbers = (None, None), {}, {}
         runner._compilations = collections.Counter()
         return runner
@@ -62,8 +79,17 @@ class Runner:
     def also_replacing(self, specs: Sequence[LayerSpec]) -> "Runner":
         return self._copy(list(dict.fromkeys((*self._specs, *specs))), self._permits)
 
-    def fused(self, permits: Permits) -> "Runner":
-        return self._copy(self._specs, permits)
+    def fused(self, permits: Permits, shortcut: Shortcut | None = None) -> "Runner":
+        return self._copy(self._specs, permits, shortcut or self._shortcut)
+
+    def _shortcut_for(self, batch: Batch) -> Shortcut | None:
+        is_served = self._shortcut and self._shortcut.signature == batch.signature()
+        return self._shortcut if is_served else None
+
+    def _arguments(self, states: States, batch: Batch) -> tuple[Any, ...]:
+        if shortcut := self._shortcut_for(batch):
+            return shortcut.weights, batch.arrays()
+        return self._variables, states, batch.arrays()
 
     def trace(self, states: States, batch: Batch) -> Any:
         """The latest is kept, as a batch is often tried before it is compiled."""
@@ -80,9 +106,11 @@ class Runner:
                 return self._host.call(variables, self._specs, states, self._method, args, kwargs)
 
             permits = self._permits
-            return self._finish(call_fused(model, (), {}, permits) if permits else model())
+            return self._around((lambda: call_fused(model, (), {}, permits)) if permits else model)
 
-        traced = jax.jit(call).trace(self._variables, states, batch.arrays())
+        shortcut = self._shortcut_for(batch)
+        run = functools.partial(shortcut.run, self._permits) if shortcut and self._permits else call
+        traced = jax.jit(run).trace(*self._arguments(states, batch))
         return self._trace(states, batch) if self._host.finds_checks(traced.jaxpr) else traced
 
     def fits(self, states: States, batch: Batch) -> bool:
@@ -130,7 +158,7 @@ class Runner:
                 self._programs.clear()
                 self._compilations.clear()
             program = self._programs[key] = self._compile(states, batch)
-        return program, functools.partial(program.call, self._variables, states, batch.arrays())
+        return program, functools.partial(program.call, *self._arguments(states, batch))
 
 
 class Candidate(NamedTuple):

@@ -6,6 +6,7 @@ through those steps, which doubles the CPU time, and takes ten times as long on 
 
 import contextvars
 import functools
+import importlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -20,10 +21,22 @@ S = TypeVar("S")
 T = TypeVar("T")
 MOST_WORKERS = 4  # Each has temporaries of its own, and they share the interpreter's lock.
 _FEWEST_VALUES = 1 << 16  # Of an average item. NumPy holds that lock for most of a smaller one.
+_threads_each: contextvars.ContextVar[int | None] = contextvars.ContextVar("threads", default=None)
+
+
+def lapack() -> Any:
+    """Returns SciPy's LAPACK, which is slow to import and is not needed for inference."""
+    return importlib.import_module("scipy.linalg.lapack")
+
+
+def threads_for_one_item() -> int:
+    """Returns the threads that native code may start, given the workers that already run."""
+    return _threads_each.get() or own_threads()
 
 
 @functools.cache
 def _blas() -> Any:
+    lapack()  # It has a BLAS of its own.
     return threadpoolctl.ThreadpoolController().select(user_api="blas")
 
 
@@ -48,6 +61,7 @@ def in_parallel(
 
     @in_default_modes
     def work(item: S) -> T:
+        _threads_each.set(own_threads() // workers)
         with jax.default_device(device):
             return function(item)
 
