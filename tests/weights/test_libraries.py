@@ -155,6 +155,20 @@ def test_an_equinox_model_called_by_itself_is_right_and_says_it_is_slow(
         assert relative_error(q.params(x[0]), model(x[0])) < 0.04
 
 
+def test_an_equinox_model_may_be_flattened_once_or_closed_over(quantize, normal):
+    x, model = normal(8, 32), eqx.nn.MLP(32, 16, 48, 1, key=KEY)
+    q = quantize(lambda model, x: jax.vmap(model)(x), model, x)
+    expected = eqx.filter_jit(q.function)(q.params, x)
+    np.testing.assert_allclose(jax.jit(lambda x: q.function(q.params, x))(x), expected, atol=1e-6)
+
+    arrays, static = eqx.partition(q.params, eqx.is_array)
+    leaves, structure = jax.tree.flatten(arrays)
+    run = jax.jit(lambda leaves, x: q.function(eqx.combine(structure.unflatten(leaves), static), x))
+    np.testing.assert_allclose(run(leaves, x), expected, atol=1e-6)
+    shifted = eqx.tree_at(lambda net: net.layers[-1].bias, arrays, replace_fn=lambda bias: bias + 1)
+    np.testing.assert_allclose(run(jax.tree.leaves(shifted), x), expected + 1, atol=1e-6)
+
+
 def test_a_model_in_place_of_a_function_gets_the_remedy(normal):
     with pytest.raises(TypeError, match=r"lambda model, x: model\(x\)"):
         jaxint8.quantize(in_equinox("mlp", None)[1], data=normal(32))
@@ -163,5 +177,6 @@ def test_a_model_in_place_of_a_function_gets_the_remedy(normal):
 
 
 def test_the_package_imports_none_of_them(run_python):
-    code = "import sys, jaxint8; print({'equinox', 'haiku', 'keras'} & set(sys.modules))"
+    libraries = {"equinox", "haiku", "keras", "transformers"}
+    code = f"import sys, jaxint8; print({libraries} & set(sys.modules))"
     assert run_python(code) == "set()\n"
