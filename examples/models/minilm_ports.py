@@ -35,7 +35,7 @@ def _attention(params: Any, x: jax.Array, mask: jax.Array) -> jax.Array:
 
 
 def embed(params: Any, ids: jax.Array, mask: jax.Array) -> jax.Array:
-    """`params` are those of the linen model."""
+    """Embeds a batch of sentences, given the linen model's `params`."""
     x = params["words"]["embedding"][ids] + params["positions"]["embedding"][: ids.shape[1]]
     x = _norm(params["embedding_norm"], x)
     for layer in (params[f"layer{i}"] for i in range(LAYERS)):
@@ -78,7 +78,10 @@ def embed_in_equinox(model: Encoder, ids: jax.Array, mask: jax.Array) -> jax.Arr
 
 
 def in_equinox(params: Any) -> Encoder:
-    """Its leaves are all arrays, so that `jax.jit` takes it as well as `eqx.filter_jit`."""
+    """Builds the Equinox model from the linen model's `params`.
+
+    Its leaves are all arrays, so that `jax.jit` takes it as well as `eqx.filter_jit`.
+    """
     key = jax.random.key(0)
 
     def filled(layer: Any, weight: jax.Array, bias: jax.Array) -> Any:

@@ -1,4 +1,4 @@
-"""The API of any function of a pytree of parameters."""
+"""Treats any function whose first argument is a pytree of parameters as a model."""
 
 import functools
 import itertools
@@ -21,10 +21,18 @@ from jaxint8._weights.quantized import check_quantized, is_quantized, quantized_
 
 _PLAIN = bool | int | float | str
 _CONTAINERS = (dict, list, tuple, type(None))
+_TRANSFORMERS_RECIPE = """\
+    def run(params, method=model, **inputs):
+        return method(params=params, **inputs)
+
+    qrun, qparams = jaxint8.quantize(run, model.params, data=batches)  # Dicts from the tokenizer.
+    outputs = jax.jit(qrun)(qparams, **batch)
+    generate = jax.jit(functools.partial(qrun, method=model.generate, max_new_tokens=20))
+    tokens = generate(qparams, **batch).sequences"""
 
 
 class QuantizedFunction:
-    """A function whose products run in INT8, on the parameters that came with it."""
+    """A function whose matmuls run in INT8. Call it with the parameters that came with it."""
 
     def __init__(self, function: Callable[..., Any], record: str, has_weights: bool) -> None:
         functools.update_wrapper(self, function, updated=())
@@ -46,8 +54,25 @@ def _name(function: Any) -> str:
     return getattr(function, "__name__", type(function).__name__)
 
 
+def _check_arguments(function: Any, params: Any) -> None:
+    owner = type(getattr(function, "__self__", function))
+    if any(base.__name__ == "FlaxPreTrainedModel" for base in owner.__mro__):
+        raise TypeError(
+            f"{owner.__name__} is a transformers model, which takes its weights by keyword. Pass "
+            f"jaxint8 a function that takes them first:\n\n{_TRANSFORMERS_RECIPE}"
+        )
+    if params is None:
+        raise TypeError(
+            f"{_name(function)} is not a Flax module, so it is taken as a function whose first "
+            "argument is a pytree of its weights. Pass those next, as in quantize(function, "
+            "params, data=...). For a model that holds its own, as Equinox's do, that is "
+            "quantize(lambda model, x: model(x), model, data=...). Weights that a function "
+            "closes over cannot be replaced."
+        )
+
+
 def _as_array(leaf: Any) -> Any:
-    """None for a leaf that is no array. Keras's variables become their values."""
+    """Returns the leaf as an array, or None if it is not one. A Keras variable gives its value."""
     if is_quantized(leaf) or isinstance(leaf, jax.Array | jax.ShapeDtypeStruct):
         return leaf
     if isinstance(leaf, jax.Ref):  # Each call gets a new one, so calibration changes no state.
@@ -64,26 +89,23 @@ def _in_place_of(array: Any, leaf: Any) -> Any:
 
 
 def _is_plain(structure: Any) -> bool:
-    """Whether a file can hold the pytree itself."""
+    """Returns whether the pytree has only built-in containers, which a file can store."""
     kind, keys = structure.node_data() or (tuple, None)
     has_plain_keys = kind is not dict or all(isinstance(key, str | int) for key in keys or ())
     return kind in _CONTAINERS and has_plain_keys and all(map(_is_plain, structure.children()))
 
 
 class FunctionApi(Api):
-    """Its `variables` have an entry for each leaf, which is None for those that are no arrays."""
+    """A function together with its parameters.
+
+    `variables` is a list with one entry for each leaf of the parameters. The entry is None if the
+    leaf is not an array.
+    """
 
     name = "function"
 
     def __init__(self, function: Any, params: Any) -> None:
-        if params is None:
-            raise TypeError(
-                f"{_name(function)} is not a Flax module, so it is taken as a function whose first "
-                "argument is a pytree of its weights. Pass those next, as in quantize(function, "
-                "params, data=...). For a model that holds its own, as Equinox's do, that is "
-                "quantize(lambda model, x: model(x), model, data=...). Weights that a function "
-                "closes over cannot be replaced."
-            )
+        _check_arguments(function, params)
         self.record = self.record_of(function)
         self._function = function._function if self.record else function
         self.model_name = _name(self._function)
@@ -106,7 +128,10 @@ class FunctionApi(Api):
         return self._structure.unflatten(itertools.starmap(_in_place_of, pairs))
 
     def _by_name(self) -> dict[str, Any]:
-        """Numbers too, such as the flag that turns Equinox's dropout off."""
+        """Returns the leaves that a file stores, by name.
+
+        They are the arrays, and plain values such as the flag that turns Equinox's dropout off.
+        """
         entries = zip(self._paths, self.variables, self._leaves, strict=True)
         held = {path: leaf if own is None else own for path, own, leaf in entries}
         arrays = self.arrays()

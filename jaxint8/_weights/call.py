@@ -29,7 +29,10 @@ def _replaced(arrays: Iterable[Array], tree: Any) -> Any:
 
 
 def _stand_in(weight: QuantizedWeight) -> Any:
-    """The type of the float array. Inside `shard_map`, it varies as the packed ones do."""
+    """Returns the abstract type of the float array that the weight replaced.
+
+    Inside `shard_map`, it varies over the same mesh axes as the packed arrays.
+    """
     for array in filter(is_traced, jax.tree.leaves(weight)):
         if (own := jax.typeof(array)).manual_axis_type.varying:
             whole = own.sharding.update(spec=jax.sharding.PartitionSpec())
@@ -38,7 +41,7 @@ def _stand_in(weight: QuantizedWeight) -> Any:
 
 
 def _is_held_by(variable: nnx.Variable, value: Any) -> bool:
-    """Whether the value is the variable's own weight, or the fold that it holds."""
+    """Returns whether the value is the variable's own weight, or the folded weight stored in it."""
     if not (is_reference(value) and is_quantized(value.leaf) and value.is_in_order):
         return False
     return value.leaf.path == getattr(variable.get_raw_value(), "path", None)
@@ -63,7 +66,7 @@ def _finish(trace: Trace, weights: Sequence[QuantizedWeight]) -> Any:
 def call_with_weights(
     function: Callable[..., Any], params: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Any:
-    """`function(params, *args, **kwargs)`, where `params` is a pytree or an NNX module.
+    """Returns `function(params, *args, **kwargs)`, where `params` is a pytree or an NNX module.
 
     The function is traced on float arrays, and that program is run on the quantized weights.
     """

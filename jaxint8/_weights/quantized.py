@@ -1,4 +1,4 @@
-"""What stands in the parameters in place of a weight that was quantized."""
+"""Defines the pytree node that replaces a quantized weight in a model's parameters."""
 
 import dataclasses
 import functools
@@ -29,7 +29,7 @@ class FloatsGone(ValueError):
 
 
 class Part(NamedTuple):
-    """One product of a layer."""
+    """Identifies one matmul of a layer, by the layer's spec and the matmul's number in it."""
 
     spec: LayerSpec
     number: int
@@ -43,7 +43,7 @@ class Part(NamedTuple):
         return self.spec.sources[self.number].fold
 
     def matrix(self, state: State) -> Array:
-        """In float32, `[*stack, K, N]`."""
+        """Returns the dequantized matrix in float32, with shape `[*stack, K, N]`."""
 
         def one(own: State) -> Array:
             if HOOK in own:
@@ -69,7 +69,7 @@ def _folds(path: Path, specs: Iterable[LayerSpec]) -> tuple[Fold, ...]:
 
 @functools.lru_cache(maxsize=256)
 def uncovered(size: int, blocks: tuple[Strided, ...]) -> np.ndarray:
-    """The indices of the elements that no block holds."""
+    """Returns the flat indices of an array's elements that lie in none of the blocks."""
     if any(block.distinct == size for block in blocks):
         return np.zeros(0, np.int32)
     unused = np.ones(size, bool)
@@ -89,13 +89,16 @@ class QuantizedWeight(LazyArray):
     Code that takes it for the array gets the unpacked values, with a warning.
 
     Attributes:
-        rest: The elements that no part holds. Those of a folded array are kept only if the model
-            also reads them elsewhere.
-        folds: Those that the array went into. The first of a fold's arrays holds its parts.
+        states: The packed arrays of each of `parts`.
+        rest: The float elements that belong to no part. For an array that was folded into a
+            computed weight, they are kept only if the model also reads them elsewhere.
+        parts: The matmuls whose matrices were made of this array.
+        folds: The computed weights that this array was folded into. The first array of a fold
+            holds that fold's parts.
         mesh_axes: The array's explicit sharding. The packed matrices are whole on each device.
     """
 
-    states: tuple[State, ...]  # For each part.
+    states: tuple[State, ...]
     rest: Array | None
     path: Path = struct.field(pytree_node=False)
     shape: tuple[int, ...] = struct.field(pytree_node=False)
@@ -116,12 +119,12 @@ class QuantizedWeight(LazyArray):
 
     @property
     def layers(self) -> list[tuple[Part, State]]:
-        """The parts that are views of this very array, with their states."""
+        """The parts that are views of this array and not of a folded weight, with their states."""
         pairs = zip(self.parts, self.states, strict=True)
         return [(part, state) for part, state in pairs if part.fold not in self.folds]
 
     def folded(self, fold: Fold, shape: tuple[int, ...], dtype: np.dtype) -> "QuantizedWeight":
-        """The weight that was computed from this array and others."""
+        """Returns the quantized weight that `fold` computed from this array and others."""
         own = [at for at, part in enumerate(self.parts) if part.fold == fold]
         states, parts = tuple(self.states[at] for at in own), tuple(self.parts[at] for at in own)
         return QuantizedWeight(states, None, self.path, shape, dtype, parts)
@@ -154,18 +157,21 @@ class QuantizedWeight(LazyArray):
             flat = flat.at[indices].set(part.matrix(state).astype(self.dtype))
         return flat.reshape(self.shape)
 
-    def warn_of_unpacking(self, how: str) -> None:
+    def warn_of_unpacking(self, how: str, remedy: str = "") -> None:
         if not any(HOOK in state for state in self.states):
             name = path_name(self.path)
             warn(
                 f"'{name}' is in INT8 and is read {how}, so it is unpacked on every call, which is "
-                f"slow. To keep it in float, quantize with Rule({name!r}, skip=True)."
+                f"slow. {remedy}To keep it in float, quantize with Rule({name!r}, skip=True)."
             )
 
     def __jax_array__(self) -> jax.Array:
         values = self.unpacked()
         if self.layers:
-            self.warn_of_unpacking("outside the quantized model's calls")
+            self.warn_of_unpacking(
+                "outside the quantized model's calls",
+                "Pass these parameters to the model or function that was returned with them. ",
+            )
         return values
 
     def __repr__(self) -> str:
@@ -218,9 +224,9 @@ def _flat(array: Array) -> Array:
 def with_layers(
     path: Path, leaf: Any, specs: Sequence[LayerSpec], states: Any, needed: Container[Path]
 ) -> Any:
-    """The leaf as it is, unless some of these layers are made of it.
+    """Returns a quantized weight for a leaf that some of these layers use, or else the leaf itself.
 
-    The floats of a leaf that is folded are dropped, unless its path is among the `needed`.
+    The floats of a leaf that is folded are dropped, unless its path is in `needed`.
     """
     parts, folds = _parts(path, specs), _folds(path, specs)
     if not (parts or folds):

@@ -1,4 +1,7 @@
-"""Rebuilds the calls that mean more than their bodies: `remat`, shardings and derivatives."""
+"""Runs the calls that cannot simply be inlined, keeping what they add to their bodies.
+
+They are `remat`, `jit` with shardings, `shard_map`, and calls with custom derivatives.
+"""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -38,7 +41,7 @@ def run_remat(evaluator: Evaluator, node: Node, inputs: Sequence[Any]) -> list[A
 
 
 def _placed(values: Sequence[Any], shardings: Sequence[Any], side: str) -> list[Any]:
-    """Packed weights have other axes, so a weight's sharding does not apply to them."""
+    """Applies the shardings to the values. Packed weights have other axes, and are skipped."""
     return [
         jax.jit(lambda x: x, **{side: sharding})(own)  # type: ignore[call-overload]
         if isinstance(sharding, Sharding) and own is not None and not is_reference(own)
@@ -48,7 +51,7 @@ def _placed(values: Sequence[Any], shardings: Sequence[Any], side: str) -> list[
 
 
 def run_jit(evaluator: Evaluator, node: Node, inputs: Sequence[Any]) -> list[Any]:
-    """The body is inlined, between calls that only place its operands and its results."""
+    """Inlines the body of a `jit`, and keeps the shardings of its operands and its results."""
     params = node.params
     inputs = _placed(inputs, params["in_shardings"], "in_shardings")
     results = evaluator.run(params["jaxpr"], inputs, node.wanted)
@@ -57,7 +60,7 @@ def run_jit(evaluator: Evaluator, node: Node, inputs: Sequence[Any]) -> list[Any
 
 @dataclasses.dataclass(frozen=True)
 class _OnOneShard:
-    """A rearrangement from outside a `shard_map`, which can be done again inside it."""
+    """Repeats inside a `shard_map` a rearrangement that was applied to a weight outside it."""
 
     node: Node
 
@@ -78,7 +81,7 @@ def _on_one_shard(weight: Reference) -> Reference:
 
 
 def run_shard_map(evaluator: Evaluator, node: Node, inputs: Sequence[Any]) -> Sequence[Any]:
-    """A weight stays a reference if every device gets all of it."""
+    """Runs a `shard_map`. A weight stays quantized inside it if every device gets all of it."""
     params, reader = node.params, "'shard_map'"
 
     def is_whole(spec: PartitionSpec) -> bool:
@@ -104,7 +107,7 @@ def run_shard_map(evaluator: Evaluator, node: Node, inputs: Sequence[Any]) -> Se
 
 
 def followed_through(node: Node, program: Any, inputs: Sequence[Any]) -> list[Any]:
-    """The results of a call that only passes weights on, as one that clips their gradient does.
+    """Returns the results of a call that only passes weights on, such as a gradient clip.
 
     Quantized weights have no gradient, so its rule is not needed. Any other call raises `NoMatch`.
     """
@@ -118,7 +121,7 @@ def followed_through(node: Node, program: Any, inputs: Sequence[Any]) -> list[An
 def with_derivative_of(
     node: Node, inputs: Sequence[Any], replacement: Callable[[], Sequence[Any]]
 ) -> list[Any]:
-    """The results of `replacement`, with the node's own derivative on the unpacked weights."""
+    """Returns the results of `replacement`, differentiated as the node is on unpacked weights."""
 
     def original() -> Sequence[Array]:
         return node.run(*(own.values() if is_reference(own) else own for own in inputs))
