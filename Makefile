@@ -41,7 +41,7 @@ bench: $(VENV)/built $(VENV)/peers.txt
 bench-models: $(VENV)/built $(VENV)/peers.txt $(VENV)/bench-models.txt $(VENV)/keras-hub
 	$(BIN)/python -m benchmarks.whole_models $(ARGS)
 
-notebooks: $(VENV)/built $(VENV)/notebooks.txt
+notebooks: $(VENV)/built $(VENV)/notebooks.txt $(VENV)/keras-hub
 	$(NBCONVERT) --inplace notebooks/*.ipynb
 
 # The two that download nothing, without rewriting them.

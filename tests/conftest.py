@@ -12,6 +12,7 @@ import pytest
 
 import jaxint8
 
+os.environ["KERAS_BACKEND"] = "jax"
 # Compiling is most of the suite's time, and this saves a third of it. An unknown flag aborts XLA.
 if jax.__version_info__ < (0, 11):
     flags = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
@@ -39,7 +40,7 @@ def backend(request, monkeypatch):
 def pytest_runtest_protocol(item):
     """Compiling is nearly all the time that tests of whole tiny models take, fixtures included."""
     before = jax.config.read("jax_disable_most_optimizations")
-    folders = ("calibration", "files", "layers", "models", "reports", "weights")
+    folders = ("calibration", "files", "keras_models", "layers", "models", "reports", "weights")
     jax.config.update("jax_disable_most_optimizations", before or item.path.parent.name in folders)
     try:
         return (yield)

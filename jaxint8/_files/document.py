@@ -61,7 +61,7 @@ _RECORD = fields_of(
     left_to_xla=[fields_of(FusionEnd)],
 )
 _DOCUMENT = {
-    "api": one_of(("linen", "nnx", "function")),
+    "api": one_of(("linen", "nnx", "keras", "function")),
     "model": TEXT,
     "layers": [LAYER],
     "weights": {"dict": [(TEXT, ANYTHING)]},
@@ -80,9 +80,15 @@ _LEAF = Is(
     "an array, a number or a string",
     lambda leaf: is_quantized(leaf) or isinstance(leaf, (jax.Array, np.ndarray, *_PLAIN)),
 )
+_ARRAY = Is("an array", lambda leaf: is_quantized(leaf) or isinstance(leaf, np.ndarray))
 _VARIABLES = {
     "linen": Is("collections with 'params'", lambda own: "params" in own, ByName(ANYTHING)),
     "nnx": ByName(_LEAF),
+    "keras": Is(
+        "weights, and each of their names once in 'order'",
+        lambda own: sorted(own["order"]) == sorted(own["weights"]),
+        {"weights": ByName(_ARRAY), "order": [TEXT]},
+    ),
     "function": Is(
         "either 'params' or 'leaves'",
         lambda own: list(own) in (["params"], ["leaves"]) and own.get("params", 0) is not None,
@@ -156,7 +162,7 @@ def decode_model(model: Any, document: Any, tensors: Tensors, version: int) -> S
     check(jax.tree.leaves(variables, is_quantized), [_LEAF], "the leaves of variables")
     if api == "linen":
         _check_places(modules, variables["params"], call)
-    require(api != "function" or not modules, "a layer of a function lacks its 'sources'")
+    require(api in ("linen", "nnx") or not modules, f"a layer of a {api} file lacks its 'sources'")
     states = _states(specs, document, tensors, call[2] if call else {})
     check_sources(specs, variables, depth=int(api != "nnx"))
     tensors.check_all_read("layers", "variables")

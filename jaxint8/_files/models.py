@@ -53,11 +53,12 @@ def load(path: FilePath, model: Any, *, like: Any = None) -> Any:
     Args:
         path: A file from `save`.
         model: The float model's definition. An NNX model may be abstract, from `nnx.eval_shape`.
+            A Keras model must be built. The values of its weights are not read.
         like: A function's float parameters or their shapes, if they are not plain dictionaries,
             lists and tuples.
 
     Returns:
-        `(qmodel, qvariables)` for linen or a function, and `qmodel` for NNX.
+        `(qmodel, qvariables)` for linen or a function, and `qmodel` for NNX or Keras.
 
     Raises:
         ValueError: If the file is empty, cut, altered, malformed, newer or for another model.
@@ -66,7 +67,7 @@ def load(path: FilePath, model: Any, *, like: Any = None) -> Any:
     if api.record_of(model):
         raise TypeError("load needs the float model's definition, but this one is quantized.")
     if like is not None and api.name != "function":
-        raise TypeError("like is for a function's parameters. A Flax model needs none.")
+        raise TypeError("like is for a function's parameters. Other models need none.")
     with container.reading(path, "model") as (document, tensors, version):
         saved, written_in = decode_model(model, document, tensors, version), document["api"]
     try:

@@ -18,7 +18,7 @@ Arguments = tuple[Sequence[Any], Mapping[str, Any]]
 
 
 class Api(abc.ABC):
-    """One model with its variables, behind the interface that linen, NNX and functions share.
+    """A model and its variables, behind the interface that linen, NNX, Keras and functions share.
 
     It knows only the layers that are modules, and is their `Place`. Every `specs` here holds only
     those. An API with no modules of its own gets its layers from the traced program alone.
@@ -58,6 +58,9 @@ class Api(abc.ABC):
     @abc.abstractmethod
     def other_variables(self) -> Any:
         """The variables outside the quantized modules, as a file holds them."""
+
+    def take_names_of(self, other: "Api") -> None:  # noqa: B027
+        """Names the arrays as another instance of the model does, where instances may differ."""
 
     def settings(self) -> Settings:
         """What the model holds that is neither a variable nor part of its definition."""

@@ -1,5 +1,6 @@
 """Finds the API that a model is written in, and makes its host."""
 
+import sys
 from typing import Any
 
 from jaxint8._models.api import Api
@@ -13,14 +14,26 @@ from jaxint8._models.record import Record
 _APIS: tuple[type[Api], ...] = (LinenApi, NnxApi, FunctionApi)
 
 
+def _find_api(model: Any) -> type[Api] | None:
+    if isinstance(model, getattr(sys.modules.get("keras"), "Layer", ())):
+        from jaxint8._models.keras.api import KerasApi  # It imports Keras, which is optional.
+
+        return KerasApi
+    return next((api for api in _APIS if api.accepts(model)), None)
+
+
 def api_of(model: Any) -> type[Api]:
-    for api in _APIS:
-        if api.accepts(model):
-            return api
+    if api := _find_api(model):
+        return api
     raise TypeError(
-        "model must be a flax.linen or flax.nnx Module, or a function of a pytree of parameters "
-        f"such as the apply of a Haiku transform, but is {type(model).__name__}."
+        "model must be a flax.linen or flax.nnx Module, a Keras model, or a function of a pytree "
+        f"of parameters such as the apply of a Haiku transform, but is {type(model).__name__}."
     )
+
+
+def holds_variables(model: Any) -> bool:
+    api = _find_api(model)
+    return api is not None and api.holds_variables
 
 
 def host_of(model: Any, variables: Any) -> Host:
@@ -28,10 +41,10 @@ def host_of(model: Any, variables: Any) -> Host:
 
 
 def record_of(model: Any) -> Record:
-    api = next((api for api in _APIS if api.accepts(model)), None)
+    api = _find_api(model)
     if api and (record := api.record_of(model)):
         return Record.loads(record)
-    if api and api.holds_variables and (whole := host_of(model, None)).frozen:
+    if holds_variables(model) and (whole := host_of(model, None)).frozen:
         return record_of_parts(whole)
     raise TypeError(
         f"This {type(model).__name__} is not a quantized model. Pass the model that "

@@ -1,13 +1,13 @@
 """`compare`."""
 
 import dataclasses
+import functools
 import itertools
 import json
 from collections.abc import Sequence
 from typing import Any
 
 import jax
-from flax import nnx
 
 from jaxint8._calibration.calibrate import float_host, method_name, warn_if_training
 from jaxint8._files import trees
@@ -17,7 +17,8 @@ from jaxint8._fusion.rules import rewrite
 from jaxint8._guard.last_layers import Observed, Watcher
 from jaxint8._guard.output_error import mean_cosine
 from jaxint8._models.arrays import size_of
-from jaxint8._models.hosts import host_of, record_of
+from jaxint8._models.host import Host
+from jaxint8._models.hosts import holds_variables, host_of, record_of
 from jaxint8._reports.clipping import Clipping
 from jaxint8._reports.profile import LayerProfile, profile_layers
 from jaxint8._reports.report import error_summary, leftovers_summary, size_summary
@@ -115,23 +116,25 @@ def compare(
     """Measures a quantized model against its float original: error, size, latency and a profile.
 
     Call it as `compare(model, variables, qmodel, qvariables, data=...)` for linen or a function,
-    and as `compare(model, qmodel, data=...)` for NNX. The options are those of `quantize`, and
-    `method` defaults to the one that was calibrated.
+    and as `compare(model, qmodel, data=...)` for NNX or Keras. The options are those of `quantize`,
+    and `method` defaults to the one that was calibrated.
     """
-    if len(models) == 2 and isinstance(models[0], nnx.Module):
+    if len(models) == 2 and holds_variables(models[0]):
         models = (models[0], None, models[1], None)
     if len(models) != 4:
         raise TypeError(
             "compare takes (model, variables, qmodel, qvariables) for linen or a function, and "
-            "(model, qmodel) for NNX."
+            "(model, qmodel) for NNX or Keras."
         )
     record = record_of(models[2])
     unknown_method = method is None and record.ran_function
     if method is None and record.call:
         method = trees.decode(record.call, {})[0]
     original, quantized = float_host(*models[:2]), host_of(*models[2:])
-    method = method_name(models[0], method)
-    batches = with_values(read_batches(data, max_batches, fitting(original, method)))
+    original.api.take_names_of(quantized.api)
+    original, method = Host(original.api), method_name(models[0], method)
+    readings = functools.partial(original.api.readings, method)
+    batches = with_values(read_batches(data, max_batches, fitting(original, method), readings))
     first = next(batches)
     probing = Probing(original, method, survey_model(original, method, first), first)
     warn_if_training(probing.survey)

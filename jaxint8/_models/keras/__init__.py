@@ -1,0 +1,1 @@
+"""Keras models. Keras is optional, so this package is imported only when one is passed."""
