@@ -24,12 +24,12 @@ def _sizes(name: str) -> Any:
 
 
 def _peak_bytes() -> int:
-    """On Linux."""
+    """The peak resident size of the process. Linux reports it in KiB."""
     return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 def _random_in_bfloat16(sizes: Any) -> Any:
-    """Made an array at a time, so that no float32 model sets the process's peak."""
+    """A random Llama, made an array at a time so that no float32 model sets the peak memory."""
     from examples.models import llama
 
     graph, shapes = nnx.split(llama.definition(sizes))

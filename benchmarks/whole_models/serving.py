@@ -39,7 +39,7 @@ _MIN_CORRELATION = 0.5
 
 @dataclass(frozen=True)
 class Form:
-    """One contestant. Of its `sessions`, which are given a capacity, the fastest counts."""
+    """One contestant. Each of its `sessions` takes a cache capacity, and the fastest counts."""
 
     bits_per_weight: float | None
     logits: Callable[[np.ndarray, int], np.ndarray]  # After each of ids [T], from an index on.
