@@ -86,7 +86,7 @@ def _unused(size: int, parts: Sequence[Part]) -> np.ndarray:
 class QuantizedWeight(LazyArray):
     """A pytree of the packed matrices that were made of one array. Its contents are private.
 
-    Code that takes it for the array gets the unpacked values, with a warning.
+    Code that uses it as an array gets the unpacked values, with a warning.
 
     Attributes:
         states: The packed arrays of each of `parts`.
@@ -161,8 +161,8 @@ class QuantizedWeight(LazyArray):
         if not any(HOOK in state for state in self.states):
             name = path_name(self.path)
             warn(
-                f"'{name}' is in INT8 and is read {how}, so it is unpacked on every call, which is "
-                f"slow. {remedy}To keep it in float, quantize with Rule({name!r}, skip=True)."
+                f"'{name}' is quantized and is read {how}, so it is unpacked on every call, which "
+                f"is slow. {remedy}To keep it in float, quantize with Rule({name!r}, skip=True)."
             )
 
     def __jax_array__(self) -> jax.Array:

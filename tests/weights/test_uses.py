@@ -166,7 +166,7 @@ def test_a_weight_that_is_also_read_stays_in_float(quantize, weights, normal):
 
 def test_without_the_guard_it_is_unpacked_and_says_so(quantize, weights, normal):
     x = normal(256, 16) * np.geomspace(0.1, 10, 16, dtype=np.float32)
-    with pytest.warns(QuantizationWarning, match="'w' is in INT8 and is read as values"):
+    with pytest.warns(QuantizationWarning, match="'w' is quantized and is read as values"):
         q = quantize(also_summed, weights(w=(16, 32), v=(16, 32)), x, remedies=True)
         assert "smoothing" in q.rows["w"].remedies
         assert 0 < q.error(x) < 0.03
