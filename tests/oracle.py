@@ -84,10 +84,11 @@ def _lstm_step(state, from_input, from_hidden):
     return c, sigmoid(o) * np.tanh(c)
 
 
-def _gru_step(state, from_input, from_hidden):
-    (xr, xz, xn), (hr, hz, hn) = np.split(from_input, 3, -1), np.split(from_hidden, 3, -1)
-    z = sigmoid(xz + hz)
-    return ((1 - z) * np.tanh(xn + sigmoid(xr + hr) * hn) + z * state[0],)
+def _gru_step(h, from_input, project, resets_first, update_writes):
+    (xr, xz, xn), (hr, hz, hn) = np.split(from_input, 3, -1), np.split(project(h), 3, -1)
+    r, z = sigmoid(xr + hr), sigmoid(xz + hz)
+    n = np.tanh(xn + (np.split(project(r * h), 3, -1)[2] if resets_first else r * hn))
+    return ((1 - z) * h + z * n if update_writes else (1 - z) * n + z * h,)
 
 
 def recurrence(
@@ -103,6 +104,9 @@ def recurrence(
     hidden_range=None,
     reverse=False,
     keep_order=False,
+    mask=None,
+    resets_first=False,
+    update_writes=False,
 ):
     """`(carry, outputs)` of an LSTM or a GRU, as the kernels' shapes say, on `[B, T, K]`."""
     batch, steps, _ = x.shape
@@ -118,10 +122,20 @@ def recurrence(
         states = [(np.zeros((batch, units)),) * (2 if is_lstm else 1)]
     else:
         states = [initial_carry if is_lstm else (initial_carry,)]
-    for step in (flip(x) if reverse else x).swapaxes(0, 1):
-        from_input = dense(step, input_kernel, bias, input_range)
-        from_hidden = dense(states[-1][-1], hidden_kernel, hidden_bias, hidden_range)
-        states.append((_lstm_step if is_lstm else _gru_step)(states[-1], from_input, from_hidden))
+
+    def project(h):
+        return dense(h, hidden_kernel, hidden_bias, hidden_range)
+
+    mask = np.ones((batch, steps), bool) if mask is None else mask
+    for step, runs in zip(
+        *((flip(a) if reverse else a).swapaxes(0, 1) for a in (x, mask)), strict=True
+    ):
+        from_input, h = dense(step, input_kernel, bias, input_range), states[-1][-1]
+        if is_lstm:
+            state = _lstm_step(states[-1], from_input, project(h))
+        else:
+            state = _gru_step(h, from_input, project, resets_first, update_writes)
+        states.append(np.where(runs[:, None], state, states[-1]))
     history = np.array(states)  # [1 + T, parts, B, H]
     carry = tuple(history[lengths, :, np.arange(batch)].swapaxes(0, 1))
     y = history[1:, -1].swapaxes(0, 1)

@@ -1,9 +1,9 @@
-"""The LSTM and the GRU over a whole sequence, with the semantics of `flax.linen.RNN`."""
+"""Runs an LSTM or a GRU over a whole sequence, with Flax's lengths or with Keras's masks."""
 
 import dataclasses
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -21,18 +21,6 @@ from jaxint8._ops.weights import Weights
 Carry = tuple[Array, ...]
 
 
-def _lstm_step(state: Carry, from_input: Array, from_hidden: Array) -> Carry:
-    i, f, g, o = jnp.split(from_input + from_hidden, 4, axis=-1)
-    c = jax.nn.sigmoid(f) * state[0] + jax.nn.sigmoid(i) * jnp.tanh(g)
-    return c, jax.nn.sigmoid(o) * jnp.tanh(c)
-
-
-def _gru_step(state: Carry, from_input: Array, from_hidden: Array) -> Carry:
-    (xr, xz, xn), (hr, hz, hn) = (jnp.split(y, 3, axis=-1) for y in (from_input, from_hidden))
-    update = jax.nn.sigmoid(xz + hz)
-    return ((1 - update) * jnp.tanh(xn + jax.nn.sigmoid(xr + hr) * hn) + update * state[0],)
-
-
 def _with_time_outermost(handler: Any, x: Array, *rest: Array) -> tuple[Array, ...]:
     """A time-major handler wants `[B, T, K]` arrays with time outermost in memory.
 
@@ -44,15 +32,37 @@ def _with_time_outermost(handler: Any, x: Array, *rest: Array) -> tuple[Array, .
 
 @dataclasses.dataclass(frozen=True)
 class Recurrence:
-    """Its rows are `x [B, T, K]`, the lengths or None, and the state."""
+    """The operation. Its rows are `x [B, T, K]`, the lengths, the mask or None, and the state.
+
+    Attributes:
+        masked: Whether it takes a `[B, T]` mask in place of lengths. A step whose mask is zero
+            keeps the state, and outputs the h that it kept.
+        resets_first: Whether a GRU's reset gate scales h before the matmul, rather than after.
+        update_writes: Whether a GRU's update gate weighs the candidate, rather than h.
+    """
 
     cell: str
     time_major: bool = False
     reverse: bool = False
     keep_order: bool = False
+    masked: bool = False
+    resets_first: bool = False
+    update_writes: bool = False
+
+    def _advance(self, state: Carry, from_input: Array, project: Callable[[Array], Array]) -> Carry:
+        h = state[-1]
+        if self.cell == "lstm":
+            i, f, g, o = jnp.split(from_input + project(h), 4, axis=-1)
+            c = jax.nn.sigmoid(f) * state[0] + jax.nn.sigmoid(i) * jnp.tanh(g)
+            return c, jax.nn.sigmoid(o) * jnp.tanh(c)
+        (xr, xz, xn), (hr, hz, hn) = (jnp.split(y, 3, axis=-1) for y in (from_input, project(h)))
+        reset = jax.nn.sigmoid(xr + hr)
+        kept = jax.nn.sigmoid(-(xz + hz) if self.update_writes else xz + hz)
+        hn = jnp.split(project(reset * h), 3, axis=-1)[2] if self.resets_first else reset * hn
+        return ((1 - kept) * jnp.tanh(xn + hn) + kept * h,)
 
     def results(self, rows: tuple[Array, Array | None, Carry], shared: Products) -> list[Result]:
-        """The outputs, and then the state."""
+        """Describes the outputs, and then each part of the final state."""
         x, _, state = rows
         units = shared[1].weights.shape[0]
         return [Result((x.shape[-2], units)), *[Result((units,))] * len(state)]
@@ -61,6 +71,7 @@ class Recurrence:
         self, rows: tuple[Array, Array | None, Carry], shared: Products, backend: str
     ) -> Sequence[Array]:
         x, lengths, state = rows
+        optional = ("masked", "resets_first", "update_writes")
         return custom_call(
             self.cell,
             [x, lengths, *shared, *state],
@@ -71,6 +82,7 @@ class Recurrence:
             time_major=self.time_major,
             reverse=self.reverse,
             keep_order=self.keep_order,
+            **{name: True for name in optional if getattr(self, name)},
         )
 
     def reference(
@@ -81,6 +93,11 @@ class Recurrence:
         if steps == 0:
             return jnp.zeros_like(initial[-1][:, None][:, :0]), *initial
         times = jnp.arange(steps, dtype=np.int32)
+        mask = None
+        if self.masked and lengths is not None:
+            mask, lengths = lengths != 0, None
+            x = jnp.where(mask[:, :, None], x, 0)  # A NaN there would reach the gradient.
+            mask = (mask[:, ::-1] if self.reverse else mask).T[:, :, None]
         lengths = jnp.full(batch, steps, np.int32) if lengths is None else lengths
         # Flax flips the valid steps and the padding separately.
         flipped = ((lengths[:, None] - 1 - times[None]) % steps)[:, :, None]
@@ -91,27 +108,40 @@ class Recurrence:
         # With the batch outermost, its sharding survives the reshape.
         every_step = Rows(x.reshape(batch * steps, depth))
         projected = reference_product(every_step, shared[0], differentiable)
-        advance = _lstm_step if self.cell == "lstm" else _gru_step
 
-        def step(carry: tuple[Carry, Carry], inputs: tuple[Array, Array]) -> Any:
-            (state, kept), (time, from_input) = carry, inputs
-            from_hidden = reference_product(Rows(state[-1]), shared[1], differentiable)
-            state = advance(state, from_input, from_hidden)
+        def project(h: Array) -> Array:
+            return reference_product(Rows(h), shared[1], differentiable)
+
+        def step(carry: tuple[Carry, Carry], inputs: Any) -> Any:
+            (before, kept), (time, from_input, runs) = carry, inputs
+            state = self._advance(before, from_input, project)
+            if runs is not None:
+                state = jax.tree.map(lambda a, b: jnp.where(runs, a, b), state, before)
             kept = jax.tree.map(lambda a, b: jnp.where((last == time)[:, None], a, b), state, kept)
             return (state, kept), state[-1]
 
         projected = projected.reshape(batch, steps, projected.shape[-1]).swapaxes(0, 1)
-        (_, final), y = jax.lax.scan(step, (initial, initial), (times, projected))
+        (_, final), y = jax.lax.scan(step, (initial, initial), (times, projected, mask))
         y = y.swapaxes(0, 1)
         if self.reverse and self.keep_order:
             y = jnp.take_along_axis(y, flipped, 1)
         return y, *final
 
 
+def reset_states(x: Array, h: Array, products: Products) -> Array:
+    """Returns the rows of h, each scaled by the reset gate that a GRU gives it with a row of x."""
+    pairs = zip((x, h), products, strict=True)
+    gates = sum(reference_product(Rows(rows), product, False) for rows, product in pairs)
+    return jax.nn.sigmoid(jnp.split(gates, 3, axis=-1)[0]) * h
+
+
 def apply_recurrence(
     recurrence: Recurrence, x: Any, products: Products, carry: Any, seq_lengths: Any
 ) -> tuple[Any, jax.Array]:
-    """The carry, in the form that the cell's has, and the outputs. Both are float32."""
+    """Returns the final carry, structured as the cell's is, and the outputs, both in float32.
+
+    A `masked` recurrence takes its mask as `seq_lengths`, in the shape of `x` less its features.
+    """
     x = jnp.asarray(checks.float_array("x", x), np.float32)
     if x.ndim < 2:
         raise ValueError(f"x needs a time axis and a feature axis, but has shape {x.shape}.")
@@ -135,7 +165,10 @@ def apply_recurrence(
             for part in (carry if is_lstm else [carry])
         ]
         state = [jnp.asarray(part, np.float32).reshape(rows, units) for part in parts]
-    if seq_lengths is not None:
+    if recurrence.masked:
+        mask = jnp.moveaxis(seq_lengths, 0, -1) if recurrence.time_major else seq_lengths
+        seq_lengths = mask.astype(np.int32).reshape(rows, steps)
+    elif seq_lengths is not None:
         seq_lengths = checks.int32("seq_lengths", seq_lengths, tuple(batch)).reshape(rows)
 
     y, *state = run(recurrence, (x, seq_lengths, tuple(state)), products, 1)
@@ -181,7 +214,7 @@ def lstm(
     reverse: bool = False,
     keep_order: bool = False,
 ) -> tuple[tuple[jax.Array, jax.Array], jax.Array]:
-    """An LSTM over a whole sequence in one call. The gates are in the order i, f, g, o.
+    """Runs an LSTM over a whole sequence in one call. The gates are in the order i, f, g, o.
 
     Args:
         x: Floats `[*batch, T, K]`, or `[T, *batch, K]` with `time_major`.
@@ -191,7 +224,7 @@ def lstm(
         initial_carry: `(c, h)`, each `[*batch, H]`. Zeros by default.
         seq_lengths: `[*batch]`. As in Flax it masks nothing: it sets the step whose carry is
             returned, and the part that `reverse` flips.
-        input_range: `(low, high)` of `x`. None gives each row its own range.
+        input_range: `(low, high)` of `x`. None quantizes each token with its own dynamic range.
         hidden_range: The same for `h`.
         time_major, reverse, keep_order: As in `flax.linen.RNN`.
 
@@ -219,10 +252,11 @@ def gru(
     reverse: bool = False,
     keep_order: bool = False,
 ) -> tuple[jax.Array, jax.Array]:
-    """Flax's GRU over a whole sequence, as `(h, outputs)`. The gates are in the order r, z, n.
+    """Runs Flax's GRU over a whole sequence in one call, and returns `(h, outputs)`.
 
-    The weights are packed with `gates=3`. `hidden_bias [3H]` is added to the hidden product before
-    the reset gate scales it. The other arguments are those of `lstm`.
+    The gates are in the order r, z, n, and the weights are packed with `gates=3`. `hidden_bias`, of
+    shape `[3H]`, is added to the hidden matmul before the reset gate scales it. The other arguments
+    are those of `lstm`.
     """
     weights, ranges = (input_weights, hidden_weights), (input_range, hidden_range)
     products = _checked_products(3, weights, (bias, hidden_bias), ranges)

@@ -1,4 +1,4 @@
-"""A node of a traced program, described as the call of a layer."""
+"""Describes a node of a traced program as the call of a layer."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -16,16 +16,16 @@ Values = Callable[[Any], Array]  # Computes an operand that may be a weight itse
 
 
 class Operand(NamedTuple):
-    """One product's weights, as blocks of columns like those of a `Source`."""
+    """The weights of one matmul, as blocks of columns like those of a `Source`."""
 
     weight: Reference
     blocks: tuple[Strided, ...]
 
     @classmethod
-    def of(cls, weight: Reference, *views: Strided) -> "Operand":
+    def of(cls, weight: Reference, *views: Strided, least_depth: int = 2) -> "Operand":
         blocks = tuple(map(weight.stacked, views))
         require(all(stride for block in blocks for _, stride in block.runs))
-        require(1 < blocks[0].shape[-2] <= MOST_DEPTH and blocks[0].shape[-1] > 1)
+        require(least_depth <= blocks[0].shape[-2] <= MOST_DEPTH and blocks[0].shape[-1] > 1)
         return cls(weight, blocks)
 
     @property
@@ -34,9 +34,11 @@ class Operand(NamedTuple):
 
 
 class LayerCall(NamedTuple):
-    """`compute` gives the node's outputs, from the layer's state at the picked indices.
+    """A node that a quantized layer of this `kind`, made of these `matrices`, can replace.
 
-    With `has_experts`, each row chooses a slice of the stack.
+    Attributes:
+        compute: Returns the node's outputs, given the layer's state at the picked indices.
+        has_experts: Whether each row chooses its own slice of the stacked weights.
     """
 
     kind: Kind

@@ -4,42 +4,56 @@ Each array is a row of blocks along its feature axis, and each block is a polyno
 """
 
 import collections
+import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from jaxint8._graph.axes import Move
-from jaxint8._graph.graph import Node, Value
+from jax.extend.core import InconclusiveDimensionOperation
+
+from jaxint8._graph.axes import Cut, Move
+from jaxint8._graph.graph import Node, Value, evaluate
 from jaxint8._graph.strided import Strided
-from jaxint8._graph.views import require
-from jaxint8._weights.reference import Reference, follow, is_reference
+from jaxint8._graph.views import NoMatch, require
+from jaxint8._weights.reference import Reference, follow, is_reference, is_wide
 
 
 class StepInput(NamedTuple):
-    """A carry or an input of the step."""
+    """Stands for a carry or an input of the step."""
 
     value: Value
 
 
 class Projection(NamedTuple):
-    given: StepInput
+    """Stands for the matmul of `given` with one block of a weight's columns."""
+
+    given: "Formula"
     weight: Reference
     block: Strided
 
 
 class BiasBlock(NamedTuple):
-    """One block of a vector that is the same in every step."""
+    """Stands for one block of a vector that is the same in every step."""
 
     value: Value
     block: int
 
 
 class Gate(NamedTuple):
+    """Stands for an activation function's result."""
+
     function: str  # "logistic" or "tanh"
     argument: "Formula"
 
 
-# Pairs of a set of the factors above and its coefficient.
+class Condition(NamedTuple):
+    """Flags that choose between whole rows. They vary along these batch `axes`."""
+
+    value: Value
+    axes: tuple[int, ...]
+
+
+# A sum of terms. Each is a set of the factors above, with its coefficient.
 Formula = frozenset[tuple[frozenset[Any], float]]
 FEATURES = "features"
 
@@ -70,7 +84,10 @@ _ARITHMETIC: dict[str, Any] = {
 
 
 class Blocks(NamedTuple):
-    """Each axis is `FEATURES`, the number of a batch axis, or None where the array repeats."""
+    """An array as one formula for each block of its features.
+
+    Each axis is `FEATURES`, the number of a batch axis, or None where the array repeats.
+    """
 
     axes: tuple[Any, ...]
     widths: tuple[int, ...]
@@ -81,14 +98,20 @@ class Blocks(NamedTuple):
         return self.axes.index(FEATURES)
 
 
+def is_cell_float(value: Value) -> bool:
+    """Whether it holds floats that a cell, which computes in float32, may stand in for."""
+    return is_wide(value) and value.dtype.itemsize <= 4
+
+
 def given_rows(value: Value, item: Formula) -> Blocks:
-    """With its features last."""
+    """Returns the value as one block, with its features on the last axis."""
     batch = (None if size == 1 else axis for axis, size in enumerate(value.shape[:-1]))
     return Blocks((*batch, FEATURES), value.shape[-1:], (item,))
 
 
-def given_vector(value: Value, units: int) -> Blocks | None:
-    if [size for size in value.shape if size != 1] != [value.size] or value.size % units:
+def _given_vector(value: Value, units: int) -> Blocks | None:
+    is_vector = [size for size in value.shape if size != 1] == [value.size]
+    if not (is_vector and isinstance(value.size, int)) or value.size % units:
         return None
     items = tuple(symbol(BiasBlock(value, block)) for block in range(value.size // units))
     axes = tuple(None if size == 1 else FEATURES for size in value.shape)
@@ -101,16 +124,15 @@ def _common_axes(operands: Sequence[Blocks]) -> tuple[Any, ...]:
     return tuple(min(own, default=None) for own in names)
 
 
-def _element_wise(node: Node, inputs: Sequence[Any]) -> Blocks:
-    rows = [x for x in inputs if isinstance(x, Blocks)]
+def _alike(values: Sequence[Value], operands: Sequence[Blocks | None]) -> list[Blocks]:
+    """Gives the operands of an element-wise node the same axes. None stands for a known number."""
+    rows = [x for x in operands if x]
     require(len({x.widths for x in rows}) == 1)
-    operands = []
-    for x, value in zip(inputs, node.inputs, strict=True):
-        require(isinstance(x, Blocks) or value.scalar is not None)
-        constant = [] if isinstance(x, Blocks) else [polynomial(((), float(value.scalar)))]
-        operands.append(constant * len(rows[0].items) or x.items)
-    items = tuple(map(_ARITHMETIC[node.name], *operands))
-    return Blocks(_common_axes(rows), rows[0].widths, items)
+    axes, widths = _common_axes(rows), rows[0].widths
+    return [
+        Blocks(axes, widths, x.items if x else (polynomial(((), float(v.scalar))),) * len(widths))
+        for v, x in zip(values, operands, strict=True)
+    ]
 
 
 def _projected(node: Node, inputs: Sequence[Any], units: int) -> Blocks:
@@ -120,13 +142,11 @@ def _projected(node: Node, inputs: Sequence[Any], units: int) -> Blocks:
     require(not batch[0] and list(contracted[~side]) == [x.features])
     view = weight.view.transposed([contracted[side][0], 1 - contracted[side][0]])
     require(view.shape[1] % units == 0)
-    parts = []
-    for at, item in enumerate(x.items):
-        given = next((own for term, _ in item for own in term if isinstance(own, StepInput)), None)
-        require(given and item == symbol(given))
-        parts.append((given, view.sliced(0, sum(x.widths[:at]), x.widths[at])))
+    parts = [
+        (item, view.sliced(0, sum(x.widths[:at]), x.widths[at])) for at, item in enumerate(x.items)
+    ]
     items = tuple(
-        polynomial(*(([Projection(g, weight, v.sliced(1, first, units))], 1) for g, v in parts))  # type: ignore[arg-type]
+        polynomial(*(([Projection(g, weight, v.sliced(1, first, units))], 1) for g, v in parts))
         for first in range(0, view.shape[1], units)
     )
     rest = [name for name in x.axes if name != FEATURES]
@@ -145,22 +165,101 @@ def _moved(x: Blocks, move: Move, out: Value) -> Blocks:
     return x._replace(axes=axes)
 
 
-def evaluate(units: int, node: Node, inputs: Sequence[Any]) -> Sequence[Any]:
-    """A step for `Graph.run`. `units` is the width of the state."""
-    require(not node.has_effects)  # The fused cell would not carry them out.
-    if all(value.scalar is not None for value in node.outputs):
+def _as_a_slice(node: Node) -> Move:
+    """Reads the gather that JAX makes of `x[:, a:b]` when the batch size is symbolic."""
+    (x, start), (out,), numbers = node.inputs, node.outputs, node.params["dimension_numbers"]
+    require(start.shape == (1,) and start.scalar is not None and len(x.shape) == len(out.shape))
+    (axis,) = numbers.start_index_map
+    require(all(out.shape[at] == size for at, size in enumerate(x.shape) if at != axis))
+    cut = Cut(axis, int(start.scalar), out.shape[axis])
+    return Move(tuple(range(len(x.shape))), out.shape, (cut,))
+
+
+def _condition(flags: Value, axes: Sequence[Any]) -> tuple[Condition, bool]:
+    """Traces flags back through broadcasts, and says whether they were negated on the way."""
+    node = flags.node
+    if node and node.name == "not":
+        condition, is_negated = _condition(node.inputs[0], axes)
+        return condition, not is_negated
+    if node and node.move and node.move.shape == flags.shape:
+        names = dict(zip(node.move.axes, axes, strict=True))
+        return _condition(node.inputs[0], list(map(names.get, range(len(node.inputs[0].shape)))))
+    varying = tuple(axis for axis, size in zip(axes, flags.shape, strict=False) if size != 1)
+    require(all(isinstance(axis, int) for axis in varying) and list(varying) == sorted(varying))
+    return Condition(flags, varying), False
+
+
+class Reader:
+    """Evaluates nodes on symbols. A value is `Blocks`, a weight's `Reference`, or else unknown.
+
+    Args:
+        units: The width of the state.
+        constants: The operands that are the same in every step.
+        assumed: The value that it takes the step's `condition` to have. There may be only one.
+    """
+
+    def __init__(self, units: int, constants: Mapping[Value, Any], assumed: bool = True) -> None:
+        self._units, self._constants, self._assumed = units, constants, assumed
+        self._derived: set[Value] = set()  # From constants alone, by cheap nodes.
+        self.condition: Condition | None = None
+
+    def run(self, nodes: Sequence[Node], given: Mapping[Value, Blocks]) -> dict[Value, Any]:
+        return evaluate(nodes, {**self._constants, **given}, self._step)
+
+    def _is_constant(self, value: Value) -> bool:
+        return value in self._constants or value in self._derived or value.constant is not None
+
+    def _step(self, node: Node, inputs: Sequence[Any]) -> Sequence[Any]:
+        if (node.moves or node.name in _ARITHMETIC) and all(map(self._is_constant, node.inputs)):
+            self._derived.update(node.outputs)
+        with contextlib.suppress(NoMatch, InconclusiveDimensionOperation):
+            if any(isinstance(x, Blocks) for x in inputs):
+                return self._evaluate(node, inputs)
+            pairs = zip(inputs, node.inputs, strict=True)
+            require(all(x is not None or value.scalar is not None for x, value in pairs))
+            return follow(node, inputs)
         return [None] * len(node.outputs)
-    if inputs and is_reference(inputs[0]) and node.name != "dot_general":
-        return follow(node, inputs)
-    if node.name == "dot_general":
-        return [_projected(node, inputs, units)]
-    if node.name in _ARITHMETIC:
-        return [_element_wise(node, inputs)]
-    require(inputs and all(isinstance(x, Blocks) for x in inputs))
-    if node.name == "concatenate":
-        require(all(x.features == node.params["dimension"] for x in inputs))
-        widths, items = (sum(own, ()) for own in zip(*(x[1:] for x in inputs), strict=True))
-        return [Blocks(_common_axes(inputs), widths, items)]
-    require(node.moves)
-    require(all(out.dtype == node.inputs[0].dtype for out in node.outputs))
-    return list(map(functools.partial(_moved, inputs[0]), node.moves, node.outputs))
+
+    def _bias(self, value: Value) -> Blocks:
+        """Reads a constant as a vector, which may have been broadcast."""
+        require(self._is_constant(value))
+        if vector := _given_vector(value, self._units):
+            return vector
+        if not (value in self._derived and value.node and value.node.move):
+            raise NoMatch
+        return _moved(self._bias(value.node.inputs[0]), value.node.move, value)
+
+    def _operands(self, values: Sequence[Value], inputs: Sequence[Any]) -> list[Blocks]:
+        operands = [
+            x if isinstance(x, Blocks) else self._bias(value) if value.scalar is None else None
+            for value, x in zip(values, inputs, strict=True)
+        ]
+        return _alike(values, operands)
+
+    def _selected(self, node: Node, inputs: Sequence[Any]) -> Blocks:
+        flags, cases = node.inputs[0], self._operands(node.inputs[1:], inputs[1:])
+        require(flags.dtype == bool and len(cases) == 2)
+        condition, is_negated = _condition(flags, cases[0].axes)
+        require(self.condition in (None, condition))
+        self.condition = condition
+        return cases[self._assumed != is_negated]
+
+    def _evaluate(self, node: Node, inputs: Sequence[Any]) -> Sequence[Blocks]:
+        require(all(map(is_cell_float, node.outputs)))
+        if node.name == "dot_general":
+            return [_projected(node, inputs, self._units)]
+        if node.name == "select_n":
+            return [self._selected(node, inputs)]
+        if node.name in _ARITHMETIC:
+            operands = self._operands(node.inputs, inputs)
+            items = map(_ARITHMETIC[node.name], *(x.items for x in operands))
+            return [operands[0]._replace(items=tuple(items))]
+        if node.name == "gather" and isinstance(inputs[0], Blocks):
+            return [_moved(inputs[0], _as_a_slice(node), node.outputs[0])]
+        require(all(isinstance(x, Blocks) for x in inputs))
+        if node.name == "concatenate":
+            require(all(x.features == node.params["dimension"] for x in inputs))
+            widths, items = (sum(own, ()) for own in zip(*(x[1:] for x in inputs), strict=True))
+            return [Blocks(_common_axes(inputs), widths, items)]
+        require(node.moves)
+        return list(map(functools.partial(_moved, inputs[0]), node.moves, node.outputs))

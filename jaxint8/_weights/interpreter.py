@@ -20,6 +20,7 @@ from jaxint8._weights.deferred import carry_out, is_deferred
 from jaxint8._weights.folding import Folder
 from jaxint8._weights.gathered import Gathered, gathered, is_gathered
 from jaxint8._weights.loops import Scan, run_cond, run_scan, run_while
+from jaxint8._weights.projections import ProjectedScan, with_projected_scans
 from jaxint8._weights.reference import Reference, follow, is_reference
 from jaxint8._weights.uses import READERS, use_in
 from jaxint8._weights.wrappers import (
@@ -94,11 +95,17 @@ class Interpreter(abc.ABC):
         return operand.values()
 
     def run(self, program: Any, inputs: Sequence[Any], wanted: Any = None) -> list[Any]:
-        results = Graph(program, inlines=False, wanted=wanted).run(*inputs, step=self.step)
+        graph = with_projected_scans(Graph(program, inlines=False, wanted=wanted))
+        results = graph.run(*inputs, step=self.step)
         found = iter(results)
         return results if wanted is None else [next(found) if own else None for own in wanted]
 
     def step(self, node: Node, inputs: Sequence[Any]) -> Sequence[Any]:
+        if isinstance(node, ProjectedScan):
+            with contextlib.suppress(*NO_MATCH), node.equation.ctx.manager:
+                require(self.enters(inputs))
+                return self._as_a_cell(node, inputs)
+            return node.run_apart(inputs, self.step)
         if any(map(is_reference, inputs)):
             with contextlib.suppress(*NO_MATCH):
                 return follow(node, inputs)
@@ -176,13 +183,16 @@ class Interpreter(abc.ABC):
             lambda: [self.values(y, f"'{name}'") for y in self.run(program, inputs, node.wanted)],
         )
 
+    def _as_a_cell(self, node: Node, inputs: Sequence[Any]) -> Sequence[Any]:
+        inputs = list(map(self.settled, inputs))
+        use = recurrence_in(node, inputs, self.values)
+        if steers_derivatives(node):
+            return with_derivative_of(node, inputs, lambda: self.in_place_of(node, use))
+        return self.in_place_of(node, use)
+
     def _scan(self, scan: Scan, inputs: Sequence[Any]) -> Sequence[Any]:
         with contextlib.suppress(*NO_MATCH):
-            node, inputs = scan.node, list(map(self.settled, inputs))
-            use = recurrence_in(Scan(node, inputs) if self.folder else scan, self.values)
-            if steers_derivatives(scan):
-                return with_derivative_of(node, inputs, lambda: self.in_place_of(node, use))
-            return self.in_place_of(node, use)
+            return self._as_a_cell(scan.node, inputs)
         self.scans += 1
         try:
             return run_scan(self, scan)

@@ -16,13 +16,13 @@ from jaxint8._weights.reference import Reference, is_reference
 
 class Evaluator(Protocol):
     def run(self, program: Any, inputs: Sequence[Any], wanted: Any = None) -> list[Any]:
-        """A result that is not wanted is None."""
+        """Runs a program and returns its results, with None for each that is not wanted."""
 
     def values(self, operand: Any, reader: str = "") -> Array: ...
 
 
 class Scan:
-    """A scan's node, with its operands told apart."""
+    """A scan's node, with its operands split into constants, carries and sequences."""
 
     def __init__(self, node: Node, inputs: Sequence[Any]) -> None:
         self.node, self.program = node, node.params["jaxpr"]
@@ -36,13 +36,13 @@ class Scan:
 
 
 def _returned_inputs(program: Any) -> list[int | None]:
-    """For each result, the input that it merely is."""
+    """Returns for each result the index of the input that it is, or None if it is computed."""
     graph = Graph(program)
     return [graph.inputs.index(own) if own in graph.inputs else None for own in graph.results]
 
 
 def _unchanged(carry: Sequence[Any], first: int, returned: Sequence[int | None]) -> list[Any]:
-    """The weights that a loop carries without changing them, and None for all else."""
+    """Returns the weights that a loop carries without changing them, and None for all else."""
     return [
         own if is_reference(own) and returned[at] == first + at else None
         for at, own in enumerate(carry)
@@ -91,7 +91,9 @@ def run_scan(evaluator: Evaluator, scan: Scan) -> list[Any]:
         step,
         _arrays(evaluator, scan.carry, held[:count]),
         (indices, _arrays(evaluator, scan.xs, stacks)),
-        **{name: params[name] for name in ("length", "reverse", "unroll")},
+        length=None if scan.xs else params["length"],  # JAX refuses a symbolic one.
+        reverse=params["reverse"],
+        unroll=params["unroll"],
     )
     return merged(held, carry + ys)
 

@@ -205,11 +205,16 @@ void TestHeads(const Case& c) {
 std::vector<double> Step(const Recurrence& r, const Layer& input, const Layer& hidden,
                          const float* x, const float* h, std::vector<double>& c) {
   const int64_t units = r.units;
-  std::vector<float> seen(h, h + units);
-  if (!r.hidden.weights.floats) {
-    for (float& v : seen) v = std::clamp(std::rint(v / kStep) * kStep, kRange[0], kRange[1]);
-  }
-  const auto a = input.Apply(x), b = hidden.Apply(seen.data());
+  const auto of_state = [&](std::vector<float> seen) {
+    if (!r.hidden.weights.floats) {
+      for (float& v : seen) v = std::clamp(std::rint(v / kStep) * kStep, kRange[0], kRange[1]);
+    }
+    return hidden.Apply(seen.data());
+  };
+  std::vector<float> state(h, h + units);
+  const auto a = input.Apply(x), b = of_state(state);
+  for (int64_t u = 0; u < units; ++u) state[u] *= Sigmoid(a[u] + b[u]);
+  const auto of_reset = r.resets_first ? of_state(state) : b;
   std::vector<double> next(units);
   for (int64_t u = 0; u < units; ++u) {
     const auto gate = [&](int index) { return a[index * units + u] + b[index * units + u]; };
@@ -217,19 +222,20 @@ std::vector<double> Step(const Recurrence& r, const Layer& input, const Layer& h
       c[u] = Sigmoid(gate(1)) * c[u] + Sigmoid(gate(0)) * std::tanh(gate(2));
       next[u] = Sigmoid(gate(3)) * std::tanh(c[u]);
     } else {
-      const double fresh = std::tanh(a[2 * units + u] + Sigmoid(gate(0)) * b[2 * units + u]);
-      next[u] = fresh + Sigmoid(gate(1)) * (h[u] - fresh);
+      const double reset = r.resets_first ? 1 : Sigmoid(gate(0)), update = Sigmoid(gate(1));
+      const double fresh = std::tanh(a[2 * units + u] + reset * of_reset[2 * units + u]);
+      next[u] = fresh + (r.update_writes ? 1 - update : update) * (h[u] - fresh);
     }
   }
   return next;
 }
 
-void TestRecurrent(const Case& c, Cell cell, int64_t steps) {
+void TestRecurrent(const Case& c, Cell cell, bool resets_first, int64_t steps) {
   const auto [batch, depth, units] = c.shape;
   const Layer input({depth, units, GateCount(cell)}, c.kind);
   const Layer hidden({units, units, GateCount(cell)}, Kind(Between(0, 3)));
   const int64_t cells = cell == Cell::kLstm ? batch * units : 0;
-  const auto x = RandomInputs(batch * steps * depth);
+  auto x = RandomInputs(batch * steps * depth);
   const auto initial_h = RandomInputs(batch * units), initial_c = RandomInputs(cells);
   auto lengths = Random<int32_t>(steps ? Between(0, 1) * batch : 0, 1, steps);
   Array<float> y(batch * steps * units), final_h(batch * units), final_c(cells);
@@ -238,6 +244,14 @@ void TestRecurrent(const Case& c, Cell cell, int64_t steps) {
                lengths.data(), initial_h.data(), initial_c.data(), y.data(),       final_h.data(),
                final_c.data()};
   r.input.range = r.hidden.range = kRange;
+  r.resets_first = resets_first;
+  r.update_writes = Between(0, 1);
+  auto mask = Random<int32_t>(lengths.empty() ? Between(0, 1) * batch * steps : 0, 0, 1);
+  if (Between(0, 1)) std::sort(mask.begin(), mask.end());  // Whole chunks are then left out.
+  r.mask = mask.data();
+  for (int64_t i = 0; i < static_cast<int64_t>(mask.size()); ++i) {
+    if (!mask[i]) x[(r.time_major ? i % steps * batch + i / steps : i) * depth] = kNaN;
+  }
   Recur(r, c.backend, c.pool);
 
   for (int64_t row = 0; row < batch; ++row) {
@@ -248,9 +262,14 @@ void TestRecurrent(const Case& c, Cell cell, int64_t steps) {
     if (cells) std::copy_n(&initial_c[row * units], units, state.begin());
     for (int64_t step = 0; step < length; ++step) {
       const int64_t time = r.reverse ? length - 1 - step : step;
-      const auto next = Step(r, input, hidden, &x[at(time) * depth], h, state);
-      h = &y[at(r.keep_order ? time : step) * units];
-      for (int64_t u = 0; u < units; ++u) CHECK(Near(h[u], next[u], 5e-3));
+      const float* const out = &y[at(r.keep_order ? time : step) * units];
+      if (mask.empty() || mask[row * steps + time]) {
+        const auto next = Step(r, input, hidden, &x[at(time) * depth], h, state);
+        for (int64_t u = 0; u < units; ++u) CHECK(Near(out[u], next[u], 5e-3));
+      } else {
+        CHECK(std::equal(h, h + units, out));
+      }
+      h = out;
     }
     for (int64_t u = 0; u < units; ++u) {
       CHECK(final_h[row * units + u] == h[u]);
@@ -320,9 +339,10 @@ void TestBackend(Backend backend) {
     }
     if (kind == Kind::kInt4) continue;  // No recurrent layer has such weights.
     for (const Sizes shape : sequences) {
-      for (const Cell cell : {Cell::kLstm, Cell::kGru}) {
-        TestRecurrent(case_of(shape, kind), cell, shape.rows == 1 ? 51 : Between(0, 5));
-      }
+      const auto steps = [&] { return shape.rows == 1 ? 51 : Between(0, 5); };
+      TestRecurrent(case_of(shape, kind), Cell::kLstm, false, steps());
+      TestRecurrent(case_of(shape, kind), Cell::kGru, false, steps());
+      TestRecurrent(case_of(shape, kind), Cell::kGru, true, steps());
     }
   }
   TestOverlappingCalls(backend, several);

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 from jaxint8 import ops
+from jaxint8._ops.product import Product
+from jaxint8._ops.recurrent import Recurrence, apply_recurrence
 
 from .. import oracle
 from .operations import OPERATIONS, assert_close, assert_equal, take
@@ -79,6 +81,44 @@ def test_threadings(tuned, rng, cell, shape):
     x, layer = oracle.clear_of_ties(rng, shape[:3]), Layer(rng, cell, depth, units)
     lengths, carry = rng.integers(1, steps + 1, batch), layer.carry(rng, batch)
     layer.check(x, initial_carry=carry, seq_lengths=lengths, reverse=True, time_major=batch > 5)
+
+
+def check_variant(rng, cell, flags, shape):
+    """Only traced models reach these options. The masked steps hold NaN."""
+    batch, steps, depth, units = shape
+    x, layer = oracle.clear_of_ties(rng, shape[:3]), Layer(rng, cell, depth, units)
+    flags, carry = dict.fromkeys(flags.split(), True), layer.carry(rng, batch)
+    recurrence = Recurrence(cell, masked=True, **flags)
+    mask = rng.random((batch, steps)) < 0.7
+    mask[:, steps // 2], mask[-1, -1] = False, True
+    given = np.where(mask[..., None], x, np.nan), mask
+    if flags.pop("time_major", False):
+        given = [own.swapaxes(0, 1) for own in given]
+    products = tuple(map(Product, layer.weights, [*layer.biases, None]))
+    last, y = apply_recurrence(recurrence, given[0], products, carry, given[1])
+    y = np.swapaxes(y, 0, 1) if recurrence.time_major else np.asarray(y)
+    expected = oracle.recurrence(
+        x, *layer.kernels, *layer.biases, initial_carry=carry, mask=mask, **flags
+    )
+    assert_close((last, y), expected, 1e-2)
+    assert np.abs(y - expected[1]).mean() < 5e-4
+
+
+@pytest.mark.parametrize(
+    ("cell", "flags"),
+    [
+        ("lstm", "reverse keep_order time_major"),
+        ("gru", "update_writes reverse"),
+        ("gru", "resets_first"),
+    ],
+)
+def test_masks_and_other_grus(backend, rng, cell, flags):
+    check_variant(rng, cell, flags, (3, 5, 11, 19))
+
+
+@pytest.mark.parametrize("shape", THREADINGS.values(), ids=THREADINGS)
+def test_threadings_of_a_gru_that_resets_first(tuned, rng, shape):
+    check_variant(rng, "gru", "resets_first update_writes", shape)
 
 
 @pytest.mark.parametrize(("cell", "keep_order"), [("lstm", False), ("gru", True)])

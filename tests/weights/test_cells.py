@@ -28,6 +28,16 @@ def gru(params, carry, x, keeps=lambda z: z):
     return (h,), h
 
 
+def masked(cell, idle, runs=lambda x, h: x[..., :1] > -0.5):
+    """`idle` gives the carry and the output of a step that does not run."""
+
+    def step(params, carry, x):
+        new, flags = cell(params, carry, x), runs(x, carry[-1])
+        return jax.tree.map(lambda a, b: jnp.where(flags, a, b), new, idle(new[0], carry))
+
+    return step
+
+
 def unrolled(cell, states, reverse=False, **options):
     def function(params, xs):
         start = (jnp.full((*xs.shape[1:-1], 8), 0.5), jnp.full((*xs.shape[1:-1], 8), -0.5))
@@ -45,7 +55,26 @@ CASES = {
     "gru in reverse": (unrolled(gru, 1, reverse=True), 3, "gru"),
     "another activation": (unrolled(lstm, 2, squash=sigmoid), 4, None),
     "outputs c": (unrolled(lstm, 2, returns=0), 4, None),
-    "update gate flipped": (unrolled(gru, 1, keeps=lambda z: 1 - z), 3, None),
+    "update gate flipped": (unrolled(gru, 1, keeps=lambda z: 1 - z), 3, "gru"),
+    "update gate halved": (unrolled(gru, 1, keeps=lambda z: 0.5 * z), 3, None),
+    "masked": (unrolled(masked(lstm, lambda new, old: (old, old[1])), 2), 4, "lstm"),
+    "masked to zero": (unrolled(masked(gru, lambda new, old: (old, 0.0)), 1), 3, "gru"),
+    "masked to one": (unrolled(masked(gru, lambda new, old: (old, 1.0)), 1), 3, None),
+    "only h masked": (
+        unrolled(masked(lstm, lambda new, old: ((new[0], old[1]), old[1])), 2),
+        4,
+        None,
+    ),
+    "masked by feature": (
+        unrolled(masked(gru, lambda new, old: (old, 0.0), lambda x, h: x > 0), 1),
+        3,
+        None,
+    ),
+    "masked by the state": (
+        unrolled(masked(gru, lambda new, old: (old, 0.0), lambda x, h: h[..., :1] < 2), 1),
+        3,
+        None,
+    ),
 }
 
 
@@ -67,6 +96,43 @@ def test_cell(quantize, cell_weights, normal, case):
     note = "the whole sequence is one call" if kind else "not recognised as an LSTM or GRU"
     assert all(note in q.rows[name].reason for name in q.int8)
     for shape in [(7, 3, 8), (2, 1, 8), (3, 8)] if kind else [(7, 3, 8)]:
+        assert 0 < q.error(normal(*shape)) < 0.04
+
+
+def test_a_step_that_picks_its_own_weights_is_no_cell(quantize, cell_weights, normal):
+    def function(params, xs):
+        def step(carry, inputs):
+            own = (
+                jax.lax.dynamic_index_in_dim(
+                    params[name], inputs[1], 0, False, allow_negative_indices=False
+                )
+                for name in "xh"
+            )
+            return gru(dict(zip("xh", own, strict=True), b=params["b"][0]), carry, inputs[0])
+
+        return jax.lax.scan(step, (xs[0],), (xs, jnp.arange(len(xs)) % 2))
+
+    q = quantize(function, cell_weights(3, 2), normal(5, 4, 8))
+    assert q.int8 == {"x": "dense", "h": "dense"}
+    assert 0 < q.error(normal(6, 2, 8)) < 0.04
+
+
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_inputs_projected_before_the_scan(quantize, cell_weights, normal, is_shared):
+    """A projection that something else reads too has to stay a layer of its own."""
+
+    def function(params, xs):
+        def step(carry, projected):
+            gates = jnp.split(projected + carry[1] @ params["h"], 4, -1)
+            c = sigmoid(gates[1]) * carry[0] + sigmoid(gates[0]) * jnp.tanh(gates[2])
+            return (c, sigmoid(gates[3]) * jnp.tanh(c)), None
+
+        projected = params["b"] + xs @ params["x"]
+        return jax.lax.scan(step, (xs[0], xs[1]), projected), projected if is_shared else None
+
+    q = quantize(function, cell_weights(4), normal(5, 4, 8))
+    assert q.int8 == ({"x": "dense", "h": "dense"} if is_shared else {"x": "lstm"})
+    for shape in [(6, 2, 8), (3, 8)]:
         assert 0 < q.error(normal(*shape)) < 0.04
 
 

@@ -107,7 +107,6 @@ FUSED = {
     "convnet": {"program": 1},
     "transformer": {"attention": 1, "program": 2},
 }
-STEP_BY_STEP = [("haiku", "gru"), ("keras", "gru")]
 
 
 @pytest.mark.parametrize("kind", SHAPES)
@@ -123,10 +122,7 @@ def test_model(quantize, normal, needs_the_kernels, library, kind):
     assert 0 < q.error(unseen) < 0.04
     calls = q.calls(unseen)
     assert not calls.keys() & {"dot", "convolution"}
-    if (library, kind) in STEP_BY_STEP:
-        assert any("each step" in (row.reason or "") for row in q.rows.values())
-    else:
-        assert FUSED.get(kind, {kind: 1}).items() <= calls.items()
+    assert FUSED.get(kind, {kind: 1}).items() <= calls.items()
 
 
 def test_equinox_saves_its_evaluation_mode(quantize, normal, tmp_path):

@@ -45,9 +45,16 @@ void HandleLookUp(Call& call, int32_t entries) {
   LookUp(table, ids, count, call.FloatResult(0, {count, depth}), call);
 }
 
+bool Flag(const ffi::Dictionary& attributes, const char* name, bool is_optional = false) {
+  if (is_optional && !attributes.contains(name)) return false;
+  const auto flag = attributes.get<bool>(name);
+  Require(flag.has_value(), "the attribute '", name, "' must be a bool");
+  return *flag;
+}
+
 // x and y are [batch, time, features]. With `time_major` they are laid out with time outermost.
 template <Cell kCell>
-void HandleRecurrent(Call& call, bool time_major, bool reverse, bool keep_order) {
+void HandleRecurrent(Call& call, const ffi::Dictionary& attributes) {
   const ffi::AnyBuffer x = call.Operand("x", 3);
   Require(x.element_type() == ffi::DataType::F32, "x must be float32");
   Recurrence r{};
@@ -55,11 +62,17 @@ void HandleRecurrent(Call& call, bool time_major, bool reverse, bool keep_order)
   r.batch = x.dimensions()[0];
   r.steps = x.dimensions()[1];
   r.units = call.ResultSize(0, 2);
-  r.time_major = time_major;
-  r.reverse = reverse;
-  r.keep_order = keep_order;
+  r.time_major = Flag(attributes, "time_major");
+  r.reverse = Flag(attributes, "reverse");
+  r.keep_order = Flag(attributes, "keep_order");
+  r.resets_first = kCell == Cell::kGru && Flag(attributes, "resets_first", true);
+  r.update_writes = kCell == Cell::kGru && Flag(attributes, "update_writes", true);
   r.x = static_cast<const float*>(x.untyped_data());
-  r.lengths = call.Ints("the lengths", {r.batch}, true);
+  if (Flag(attributes, "masked", true)) {
+    r.mask = call.Ints("the mask", {r.batch, r.steps});
+  } else {
+    r.lengths = call.Ints("the lengths", {r.batch}, true);
+  }
   r.input = call.ProductOperands({x.dimensions()[2], r.units, GateCount(kCell)});
   r.hidden = call.ProductOperands({r.units, r.units, GateCount(kCell)});
   r.y = call.FloatResult(0, {r.batch, r.steps, r.units});
@@ -73,8 +86,17 @@ void HandleRecurrent(Call& call, bool time_major, bool reverse, bool keep_order)
   call.AddToProfile();
 }
 
+// Some attributes are optional, and XLA then wants all of them read from a dictionary.
+template <Cell kCell>
+ffi::Error GuardedRecurrent(ffi::ThreadPool pool, ffi::RemainingArgs operands,
+                            ffi::RemainingRets results, ffi::Dictionary attributes) {
+  const auto backend = attributes.get<int32_t>("backend");
+  if (!backend.has_value()) return backend.error();
+  return Guarded<HandleRecurrent<kCell>>(pool, operands, results, *backend, attributes);
+}
+
 auto BindRecurrent() {
-  return BindCall().Attr<bool>("time_major").Attr<bool>("reverse").Attr<bool>("keep_order");
+  return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().RemainingRets().Attrs();
 }
 
 // Its result is its operand, in place. It only keeps XLA from merging the work on either side.
@@ -89,11 +111,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxInt8Dense, (Guarded<HandleDense, int32_t>),
                               BindCall().Attr<int32_t>("activation"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxInt8LookUp, (Guarded<HandleLookUp, int32_t>),
                               BindCall().Attr<int32_t>("entries"));
-XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxInt8Lstm,
-                              (Guarded<HandleRecurrent<Cell::kLstm>, bool, bool, bool>),
-                              BindRecurrent());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxInt8Gru, (Guarded<HandleRecurrent<Cell::kGru>, bool, bool, bool>),
-                              BindRecurrent());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxInt8Lstm, GuardedRecurrent<Cell::kLstm>, BindRecurrent());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxInt8Gru, GuardedRecurrent<Cell::kGru>, BindRecurrent());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxInt8Hold, Guarded<HandleHold>, BindCall());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxInt8Threads, Guarded<HandleThreads>, BindCall());
 

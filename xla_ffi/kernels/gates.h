@@ -1,4 +1,4 @@
-// One step of Flax's LSTM and GRU cells.
+// The gates of one step of an LSTM or a GRU.
 
 // Where gate 0 of a unit stands in a row. Gate g follows at g * kGateUnits.
 inline int64_t GateColumn(int64_t unit, int64_t gates) {
@@ -39,19 +39,42 @@ inline void ForEachUnit(const GateJob& job, const Body& body) {
   });
 }
 
-[[gnu::flatten]] void GruGates(const GateJob& shared) {
+template <GruPass kPass>
+[[gnu::flatten]] void GruPassGates(const GateJob& shared) {
   const GateJob job = shared;
+  const int64_t hidden_gates = kPass == GruPass::kWhole ? 3 : job.hidden_gates;
   ForEachUnit(job, [&](int64_t row, int64_t unit, const auto& load) {
-    const auto gate = [&](const float* products, int64_t index) {
-      return load([&](int64_t u) { return products + GateColumn(u, 3) + index * kGateUnits; });
+    const auto x = [&](int64_t index) {
+      const float* const first = job.from_input + row * job.input_stride + index * kGateUnits;
+      return load([&](int64_t u) { return first + GateColumn(u, 3); });
     };
-    const float* const x = job.from_input + row * job.input_stride;
-    const float* const h = job.from_hidden + row * job.hidden_stride;
-    const auto reset = Sigmoid(gate(x, 0) + gate(h, 0)), update = Sigmoid(gate(x, 1) + gate(h, 1));
-    const auto fresh = Tanh(MulAdd(reset, gate(h, 2), gate(x, 2)));
-    const auto previous =
-        load([&](int64_t u) { return job.previous + row * job.state_stride + u; });
-    Store(job.next + row * job.state_stride + unit,
-          MulAdd(update, previous, (1.0f - update) * fresh));
+    const auto h = [&](int64_t index) {
+      const float* const first = job.from_hidden + row * job.hidden_stride + index * kGateUnits;
+      return load([&](int64_t u) { return first + GateColumn(u, hidden_gates); });
+    };
+    const int64_t state = row * job.state_stride;
+    const auto previous = load([&](int64_t u) { return job.previous + state + u; });
+    const auto mix = [&](const auto& kept, const auto& fresh) {
+      Store(job.next + state + unit, MulAdd(kept, previous, (1.0f - kept) * fresh));
+    };
+    if constexpr (kPass == GruPass::kUpdate) {
+      mix(load([&](int64_t u) { return job.cell + state + u; }), Tanh(x(2) + h(0)));
+    } else {
+      const auto reset = Sigmoid(x(0) + h(0)), kept = Sigmoid(job.update_sign * (x(1) + h(1)));
+      if constexpr (kPass == GruPass::kWhole) {
+        mix(kept, Tanh(MulAdd(reset, h(2), x(2))));
+      } else {
+        Store(job.next + state + unit, reset * previous);
+        Store(job.cell + state + unit, kept);
+      }
+    }
   });
+}
+
+void GruGates(const GateJob& job) {
+  switch (job.pass) {
+    case GruPass::kWhole: return GruPassGates<GruPass::kWhole>(job);
+    case GruPass::kReset: return GruPassGates<GruPass::kReset>(job);
+    case GruPass::kUpdate: return GruPassGates<GruPass::kUpdate>(job);
+  }
 }

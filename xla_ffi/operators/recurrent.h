@@ -2,7 +2,8 @@
 //
 // Inputs are projected for many steps at once, in chunks of bounded size. Each step is then one
 // product, with the gate maths applied to each tile as it comes out. As in Flax, every step runs
-// whatever the lengths: they only set the reversed order and the carry that is returned.
+// whatever the lengths: they only set the reversed order and the carry that is returned. As in
+// Keras, a step that a mask leaves out keeps the state, and outputs the h that it kept.
 #pragma once
 
 #include "operators/product.h"
@@ -25,6 +26,9 @@ struct Recurrence {
   float* y;
   float* final_h;
   float* final_c;
+  const int32_t* mask = nullptr;  // [batch][steps] in any layout of x. 0 leaves a step out.
+  bool resets_first = false;      // A GRU's reset gate scales h rather than its product.
+  bool update_writes = false;     // A GRU's update gate weighs the candidate rather than h.
 };
 
 void Recur(const Recurrence& recurrence, Backend backend, Pool& pool);

@@ -1,1 +1,1 @@
-"""The LSTM and the GRU."""
+"""Quantized LSTM and GRU layers, and their adapters for Flax."""

@@ -1,4 +1,4 @@
-"""LSTM and GRU layers: a product on the input and one on the hidden state."""
+"""Defines LSTM and GRU layers, which have one matmul on the input and one on the hidden state."""
 
 import functools
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from jaxint8._layers.layer import Layer, Seen
 from jaxint8._numerics.arrays import Array, namespace
 from jaxint8._ops.dense import as_matrix
 from jaxint8._ops.operation import Products
-from jaxint8._ops.recurrent import Recurrence, apply_recurrence
+from jaxint8._ops.recurrent import Recurrence, apply_recurrence, reset_states
 from jaxint8._ops.sharding import replicated
 
 GATES = {"lstm": "ifgo", "gru": "rzn"}
@@ -75,22 +75,36 @@ def check_size(drop_in: Any, size: Any) -> None:
 def recur(
     layer: Layer, recurrence: Recurrence, dtype: Any, x: Array, carry: Any, lengths: Array | None
 ) -> tuple[Any, jax.Array]:
+    """Returns the final carry and the outputs. `lengths` is the mask of a `masked` recurrence."""
     state = jax.tree.leaves(carry)
     # The gates have the cell's dtype, and the state that they update may be wider.
     dtype = jnp.result_type(layer.output_dtype(dtype, x, state[-1]), state[0])
     x = layer.float_input(x)
     time_axis = 0 if recurrence.time_major else x.ndim - 2
 
+    def before_each_step(y: Array) -> Array:
+        """Only for a recurrence that has no lengths, and keeps the order of its steps."""
+        ends = [jnp.expand_dims(state[-1].astype(np.float32), time_axis), y]
+        states = jnp.concatenate(ends[::-1] if recurrence.reverse else ends, time_axis)
+        first = int(recurrence.reverse)
+        return jax.lax.slice_in_dim(states, first, first + y.shape[time_axis], axis=time_axis)
+
     def seen(result: tuple[Any, Array]) -> Seen:
         steps, first = x.shape[time_axis], as_matrix(state[-1].astype(np.float32))
-        hidden = jnp.concatenate([first, as_matrix(result[1])])
-        if lengths is None:
-            return Seen(((as_matrix(x), None), (hidden, None)), len(first), steps)
-        whole = replicated(jnp.asarray(lengths))
-        times = jax.lax.broadcasted_iota(np.int32, x.shape[:-1], time_axis)
-        valid = (times < jnp.expand_dims(whole, time_axis)).ravel()
-        hidden_valid = jnp.concatenate([whole.ravel() > 0, valid])
-        return Seen(((as_matrix(x), valid), (hidden, hidden_valid)), len(first), steps)
+        hidden = [first, as_matrix(result[1])]
+        if recurrence.resets_first:  # The hidden matmul is fed these too.
+            rows = (replicated(as_matrix(own)) for own in (x, before_each_step(result[1])))
+            hidden = [*map(replicated, hidden), layer.run(functools.partial(reset_states, *rows))]
+        valid = hidden_valid = None
+        if lengths is not None:
+            valid = replicated(jnp.asarray(lengths))
+            if not recurrence.masked:
+                times = jax.lax.broadcasted_iota(np.int32, x.shape[:-1], time_axis)
+                valid = times < jnp.expand_dims(valid, time_axis)
+            has_steps, valid = valid.any(time_axis).ravel(), valid.ravel()
+            hidden_valid = jnp.concatenate([has_steps, *[valid] * (len(hidden) - 1)])
+        inputs = (as_matrix(x), valid), (jnp.concatenate(hidden), hidden_valid)
+        return Seen(inputs, len(first), steps)
 
     def compute(products: Products) -> tuple[Any, Array]:
         return apply_recurrence(recurrence, x, products, carry, lengths)
@@ -99,7 +113,7 @@ def recur(
 
 
 def step(kind: Kind, cell: Any, layer: Layer, carry: Any, inputs: Array) -> tuple[Any, jax.Array]:
-    """One step of a cell, as a sequence of one. The carry and the input broadcast, as in Flax."""
+    """Runs one step as a sequence of one. The carry and the input broadcast, as in Flax."""
     layer.float_input(inputs)  # So that an error shows the caller's shape.
     batch = jnp.broadcast_shapes(*(jnp.shape(a)[:-1] for a in jax.tree.leaves((carry, inputs))))
     carry, inputs = jax.tree.map(
@@ -123,7 +137,7 @@ def sequence(
     seq_lengths: Array | None = None,
     **overrides: bool | None,
 ) -> Any:
-    """An RNN's call. `overrides` are the options that the call may set in place of the module."""
+    """Runs an RNN. `overrides` are the options that the call may set in place of the module's."""
     options = {
         name: getattr(rnn, name) if (value := overrides.pop(name, None)) is None else value
         for name in ("return_carry", "time_major", "reverse", "keep_order")

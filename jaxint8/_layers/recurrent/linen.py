@@ -1,4 +1,4 @@
-"""Linen's recurrent layers."""
+"""Quantized recurrent layers for linen: drop-in modules, and adapters for the stock ones."""
 
 import functools
 from collections.abc import Mapping
@@ -51,7 +51,7 @@ def call_rnn(
 
 
 def fused_cell(module: Any) -> Any:
-    """The cell of an `nn.RNN` that does nothing but scan it, or None."""
+    """Returns the cell of an `nn.RNN` that does nothing but scan it, or None."""
     if (
         isinstance(module, nn.RNN)
         and type(module).__call__ is nn.RNN.__call__
@@ -103,7 +103,7 @@ class _Sequence(nn.Module):
 
     @property
     def cell(self) -> Any:
-        """Has the cell's fields and `initialize_carry`, as `nn.RNN.cell` does."""
+        """An object with the cell's fields and `initialize_carry`, in place of `nn.RNN.cell`."""
         return self
 
     @nn.compact
@@ -119,7 +119,7 @@ class _Sequence(nn.Module):
         reverse: bool | None = None,
         keep_order: bool | None = None,
     ) -> Any:
-        """As `nn.RNN`: the outputs, or `(carry, outputs)` with `return_carry`."""
+        """Returns the outputs, or `(carry, outputs)` with `return_carry`, as `nn.RNN` does."""
         kind = GRU if isinstance(self, nn.GRUCell) else LSTM
         return call_rnn(
             kind,

@@ -1,4 +1,4 @@
-"""NNX's recurrent layers."""
+"""Quantized recurrent layers for NNX: drop-in modules, and adapters for the stock ones."""
 
 from collections.abc import Mapping
 from typing import Any, ClassVar
@@ -71,7 +71,7 @@ class QuantRNN(nnx.RNN):
         keep_order: bool | None = None,
         rngs: Any = None,
     ) -> Any:
-        """As `nnx.RNN`: the outputs, or `(carry, outputs)` with `return_carry`."""
+        """Returns the outputs, or `(carry, outputs)` with `return_carry`, as `nnx.RNN` does."""
         cell: Any = self.cell
         kind = _kind_of(cell)
 

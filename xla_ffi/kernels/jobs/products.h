@@ -120,6 +120,10 @@ struct FinishJob {
   int64_t out_stride;
 };
 
+// A GRU that resets h before its product takes two passes. kReset leaves the reset h in `next` and
+// the update gate in `cell`, and kUpdate finishes the step.
+enum class GruPass { kWhole, kReset, kUpdate };
+
 // One step for `units` units of some rows. Both products are in gate order, biases included.
 struct GateJob {
   const float* from_input;
@@ -129,8 +133,11 @@ struct GateJob {
   int64_t rows, units;
   const float* previous;  // h
   float* next;            // h
-  float* cell;            // c, updated in place. LSTM only.
+  float* cell;            // An LSTM's c, updated in place.
   int64_t state_stride;
+  GruPass pass = GruPass::kWhole;
+  int64_t hidden_gates = 3;  // In `from_hidden`, which starts at the first that the pass reads.
+  float update_sign = 1;     // -1 if the update gate weighs the candidate rather than h.
 };
 
 template <typename T>
