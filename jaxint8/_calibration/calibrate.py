@@ -1,7 +1,6 @@
 """`calibrate`."""
 
 import functools
-import inspect
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -62,15 +61,16 @@ def warn_if_training(survey: Survey) -> None:
         )
 
 
-def method_name(model: Any, method: Any) -> Any:
+def method_name(model: Any, variables: Any, method: Any) -> Any:
     """The name of a method of the model, which files can hold. Other functions stay as they are."""
-    if method is not None and api_of(model).name == "function":
-        raise ValueError("method is for Flax models. Pass the function that you want to quantize.")
+    if method is not None and api_of(model, variables).name == "function":
+        raise ValueError("method is for Flax, Keras and Equinox models. Pass the function that you want to "
+ "quantize.")
     # A linen model's setup may define more attributes, which apply can call too.
     has_setup = getattr(type(model), "setup", nn.Module.setup) is not nn.Module.setup
     if isinstance(method, str) and not (has_setup or hasattr(model, method)):
         raise ValueError(f"{type(model).__name__} has no method {method!r}.")
-    function = method.__func__ if inspect.ismethod(method) else method
+    function = getattr(method, "__func__", method)
     name = getattr(function, "__name__", "")
     return name if name and getattr(type(model), name, None) is function else method
 
@@ -113,7 +113,7 @@ def calibrate(
 
     The arguments are those of `quantize`, which takes the result as `calibration`.
     """
-    host, method = float_host(model, variables), method_name(model, method)
+    host, method = float_host(model, variables), method_name(model, variables, method)
     return Calibration(examine(host, method, data, max_batches, observer, progress)[0])
 
 

@@ -61,7 +61,7 @@ _RECORD = fields_of(
     left_to_xla=[fields_of(FusionEnd)],
 )
 _DOCUMENT = {
-    "api": one_of(("linen", "nnx", "keras", "function")),
+    "api": one_of(("linen", "nnx", "keras", "function", "pytree")),
     "model": TEXT,
     "layers": [LAYER],
     "weights": {"dict": [(TEXT, ANYTHING)]},
@@ -94,6 +94,7 @@ _VARIABLES = {
         lambda own: list(own) in (["params"], ["leaves"]) and own.get("params", 0) is not None,
         {"leaves?": ByName(_LEAF)},
     ),
+    "pytree": {"leaves": ByName(_LEAF)},
 }
 _SHAPES = Is(
     "shapes of arrays",

@@ -52,24 +52,27 @@ def load(path: FilePath, model: Any, *, like: Any = None) -> Any:
 
     Args:
         path: A file from `save`.
-        model: The float model's definition. An NNX model may be abstract, from `nnx.eval_shape`.
+        model: The float model's definition. An NNX model may be abstract, from `nnx.eval_shape`,
+            and so may an Equinox model, from `eqx.filter_eval_shape`.
             A Keras model must be built. The values of its weights are not read.
         like: A function's float parameters or their shapes, if they are not plain dictionaries,
             lists and tuples.
 
     Returns:
-        `(qmodel, qvariables)` for linen or a function, and `qmodel` for NNX or Keras.
+        `(qmodel, qvariables)` for linen or a function, and `qmodel` for NNX, Keras or Equinox.
 
     Raises:
         ValueError: If the file is empty, cut, altered, malformed, newer or for another model.
     """
-    api = api_of(model)
+    api = api_of(model, like)
     if api.record_of(model):
         raise TypeError("load needs the float model's definition, but this one is quantized.")
     if like is not None and api.name != "function":
         raise TypeError("like is for a function's parameters. Other models need none.")
     with container.reading(path, "model") as (document, tensors, version):
         saved, written_in = decode_model(model, document, tensors, version), document["api"]
+    if written_in == "function":
+        api = api_of(model, saved.variables.get("params", like))
     try:
         if written_in != api.name:
             raise Mismatch(

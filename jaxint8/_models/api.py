@@ -29,6 +29,7 @@ class Api(abc.ABC):
         variables: A pytree, which is passed back to the methods, perhaps with other leaves.
         frozen: The modules that are already quantized.
         record: The report of a quantized model, as JSON.
+        method: The method that was calibrated, if the model holds on to it.
     """
 
     name: ClassVar[str]
@@ -37,6 +38,7 @@ class Api(abc.ABC):
     variables: Any
     frozen: tuple[LayerSpec, ...] = ()
     record: str | None = None
+    method: Any = None
 
     @abc.abstractmethod
     def __init__(self, model: Any, variables: Any) -> None: ...

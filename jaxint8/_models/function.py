@@ -14,6 +14,7 @@ from jaxint8._layers.kind import LayerSpec, Path, path_name
 from jaxint8._models.api import Api, States
 from jaxint8._models.arrays import abstract, key_path, unshared
 from jaxint8._models.entry import call_quantized
+from jaxint8._models.flat import is_flat
 from jaxint8._models.saved import Saved, check_shapes
 from jaxint8._models.survey import Survey, by_name
 from jaxint8._numerics.arrays import Array
@@ -63,15 +64,20 @@ def _check_arguments(function: Any, params: Any) -> None:
         )
     if params is None:
         raise TypeError(
-            f"{_name(function)} is not a Flax module, so it is taken as a function whose first "
-            "argument is a pytree of its weights. Pass those next, as in quantize(function, "
-            "params, data=...). For a model that holds its own, as Equinox's do, that is "
-            "quantize(lambda model, x: model(x), model, data=...). Weights that a function "
-            "closes over cannot be replaced."
+            f"{_name(function)} is not a Flax or Keras model, nor a pytree of arrays as an Equinox "
+            "model is. So it is taken as a function whose first argument is a pytree of its "
+            "weights. Pass those next, as in quantize(function, params, data=...). Weights that a "
+            "function closes over cannot be replaced."
+        )
+    # Its arrays are packed for this CPU, and would be taken for ordinary parameters.
+    if inner := next(filter(is_flat, jax.tree.leaves(params, is_flat)), None):
+        raise TypeError(
+            f"{inner} is only a part of this model or of another. Pass the very model that "
+            "jaxint8.quantize or jaxint8.load returned, or quantize the float model as a whole."
         )
 
 
-def _as_array(leaf: Any) -> Any:
+def as_array(leaf: Any) -> Any:
     """Returns the leaf as an array, or None if it is not one. A Keras variable gives its value."""
     if is_quantized(leaf) or isinstance(leaf, jax.Array | jax.ShapeDtypeStruct):
         return leaf
@@ -112,7 +118,7 @@ class FunctionApi(Api):
         self._structure: Any
         leaves, self._structure = jax.tree.flatten_with_path(params, is_quantized)
         self._paths = [key_path(keys) for keys, _ in leaves]
-        self.variables = [_as_array(leaf) for _, leaf in leaves]
+        self.variables = [as_array(leaf) for _, leaf in leaves]
         self._leaves = [leaf for _, leaf in leaves]
 
     @staticmethod
@@ -154,14 +160,18 @@ class FunctionApi(Api):
         params = saved.variables.get("params")
         if like is not None:
             held = saved.variables.get("leaves") or cls(model, params)._by_name()
-            template = cls(model, like)
-            check_shapes(held, template._by_name())
-            names = map(path_name, template._paths)
-            params = template._params(list(map(held.get, names)))
-        api = cls(model, params)
+            params = cls(model, like)._filled(held)
+        return cls(model, params)._restored(saved)
+
+    def _filled(self, held: Mapping[str, Any]) -> Any:
+        """Returns the parameters with a file's leaves in place of their own."""
+        check_shapes(held, self._by_name())
+        return self._params([held.get(path_name(path)) for path in self._paths])
+
+    def _restored(self, saved: Saved) -> Any:
         if saved.call is not None:
-            saved.check_all_read(saved.replay(api._survey, api.variables))
-        return api.build(api.variables, (), {}, saved.record.dumps())
+            saved.check_all_read(saved.replay(self._survey, self.variables))
+        return self.build(self.variables, (), {}, saved.record.dumps())
 
     def arrays(self) -> dict[Path, Array]:
         pairs = zip(self._paths, self.variables, strict=True)

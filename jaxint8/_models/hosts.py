@@ -9,9 +9,10 @@ from jaxint8._models.host import Host
 from jaxint8._models.linen_api import LinenApi
 from jaxint8._models.nnx import NnxApi
 from jaxint8._models.parts import record_of_parts
+from jaxint8._models.pytree import PytreeApi
 from jaxint8._models.record import Record
 
-_APIS: tuple[type[Api], ...] = (LinenApi, NnxApi, FunctionApi)
+_APIS: tuple[type[Api], ...] = (LinenApi, NnxApi, PytreeApi, FunctionApi)
 
 
 def _find_api(model: Any) -> type[Api] | None:
@@ -22,12 +23,14 @@ def _find_api(model: Any) -> type[Api] | None:
     return next((api for api in _APIS if api.accepts(model)), None)
 
 
-def api_of(model: Any) -> type[Api]:
+def api_of(model: Any, variables: Any = None) -> type[Api]:
     if api := _find_api(model):
-        return api
+        # A callable pytree that is given parameters is a function of those.
+        return FunctionApi if api is PytreeApi and variables is not None else api
     raise TypeError(
-        "model must be a flax.linen or flax.nnx Module, a Keras model, or a function of a pytree "
-        f"of parameters such as the apply of a Haiku transform, but is {type(model).__name__}."
+        "model must be a flax.linen or flax.nnx Module, a Keras model, a callable pytree such as "
+        "an Equinox model, or a function of a pytree of parameters such as the apply of a Haiku "
+        f"transform, but is {type(model).__name__}."
     )
 
 
@@ -37,7 +40,7 @@ def holds_variables(model: Any) -> bool:
 
 
 def host_of(model: Any, variables: Any) -> Host:
-    return Host(api_of(model)(model, variables))
+    return Host(api_of(model, variables)(model, variables))
 
 
 def record_of(model: Any) -> Record:

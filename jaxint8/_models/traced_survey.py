@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxint8._fusion.trace import first_line
 from jaxint8._layers.kind import Path, path_name
+from jaxint8._models.function import FunctionApi
 from jaxint8._models.host import Host
 from jaxint8._models.survey import Survey, owner_of
 from jaxint8._models.variations import variations
@@ -44,7 +45,7 @@ class _Finder:
 
     def find(self, matrices: Sequence[Path], transformed: set[Path], *call: Any) -> Found:
         api, traced = self._host.api, self._traced(*call)
-        plain = traced.survey(matrices, sees_constants=api.name == "function")
+        plain = traced.survey(matrices, sees_constants=isinstance(api, FunctionApi))
         if not plain.readers:
             return plain
         # The products that a norm makes with its kernel are no layers.
@@ -53,7 +54,7 @@ class _Finder:
         ]
         plain = plain if weights == matrices else traced.survey(weights)
         state = api.state() & self._arrays.keys()
-        returned = self._arrays if api.name == "function" else state
+        returned = self._arrays if isinstance(api, FunctionApi) else state
         recipes = {}
         with contextlib.suppress(Exception):  # The weights then stay in float, as the report says.
             given = Ingredients(self._arrays, api.parameters(), state, returned)
@@ -113,7 +114,7 @@ def find_weights(host: Host, survey: Survey, *call: Any) -> None:
     parameters = host.api.parameters()
     matrices = [path for path in arrays if path in parameters and could_be_weights(arrays[path])]
     transformed = {path for path in matrices if owner_of(path, survey.transformed) is not None}
-    if not matrices and host.api.name != "function":
+    if not matrices and not isinstance(host.api, FunctionApi):
         return
 
     def find(variables: Any) -> Found:
@@ -122,7 +123,7 @@ def find_weights(host: Host, survey: Survey, *call: Any) -> None:
     try:
         found = _under_a_trace(find, host.variables)
     except Exception as error:
-        if host.api.name == "function":
+        if isinstance(host.api, FunctionApi):
             raise
         for path in matrices:  # The model's own layers do not depend on these.
             survey.refuse(path, "other", f"its uses could not be followed ({first_line(error)})")

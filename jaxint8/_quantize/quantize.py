@@ -58,7 +58,8 @@ def quantize(
     """Quantizes the products, convolutions, LSTMs and GRUs of a model or a function, in a copy.
 
     Args:
-        model: A linen or NNX module, a built Keras model, or any `function(params, *batch)`.
+        model: A linen or NNX module, a built Keras model, a callable pytree such as an Equinox
+            model, or any `function(params, *batch)`.
         variables: A linen model's variables, or the function's `params`. Other models take none.
         data: An iterable of batches, read once. A batch is an array, a tuple or list of positional
             arguments, or a dict of keyword arguments. A bare array is one batch. With
@@ -67,7 +68,8 @@ def quantize(
             the model's one argument, and the labels of `(x, y)` are left out.
         calibration: The result of `calibrate`, in place of `data`.
         max_batches: Read no more batches than this.
-        method: The method to run, as in linen's `apply`.
+        method: The method to run, as in linen's `apply`. An Equinox model that takes one example
+            needs `lambda net, x: jax.vmap(net)(x)`.
         weights: "int8", or "int4" for dense products and tables, with a step for each 32 inputs.
             Convolutions and recurrent layers stay in "int8", and activations always have 8 bits.
         activations: "dynamic" gives each row, or window of a convolution, its own range. "static"
@@ -85,7 +87,7 @@ def quantize(
         progress: Show progress bars. By default, in a terminal or a notebook.
 
     Returns:
-        `(qmodel, qvariables)` for linen or a function, and `qmodel` for NNX or Keras.
+        `(qmodel, qvariables)` for linen or a function, and `qmodel` for NNX, Keras or Equinox.
         `report(qmodel)` says what was done.
     """
     format_named(weights)
@@ -95,12 +97,12 @@ def quantize(
     if calibration is None:
         if data is None:
             raise ValueError("quantize needs data=batches, or calibration= from jaxint8.calibrate.")
-        host, method = float_host(model, variables), method_name(model, method)
+        host, method = float_host(model, variables), method_name(model, variables, method)
         found, survey = examine(host, method, data, max_batches, observer, progress, True)
         shelve(found.statistics.values())
         release_freed_memory()
     else:
-        found = _findings_in(calibration, model, method, (data, observer, max_batches))
+        found = _findings_in(calibration, model, variables, method, (data, observer, max_batches))
         host = float_host(model, variables)
         survey = surveyed_again(host, found)
     keep_calibrated_layers(host, survey, found)
@@ -158,14 +160,14 @@ def quantize(
     return host.build(specs, WeightArena().taking(states), record.dumps())
 
 
-def _findings_in(calibration: Any, model: Any, method: Any, unwanted: Sequence[Any]) -> Findings:
+def _findings_in(calibration: Any, model: Any, variables: Any, method: Any, unwanted: Sequence[Any]) -> Findings:
     if not isinstance(calibration, Calibration):
         raise TypeError("calibration must come from jaxint8.calibrate or Calibration.load.")
     if any(option is not None for option in unwanted):
         raise ValueError("With a calibration, pass data, observer and max_batches to calibrate.")
     found = findings_of(calibration)
     if method is not None:
-        found = dataclasses.replace(found, method=method_name(model, method))
+        found = dataclasses.replace(found, method=method_name(model, variables, method))
     if found.method is False:
         raise ValueError("This calibration ran a function that was not saved. Pass it as method.")
     return found

@@ -116,23 +116,24 @@ def compare(
     """Measures a quantized model against its float original: error, size, latency and a profile.
 
     Call it as `compare(model, variables, qmodel, qvariables, data=...)` for linen or a function,
-    and as `compare(model, qmodel, data=...)` for NNX or Keras. The options are those of `quantize`,
-    and `method` defaults to the one that was calibrated.
+    and as `compare(model, qmodel, data=...)` for NNX, Keras or Equinox. The options are those of
+    `quantize`, and `method` defaults to the one that was calibrated.
     """
     if len(models) == 2 and holds_variables(models[0]):
         models = (models[0], None, models[1], None)
     if len(models) != 4:
         raise TypeError(
             "compare takes (model, variables, qmodel, qvariables) for linen or a function, and "
-            "(model, qmodel) for NNX or Keras."
+            "(model, qmodel) for NNX, Keras or Equinox."
         )
     record = record_of(models[2])
+    original, quantized = float_host(*models[:2]), host_of(*models[2:])
+    method = quantized.api.method if method is None else method
     unknown_method = method is None and record.ran_function
     if method is None and record.call:
         method = trees.decode(record.call, {})[0]
-    original, quantized = float_host(*models[:2]), host_of(*models[2:])
     original.api.take_names_of(quantized.api)
-    original, method = Host(original.api), method_name(models[0], method)
+    original, method = Host(original.api), method_name(models[0], models[1], method)
     readings = functools.partial(original.api.readings, method)
     batches = with_values(read_batches(data, max_batches, fitting(original, method), readings))
     first = next(batches)

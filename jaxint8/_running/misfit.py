@@ -12,6 +12,11 @@ from jaxint8._models.host import Host
 from jaxint8._running.batches import Batch
 from jaxint8._running.runner import Runner
 
+_MAP_IT = (
+    " If the model takes one example at a time, as Equinox's layers do, pass "
+    "method=lambda net, x: jax.vmap(net)(x)."
+)
+
 
 def _remedy(batch: Batch, error: Exception) -> str:
     text = str(error)
@@ -45,10 +50,10 @@ def _remedy(batch: Batch, error: Exception) -> str:
     return "Check that the float model runs on it under jax.jit, with these variables."
 
 
-def misfit(index: int, batch: Batch, error: Exception) -> ValueError:
+def misfit(index: int, batch: Batch, error: Exception, hint: str = "") -> ValueError:
     return ValueError(
         f"The batch at index {index} ({batch.describe()}) does not fit the model's call: "
-        f"{type(error).__name__}: {error}\n{_remedy(batch, error)}"
+        f"{type(error).__name__}: {error}\n{_remedy(batch, error)}{hint}"
     )
 
 
@@ -63,7 +68,8 @@ def explaining_failure(host: Host, method: Any, index: int, batch: Batch) -> Ite
         try:
             Runner(host, (), method).trace({}, batch).lower()
         except Exception as own:
-            raise misfit(index, batch, own) from own
+            is_unmapped = host.api.name == "pytree" and not callable(method)
+            raise misfit(index, batch, own, _MAP_IT * is_unmapped) from own
         error.add_note(
             f"The float model accepts the batch at index {index}, so your data did not cause this."
         )

@@ -125,6 +125,21 @@ def test_model(quantize, normal, needs_the_kernels, library, kind):
     assert FUSED.get(kind, {kind: 1}).items() <= calls.items()
 
 
+@pytest.mark.parametrize("kind", ["convnet", "lstm", "transformer"])
+@pytest.mark.slow
+def test_an_equinox_model_alone_is_fused_as_well_under_vmap(
+    from_shapes, int8_calls, normal, relative_error, needs_the_kernels, kind
+):
+    x = normal(4, *SHAPES[kind])
+    forward, net = in_equinox(kind, x)
+    shapes = jax.ShapeDtypeStruct(x.shape, x.dtype)
+    qnet = jaxint8.quantize(net, data=[shapes], method=forward, tolerance=None)
+    function, params = from_shapes(forward, net, (x,))
+    assert int8_calls(forward, qnet, x) == int8_calls(lambda x: function(params, x), x)
+    assert jaxint8.report(qnet).fused == jaxint8.report(function).fused
+    assert 0 < relative_error(jax.jit(forward)(qnet, x), forward(net, x)) < 0.04
+
+
 def test_equinox_saves_its_evaluation_mode(quantize, normal, tmp_path):
     def make():
         layers = [eqx.nn.MLP(32, 16, 48, 1, key=KEY), eqx.nn.Dropout(0.5)]
@@ -165,9 +180,7 @@ def test_an_equinox_model_may_be_flattened_once_or_closed_over(quantize, normal)
     np.testing.assert_allclose(run(jax.tree.leaves(shifted), x), expected + 1, atol=1e-6)
 
 
-def test_a_model_in_place_of_a_function_gets_the_remedy(normal):
-    with pytest.raises(TypeError, match=r"lambda model, x: model\(x\)"):
-        jaxint8.quantize(in_equinox("mlp", None)[1], data=normal(32))
+def test_a_haiku_transform_in_place_of_a_function_gets_the_remedy(normal):
     with pytest.raises(TypeError, match="apply of a Haiku"):
         jaxint8.quantize(hk.transform(lambda x: x), {}, data=normal(32))
 
