@@ -33,7 +33,7 @@ function(ask_python result code)
 endfunction()
 
 add_library(core STATIC
-  base/profile.cc base/scratch.cc base/team.cc
+  base/profile.cc base/read_ahead.cc base/scratch.cc base/team.cc
   gemm/engine.cc gemm/isa.cc gemm/machine.cc gemm/multiply.cc gemm/select.cc gemm/stored.cc
   gemm/int4.cc gemm/int8.cc gemm/weights.cc
   operators/attention.cc operators/attention_head.cc operators/attention_mask.cc

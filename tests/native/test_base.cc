@@ -1,4 +1,4 @@
-// The thread team, scratch memory and the bounded cache.
+// The thread team, its forecast of reads, scratch memory and the bounded cache.
 #include <algorithm>
 #include <atomic>
 #include <chrono>
@@ -6,6 +6,7 @@
 #include <new>
 #include <stdexcept>
 
+#include "base/read_ahead.h"
 #include "base/recent.h"
 #include "base/scratch.h"
 #include "harness.h"
@@ -232,6 +233,78 @@ void CallersMayFillThePool() {
   }
 }
 
+void EachMemberStartsOnItsOwnShare() {
+  StalledPool pool;
+  const Team team(pool, 3);
+  CHECK(team.FirstTaskOf(0, 10) == 0 && team.FirstTaskOf(1, 10) == 4);
+  CHECK(team.FirstTaskOf(2, 10) == 7 && team.FirstTaskOf(3, 10) == 10);
+  CHECK(team.FirstTaskOf(1, 2) == 1 && team.FirstTaskOf(2, 2) == 2);
+}
+
+// Reading n has 100 bytes from 1000 n on, and 30 from 1000 n + 500 on.
+Reading NumberedReading(uintptr_t n) {
+  Reading reading;
+  reading.Add({1000 * n, 1000 * n + 100});
+  reading.Add({7, 7});
+  reading.Add({1000 * n + 500, 1000 * n + 530});
+  return reading;
+}
+
+using Addresses = std::vector<uintptr_t>;
+
+// Returns the beginning and the end of each run of bytes that the forecast still has to give.
+Addresses TakeAll(ReadingForecast& forecast) {
+  Addresses runs;
+  for (AddressRange range; !(range = forecast.Take(16)).empty();) {
+    CHECK(range.end - range.begin <= 16);
+    if (runs.empty() || runs.back() != range.begin) runs.insert(runs.end(), 2, range.begin);
+    runs.back() = range.end;
+  }
+  return runs;
+}
+
+void TheForecastKeepsItsLead() {
+  ReadingForecast forecast;
+  const auto after = [&](int n) {
+    forecast.Start(NumberedReading(n), 200);
+    return TakeAll(forecast);
+  };
+  for (const int n : {1, 2, 3, 4}) CHECK(after(n).empty());
+  CHECK((after(1) == Addresses{2000, 2100, 2500, 2530, 3000, 3070}));
+  CHECK((after(2) == Addresses{3070, 3100, 3500, 3530, 4000, 4070}));
+  // A reading that was not predicted starts the forecast again, and is predicted next time.
+  CHECK((after(4) == Addresses{1000, 1100, 1500, 1530, 2000, 2070}));
+  CHECK((after(1) == Addresses{2070, 2100, 2500, 2530, 4000, 4070}));
+}
+
+void TheForecastNeverComesRoundAgain() {
+  ReadingForecast forecast;
+  for (const int n : {1, 1}) forecast.Start(NumberedReading(n), 1 << 20);
+  CHECK(TakeAll(forecast).empty());
+  for (const int n : {2, 1}) forecast.Start(NumberedReading(n), 1 << 20);
+  forecast.Start({}, 1 << 20);
+  CHECK((TakeAll(forecast) == Addresses{2000, 2100, 2500, 2530}));
+}
+
+void TheForecastForgetsWhenItIsFull() {
+  for (const int extra : {0, 1}) {
+    ReadingForecast forecast;
+    for (int n = 1; n <= ReadingForecast::kMostReadings + extra; ++n) {
+      forecast.Start(NumberedReading(n), 10);
+    }
+    forecast.Start(NumberedReading(1), 10);
+    CHECK((TakeAll(forecast) == (extra ? Addresses{} : Addresses{2000, 2010})));
+  }
+}
+
+// Nothing is mapped at these addresses, as after a model has been freed.
+void ReadingAheadTouchesNoMemory() {
+  std::thread([] {
+    for (const int n : {1, 2, 1}) StartReading(NumberedReading(n), 1000);
+    CHECK(ReadAhead() && ReadAhead() && !ReadAhead());
+  }).join();
+}
+
 void FillNestedBlocks(int depth, int64_t seed) {
   const int64_t count = (seed + depth) * 7919 % 5000;
   const Scratch<int> block(count);
@@ -272,7 +345,12 @@ int main() {
   ExceptionsReachTheCaller();
   TooManyTasksAreRefused();
   CallersMayFillThePool();
+  EachMemberStartsOnItsOwnShare();
+  TheForecastKeepsItsLead();
+  TheForecastNeverComesRoundAgain();
+  TheForecastForgetsWhenItIsFull();
+  ReadingAheadTouchesNoMemory();
   ScratchBlocksNeverOverlap();
   TheCacheDropsTheLeastRecent();
-  std::puts("ok: team, scratch and cache");
+  std::puts("ok: team, forecast, scratch and cache");
 }

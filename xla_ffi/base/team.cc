@@ -9,6 +9,8 @@
 #include <utility>
 #include <vector>
 
+#include "base/arithmetic.h"
+#include "base/read_ahead.h"
 #include "base/require.h"
 
 namespace jaxint8 {
@@ -28,10 +30,16 @@ thread_local int teams_led_here = 0;
 std::atomic<int64_t> helped_loops{0};
 std::atomic<int> thread_limit{0};
 
-// Spins briefly, then yields: the thread that we wait for may need this core.
+int64_t FirstOfShare(int64_t tasks, int64_t member, int64_t members) {
+  return CeilDiv(tasks * member, std::min(members, tasks));
+}
+
+// Prefetches what this thread will read next, if that is known. Then it spins briefly, and then
+// yields: the thread that we wait for may need this core.
 class Backoff {
  public:
   void Wait() {
+    if (ReadAhead()) return;
     if (spins_ == kSpinsBeforeYield) return std::this_thread::yield();
     if (++spins_ == kSpinsBeforeYield) yielding_since_ = Clock::now();
 #if defined(__x86_64__)
@@ -150,8 +158,8 @@ class Team::Board {
     loop_ = loop;
     unfinished_.store(tasks, std::memory_order_relaxed);
     for (int64_t member = size - 1; member >= 0; --member) {
-      ranges_[member].Assign((tasks * member + size - 1) / size,
-                             (tasks * (member + 1) + size - 1) / size, loop.order);
+      ranges_[member].Assign(FirstOfShare(tasks, member, size),
+                             FirstOfShare(tasks, member + 1, size), loop.order);
     }
     Work(0);
     for (Backoff backoff; unfinished_.load(std::memory_order_acquire) != 0;) backoff.Wait();
@@ -235,6 +243,10 @@ Team::~Team() {
   if (!board_) return;
   board_->Dismiss();
   --teams_led_here;
+}
+
+int64_t Team::FirstTaskOf(int member, int64_t tasks) const {
+  return FirstOfShare(tasks, member, size_);
 }
 
 void Team::Summon(int member) {

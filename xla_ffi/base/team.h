@@ -5,6 +5,7 @@
 // A pool may also drop a task, run it on the caller, or block the caller until it ends. So a helper
 // never waits on a thread that leads a team, and anywhere else it waits only for a bounded time.
 // When a team ends, its helpers wait a moment for the next one, and then go back to the pool.
+// A member that waits prefetches its next weights meanwhile, as read_ahead.h describes.
 // Each member starts on its own share of the tasks, which keeps it on the same weights from one
 // loop to the next, and then takes from the far end of the others' shares.
 #pragma once
@@ -48,6 +49,9 @@ class Team {
   Team& operator=(const Team&) = delete;
 
   int size() const { return size_; }
+
+  // Returns where a member's own share of a loop begins. It ends where the next member's begins.
+  int64_t FirstTaskOf(int member, int64_t tasks) const;
 
   // Lets the helpers wake while the caller does something alone.
   void SummonAll() { SummonUpTo(size_); }

@@ -1,12 +1,14 @@
-// Fetches each panel a little ahead of its reader, and then the panel that will take its place.
-// Fetching the whole next strip instead reads memory about a sixth slower on Zen 3.
+// Prefetches each panel a little ahead of its reader, and then the panel that will take its place.
+// Fetching the whole next strip instead reads memory about a sixth slower on Zen 3. Fetching into
+// L1 instead of L2 is a tenth slower on Zen 4.
 template <int kPanels>
 [[gnu::always_inline]] inline void FetchInPanels(const int8_t* const* panels, int64_t read,
                                                  int64_t panel_bytes) {
-  const int64_t ahead = read + 2048 / kPanels;
+  constexpr int64_t kBytesAhead = 6144;  // The panels share this distance.
+  const int64_t ahead = read + kBytesAhead / kPanels;
   const int64_t offset = ahead < panel_bytes ? ahead : ahead + (kPanels - 1) * panel_bytes;
 #pragma GCC unroll 4
-  for (int at = 0; at < kPanels; ++at) __builtin_prefetch(panels[at] + offset);
+  for (int at = 0; at < kPanels; ++at) FetchLines<1>(panels[at] + offset);
 }
 
 // The INT8 tile of x86 without VNNI.

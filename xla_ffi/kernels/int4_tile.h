@@ -1,8 +1,8 @@
 // The tile that multiplies 4-bit weights as they are stored.
 //
-// A weight is (nibble - zero point) * step. Codes are multiplied by the bare nibbles, and each
-// group's partial sum by its step. The zero points then cost one more small product, with each
-// group's total of codes.
+// A weight is (nibble - zero point) * step. The codes, which are the uint8 activations, are
+// multiplied by the bare nibbles, and each group's partial sum by its step. The zero points then
+// cost one more small product, with each group's total of codes.
 //
 // `Partial` is the ISA's type for a group's sum. Without VNNI each lane is two int16, with 16
 // products in each. Those fit if the nibbles are centred on 8, so a partial sum starts at -8 times
@@ -10,9 +10,9 @@
 
 constexpr int64_t kInt4Block = kInt4BlockGroups * kInt4Group;
 
-// Of the codes of one row in one block.
+// The totals of one row's codes in each group of one block.
 struct CodeTotals {
-  int32_t starts[kInt4BlockGroups];  // Of the partial sums.
+  int32_t starts[kInt4BlockGroups];  // The first value of each group's partial sum.
   int32_t even, odd;  // Minus the totals of groups 0 and 2, and of 1 and 3, as int16.
 };
 static_assert(sizeof(CodeTotals) == kCodeTotalsBytes);
@@ -42,8 +42,9 @@ inline void TotalCodes(const Int8Tile& tile, CodeTotals* const totals) {
   }
 }
 
-// What a pass over some columns fetches. For each line of its panels, that is a few cache lines
-// `apart`, which then move on by `step`. At the block that starts at depth `turn` they `jump`.
+// What a pass over some columns prefetches. For each line of weights that it reads, it fetches a
+// few cache lines from `next` on, `apart` bytes from each other, and `next` grows by `step`. At the
+// block that starts at depth `turn`, `next` also grows by `jump`, to reach the following panels.
 struct Lookahead {
   const int8_t* next;
   int64_t apart, step, turn = -1, jump = 0;
@@ -60,8 +61,7 @@ template <int kRows, int kVectors, int kWidth>
   };
   const auto advance = [&]() __attribute__((always_inline)) {
 #pragma GCC unroll 4
-    for (int i = 0; i < kFetches; ++i)
-      __builtin_prefetch(ahead.next + i * ahead.apart, 0, kWidth == kLanes ? 3 : 2);
+    for (int i = 0; i < kFetches; ++i) FetchLines<1>(ahead.next + i * ahead.apart);
     line += 4 * kWidth, ahead.next += ahead.step;
   };
   const uint8_t* const codes = tile.codes + row * depth;
@@ -136,11 +136,13 @@ template <int kRows, int kVectors, int kWidth>
   }
 }
 
-// In bytes. Narrow panels are short, and several are read at once.
-constexpr int64_t kAheadOfPanel = 4096, kAheadOfNarrowPanels = 8192;
+// How many bytes the prefetches into L2 run ahead of the reads. Narrow panels are read several at a
+// time, and share their distance. On Zen 4, a wide panel is 6% slower at 4096 and 3% at 8192.
+constexpr int64_t kAheadOfPanel = 6144, kAheadOfNarrowPanels = 16384;
 
-// The nth of so many passes over `kColumns` columns. A lone pass over whole panels fetches a little
-// ahead of itself. Otherwise the passes share the fetching of the next panels.
+// Returns what to prefetch during one of the passes over `kColumns` columns, of which each group of
+// rows makes one. A lone pass over whole panels fetches a little ahead of itself. Otherwise the
+// passes share the fetching of the next panels.
 template <int kColumns, int kWidth>
 inline Lookahead LookaheadOf(const Int8Tile& tile, uint64_t column, int64_t pass, int64_t passes) {
   constexpr int64_t kPanels = (kColumns + kWidth - 1) / kWidth, kLine = 4 * kWidth;
@@ -179,7 +181,8 @@ int64_t MultiplyNibbles(const Int8Tile& tile, const CodeTotals* totals, int64_t 
   return column;
 }
 
-// Four vectors at a time for up to `kWideRows` rows, and otherwise 16 columns by `kNarrowRows`.
+// Multiplies a whole tile. It takes four vectors of columns at a time if there are at most
+// `kWideRows` rows, and otherwise 16 columns by `kNarrowRows` rows.
 template <int kWideRows, int kNarrowRows, int kWidth>
 void MultiplyNibbles(const Int8Tile& tile, void* spare) {
   CodeTotals* const totals = static_cast<CodeTotals*>(spare);

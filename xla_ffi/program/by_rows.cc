@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "base/profile.h"
+#include "base/read_ahead.h"
 #include "gemm/machine.h"
 #include "gemm/multiply.h"
 #include "gemm/stored.h"
@@ -181,10 +182,31 @@ class Block {
     finisher.Finish(frame, area, {sums, stride, true, {1, 0}, &scales_[row]});
   }
 
+  // Returns the packed weights that the tiles from `first` up to `end` read.
+  Reading ReadingOf(Stages products, int64_t first, int64_t end) const {
+    Reading reading;
+    for (const Stage& stage : products) {
+      const Weights& weights = stage.product.weights;
+      const auto address = [&](int64_t tile) {
+        const int64_t column = std::clamp<int64_t>(tile * plan_.Of(stage).tiling.columns, 0,
+                                                   RoundUp(weights.columns, weights.panel_width));
+        return reinterpret_cast<uintptr_t>(weights.ColumnAt(column));
+      };
+      const bool reads_once = Tiles(stage) == Strips(stage);
+      if (weights.panels && reads_once) reading.Add({address(first), address(end)});
+      first -= Tiles(stage), end -= Tiles(stage);
+    }
+    return reading;
+  }
+
   void Multiply(Stages products) {
     int64_t tiles = 0, columns = 0;
     for (const Stage& stage : products) tiles += Tiles(stage), columns += stage.out->width;
     team_.Run(tiles, [&](int64_t tile, int member) {
+      if (team_.size() > 1 && tile == team_.FirstTaskOf(member, tiles)) {
+        StartReading(ReadingOf(products, tile, team_.FirstTaskOf(member + 1, tiles)),
+                     ThisMachine().l2_bytes);
+      }
       const Stage* stage = products.first;
       for (; tile >= Tiles(*stage); ++stage) tile -= Tiles(*stage);
       MultiplyOneTile(*stage, tile, member);
