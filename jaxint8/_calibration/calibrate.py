@@ -64,8 +64,10 @@ def warn_if_training(survey: Survey) -> None:
 def method_name(model: Any, variables: Any, method: Any) -> Any:
     """The name of a method of the model, which files can hold. Other functions stay as they are."""
     if method is not None and api_of(model, variables).name == "function":
-        raise ValueError("method is for Flax, Keras and Equinox models. Pass the function that you want to "
- "quantize.")
+        raise ValueError(
+            "method is for Flax, Keras and Equinox models. Pass the function that you want to "
+            "quantize."
+        )
     # A linen model's setup may define more attributes, which apply can call too.
     has_setup = getattr(type(model), "setup", nn.Module.setup) is not nn.Module.setup
     if isinstance(method, str) and not (has_setup or hasattr(model, method)):

@@ -73,7 +73,9 @@ class FlatModel:
             return model(*args, **kwargs)
 
         call.__name__ = self._flat_outline.name
-        return call_quantized(call, unflattened(self), args, kwargs, self._flat_outline.record, True)
+        return call_quantized(
+            call, unflattened(self), args, kwargs, self._flat_outline.record, True
+        )
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith(("__", "_flat_")):
@@ -93,7 +95,11 @@ class FlatModel:
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return flattened, (unflattened(self), self._flat_outline.record, self._flat_outline.is_whole)
+        return flattened, (
+            unflattened(self),
+            self._flat_outline.record,
+            self._flat_outline.is_whole,
+        )
 
     def __repr__(self) -> str:
         return f"Quantized({self._flat_outline.name})"

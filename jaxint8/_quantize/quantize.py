@@ -160,7 +160,9 @@ def quantize(
     return host.build(specs, WeightArena().taking(states), record.dumps())
 
 
-def _findings_in(calibration: Any, model: Any, variables: Any, method: Any, unwanted: Sequence[Any]) -> Findings:
+def _findings_in(
+    calibration: Any, model: Any, variables: Any, method: Any, unwanted: Sequence[Any]
+) -> Findings:
     if not isinstance(calibration, Calibration):
         raise TypeError("calibration must come from jaxint8.calibrate or Calibration.load.")
     if any(option is not None for option in unwanted):

@@ -123,7 +123,8 @@ def test_gradients_and_edits(net, qnet, is_close):
 
 def test_as_a_field_of_a_larger_model(net, qnet, is_close, tmp_path):
     whole, qwhole = (
-        eqx.nn.Sequential([eqx.nn.Lambda(own), eqx.nn.Linear(16, 8, key=KEY)]) for own in (net, qnet)
+        eqx.nn.Sequential([eqx.nn.Lambda(own), eqx.nn.Linear(16, 8, key=KEY)])
+        for own in (net, qnet)
     )
     assert is_close(eqx.filter_jit(batched)(qwhole, X), batched(whole, X))
     for mixed in (qwhole, qnet.body):
