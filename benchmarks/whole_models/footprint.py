@@ -65,6 +65,7 @@ def _quantize(name: str, weights: str, path: Path) -> list[str]:
         f"{took:.0f} s",
         f"{cpu:.0f} s",
         f"{peak / 1e9:.2f} GB",
+        f"{_peak_bytes() / 1e9:.2f} GB",
     ]
 
 
@@ -98,6 +99,7 @@ def measure(name: str, path: Path) -> str:
         "`quantize`",
         "Its CPU time",
         "Its process's peak",
+        "After `save`",
         "File",
         "`load`",
         "It adds",

@@ -1,10 +1,10 @@
 """Replaces a file in one step, and keeps its owner and permissions."""
 
 import contextlib
-import functools
 import os
-import secrets
 import stat
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 
@@ -32,19 +32,22 @@ def _take_permissions(path: Path, old: os.stat_result) -> None:
     path.chmod(stat.S_IMODE(old.st_mode) & ~group_bits)
 
 
-def replace_file(path: Path, *parts: bytes | memoryview) -> None:
-    """Writes the file atomically, so that a crash or a full disk leaves the old one intact."""
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a draft to write, which then replaces the file atomically.
+
+    A crash or a full disk leaves the old file intact. Nobody else can read the draft.
+    """
     path = path.expanduser().resolve()  # Writes through a symlink, and does not replace it.
     old = _replaceable(path)
-    temporary = path.with_name(f".jaxint8.{secrets.token_hex(8)}.tmp")
-    opener = functools.partial(os.open, mode=old.st_mode & 0o600 if old else 0o666)
-    try:
-        with open(temporary, "xb", opener=opener) as file:
-            file.writelines(parts)
-            file.flush()
+    with tempfile.TemporaryDirectory(".tmp", ".jaxint8.", path.parent) as folder:
+        (draft := Path(folder, "draft")).touch()
+        usual_mode = stat.S_IMODE(draft.stat().st_mode)  # The writer may put in a file of its own.
+        yield draft
+        with open(draft, "r+b") as file:
+            if old:
+                _take_permissions(draft, old)
+            else:
+                draft.chmod(usual_mode)
             os.fsync(file.fileno())
-        if old:
-            _take_permissions(temporary, old)
-        os.replace(temporary, path)
-    finally:
-        temporary.unlink(missing_ok=True)
+        os.replace(draft, path)

@@ -16,7 +16,7 @@ import numpy as np
 import safetensors.numpy
 from numpy.typing import DTypeLike
 
-from jaxint8._files.atomic import replace_file
+from jaxint8._files.atomic import replacing
 from jaxint8._files.classes import UnknownClass
 from jaxint8._files.schema import SHAPE, TEXT, Is, Malformed, check, one_of, require
 
@@ -64,10 +64,22 @@ def write(
         "document": json.dumps(document),
     }
     contiguous = {name: np.asarray(array, order="C") for name, array in tensors.items()}
-    data = safetensors.numpy.save(contiguous, metadata)
-    at = data.index(b'"sha256":"' + _BLANK_CHECKSUM) + len(b'"sha256":"')
-    view, checksum = memoryview(data), hashlib.sha256(data).hexdigest().encode()
-    replace_file(Path(path), view[:at], checksum, view[at + len(_BLANK_CHECKSUM) :])
+    with replacing(Path(path)) as draft:
+        try:  # Serializing to bytes instead would hold two more copies of the weights.
+            safetensors.numpy.save_file(contiguous, draft, metadata)
+        except safetensors.SafetensorError as error:
+            raise OSError(f"Cannot save {path}: {error}") from error
+        _fill_in_checksum(draft)
+
+
+def _fill_in_checksum(path: Path) -> None:
+    key = b'"sha256":"'
+    with open(path, "r+b") as file:
+        checksum = hashlib.file_digest(file, "sha256").hexdigest().encode()
+        file.seek(0)
+        header = file.read(int.from_bytes(file.read(8), "little"))
+        file.seek(8 + header.index(key + _BLANK_CHECKSUM) + len(key))
+        file.write(checksum)
 
 
 def _read_header(path: Path) -> tuple[dict[str, str], dict[str, tuple[str, list[int]]]]:

@@ -96,6 +96,12 @@ def test_saving_keeps_a_link_and_the_permissions(quantized, tmp_path):
     assert link.is_symlink() and real.stat().st_size > 1000 and real.stat().st_mode & 0o777 == 0o600
 
 
+def test_a_new_file_gets_the_usual_permissions(quantized, tmp_path):
+    (tmp_path / "other").touch()
+    jaxint8.save(tmp_path / "model", *quantized["linen"])
+    assert (tmp_path / "model").stat().st_mode == (tmp_path / "other").stat().st_mode
+
+
 def test_a_private_file_is_never_written_more_openly(quantized, tmp_path, monkeypatch):
     path, modes, fsync = tmp_path / "model", [], os.fsync
     path.touch(0o600)
