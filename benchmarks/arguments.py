@@ -1,10 +1,11 @@
-"""What each way of passing a quantized model to `jit` costs, in Equinox and in Flax, at batch 1.
+"""Time a call of the same small model in Equinox and in Flax, at batch 1.
 
 The weights are random, and are quantized from shapes. Needs: equinox.
 """
 
 import argparse
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import equinox as eqx
@@ -38,43 +39,37 @@ def _minilm() -> Twins:
     return (model, variables), (minilm_ports.embed_in_equinox, net), inputs
 
 
-def _ways(model: Model, inputs: tuple[Any, ...]) -> dict[str, Call]:
+def _calls(twins: Twins) -> dict[str, Call]:
+    (model, variables), (forward, net), inputs = twins
     shapes = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in inputs)
-    quantized, params = jaxint8.quantize(*model, data=[shapes], tolerance=None)
-    function, inputs = getattr(quantized, "apply", quantized), jax.device_put(inputs)
-    arrays, static = eqx.partition(params, eqx.is_array)
-    leaves, structure = jax.tree.flatten(arrays)
+    quantize = partial(jaxint8.quantize, data=[shapes], tolerance=None)
+    qmodel, qvariables = quantize(model, variables)
+    qnet, (qforward, qparams) = quantize(net, method=forward), quantize(forward, net)
+    inputs = jax.device_put(inputs)
 
-    def on_arrays(arrays: Any, *inputs: Any) -> Any:
-        return function(eqx.combine(arrays, static), *inputs)
-
-    def on_leaves(leaves: Any, *inputs: Any) -> Any:
-        return on_arrays(jax.tree.unflatten(structure, leaves), *inputs)
-
-    def bound(run: Callable[..., Any], *first: Any) -> Call:
-        run(*first, *inputs)
-        return lambda: run(*first, *inputs).block_until_ready()
+    def bound(run: Callable[..., Any], weights: Any) -> Call:
+        run(weights, *inputs)
+        return lambda: run(weights, *inputs).block_until_ready()
 
     return {
-        "`eqx.filter_jit`": bound(eqx.filter_jit(function), params),
-        "`jax.jit`": bound(jax.jit(on_arrays), arrays),
-        "`jax.jit`, flattened once": bound(jax.jit(on_leaves), leaves),
-        "`jax.jit`, closed over": bound(jax.jit(lambda *inputs: function(params, *inputs))),
+        "linen, `jax.jit`": bound(jax.jit(qmodel.apply), qvariables),
+        "Equinox, `jax.jit`": bound(jax.jit(forward), qnet),
+        "linen, `eqx.filter_jit`": bound(eqx.filter_jit(qmodel.apply), qvariables),
+        "Equinox, `eqx.filter_jit`": bound(eqx.filter_jit(forward), qnet),
+        "Equinox as a function's parameters, `eqx.filter_jit`": bound(
+            eqx.filter_jit(qforward), qparams
+        ),
     }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=4.0, help="for each row")
-    seconds, rows = parser.parse_args().seconds, []
-    for name, build in {"MLP 64-256-256-32": _mlp, "MiniLM, 1 x 16": _minilm}.items():
-        *models, inputs = build()
-        in_flax, in_equinox = (_ways(model, inputs) for model in models)
-        for way in in_flax:
-            flax, equinox = race({"flax": in_flax[way], "eqx": in_equinox[way]}, seconds).values()
-            times = (f"{1e6 * own:.1f}" for own in (flax, equinox))
-            rows.append([name, way, *times, f"{flax / equinox:.2f}x"])
-    print(table(["Model", "Called by", "Flax, µs", "Equinox, µs", "Equinox's speed"], rows))
+    parser.add_argument("--seconds", type=float, default=4.0, help="for each model")
+    seconds = parser.parse_args().seconds
+    models = {"MLP 64-256-256-32": _mlp, "MiniLM, 1 x 16": _minilm}
+    races = [race(_calls(build()), seconds) for build in models.values()]
+    rows = [[way, *(f"{1e6 * times[way]:.1f}" for times in races)] for way in races[0]]
+    print(table(["Microseconds a call", *models], rows))
 
 
 if __name__ == "__main__":

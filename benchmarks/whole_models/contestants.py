@@ -80,6 +80,11 @@ def _quantized(subject: Subject, variant: Variant) -> Variant:
     import jaxint8  # Late, so that the peers can be timed without building the extension.
 
     data = [variant.convert(batch) for batch in subject.calibration]
+    if variant.is_pytree:
+        net = jaxint8.quantize(
+            variant.variables, data=data, method=variant.model, **subject.options
+        )
+        return Variant(variant.model, net, variant.convert)
     model, variables = jaxint8.quantize(
         variant.model, variant.variables, data=data, **subject.options
     )

@@ -63,7 +63,9 @@ def minilm() -> Subject:
         variants={
             "linen": lambda: Variant(model, variables),
             "function": lambda: Variant(ports.embed, params),
-            "equinox": lambda: Variant(ports.embed_in_equinox, ports.in_equinox(params)),
+            "equinox": lambda: Variant(
+                ports.embed_in_equinox, ports.in_equinox(params), is_pytree=True
+            ),
             "bfloat16": lambda: _sentence_encoder(jnp.bfloat16),
         },
     )

@@ -19,6 +19,7 @@ class Variant:
     model: Any
     variables: Any
     convert: Callable[[Batch], Batch] = lambda batch: batch  # From the subject's arguments.
+    is_pytree: bool = False  # Then `variables` is the model itself, and `model` only calls it.
 
 
 @dataclass(frozen=True, eq=False)
