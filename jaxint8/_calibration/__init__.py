@@ -1,1 +1,1 @@
-"""Collects statistics of what each product is fed."""
+"""Calibration: collects statistics of each product's input."""

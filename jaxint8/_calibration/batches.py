@@ -1,4 +1,4 @@
-"""Where the calibrations that were pickled beside format version 1 look for `Batch`."""
+"""Keeps `Batch` importable for calibrations pickled by the release that wrote format version 1."""
 
 from jaxint8._running.batches import Batch
 

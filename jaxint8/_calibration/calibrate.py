@@ -1,4 +1,4 @@
-"""`calibrate`."""
+"""Defines `calibrate`, which finds a float model's layers and records their inputs."""
 
 import functools
 import itertools
@@ -62,7 +62,7 @@ def warn_if_training(survey: Survey) -> None:
 
 
 def method_name(model: Any, variables: Any, method: Any) -> Any:
-    """The name of a method of the model, which files can hold. Other functions stay as they are."""
+    """Returns a model's method as its name, which files can hold, and anything else unchanged."""
     if method is not None and api_of(model, variables).name == "function":
         raise ValueError(
             "method is for Flax, Keras and Equinox models. Pass the function that you want to "
@@ -128,7 +128,10 @@ def examine(
     progress: bool | None,
     for_quantize: bool = False,
 ) -> tuple[Findings, Survey]:
-    """Finds and calibrates the layers. `quantize` takes shapes too, and needs no histograms."""
+    """Finds and calibrates the layers.
+
+    With `for_quantize`, batches may be only shapes, and no histograms are kept.
+    """
     observer = MinMax() if observer is None else observer
     if isinstance(observer, type) or not isinstance(observer, Observer):
         raise TypeError(

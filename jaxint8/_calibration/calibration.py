@@ -45,19 +45,19 @@ class Calibration(Tabular, Mapping[str, tuple[float, float]]):
         return len(self._found.ranges)
 
     def histogram(self, name: str, bins: int = 100) -> tuple[np.ndarray, np.ndarray]:
-        """The counts and edges of one input's values, as `np.histogram` gives them."""
+        """Returns the counts and edges of one input's values, as `np.histogram` does."""
         self[name]
         if isinstance(bins, int | np.integer) and bins > 1 << 24:
             raise ValueError(f"bins must be at most 2^24, but is {bins}.")
         return self._found.statistics[name].histogram.rebinned(bins)
 
     def plot(self, names: str | Sequence[str] | None = None) -> Any:
-        """A Matplotlib figure of the histograms and ranges of `names`, or of every input."""
+        """Returns a Matplotlib figure of the histograms and ranges of `names`, or of all inputs."""
         names = [names] if isinstance(names, str) else list(self if names is None else names)
         return plot_histograms({name: (*self.histogram(name), self[name]) for name in names})
 
     def to_dict(self) -> dict[str, dict[str, Any]]:
-        """Each input's range, the extremes that were seen, and its number of rows."""
+        """Returns each input's range, the extremes that were seen, and its number of rows."""
         return {
             name: {
                 "range": list(self[name]),
@@ -76,12 +76,12 @@ class Calibration(Tabular, Mapping[str, tuple[float, float]]):
         return Table(["input", "range", "seen", "rows"], rows, ["rows"], [summary])
 
     def save(self, path: FilePath) -> None:
-        """Saves it as one safetensors file, atomically."""
+        """Saves the calibration as one safetensors file, atomically."""
         file.write(path, self._found)
 
     @classmethod
     def load(cls, path: FilePath) -> "Calibration":
-        """Reads a file from `save`."""
+        """Reads a calibration that `save` wrote."""
         return cls(file.read(path))
 
 

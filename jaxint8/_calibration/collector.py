@@ -16,7 +16,7 @@ class Collector:
         self.statistics: dict[str, InputStatistics] = {}
 
     def feed(self, update: Callable[[Fed, InputStatistics], None], inputs: Inputs) -> None:
-        """Inputs share their statistics until they are fed different rows."""
+        """Updates each input's statistics. Inputs share theirs until they get different rows."""
         groups = collections.defaultdict(list)
         for name, fed in inputs.items():
             groups[self.statistics.get(name), fed.contents].append(name)

@@ -1,4 +1,4 @@
-"""What one batch fed to one product."""
+"""Holds the input that one batch fed to one product."""
 
 import functools
 import math
@@ -12,14 +12,16 @@ from jaxint8._numerics.filters import Filters
 from jaxint8._numerics.usual_range import is_image
 from jaxint8._numerics.window import Window
 
-# Neighbouring windows say much the same, and all of them would take many times the image's memory.
+# Neighbouring windows are similar, and all of them would take many times the image's memory.
 _WINDOWS_OF_AN_IMAGE, _WINDOWS_OF_A_CALL = 256, 2048
-_MOST_VALUES, _FEWEST_WINDOWS = 10 << 20, 32  # Of one batch, for very large windows.
-_FEWEST_PIXELS = 32  # Smaller images are faster without a usual range, since many then go at once.
+# These limit one batch's sample when its windows are very large.
+_MOST_VALUES, _FEWEST_WINDOWS = 10 << 20, 32
+# Smaller images are faster without a checked static range, since many then run at once.
+_FEWEST_PIXELS = 32
 
 
 class Fed:
-    """`values` are what is quantized, and `rows` are what is multiplied.
+    """One product's input in one batch: `values` are quantized, and `rows` are multiplied.
 
     For a convolution those are its pixels, and a sample of its windows, one group after another.
     """
@@ -30,7 +32,7 @@ class Fed:
 
     @property
     def most_bytes(self) -> int:
-        """Of the arrays that it holds, before any windows are sampled."""
+        """An upper bound on the bytes that this holds, before any windows are sampled."""
         return self.values.nbytes * min(len(self._calls), 2)
 
     @functools.cached_property
@@ -70,7 +72,7 @@ class Fed:
 
     def fit(self, seen: InputStatistics, rows: np.ndarray | None = None) -> None:
         seen.fit(self.rows if rows is None else rows)
-        if self.geometry.taps:  # The sample misses most of the extremes.
+        if self.geometry.taps:  # The sampled windows miss most of the extremes.
             ends = np.stack([self.values.min(0), self.values.max(0)])
             seen.fitted.widen(self.geometry.by_window(ends).reshape(2, -1))
 

@@ -1,4 +1,4 @@
-"""Calibration files. docs/file-format.md describes them."""
+"""Reads and writes calibration files, which docs/file-format.md describes."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -49,7 +49,10 @@ def _decode_statistics(fields: Mapping[str, Any]) -> InputStatistics:
 
 
 def _from_version_1(contents: Mapping[str, Any]) -> dict[str, Any]:
-    """It held no rows out. Its sample of rows stands in for those, and the report says so."""
+    """Upgrades the contents of a version 1 file.
+
+    That version held no rows out. Its sample of rows stands in for those, and the report says so.
+    """
 
     def statistics(old: Mapping[str, np.ndarray]) -> dict[str, Any]:
         count, sample = int(old["count"]), old["sample"]
@@ -58,7 +61,7 @@ def _from_version_1(contents: Mapping[str, Any]) -> dict[str, Any]:
         samples = {"fitted_sample": sample, "held_out": sample}
         return {**old, **samples, "extremes": moments, "fitted": moments}
 
-    # Nor did it say which ranges were edited. An observer changes most, and an edit a few.
+    # Version 1 did not record edits. An observer changes most ranges, and editing only a few.
     inputs = contents["statistics"]
     extents = {name: (own["lows"].min(), own["highs"].max()) for name, own in inputs.items()}
     changed = [name for name, bounds in contents["ranges"].items() if bounds != extents.get(name)]
@@ -106,7 +109,7 @@ def _findings(contents: Mapping[str, Any]) -> Findings:
 
 
 def from_pickle_1(state: Mapping[str, Any]) -> Findings:
-    """Takes the attributes of a `Calibration` of the release that wrote version 1."""
+    """Converts a `Calibration` that was pickled by the release that wrote format version 1."""
     contents = {name.removeprefix("_"): own for name, own in state.items()}
     inputs = contents["statistics"].items()
     contents["statistics"] = {name: vars(own.histogram) | vars(own) for name, own in inputs}

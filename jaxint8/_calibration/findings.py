@@ -1,4 +1,4 @@
-"""What calibration found. `Calibration` is its public face."""
+"""Holds the results of calibration, which the public `Calibration` wraps."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -12,25 +12,25 @@ from jaxint8._running.batches import Batch
 
 
 def input_names(spec: LayerSpec, product: int) -> list[str]:
-    """The calibration's name for one product's input, in each slice of the stack."""
+    """Returns the calibration's name for one product's input, in each slice of the stack."""
     name = f"{spec.name}:{spec.kind.inputs[product]}"
     return [f"{name}{list(at)}" if at else name for at in np.ndindex(spec.stack)]
 
 
 @dataclasses.dataclass
 class Workload:
-    """What the model did on the data.
+    """The work that the model did on the calibration data.
 
     Attributes:
         rows: For each layer that ran, the rows that went through each of its products in all.
-        call_shapes: For each of those, the (rows, steps) of its last call.
+        call_shapes: For each layer that ran, the (rows, steps) of its last call.
         windows: For each convolution, its groups and then the encoded window of its last call.
         refused: The layers that could not be probed, and why.
         partly_run: The layers that are also called in a branch or a loop that never ran.
     """
 
     batches: int = 0
-    examples: int = 0  # Along the first axis of each batch. 0 if that is not known.
+    examples: int = 0  # Counted along each batch's first axis, or 0 if unknown.
     other_multiply_adds: int = 0
     rows: dict[str, int] = dataclasses.field(default_factory=dict)
     call_shapes: dict[str, tuple[int, int]] = dataclasses.field(default_factory=dict)
@@ -39,19 +39,20 @@ class Workload:
     windows: dict[str, list[int]] = dataclasses.field(default_factory=dict)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A pickle of an earlier release lacks the later fields, which get their defaults."""
+        """Unpickles a workload. Fields that an earlier release lacked get their defaults."""
         vars(self).update(vars(Workload()) | state)
 
 
 @dataclasses.dataclass
 class Findings:
-    """What calibration keeps.
+    """The ranges, statistics and sample of batches that calibration keeps.
 
     Attributes:
-        first_shapes: Of the batch that the layers were found with.
+        first_shapes: The shapes of the batch that the layers were found with.
         sample: The batches that the guard measures on. Nothing is fitted to the first `held_out`.
             It is empty, as the statistics are, if the batches were only shapes.
-        method: Its name, None for the plain call, a function, or False for one that was not saved.
+        method: The method's name, None for the plain call, a function, or False for a function that
+            was not saved.
         edited: The inputs whose ranges were set by hand.
     """
 

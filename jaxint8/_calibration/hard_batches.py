@@ -1,4 +1,4 @@
-"""Finds the batches that some product rounds far worse than any batch of the guard's sample."""
+"""Finds batches on which some product errs far more than on any batch of the guard's sample."""
 
 import collections
 import math
@@ -15,13 +15,13 @@ from jaxint8._models.survey import Survey
 from jaxint8._runtime.workers import in_parallel
 
 _COLUMNS, _ROWS = 32, 128
-_LARGEST_WEIGHT = 100  # In steps.
+_LARGEST_WEIGHT = 100  # Measured in quantization steps.
 _HARMLESS, _MUCH_HARDER = 0.02, 1.5
 _MOST_KEPT, _MOST_ADDED = 64, 16
 
 
 class _Columns:
-    """A few columns of a product's matrix. Of a grouped convolution, those of its first group."""
+    """A few columns of a product's matrix, from the first group if it has several."""
 
     def __init__(self, kernel: np.ndarray, groups: int) -> None:
         width = kernel.shape[1] // groups
@@ -31,7 +31,7 @@ class _Columns:
 
     @np.errstate(all="ignore")
     def expected_error(self, rows: np.ndarray) -> float:
-        """The relative error of plain rounding, with each row counting equally."""
+        """Estimates the relative error of round-to-nearest, with each row counting equally."""
         rows = rows[:: max(len(rows) // _ROWS, 1) | 1, : len(self._matrix)]
         steps = (rows.max(1, initial=0).astype(float) - rows.min(1, initial=0)) / 255
         sizes, signals = (
@@ -43,7 +43,7 @@ class _Columns:
 
 
 class HardBatches:
-    """Every batch is offered once. Each product keeps the hardest one that is not measured."""
+    """Tracks each product's hardest batch outside the sample. Offer every batch once."""
 
     def __init__(self, host: Host, survey: Survey) -> None:
         self._host, self._columns = host, dict[str, _Columns]()
@@ -81,7 +81,10 @@ class HardBatches:
             del self._hardest[min(self._hardest, key=lambda name: self._hardest[name][0])]
 
     def unmeasured(self) -> list[Entry]:
-        """Those to add to the sample, hardest first. They at most about double its work."""
+        """Returns the batches to add to the sample, hardest first.
+
+        They at most about double its work.
+        """
         harder = [(own / self._measured[name], kept) for name, (own, kept) in self._hardest.items()]
         added: dict[bytes, Entry] = {}
         for ratio, entry in sorted(harder, key=lambda pair: -pair[0]):

@@ -9,7 +9,7 @@ _SIGN = 1 << (31 - _DROPPED_BITS)
 
 
 class Histogram:
-    """Only occupied bins are held, at most 2^17 of them. `low` and `high` are exact."""
+    """Counts values in up to 2^17 bins, storing only occupied ones. `low` and `high` are exact."""
 
     def __init__(self) -> None:
         self.bins = np.zeros(0, np.int32)
@@ -30,7 +30,7 @@ class Histogram:
         return (self.low, self.high) if self.counts.size else (0.0, 0.0)
 
     def intervals(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The left edges, right edges and counts of the bins, in ascending order."""
+        """Returns the left edges, right edges and counts of the bins, in ascending order."""
         bits = self.bins.astype(np.uint32) << _DROPPED_BITS
         inner, outer = (
             b.view(np.float32).astype(np.float64) for b in (bits, bits + (1 << _DROPPED_BITS))
@@ -41,7 +41,7 @@ class Histogram:
         return left[order], right[order], self.counts[order]
 
     def cumulative(self, skip_zeros: bool = False) -> tuple[np.ndarray, np.ndarray]:
-        """The corners of the piecewise linear count of values below each point."""
+        """Returns the corners of the piecewise linear cumulative count, as points and counts."""
         left, right, counts = self.intervals()
         if skip_zeros:
             counts = np.where((left == 0) & (right == 0), 0, counts)
@@ -55,6 +55,6 @@ class Histogram:
         return float(np.interp(fraction * below[-1], below, points))
 
     def rebinned(self, bins: int) -> tuple[np.ndarray, np.ndarray]:
-        """Counts and edges, as `np.histogram` gives them."""
+        """Returns the counts and edges of `bins` equal bins, as `np.histogram` does."""
         left, right, counts = self.intervals()
         return np.histogram((left + right) / 2, bins, self.extent(), weights=counts)

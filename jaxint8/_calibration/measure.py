@@ -1,4 +1,4 @@
-"""Takes the batches through the probe, and fills in the findings."""
+"""Runs the probed model on the calibration batches, and fills in the `Findings`."""
 
 import collections
 import copy
@@ -25,7 +25,7 @@ def _count_work(workload: Workload, batch: Batch, probed: Probed) -> int:
     workload.other_multiply_adds += probed.other_multiply_adds
     total = probed.other_multiply_adds
     for spec, _, rows, steps, inputs, window, *_ in probed.calls:
-        if not inputs:  # A look-up.
+        if not inputs:  # An embedding look-up has no input rows.
             workload.rows.setdefault(spec.name, 0)
             workload.call_shapes.setdefault(spec.name, (0, 1))
             continue
@@ -42,7 +42,7 @@ def _count_work(workload: Workload, batch: Batch, probed: Probed) -> int:
 def _feed_the_sample(
     collector: Collector, reader: Reader, split: Partition, hard: HardBatches
 ) -> None:
-    # Where no example can be held out, remedies are still chosen on rows of their own.
+    # If no example can be held out, rows are, so that remedies are still chosen on unseen rows.
     fit = Fed.fit if split.held_out else Fed.hold_out_the_last_rows
     parts = (split.fitted, fit), (split.unmeasured, fit), (split.held_out, Fed.hold_out)
     for entries, update in parts:
@@ -94,7 +94,7 @@ def measure(
                 del own_inputs
             if batch in sample:
                 reader.keep(batch, inputs)
-        del probed, inputs  # Or two batches' inputs would be held at once.
+        del probed, inputs  # Otherwise two batches' inputs would be held at once.
     if not sample:
         return
 

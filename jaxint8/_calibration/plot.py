@@ -1,4 +1,4 @@
-"""Histograms of activations with their ranges."""
+"""Plots histograms of activations with their static ranges."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -40,6 +40,6 @@ def plot_histograms(
     handles = grid[0, 0].get_legend_handles_labels()
     figure.legend(*handles, loc="outside lower center", ncols=2, frameon=False)
     if "inline" in pyplot.get_backend():
-        # A notebook shows every open figure and also the cell's value, which would be twice.
+        # A notebook shows every open figure and also the cell's value, so this would show twice.
         pyplot.close(figure)
     return figure

@@ -28,11 +28,12 @@ class Reader:
         self._host, self._probing = host, probing
         self._kept: dict[int, tuple[Batch, int, dict[str, Fed]]] = {}
         self._last_bytes = 0
-        # With the covariances, that is less than the quantized weights will take later.
+        # Even with the covariances, this cache is smaller than the quantized weights will be.
         self._room = max(_FEWEST_BYTES_KEPT, size_of(host.variables) // 8)
 
     def run(self, index: int, batch: Batch) -> Probed:
-        if self._last_bytes > _BYTES_WORTH_RELEASING:  # Another of XLA's threads may copy the next.
+        # The next inputs may be copied by another of XLA's threads.
+        if self._last_bytes > _BYTES_WORTH_RELEASING:
             release_freed_memory()
         probed = self._probing.run(index, batch)
         self._last_bytes = size_of([call.inputs for call in probed.calls])
@@ -52,19 +53,23 @@ class Reader:
         return inputs
 
     def keep(self, batch: Batch, inputs: dict[str, Fed]) -> None:
-        """Saves its next `read` a run of the model, if there is room."""
+        """Caches a batch's inputs if there is room, so that its next `read` need not run."""
         size = sum(fed.most_bytes for fed in set(inputs.values()))
         if size + sum(own for _, own, _ in self._kept.values()) <= self._room:
             self._kept[id(batch)] = batch, size, inputs
 
     def read(self, batch: Batch) -> dict[str, Fed]:
-        """For a batch that is known to fit."""
+        """Returns each product's input for a batch that is known to fit the model's call."""
         if kept := self._kept.pop(id(batch), None):
             return kept[2]
         return self.inputs(self.run(0, batch))
 
     def check_finite(self, index: int, batch: Batch, probed: Probed) -> None:
-        """An infinity that reaches no layer may be a mask, in a batch or in the variables."""
+        """Raises if a batch holds NaN or feeds NaN or infinity to a layer, naming the cause.
+
+        An infinity that reaches no layer is allowed: it may be a mask, in a batch or in the
+        variables.
+        """
         remedy = "Remove or mend that batch."
         fed = {id(x): x for call in probed.calls for x in call.inputs}
         bad = {key for key, x in fed.items() if not np.isfinite(x).all()}
@@ -87,7 +92,10 @@ class Reader:
         return _energies(inputs)
 
     def cut(self, batch: Batch, wanted: int) -> list[Batch]:
-        """Only along an axis of independent examples: the pieces must feed the layers the same."""
+        """Cuts a batch into about `wanted` pieces along an axis of independent examples.
+
+        The pieces must feed the layers what the whole batch does. Otherwise it is returned uncut.
+        """
         whole = _energies(self.read(batch))
         for axis in (0, 1):
             size = batch.examples(axis)

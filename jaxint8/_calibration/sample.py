@@ -9,7 +9,7 @@ from jaxint8._running.batches import Batch
 from jaxint8._running.probe import Probed
 
 _MOST_EXAMPLES = 4096
-_MOST_BYTES = 32 << 20  # Of the batches.
+_MOST_BYTES = 32 << 20  # This counts the batches' own arrays.
 _MOST_OUTPUT_VALUES = 1 << 24
 _MOST_MULTIPLY_ADDS = 4e10
 # Each shape costs a compilation of every layer. More are taken while examples are scarce.
@@ -18,21 +18,21 @@ _ONE_HELD_OUT_IN = 4
 
 
 class Entry(NamedTuple):
-    """A batch, as the sample knows it."""
+    """A batch in the sample, with its fingerprint and its load."""
 
     fingerprint: bytes
-    load: float  # Its share of the budget.
+    load: float  # The batch's share of the sample's budget.
     batch: Batch
 
 
 class Partition(NamedTuple):
     held_out: list[Entry]
-    fitted: list[Entry]  # Measured on too, since a rare fault may not be in the part held out.
+    fitted: list[Entry]  # These are measured too, as the held-out part may miss a rare fault.
     unmeasured: list[Entry]
 
 
 def rows_to_keep(width: int) -> int:
-    """Of one output of one batch. The guard samples whole rows beyond it."""
+    """Returns how many rows of one output of one batch the guard keeps. It samples any more."""
     return max((1 << 19) // max(width, 1), 64)
 
 
@@ -48,7 +48,7 @@ def load_of(batch: Batch, probed: Probed, multiply_adds: int) -> float:
 
 
 class BatchSample:
-    """Chosen by content, so it does not depend on the order of the batches."""
+    """A bounded sample of batches, chosen by content so that their order does not matter."""
 
     def __init__(self) -> None:
         self._kept: list[Entry] = []
@@ -62,7 +62,7 @@ class BatchSample:
         return any(kept.batch is batch for kept in self._kept)
 
     def offer(self, batch: Batch, load: float) -> list[Entry]:
-        """Returns the batches that leave the sample, which may include this one."""
+        """Adds a batch, and returns those that leave the sample, which may include this one."""
         entry = Entry(batch.fingerprint(), load, batch)
         at = bisect.bisect_left(self._kept, entry.fingerprint, key=lambda kept: kept.fingerprint)
         if at < len(self._kept) and self._kept[at].fingerprint == entry.fingerprint:
@@ -78,7 +78,10 @@ class BatchSample:
         return left
 
     def split(self, cut: Callable[[Batch, int], Sequence[Batch]], layers: int) -> Partition:
-        """`cut(batch, pieces)` gives at most so many pieces, and just the batch if it cannot."""
+        """Splits the sample into held-out, fitted and unmeasured batches.
+
+        `cut(batch, count)` returns about `count` pieces, or just the batch if it cannot be cut.
+        """
         entries = []
         for entry in self._kept:
             wanted = math.ceil(_ONE_HELD_OUT_IN * entry.load) if entry.load > 1 else 1

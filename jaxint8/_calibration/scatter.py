@@ -1,4 +1,4 @@
-"""The covariances of a finished calibration, in a quarter of the bytes that gathering them took.
+"""Stores a finished calibration's covariances in a quarter of the bytes that gathering them took.
 
 In float32 they would take half as much as the INT8 weights of a language model.
 """
@@ -30,7 +30,7 @@ def _levels(block: np.ndarray) -> np.ndarray:
 
 
 class CompactScatter:
-    """Stands for symmetric blocks, one on another, as their diagonals and int16 correlations."""
+    """Stores stacked symmetric blocks as their diagonals and int16 correlations."""
 
     def __init__(self, scatter: np.ndarray) -> None:
         self.shape, self.size = scatter.shape, scatter.size

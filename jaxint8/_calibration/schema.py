@@ -1,4 +1,4 @@
-"""What a calibration file must hold. A new key goes in with a "?", so that older files open."""
+"""The schema of calibration files. Mark a new key optional with "?", so that older files open."""
 
 from typing import Any
 
@@ -25,13 +25,13 @@ _COUNTS = Is("at least 0", lambda counts: (counts >= 0).all())
 
 
 def _are_bins(bins: np.ndarray) -> bool:
-    """A bin is the top 17 bits of a finite float32."""
+    """Whether the bins rise, and each is the top 17 bits of a finite float32."""
     is_finite = (bins >= 0) & (bins < 1 << 17) & (bins & 0xFF00 != 0xFF00)
     return bool(bins.size and is_finite.all() and (np.diff(bins) > 0).all())
 
 
 def _are_ordered(own: Any) -> bool:
-    """Channels that saw no row have the extremes of nothing."""
+    """Whether the extremes are finite and in order, which is waived if no row was seen."""
     lows, highs = own["lows"], own["highs"]
     are_finite = np.isfinite(lows).all() and np.isfinite(highs).all()
     return bool(lows.size and (not own["count"] or (are_finite and (lows <= highs).all())))
@@ -103,7 +103,7 @@ _CONTENTS = {
         "a name, null or false", lambda own: own is None or own is False or type(own) is str
     ),
 }
-# What is read in order to bring it up to version 2, as which it is then checked.
+# The fields needed to upgrade a version 1 file, which is then checked as version 2.
 VERSION_1 = {
     "ranges": ByName(RANGE),
     "workload": {},

@@ -1,4 +1,4 @@
-"""What is kept about one input of one product. Its size does not grow with the data."""
+"""The statistics kept for one product's input. Their size does not grow with the data."""
 
 import dataclasses
 import zlib
@@ -15,12 +15,12 @@ from jaxint8._runtime.shelf import shelved
 
 _HELD_OUT_ROWS, _FITTED_ROWS = 512, 64
 _IMAGES, _MOST_PIXELS, _PIXEL_VALUES = 128, 4096, 1 << 17
-_BLOCK = 512  # Channels whose covariance is kept together.
-_PANEL = 128  # Of those, the rows that one product adds to, as far as the diagonal.
+_BLOCK = 512  # This many channels share one block of the covariance.
+_PANEL = 128  # One matmul updates this many rows of a block, as far as the diagonal.
 
 
 class Extremes:
-    """Of each channel."""
+    """The lowest and the highest value of each channel."""
 
     def __init__(self, depth: int) -> None:
         self.count = 0
@@ -37,13 +37,13 @@ class Extremes:
 
 
 class Moments(Extremes):
-    """Also the channels' means and covariances, and how often each was not zero."""
+    """The channels' extremes, means and covariances, and how often each was not zero."""
 
     def __init__(self, depth: int, covariances: bool = True) -> None:
         super().__init__(depth)
         self.active = np.zeros(depth, np.int64)
         self.sums = np.zeros(depth, np.float64)
-        # Blocks, one on another. Until they are compact, only their lower triangles are whole.
+        # The diagonal blocks are stacked. Until compacted, only their lower triangles are whole.
         self.scatter: np.ndarray | CompactScatter
         self.scatter = np.zeros((depth, min(depth, _BLOCK) * covariances), np.float32)
 
@@ -85,7 +85,8 @@ class Moments(Extremes):
             blocks.append(scatter)
         return blocks
 
-    @np.errstate(over="ignore", invalid="ignore")  # Then the remedy that needs this is not used.
+    # After an overflow, the remedies that need covariances are not used.
+    @np.errstate(over="ignore", invalid="ignore")
     def update(self, rows: np.ndarray) -> None:
         sums = rows.sum(0, dtype=np.float64)
         means = (sums / len(rows)).astype(np.float32)
@@ -104,7 +105,7 @@ class Moments(Extremes):
 
 
 class RowSample:
-    """A uniform sample, seeded by the contents so that the order of the batches does not matter."""
+    """A uniform sample of rows, seeded by content so that the batches' order does not matter."""
 
     def __init__(self, depth: int, size: int) -> None:
         self.rows, self._size = np.zeros((0, depth), np.float32), size
@@ -123,15 +124,15 @@ class RowSample:
 
 @dataclasses.dataclass(eq=False)
 class InputStatistics:
-    """Products that are fed the same rows share one of these.
+    """The statistics of one input, shared by all the products that are fed the same rows.
 
     Attributes:
         histogram: The counts of all values. Only `calibrate` fills it, since rounding needs none.
         extremes: Each channel's lowest and highest value, over all rows.
-        fitted, fitted_sample: Of the rows that remedies are fitted to.
+        fitted, fitted_sample: The moments and a sample of the rows that remedies are fitted to.
         held_out: Other rows, on which remedies are chosen and errors measured.
-        details, pixels: Of a convolution's images, for its usual range. A row of `details` holds
-            one image's mean differences between neighbouring pixels.
+        details, pixels: Samples of a convolution's images, for its checked static range. A row of
+            `details` holds one image's mean differences between neighbouring pixels.
     """
 
     histogram: Histogram
@@ -145,7 +146,8 @@ class InputStatistics:
     @classmethod
     def empty(cls, geometry: Filters, covariances: bool = True) -> "InputStatistics":
         channels, depth, grouped = geometry.channels, geometry.window_size, geometry.groups > 1
-        held_out = _FITTED_ROWS if grouped else _HELD_OUT_ROWS  # Such a row holds many windows.
+        # A grouped convolution's row holds a window for each group, so fewer are kept.
+        held_out = _FITTED_ROWS if grouped else _HELD_OUT_ROWS
         samples = RowSample(depth, _FITTED_ROWS), RowSample(depth, held_out)
         pixels = min(max(_PIXEL_VALUES // channels, _IMAGES), _MOST_PIXELS)
         of_images = RowSample(channels, _IMAGES), RowSample(channels, pixels)
@@ -153,7 +155,7 @@ class InputStatistics:
         return cls(Histogram(), Extremes(channels), moments, *samples, *of_images)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A pickle of an earlier release has no statistics of images."""
+        """Unpickles statistics, adding the empty image samples that an earlier release lacked."""
         vars(self).update(state)
         if "extremes" in state:  # `Calibration` converts those of the first release.
             none = RowSample(len(state["extremes"].lows), 0)
@@ -177,7 +179,7 @@ class InputStatistics:
         return float(self.extremes.lows.min()), float(self.extremes.highs.max())
 
     def see_images(self, images: np.ndarray) -> None:
-        """Takes `[images, pixels, channels]`."""
+        """Samples `[images, pixels, channels]`, for the checked static range."""
         at = sampled_pixels(*images.shape[1:])
         self.details.update(np.abs(images[:, at] - images[:, at + 1]).mean(1))
         self.pixels.update(images[:, at].reshape(-1, images.shape[2]))
@@ -207,6 +209,6 @@ def shelve(statistics: Iterable[InputStatistics]) -> None:
 
 
 def _without_padding(rows: np.ndarray) -> np.ndarray:
-    """Rows of zeros, such as an expert's empty places, say nothing about the input."""
+    """Drops rows of zeros, such as an expert's empty slots, which say nothing about the input."""
     real = rows.any(1)
     return rows if real.all() else rows[real]

@@ -1,1 +1,1 @@
-"""Measures a whole model, and searches for forms that keep it within its limit."""
+"""The accuracy guard: measures a whole model, and searches for schemes that meet its limit."""

@@ -1,4 +1,4 @@
-"""The faster form of long attention, which multiplies in bfloat16 on the CPUs that suit it.
+"""Decides whether long attention may multiply in bfloat16, on the CPUs where that is faster.
 
 Only a fused program has this form, so it is judged on the model that the search has settled on.
 """
@@ -10,7 +10,7 @@ from jaxint8._runtime.backend import tuned_extension
 
 _LONG_ATTENTION = 128  # Over fewer keys, it is too small a part of a model to be worth any loss.
 _SHORTEST_TRIAL = 8  # Fewer keys show too little of what rounding the scores does to their softmax.
-_MOST_GROWTH = 1.1  # Of the output error.
+_MOST_GROWTH = 1.1  # Bfloat16 may multiply the output error by at most this.
 
 
 def bfloat16_is_faster() -> bool:
@@ -21,7 +21,7 @@ def bfloat16_is_faster() -> bool:
 def choose_form(
     model: Candidate, permits: Permits, most_keys: int, judge: Judge
 ) -> tuple[Candidate, Permits]:
-    """The model whose error to report, and the permits that it is to keep."""
+    """Returns the model whose error to report, and permits that allow bfloat16 if it passed."""
     if judge.limit is None or most_keys < _SHORTEST_TRIAL or not bfloat16_is_faster():
         return model, permits
     before = judge.error(model).value

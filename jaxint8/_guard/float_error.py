@@ -1,4 +1,4 @@
-"""The error of float rows: the largest of several relative errors, so that nothing large hides it.
+"""Measures float outputs by the largest of several relative errors, so nothing large hides a loss.
 
 Rows are read a few at a time, since a vocabulary's logits in float64 would take gigabytes.
 """
@@ -13,7 +13,7 @@ _FEWEST_FOR_A_MEAN = 8
 _NOISE = 1e-5  # A spread below this share of the values is float32's own rounding.
 # A few columns or rows may have this many times the error that is allowed of the whole.
 _MINORITY_ALLOWANCE = 3
-_FEWEST_ROWS_OF_A_BATCH = 16  # A batch with fewer is such a minority.
+_FEWEST_ROWS_OF_A_BATCH = 16  # A batch with fewer rows gets that allowance too.
 _VALUES_AT_ONCE = 1 << 14
 
 Pairs = Sequence[tuple[np.ndarray, np.ndarray]]  # The expected and the actual rows of each batch.
@@ -25,7 +25,7 @@ class _Sums(NamedTuple):
 
     error: np.ndarray
     size: np.ndarray
-    peaks: np.ndarray  # Fourth powers.
+    peaks: np.ndarray  # The sums of the values' fourth powers.
 
 
 def _sums(values: np.ndarray, errors: np.ndarray, axis: int) -> np.ndarray:
@@ -41,9 +41,10 @@ def _blocks(pairs: Pairs) -> Blocks:
 
 
 def _unmasked(pairs: Pairs, largest: float) -> Blocks:
-    """Values and errors in float64. `largest` is the size of the largest value that moved.
+    """Yields values and errors in float64, with masked entries neutralized.
 
-    Masked logits, such as -1e9, pass through unchanged and say nothing about the rest.
+    Masked logits, such as -1e9, pass through unchanged and say nothing about the rest. They are
+    recognized as far above `largest`, the magnitude of the largest value that moved.
     """
     for expected, actual in _blocks(pairs):
         values = expected.astype(np.float64)
@@ -58,9 +59,11 @@ def _unmasked(pairs: Pairs, largest: float) -> Blocks:
 
 
 def _relative(sums: _Sums, whole: np.ndarray, tail: float = 1.0) -> float:
-    """The worst of a few. Of many, the median, since some are nearly constant, and the tail.
+    """Returns one relative error for a set of rows or columns.
 
-    What has no spread to be relative to, beside its `whole` sum of squares, is left out.
+    With a few it is the worst. With many, some are nearly constant, so it is the median, or the
+    discounted `tail` quantile if that is larger. Those whose spread is negligible beside their
+    `whole` sum of squares are left out.
     """
     usable = sums.size > _NOISE**2 * whole
     ratios = np.sqrt(sums.error[usable] / sums.size[usable])
@@ -75,7 +78,7 @@ def _relative(sums: _Sums, whole: np.ndarray, tail: float = 1.0) -> float:
 
 
 def _worst_part(by_row: _Sums, whole: np.ndarray, counts: np.ndarray, columns: int) -> float:
-    """Of all the rows, and of each batch. `counts` has the number of rows in each."""
+    """Returns the worst relative error, overall or of a batch. `counts` has each batch's rows."""
     batches = np.repeat(np.arange(len(counts)), counts)
     error, size, whole = (
         np.bincount(batches, own, len(counts)) for own in (by_row.error, by_row.size, whole)
@@ -113,7 +116,8 @@ def _views(blocks: Callable[[], Blocks], counts: np.ndarray, columns: int) -> It
     if not plain.size.any():
         yield float(plain.error.any())
     yield _worst_part(plain, plain.size, counts, columns)
-    yield _worst_part(centred, plain.size, counts, columns)  # Without rows' and columns' offsets.
+    # This leaves out the rows' and columns' means.
+    yield _worst_part(centred, plain.size, counts, columns)
     if has_offsets:
         yield _relative(_Sums(*by_column), column_wholes)  # Each column against its own spread.
     if min(rows, columns) > _FEWEST_FOR_A_MEAN:

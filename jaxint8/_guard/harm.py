@@ -1,4 +1,4 @@
-"""How far each product moves a model's outputs, found in a bounded number of trials."""
+"""Finds each product's sensitivity (`Harm`), the output error that it adds, in bounded trials."""
 
 import collections
 import heapq
@@ -11,14 +11,14 @@ import numpy as np
 
 from jaxint8._running.progress import track
 
-_SUSPECTS = 12  # Of a table of products, those that are also measured alone.
+_SUSPECTS = 12  # After the groups, this many of the worst products are measured alone.
 _FITTING_ROUNDS = 20
 ErrorOf = Callable[[Sequence[int]], float]
 
 
 class Harm(NamedTuple):
     error: float
-    alone: bool = True  # Or it is a share of what was measured for a group.
+    alone: bool = True  # If False, the error is a share of what was measured for a group.
 
     def __str__(self) -> str:
         if self.alone:
@@ -27,7 +27,7 @@ class Harm(NamedTuple):
 
 
 def _lines(names: Sequence[str]) -> list[list[int]]:
-    """The columns and rows of a table of products.
+    """Groups products into the columns (roles) and rows (repeated blocks) of a table.
 
     Those of a column play one role in each block, so their names differ only in their numbers.
     """
@@ -42,9 +42,10 @@ def _lines(names: Sequence[str]) -> list[list[int]]:
 def _by_lines(
     error_of: ErrorOf, own_errors: Sequence[float], lines: list[list[int]], progress: bool | None
 ) -> list[Harm]:
-    """Scales the products' squared errors until they add up to each line's, along both axes.
+    """Estimates each product's sensitivity from the measured error of each role and block.
 
-    The product with the largest estimate is then measured alone, and the rest are fitted again.
+    The products' squared errors are scaled until they add up to each group's. The product with the
+    largest estimate is then measured alone, and the rest are fitted again.
     """
     totals = [error_of(line) ** 2 for line in track(lines, "Measuring groups", progress)]
     alone = {line[0]: own for line, own in zip(lines, totals, strict=True) if len(line) == 1}
@@ -72,11 +73,12 @@ def apportion(
     progress: bool | None,
     names: Sequence[str] = (),
 ) -> list[Harm]:
-    """`error_of` measures the outputs with only those products quantized.
+    """Returns each product's sensitivity, measured or estimated.
 
-    With fewer trials than products, it measures each block and each role, if the `names` show
-    repeated blocks. If not, the most harmful group is halved again and again. Both find a few
-    culprits exactly, and the rest share their groups' errors by their own.
+    `error_of(indices)` measures the outputs with only those products quantized. With fewer trials
+    than products, this measures each block and each role, if the `names` show repeated blocks. If
+    not, the most sensitive group is halved again and again. Both find a few culprits exactly, and
+    the rest share their group's error in proportion to their `own_errors`.
     """
     products, label = range(len(own_errors)), "Measuring each product"
     if len(products) <= trials:

@@ -38,7 +38,7 @@ def check_goal(tolerance: Any, metric: Any, max_drop: Any) -> None:
 
 
 class Judge:
-    """`loss` is held to `limit`, which is None when the model is only measured."""
+    """Measures a candidate's `loss`, which must stay within `limit` unless that is None."""
 
     def __init__(
         self,
@@ -61,13 +61,13 @@ class Judge:
             raise ValueError(f"metric gave {self.float_score} for the float model. Mend it first.")
 
     def error(self, model: Candidate) -> Error:
-        """On the batches held out, or on the whole sample if that shows more."""
+        """Returns the output error on the held-out batches or the whole sample, if that is more."""
         if not self._found.sample:
             return Error(math.nan, None)
         for known, error in self._latest:
             if known is model:
                 return error
-        unload_shelves()  # Of the forms that the last model had.
+        unload_shelves()  # This frees the pages of the last model's forms.
         actual = [self._watcher.observe(model, batch) for batch in self._found.sample]
         ends = {self._found.held_out or len(actual), len(actual)}
         errors = [self._watcher.error(self._expected[:end], actual[:end]) for end in ends]
@@ -75,7 +75,7 @@ class Judge:
         return error
 
     def multiply_adds(self, of_products: int) -> float:
-        """Roughly, of one measurement, given those of the products on all the data."""
+        """Estimates one measurement's multiply-adds, given the products' on all the data."""
         workload, sample = self._found.workload, self._found.sample
         share = len(sample) / workload.batches
         if workload.examples:
@@ -87,7 +87,7 @@ class Judge:
         return row_counts(self._outputs[: self._found.held_out])[0]
 
     def lack_of_data(self) -> str | None:
-        """Why the sample is too small to judge by, if it is."""
+        """Returns a warning's text if the sample is too small to judge by, and otherwise None."""
         (rows, integers), examples = row_counts(self._outputs), self._found.workload.examples
         if 0 < examples < _FEWEST_EXAMPLES:
             lack = f"{examples} example{'s' * (examples > 1)}"

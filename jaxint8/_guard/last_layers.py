@@ -23,7 +23,7 @@ _BRANCH_ALLOWANCE = 2
 
 
 class Observed(NamedTuple):
-    """What one version of a model did on one batch."""
+    """The outputs and the last layers' results of one version of a model on one batch."""
 
     outputs: Outputs
     layers: dict[str, list[np.ndarray]]  # Some rows of the results of each call.
@@ -64,7 +64,7 @@ class Watcher:
         calls, layers = self._log.take(outputs), {}
         for spec, last in self._hidden.items():
             own = [call.inputs[0] for call in calls if call.spec == spec and call.inputs]
-            # Of a scan over layers, only the last one is a head.
+            # In a scan over layers, only the last one is a head.
             layers[spec.name] = own[-1:] if last.repeats and spec.stack else own
         return Observed(summarise(outputs), layers)
 
@@ -88,13 +88,13 @@ class Watcher:
                 yield Error(value / allowance, f"layer '{spec.name}'")
 
     def error(self, expected: Sequence[Observed], actual: Sequence[Observed]) -> Error:
-        """The worst of the outputs and the last layers."""
+        """Returns the worst error among the model's outputs and its last layers' results."""
         outputs = worst_error(*([own.outputs for own in side] for side in (expected, actual)))
         return max([outputs, *self._layer_errors(expected, actual)], key=lambda own: own.value)
 
 
 def _thinned(calls: Sequence[tuple[np.ndarray, np.ndarray]]) -> Any:
-    """One batch's expected and actual rows, from the calls that are as wide as the first."""
+    """Samples one batch's expected and actual rows, from the calls as wide as the first."""
     same = [pair for pair in calls if pair[0].shape[1] == calls[0][0].shape[1]]
     sides = [np.concatenate(side) for side in zip(*same, strict=True)]
     return tuple(side[:: result_stride(*side.shape)] for side in sides)

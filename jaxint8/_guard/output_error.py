@@ -1,4 +1,4 @@
-"""How far a model's outputs moved, measured so that nothing large can hide it.
+"""Measures how far a model's outputs moved, in such a way that nothing large can hide it.
 
 Each output array is judged alone, and the worst decides. Integer outputs count the share of their
 elements that differ. For float outputs, see `float_error.py`.
@@ -29,11 +29,11 @@ Outputs = list[Output]
 
 class Error(NamedTuple):
     value: float
-    output: str | None  # The worst one.
+    output: str | None  # The name of the worst output.
 
 
 def summarise(tree: Any) -> Outputs:
-    """A bounded copy of one batch's outputs."""
+    """Returns a copy of one batch's outputs, with the rows of large float ones sampled."""
     outputs = []
     for keys, leaf in jax.tree.leaves_with_path(tree):
         if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
@@ -59,7 +59,10 @@ def _joined(pairs: Pairs) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _integer_error(pairs: Pairs) -> float:
-    """The share that differ: of all, of those that are not the usual value, or of one batch."""
+    """Returns the share of integer outputs that differ.
+
+    It is the worst of the shares among all, among all but the commonest value, and in one batch.
+    """
     expected, actual = _joined(pairs)
     values, counts = np.unique(expected, return_counts=True)
     rare = (expected != actual)[expected != values[counts.argmax()]]
@@ -69,7 +72,7 @@ def _integer_error(pairs: Pairs) -> float:
 
 
 def _paired(expected: Sequence[Outputs], actual: Sequence[Outputs]) -> Iterator[tuple[str, Pairs]]:
-    """The rows of each output."""
+    """Yields each output's name, with its expected and actual rows in each batch."""
     groups: dict[Any, list[tuple[np.ndarray, np.ndarray]]] = {}
     for wanted, found in zip(expected, actual, strict=True):
         pairs = list(zip(wanted, found, strict=True))
@@ -101,7 +104,7 @@ def worst_error(expected: Sequence[Outputs], actual: Sequence[Outputs]) -> Error
 
 
 def row_counts(outputs: Sequence[Outputs]) -> tuple[int, int]:
-    """The rows of the longest output, and the elements of the largest one of integers."""
+    """Returns the row count of the longest output, and the size of the largest integer one."""
     counts = [
         (sum(len(rows) for rows, _ in pairs), pairs[0][0].dtype)
         for _, pairs in _paired(outputs, outputs)
@@ -111,7 +114,7 @@ def row_counts(outputs: Sequence[Outputs]) -> tuple[int, int]:
 
 
 def mean_cosine(expected: Sequence[Outputs], actual: Sequence[Outputs]) -> float | None:
-    """Between corresponding rows, of the worst float output."""
+    """Returns the mean cosine similarity of corresponding rows, for the worst float output."""
     cosines = []
     for pair in (_joined(own) for _, own in _paired(expected, actual)):
         if pair[0].dtype != np.int64 and pair[0].size:

@@ -1,4 +1,4 @@
-"""The order in which products move to safer forms. A path holds the levels after each move."""
+"""Orders the products' moves to more precise forms. A path holds their levels after each move."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -10,7 +10,7 @@ Path = list[dict[ProductPlan, int]]
 
 
 def _cost(plan: ProductPlan, form: Form, work_per_weight: float) -> float:
-    """Narrow weights save bytes, however often they are used. Other forms differ in work."""
+    """Returns a form's cost: by weight count at four bits, which saves bytes, and else by work."""
     if form.is_narrow:
         return form.cost * plan.weight_count * work_per_weight
     # Until it has INT8 forms, float stands in for them.
@@ -18,7 +18,7 @@ def _cost(plan: ProductPlan, form: Form, work_per_weight: float) -> float:
 
 
 def safer_path(plans: Sequence[ProductPlan], harms: Mapping[Form, Harm]) -> Path:
-    """From the levels now to float, with the moves that remove most harm for their cost first."""
+    """Returns a path from the current levels to float, most error removed per cost first."""
     work = max(sum(plan.multiply_adds for plan in plans), 1)
     work_per_weight = work / sum(plan.weight_count for plan in plans)
 
@@ -42,7 +42,7 @@ def safer_path(plans: Sequence[ProductPlan], harms: Mapping[Form, Harm]) -> Path
 
 
 def fitting_path(plans: Sequence[ProductPlan]) -> Path:
-    """Only the moves to fitted forms, by the products' own errors."""
+    """Returns a path of only the moves to fitted forms, largest drop in own error first."""
 
     def gain(plan: ProductPlan) -> float:
         return plan.form.error() ** 2 - plan.forms[plan.chosen + 1].error() ** 2

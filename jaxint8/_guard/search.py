@@ -1,4 +1,4 @@
-"""The search for the cheapest set of safer forms that brings a model within its limit."""
+"""Searches for the cheapest moves to more precise forms that bring a model within its limit."""
 
 import bisect
 import functools
@@ -25,8 +25,9 @@ from jaxint8._running.progress import track
 _MULTIPLY_ADDS_FOR_TRIALS, _FEWEST_TRIALS = 6e12, 32
 _FREE_MARGIN = 0.9  # Fitted forms cost no speed, so they aim below the limit and save a second try.
 _NEW_FORMS_MEASURED = 6
-_MOST_RETURNS, _MOST_FAILED_RETURNS = 16, 4  # To narrow weights.
-# Moves from narrow weights are small, and would end so near the limit that fusing could cross it.
+# These limit the tries to move products back to four bits.
+_MOST_RETURNS, _MOST_FAILED_RETURNS = 16, 4
+# Moves from four bits are small, and would end so near the limit that fusing could cross it.
 _NARROW_MARGIN = 0.97
 
 
@@ -43,7 +44,10 @@ def _fewest(
     progress: bool | None = False,
     guess: int = 0,
 ) -> int:
-    """Doubles a count until it is enough, then bisects. `last` is taken to be, and is not tried."""
+    """Returns the least count that is enough, by doubling and then bisecting.
+
+    `last` is taken to be enough, and is not tried.
+    """
     fewest, most = first, min(max(first, guess), last)
     for _ in track(itertools.count(), "Searching", progress):
         if most == last or is_enough(most):
@@ -53,10 +57,10 @@ def _fewest(
 
 
 class Search:
-    """Moves `chosen` in the plans.
+    """The guard's search, which sets `chosen` in each plan.
 
-    A product with narrow weights gets its INT8 forms only once it has to leave them. Until then its
-    float form, which takes no memory, stands in for those.
+    A product with 4-bit weights gets its INT8 forms only once it has to leave four bits. Until then
+    its float form, which takes no memory, stands in for those.
     """
 
     def __init__(
@@ -78,7 +82,7 @@ class Search:
         self._first_reasons = {plan: plan.reason for plan in plans}
 
     def _fit_closer(self) -> bool:
-        """Says whether any product has gained a form."""
+        """Adds the products' fitted forms, and returns whether any product gained one."""
         before = [len(plan.forms) for plan in self._plans]
         input_by_input(ProductPlan.add_fitted_form, self._plans, "Fitting closer", self._progress)
         return before != [len(plan.forms) for plan in self._plans]
@@ -89,7 +93,7 @@ class Search:
         return Trials(self._host, self._method, products)
 
     def _products(self, plan: ProductPlan) -> list[Product]:
-        """Its forms, and then, for a stack, that of a slice whose input stays in float."""
+        """Returns each form's product and then, for a stack, one whose input stays in float."""
         products = [form.product for form in plan.forms[:-1]]
         if plan.spec.is_plain:
             products += stacks.borrowed_products(plan.spec, self._host.float_params(plan.spec))
@@ -100,7 +104,7 @@ class Search:
         return [*products, *shelved_products([plan.mixed(range(slices))])] if may_mix else products
 
     def _error_alone(self, levels: Mapping[ProductPlan, Any]) -> float:
-        """With every other product in float: among the others' errors, theirs would not show."""
+        """Returns the output error with every other product in float, so none hides these."""
         in_float = {plan: len(plan.forms) - 1 for plan in self._plans}
         return min(self._judge.error(self._trials.model({**in_float, **levels})).value, 1e6)
 
@@ -118,7 +122,7 @@ class Search:
             self._harm |= {p.forms[level]: harm for p, harm in zip(plans, harms, strict=True)}
 
     def _estimate_new_harm(self) -> None:
-        """A product's harm follows its own error. Only the largest estimates are measured."""
+        """Estimates new forms' sensitivity from their own errors, and measures the largest."""
         new = [(p, own) for p in self._plans for own in p.forms if own not in self._harm]
         for plan, form in new:
             share = min(form.error() / (plan.forms[0].error() + 1e-30), 1)
@@ -137,7 +141,10 @@ class Search:
         return self._judge.loss(self._trials.model(levels))
 
     def _fits_closer(self, limit: float, margin: float) -> bool:
-        """Tries what costs no speed first, which needs no trial for each product."""
+        """Tries fitted forms alone, and returns whether they meet the limit.
+
+        They cost no speed, and need no trial for each product.
+        """
         path = fitting_path(self._plans)
         if len(path) == 1 or not self._judge.loss(self._trials.model(path[-1])) <= limit:
             return False
@@ -148,7 +155,7 @@ class Search:
         return True
 
     def _move_until(self, path: Path, limit: float, guess: int = 0) -> int:
-        """Returns the number of moves."""
+        """Makes the fewest moves along the path that meet the limit, and returns their number."""
 
         def move(count: int) -> None:
             for plan, level in path[count].items():
@@ -162,7 +169,10 @@ class Search:
         return count
 
     def _move_to_safety(self, limit: float) -> None:
-        """Starts again with more forms, while a product in float may have one that would do."""
+        """Moves products to more precise forms until the limit is met.
+
+        It starts again with more forms while a product in float may have one that would do.
+        """
         first_forms, count = {plan: plan.form for plan in self._plans}, 0
         for attempt in itertools.count():
             count = self._move_until(path := safer_path(self._plans, self._harm), limit, count)
@@ -180,7 +190,7 @@ class Search:
             self._estimate_new_harm()
 
     def _return_to_narrow(self, limit: float) -> None:
-        """The last move may have made room for earlier ones. The least harmful go back first."""
+        """Moves products back to four bits where later moves made room, least sensitive first."""
         widened = [p for p in self._plans if p.has_widened and p.form.mode != "float"]
         widened.sort(key=lambda plan: self._harm[plan.forms[0]].error)
         failures = 0
@@ -192,7 +202,7 @@ class Search:
                     return
 
     def _reason(self, plan: ProductPlan, about_slices: str) -> str:
-        """Why it has left its first form."""
+        """Returns the report's reason why a product left its first form."""
         reasons, left = [], plan.forms[plan.chosen - (not plan.float_slices)]
         if plan.has_widened:
             reasons.append(f"in {plan.forms[0].weights} {self._harm[plan.forms[0]]}")
@@ -205,7 +215,10 @@ class Search:
         return f"to meet {self._judge.goal}: {'; '.join(reasons)}"
 
     def _spare_slices(self, plan: ProductPlan, limit: float) -> str:
-        """Takes a stack back to INT8 but for its worst slices, if that is enough. Says which."""
+        """Moves a stack back to INT8 but for its worst slices, if that meets the limit.
+
+        Returns the words about those slices for the report's reason.
+        """
         in_float, slices = plan.chosen, range(math.prod(plan.spec.stack))
         harm = apportion(
             lambda some: self._error_alone({plan: _in_slices(plan, some, in_float - 1, in_float)}),
@@ -234,7 +247,7 @@ class Search:
         )
 
     def tighten(self, limit: float, margin: float) -> None:
-        """Aims at `margin` times the limit."""
+        """Moves products until the loss is within `margin` times the limit, and records why."""
         if not self._harm:
             if self._fits_closer(limit, margin):
                 return

@@ -15,13 +15,16 @@ from jaxint8._rounding.plan import ProductPlan
 from jaxint8._running.runner import Candidate
 from jaxint8._runtime.warning import warn
 
-_MUCH_WIDENED = 0.25  # Of the weights that were to be narrow.
+_MUCH_WIDENED = 0.25  # Warn if over this share of the 4-bit weights had to get more bits.
 
 
 def _replaced_layers(
     survey: Survey, plans: Sequence[ProductPlan]
 ) -> dict[LayerSpec, list[ProductPlan]]:
-    """Layers that are made of one array are replaced together, since the array is then gone."""
+    """Returns the layers to replace, with their plans.
+
+    Layers that are made of one array are replaced together, since the array is then gone.
+    """
     replaced = {p.spec for p in plans if p.replaces_its_layer or p.spec.path in survey.on_the_fly}
     while True:
         gone = {source.path for spec in replaced for source in spec.sources}
@@ -32,7 +35,7 @@ def _replaced_layers(
 
 
 def _start_within(tolerance: float, plan: ProductPlan) -> None:
-    """A product whose own error exceeds the tolerance needs no search to be fitted closer."""
+    """Starts a product in its fitted form, if only that keeps its own error within tolerance."""
     if plan.form.mode == "dynamic" and (error := plan.form.error()) > tolerance:
         plan.add_fitted_form()
         if (form := plan.forms[1]).is_fitted and form.error() <= tolerance:

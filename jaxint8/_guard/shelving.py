@@ -13,7 +13,10 @@ from jaxint8._runtime.shelf import shelved
 
 
 def shelved_products(products: Sequence[Product]) -> Sequence[Product]:
-    """The same `products` if they stay in memory. Otherwise their packed weights are deleted."""
+    """Returns copies whose packed weights lie in a temporary file, and deletes the originals.
+
+    If the weights stay in memory, it returns `products` itself.
+    """
     # The arena takes these back, so the quantized model does not depend on the file.
     packed = {id(x): x for x in jax.tree.leaves(products) if belongs_in_arena(x)}
     if (copies := shelved(list(map(np.asarray, packed.values())))) is None:
@@ -27,7 +30,7 @@ def shelved_products(products: Sequence[Product]) -> Sequence[Product]:
 
 
 def shelve_forms(plans: Sequence[ProductPlan]) -> None:
-    """Models that were made of these forms earlier can no longer run."""
+    """Moves the integer forms to a temporary file. Models made of them earlier cannot then run."""
     forms = [form for plan in plans for form in plan.forms[:-1] if not form.is_shelved]
     products = [form.product for form in forms]
     if (moved := shelved_products(products)) is not products:

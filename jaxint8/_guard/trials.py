@@ -52,7 +52,10 @@ class Trials:
         self._runner = Runner(host, list(self._layers), method)
 
     def model(self, levels: Mapping[ProductPlan, Any]) -> Candidate:
-        """A level indexes a product's forms. It may differ between the slices of a stack."""
+        """Returns the model with each product in the form that its level indexes.
+
+        A level may differ between the slices of a stack.
+        """
         states = {}
         for spec, plans in self._layers.items():
             forms = tuple(tuple(self._forms[plan]) for plan in plans)

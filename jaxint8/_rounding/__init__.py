@@ -1,1 +1,1 @@
-"""Turns a float matrix and the statistics of its input into INT8 forms."""
+"""Turns a float matrix and the statistics of its input into quantization schemes (`Form`s)."""

@@ -12,7 +12,7 @@ from jaxint8._rounding.plan import Site
 from jaxint8._rounding.remedies import Choice, Remedies, Setting
 from jaxint8._rounding.rounded import Rounding
 
-# A remedy must bring the error down to this share.
+# To be kept, a remedy must bring the error down to this share.
 _WORTH_SMOOTHING, _WORTH_ROTATING, _WORTH_FEEDBACK = 0.95, 0.9, 0.98
 # A rotation takes as long as a few dozen more columns, so a narrow product must gain more from it.
 _ROTATION_IN_COLUMNS = 128
@@ -48,7 +48,7 @@ def _smoothed(remedies: Remedies, best: list[Choice]) -> list[Choice]:
         if (smoothing := rival[0].smoothing) is None or priced(rival) >= bar:
             break
         growth = setting.rounder.fitted_growth if setting.fitted else setting.rounder.safe_growth
-        # A static range clips unlike inputs anyway.
+        # A static range clips inputs unlike the calibration data anyway, so it needs no limit.
         limited = smoothing if setting.bounds else remedies.worst_case.limited(smoothing, growth)
         if limited is not None:
             own = rival if limited is smoothing else remedies.measure(limited)
@@ -60,7 +60,10 @@ def _smoothed(remedies: Remedies, best: list[Choice]) -> list[Choice]:
 def choose(
     site: Site, kernels: Sequence[np.ndarray], seen: InputStatistics, setting: Setting
 ) -> list[Choice]:
-    """The matrices share their smoothing, so that the input is quantized once for all of them."""
+    """Returns the best remedies for each of the matrices that multiply one input.
+
+    The matrices share their smoothing, so that the input is quantized once for all of them.
+    """
     if not len(seen.trial_rows):
         plain = Rounding(setting.rounder, site.geometry, seen.fitted)
         return [Choice(0.0, 0.0, plain)] * len(kernels)

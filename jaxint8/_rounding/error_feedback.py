@@ -1,4 +1,4 @@
-"""Rounds weights one input at a time, and lets other inputs make up for each one's error.
+"""GPTQ-style error feedback: other inputs' weights make up for each weight's rounding error.
 
 Inputs are correlated, so an error on one weight can be partly cancelled by the weights of similar
 inputs. The first sweep is the idea of GPTQ (Frantar et al., 2022), and later ones are coordinate
@@ -16,15 +16,15 @@ from jaxint8._numerics.formats import int4
 from jaxint8._runtime import extension
 from jaxint8._runtime.workers import lapack, threads_for_one_item
 
-# An input that was quiet may not be later, so it takes on little of the loud ones' errors.
+# An input that was small in calibration may be large later, so it takes little of others' errors.
 _DAMPING = 0.01
 
 
 class Feedback(NamedTuple):
-    """For one block of inputs.
+    """The error feedback coefficients of one block of inputs.
 
     Attributes:
-        sweeps: For each, a matrix whose `[k, j]` is how much of input j's error goes to input k.
+        sweeps: One matrix per sweep, whose `[k, j]` is how much of input j's error goes to input k.
         importance: What each input's squared error costs, once later inputs have made up for it.
     """
 
@@ -60,16 +60,17 @@ def feedback_for(
     refinements: int = 0,
     loudest: float = np.inf,
 ) -> Feedback:
-    """`moments` are the second moments of a block of inputs, estimated from `rows` rows.
+    """Returns the feedback for a block of inputs, from second moments estimated on `rows` rows.
 
-    An input hands on its error as if it were at most `loudest` times as loud as the median one.
+    An input hands on its error as if its magnitude were at most `loudest` times the median.
     """
     size = len(moments)
     energies = np.maximum(np.diag(moments), 0, dtype=np.float64)
     spread = np.sqrt(energies + _DAMPING * np.median(energies) + 1e-36)
     correlations = _scaled(moments, 1 / spread, 1 / spread)
     np.fill_diagonal(correlations, 0)
-    # Shrunk by the share that sampling noise explains, so independent inputs get no feedback.
+    # Correlations shrink by the share that sampling noise explains, so that independent inputs get
+    # no feedback.
     noise = size * size / rows / (float(np.vdot(correlations, correlations)) + 1e-30)
     correlations *= np.float32(1 - np.clip(noise, least_shrinkage, 1))
     upper = _upper_factor(correlations)
@@ -101,9 +102,9 @@ def round_with_feedback(steps: np.ndarray, blocks: Sequence[Feedback]) -> np.nda
 
 
 def round_to_int4(steps: np.ndarray, blocks: Sequence[Feedback]) -> tuple[np.ndarray, np.ndarray]:
-    """The codes and the groups' bytes of `[K, N]` weights, given in steps of the int8 grid.
+    """Rounds `[K, N]` weights, given in int8 steps, to 4-bit codes and each group's byte.
 
-    Each block but the last has whole groups. With none, the weights' own error is minimized.
+    Each block but the last has whole groups. With no blocks, the weights' own error is minimized.
     """
     native, (depth, columns) = extension.without_handlers(), steps.shape
     assert native

@@ -1,4 +1,4 @@
-"""Builds the integer forms of a product, from the fastest to the safest."""
+"""Builds a product's integer schemes (`Form`s), from the fastest to the most precise."""
 
 import dataclasses
 import functools
@@ -22,9 +22,10 @@ from jaxint8._rounding.rounded import Rounding
 from jaxint8._rounding.rounders import ROUNDERS
 from jaxint8._rounding.worst_case import for_unknown_inputs
 
-# The time that a form adds to its product, against that of moving it to float.
+# The time that a form adds to its product, as a share of what moving it to float adds.
 _COSTS = {"static": 0.0, "safe": 0.03, "fitted": 0.06, "by window": 0.3}
-# Channels too unlike for one range, even when smoothed. Without it, such an input is not rounded.
+# Above this error, a depthwise layer's channels differ too much for one range, even when smoothed.
+# It then gets no range, and its input is not rounded.
 _MOST_DEPTHWISE_ERROR = 0.03
 _DIFFERENCES = {
     "fitted": "its remedies now assume inputs like the calibration data",
@@ -33,7 +34,7 @@ _DIFFERENCES = {
 
 
 class Request(NamedTuple):
-    """What is asked of one product, in each slice of its stack."""
+    """The options for one product, with the statistics and range of each slice of its stack."""
 
     site: Site
     seen: Sequence[InputStatistics]
@@ -53,7 +54,7 @@ class Request(NamedTuple):
 
 
 class Chooser:
-    """Plain products of one input are chosen together."""
+    """Chooses and caches remedies, jointly for the plain products that share an input."""
 
     def __init__(self, requests: Sequence[Request]) -> None:
         self._choices: dict[Any, dict[int, Choice]] = {}
@@ -70,7 +71,7 @@ class Chooser:
         return seen, request.remedies, request.format, id(kernel) if alone else None
 
     def choices(self, request: Request, level: str) -> list[Choice]:
-        """For each slice of the stack."""
+        """Returns the chosen remedies for each slice of the stack."""
         chosen, site = [], request.site
         others_seen = any(map(is_well_seen, request.seen))
         others_fed = any(len(seen.trial_rows) for seen in request.seen)
@@ -122,7 +123,10 @@ def _form(request: Request, level: str, choices: Sequence[Choice]) -> Form:
 
 
 def _with_usual_range(form: Form, request: Request, choices: Sequence[Choice]) -> Form:
-    """Trying the usual range first keeps a convolution's input in uint8, and clips nothing."""
+    """Returns the form with a checked static range, which a convolution tries first.
+
+    That keeps its input in uint8, and clips nothing.
+    """
     ranges = list(map(usual_range, request.seen, (own.smoothing for own in choices)))
 
     def build() -> Product:
@@ -137,7 +141,7 @@ def _with_usual_range(form: Form, request: Request, choices: Sequence[Choice]) -
 def _dynamic_forms(
     plan: ProductPlan, chooser: Chooser, request: Request, shares_ranges: bool
 ) -> list[Form]:
-    """Also lets the plan make its fitted form later."""
+    """Returns a product's dynamic forms, and sets `plan.fit` to make its fitted form later."""
     has_images = shares_ranges and any(len(seen.details.rows) for seen in request.seen)
     safe = chooser.choices(request, "safe")
     first = _form(request, "safe", safe)
@@ -150,7 +154,7 @@ def _dynamic_forms(
             return None
         form = _form(request, "fitted", choices)
         form = _with_usual_range(form, request, choices) if has_images else form
-        form.product  # noqa: B018  Built now, while its input's sweeps are at hand.
+        form.product  # noqa: B018  Built now, while its input's error feedback is cached.
         return form
 
     plan.fit = fit
@@ -164,7 +168,10 @@ def _dynamic_forms(
 def integer_forms(
     plan: ProductPlan, chooser: Chooser, activations: str, guarded: bool, request: Request
 ) -> list[Form]:
-    """A narrow format has one form, since the guard's next step is INT8."""
+    """Returns a product's integer forms, fastest first.
+
+    A format of under 8 bits has only one, since the guard's next step is INT8.
+    """
     static = activations == "static"
     unseen = any(bounds is None for bounds in request.ranges)
     if static and (unseen or (guarded and not all(map(is_well_seen, request.seen)))):
@@ -173,5 +180,5 @@ def integer_forms(
     forms = [_form(request, level, chooser.choices(request, level)) for level in levels]
     if request.format is INT8 and (guarded or not static):
         forms += _dynamic_forms(plan, chooser, request, activations == "auto")
-    forms[0].product  # noqa: B018  Built now, while its input's sweeps are at hand.
+    forms[0].product  # noqa: B018  Built now, while its input's error feedback is cached.
     return forms

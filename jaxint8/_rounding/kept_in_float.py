@@ -20,22 +20,22 @@ _SMALLEST_SIDE = 8
 LEAST_WORK = 20_000
 # Products with less than these shares of the work and of the size are not worth any loss.
 _LITTLE_WORK, _LITTLE_SIZE = 0.05, 0.25
-_LARGEST_TABLE = 0.6  # As a share of its float size.
+_LARGEST_TABLE = 0.6  # A quantized table must be under this share of its float size.
 
 
 def _shrinks(table: LayerSpec) -> bool:
-    """A small one is mostly padding and scales."""
+    """Whether an embedding table shrinks enough. A small one is mostly padding and scales."""
     float_bytes = math.prod(table.shapes[0]) * np.dtype(table.dtype).itemsize
     return INT8.packed_bytes(Layout(*table.shapes[0], 1, 1)) < _LARGEST_TABLE * float_bytes
 
 
 def masks_a_tap(spec: LayerSpec) -> bool:
-    """As the masks of causal convolutions do, and those that prune weights do not."""
+    """Whether the mask hides a whole tap, as causal masks do and pruning masks do not."""
     return (mask := spec.mask) is not None and not mask.any((1, 2)).all()
 
 
 def for_its_meaning(spec: LayerSpec, structure: Structure, is_causal: bool) -> str | None:
-    """These hold whatever the tolerance."""
+    """Returns why quantizing a layer could break the model whatever the tolerance, or None."""
     if spec.name in structure.in_tolerance_loops:
         return (
             "its floats decide when the loop around it ends, and rounding noise could keep that "
@@ -49,7 +49,7 @@ def for_its_meaning(spec: LayerSpec, structure: Structure, is_causal: bool) -> s
 
 
 def for_the_guard(plan: ProductPlan, found: Findings) -> str | None:
-    """These are waived by `tolerance=None`."""
+    """Returns why a product should stay in float, or None. `tolerance=None` waives these."""
     spec, (depth, columns) = plan.spec, plan.spec.shapes[plan.site.number]
     if spec.only_looked_up:
         is_small = not _shrinks(spec)

@@ -1,4 +1,4 @@
-"""For each product, the forms that it can take, from the fastest to the safest."""
+"""Lists the schemes (`Form`s) that each product can take, from the fastest to the most precise."""
 
 import dataclasses
 import math
@@ -16,17 +16,20 @@ from jaxint8._ops.weights import quantize_matrix
 
 @dataclasses.dataclass(eq=False)
 class Form:
-    """`cost` is the time that it adds to its product, against that of moving it to float."""
+    """One scheme for a product: its weight format, its kind of range and its remedies.
+
+    `cost` is the time that it adds to its product, as a share of what moving it to float adds.
+    """
 
     mode: str  # "static", "dynamic" or "float"
     cost: float
     build: Callable[[], Product]
-    errors: Sequence[float] = (0.0,)  # Of the product's own outputs, in each slice.
+    errors: Sequence[float] = (0.0,)  # The product's own relative error, in each slice.
     remedies: tuple[str, ...] = ()
     has_range: bool = False
-    difference: str = ""  # From the form before it, where the modes do not say.
+    difference: str = ""  # How it differs from the form before it, if the modes do not say.
     is_fitted: bool = False
-    weights: str = "int8"  # The name of their format.
+    weights: str = "int8"  # The name of the weights' format.
     is_shelved: bool = dataclasses.field(default=False, init=False)
     _built: Product | None = dataclasses.field(default=None, init=False, repr=False)
 
@@ -46,7 +49,7 @@ class Form:
         return self._built
 
     def shelve(self, product: Product) -> None:
-        """Takes a copy of its product that lies in a file."""
+        """Replaces the form's product with a copy that lies in a temporary file."""
         self._built, self.is_shelved = product, True
 
     def forget_product(self) -> None:
@@ -72,12 +75,14 @@ class Site(NamedTuple):
 
 @dataclasses.dataclass(eq=False)
 class ProductPlan:
-    """`forms` ends in float. `chosen` indexes it, and `reason` explains any exception.
+    """The forms that one product may take, and which of them is chosen.
+
+    `forms` ends in float. `chosen` indexes it, and `reason` explains any exception.
 
     `note` says why its weights cannot have the format that was asked for.
     `float_slices` are the slices of a stack that multiply in float, though the others do not.
     `fit` makes the form whose remedies assume inputs like the calibration data, if that is better.
-    `widen` makes the INT8 forms of a product that has only a narrow one so far.
+    `widen` makes the INT8 forms of a product that has only a 4-bit one so far.
     """
 
     site: Site
@@ -91,7 +96,7 @@ class ProductPlan:
     has_experts: bool = False
     float_slices: Collection[int] = ()
     fit: Callable[[], Form | None] = lambda: None
-    input_key: Hashable = None  # The same for the products of one input.
+    input_key: Hashable = None  # Products that share an input have the same key.
     widen: Callable[[], list[Form]] | None = None
 
     def add_wider_forms(self) -> None:
@@ -99,14 +104,17 @@ class ProductPlan:
             self.forms[-1:-1], self.widen = self.widen(), None
 
     def add_fitted_form(self) -> None:
-        """It follows the first dynamic INT8 one. Few models need it, so it is made late."""
+        """Inserts the fitted form, if it is better, after the first dynamic INT8 one.
+
+        Few models need it, so it is made late.
+        """
         form, self.fit = self.fit(), lambda: None
         if form:
             kinds = [(own.mode, own.weights) for own in self.forms]
             self.forms.insert(kinds.index(("dynamic", form.weights)) + 1, form)
 
     def free_other_forms(self) -> None:
-        """Lets go of the packed weights that the search is done with."""
+        """Frees the packed weights of every form but the chosen one."""
         for form in self.forms:
             if form is not self.form:
                 form.forget_product()
@@ -129,7 +137,10 @@ class ProductPlan:
 
     @property
     def replaces_its_layer(self) -> bool:
-        """Convolutions and experts do even in float, as ours are far faster than XLA's."""
+        """Whether our operation runs this product in place of the original layer.
+
+        Convolutions and experts are replaced even in float, as ours are far faster than XLA's.
+        """
         untouched = self.skipped or self.keeps_weights
         is_faster = bool(self.site.geometry.taps) or self.has_experts
         return self.form.mode != "float" or (is_faster and not untouched)
@@ -146,7 +157,7 @@ class ProductPlan:
         return self.multiply_adds * (slices - len(self.float_slices)) // slices
 
     def mixed(self, float_slices: Collection[int]) -> Product:
-        """The safest INT8 form, with float inputs in some slices.
+        """Returns the most precise INT8 form's product, with float inputs in some slices.
 
         The slices of a stack are one array, so these keep INT8 weights too. They are rounded
         plainly, as remedies are for inputs that are quantized.

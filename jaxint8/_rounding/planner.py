@@ -104,7 +104,7 @@ def plan_products(
         activations = activations if found.sample else "dynamic"
         edited = not found.edited.isdisjoint(input_names(plan.spec, plan.site.number))
         activations = "static" if activations == "auto" and edited else activations
-        # On a range that a whole image shares, later inputs would move earlier outputs.
+        # With a range that a whole image shares, later inputs would change earlier outputs.
         activations = "dynamic" if activations == "auto" and is_causal else activations
         forms_for = functools.partial(integer_forms, plan, chooser, activations, options.guarded)
         plan.forms[:0] = forms_for(request)

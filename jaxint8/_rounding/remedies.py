@@ -26,7 +26,7 @@ class Choice(NamedTuple):
     """The remedies of one matrix, and how well they did."""
 
     score: float  # Lower is better.
-    error: float  # Of the product's outputs, relative.
+    error: float  # The relative error of the product's outputs.
     rounding: Rounding
     corrects_bias: bool = False
 
@@ -36,10 +36,10 @@ class Choice(NamedTuple):
 
 
 class Setting(NamedTuple):
-    """What a choice may use.
+    """The constraints on a choice of remedies.
 
     Attributes:
-        bounds: The static range, or None for each row's own.
+        bounds: The static range, or None for per-token dynamic ranges.
         fitted: Whether to assume inputs like the calibration data. That allows more smoothing, and
             centring and bias correction, which add errors of a fixed size.
     """
@@ -51,7 +51,7 @@ class Setting(NamedTuple):
 
 
 class Remedies:
-    """Those that the kernels may have. `site` is that of any one of them."""
+    """Measures candidate remedies on the kernels of one input. `site` is that of any of them."""
 
     def __init__(
         self, site: Site, kernels: Sequence[np.ndarray], seen: InputStatistics, setting: Setting
@@ -86,7 +86,10 @@ class Remedies:
         return WorstCase(self._kernels, self._geometry)
 
     def smoothings(self, rotating: bool) -> Iterator[np.ndarray]:
-        """A channel has one factor for all its taps. `rotating` adds some that rotate too."""
+        """Yields candidate smoothings, and with `rotating` also some that end in a rotation.
+
+        A channel has one factor for all its taps.
+        """
         rotating, rounder = rotating and self._may_rotate, self.setting.rounder
         fitted, by_channel = self._seen.fitted, self._geometry.by_channel
         weight_sizes = np.sqrt(np.mean([own.weight_sizes() ** 2 for own in self._scores], 0))
@@ -127,7 +130,7 @@ class Remedies:
         return corrected if corrected.score < _WORTH_CORRECTING * plain.score else plain
 
     def measure(self, smoothing: np.ndarray | None, feeds_back: bool = False) -> list[Choice]:
-        """For each kernel."""
+        """Returns each kernel's score with this smoothing, and with error feedback if asked."""
         if self._caps is not None:
             centres, factors = (0 * self._seen.fitted.means, 1) if smoothing is None else smoothing
             smoothing = np.stack([centres, np.minimum(factors, self._caps)])

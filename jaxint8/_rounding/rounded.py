@@ -1,9 +1,9 @@
-"""A matrix on an integer grid, with the remedies that were fitted for it.
+"""Rounds a matrix to an integer grid, with the remedies that were fitted for it.
 
-Smoothing centres and rescales each input channel, and folds the inverse into the weights and the
-bias, so that a few outlier channels do not take the whole 8-bit range. A rotation may follow it.
-Error feedback rounds the weights so that their errors cancel. Bias correction removes the mean
-error that is left.
+SmoothQuant-style smoothing centres and rescales each input channel, and folds the inverse into the
+weights and the bias, so that a few outlier channels do not take the whole 8-bit range. A
+QuaRot-style rotation may follow it. GPTQ-style error feedback rounds the weights so that their
+errors cancel. Bias correction removes the mean error that is left.
 """
 
 import dataclasses
@@ -26,12 +26,15 @@ _WEIGHTS_AT_ONCE = 1 << 18  # Temporaries of this size stay in cache.
 
 
 def well_seen_inputs(fitted: Moments) -> np.ndarray:
-    """The other channels may do anything later, so nothing is fitted to them."""
+    """Returns a mask of the channels that varied and were nonzero often enough to fit to.
+
+    The other channels may do anything later, so nothing is fitted to them.
+    """
     return (fitted.active >= _FEWEST_SIGHTINGS) & (fitted.lows < fitted.highs)
 
 
 def relative(sizes: np.ndarray) -> np.ndarray:
-    # A channel that was quiet in calibration may not be later, so none is amplified much.
+    # A channel that was small in calibration may be large later, so none is amplified much.
     sizes = sizes.astype(np.float64)
     typical = np.median(sizes[sizes > 0]) if sizes.any() else 1.0
     return np.maximum(sizes / typical, 0.25)
@@ -40,7 +43,7 @@ def relative(sizes: np.ndarray) -> np.ndarray:
 def balance(
     weight_sizes: np.ndarray, input_sizes: np.ndarray, well_seen: np.ndarray, share: float
 ) -> np.ndarray:
-    """Factors that move this share of the inputs' imbalance into the weights."""
+    """Returns smoothing factors that move `share` of the inputs' imbalance into the weights."""
     factors = weight_sizes ** (1 - share) / input_sizes**share
     return np.where(well_seen, factors, np.minimum(1 / input_sizes**share, 1))
 
@@ -59,12 +62,12 @@ def column_blocks(
 
 
 def joined(blocks: Sequence[Tensors]) -> Tensors:
-    """From those of blocks of columns."""
+    """Concatenates the tensors of several blocks of columns."""
     return {name: np.concatenate([own[name] for own in blocks], -1) for name in blocks[0]}
 
 
 class Rounded(NamedTuple):
-    """The last two are added to the bias: for the smoothing, and to correct the mean error."""
+    """A rounded matrix, with two terms for its bias: for the centring, and for the mean error."""
 
     tensors: Tensors
     centring: np.ndarray
@@ -101,14 +104,14 @@ class Rounding:
         return self._rotated((rows - self.centres) * self.factors, 1)
 
     def folded(self, kernel: np.ndarray) -> np.ndarray:
-        """The matrix that gives the kernel's product from smoothed rows."""
+        """Returns the matrix that gives the kernel's product from smoothed rows."""
         return self._rotated(kernel / self.by_weight, 0)
 
     def unfolded(self, matrix: np.ndarray) -> np.ndarray:
         return self._rotated(matrix, 0) * self.by_weight
 
     def second_moments(self) -> list[np.ndarray]:
-        """The diagonal blocks of those of the smoothed rows."""
+        """Returns the diagonal blocks of the smoothed rows' second moments."""
         blocks = self.fitted.second(self.centres, self.trusted)
         if not asks_for_rotation(self.smoothing):
             return blocks
@@ -146,7 +149,7 @@ class Rounding:
         return Rounded(joined(tensors), *map(np.concatenate, offsets))
 
 
-# They are large, and on each thread one input's matrices come one after another.
+# Few are cached: they are large, and each thread rounds one input's matrices one after another.
 @functools.lru_cache(maxsize=MOST_WORKERS)
 def sweeps_of(rounding: Rounding) -> list[Feedback]:
     rows, rotated = rounding.fitted.count, asks_for_rotation(rounding.smoothing)

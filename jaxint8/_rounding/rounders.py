@@ -17,9 +17,10 @@ class Rounder(abc.ABC):
     """Rounds matrices to one format.
 
     Attributes:
-        cost: As a `Form`'s, against INT8.
-        shares: Of the inputs' imbalance, that a dense product's smoothings move into its weights.
-        rotated_shares: The same, for the smoothings before a rotation.
+        cost: What the format adds to a `Form`'s cost, relative to INT8.
+        shares: The smoothing strengths to try on a dense product. Each is the share of the inputs'
+            imbalance that moves into the weights.
+        rotated_shares: The smoothing strengths to try before a rotation.
         rotation_price: Scales the share of the error that a rotation must remove to pay its time.
         safe_growth, fitted_growth: How many times a smoothing may multiply an output's error, on
             inputs that it does not suit.
@@ -35,10 +36,10 @@ class Rounder(abc.ABC):
 
     @abc.abstractmethod
     def feedback_for(self, moments: np.ndarray, rows: int, rotated: bool = False) -> Feedback:
-        """From the second moments of a block of inputs, estimated from so many rows."""
+        """Returns the feedback for a block of inputs, from second moments of `rows` rows."""
 
     def before_rotation(self, factors: np.ndarray) -> np.ndarray:
-        """A smoothing's factors, changed so that the rotated weights suit the grid."""
+        """Returns smoothing factors, changed so that the rotated weights suit the grid."""
         return factors
 
     @abc.abstractmethod
@@ -48,13 +49,13 @@ class Rounder(abc.ABC):
 
 class _Int8(Rounder):
     format, cost = INT8, 0.0
-    # Rotated, the error goes with the product of the two sides' norms, which is least at a half.
+    # After a rotation the error follows the product of both sides' norms, which is least at 0.5.
     shares, rotated_shares = (0.5, 0.75), (0.5,)
     rotation_price, safe_growth, fitted_growth = 1, 2, 8
 
     def feedback_for(self, moments: np.ndarray, rows: int, rotated: bool = False) -> Feedback:
-        # Rotated, what holds on all data shows as strong correlations. Following the weak ones too
-        # gains nothing on like data, and does worse than no feedback on text of another kind.
+        # After a rotation, what holds on all data shows as strong correlations. Following the weak
+        # ones too gains nothing on similar data, and does worse than none on text of another kind.
         if rotated:
             return error_feedback.feedback_for(moments, rows, least_shrinkage=0.5)
         return error_feedback.feedback_for(moments, rows, least_shrinkage=0.02, refinements=2)
@@ -71,9 +72,9 @@ class _Int8(Rounder):
 
 
 class _Int4(Rounder):
-    """The weights make nearly all of the error, and it is large, so remedies are milder.
+    """Rounds to four bits, with milder remedies: the weights' error is large, and dominates.
 
-    Smoothing protects the weights of loud inputs, as in AWQ (Lin et al., 2023).
+    Smoothing protects the weights of large-magnitude inputs, as in AWQ (Lin et al., 2023).
     """
 
     format, cost = INT4, -0.2
@@ -81,7 +82,7 @@ class _Int4(Rounder):
     rotation_price, safe_growth, fitted_growth = 0.1, 2, 3
 
     def feedback_for(self, moments: np.ndarray, rows: int, rotated: bool = False) -> Feedback:
-        # Sixteen levels have no room for the whole error of a very loud input.
+        # Sixteen levels have no room for the whole error of a very large input.
         return error_feedback.feedback_for(moments, rows, least_shrinkage=0.2, loudest=8)
 
     def round(self, kernel: np.ndarray, headroom: bool, blocks: Sequence[Feedback] = ()) -> Tensors:

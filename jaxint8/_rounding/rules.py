@@ -22,12 +22,12 @@ class Rule:
 
     Attributes:
         pattern: A glob over a layer's path or that of a module around it, such as "decoder/*".
-            A weight that is no module's has its path in the pytree.
+            A weight outside any module is matched by its path in the pytree.
             End it in ":input" or ":hidden" for one product of a recurrent layer.
-        skip: Keep them in float.
-        weights: As in `quantize`. None keeps the setting of the call.
-        activations: Likewise.
-        remedies: Likewise.
+        skip: Whether to keep the matching layers in float.
+        weights: The weight format, as in `quantize`. None keeps the setting of the call.
+        activations: The kind of range, as in `quantize`. None keeps the setting of the call.
+        remedies: Whether to fit remedies, as in `quantize`. None keeps the setting of the call.
     """
 
     pattern: str

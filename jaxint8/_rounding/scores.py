@@ -1,8 +1,8 @@
 """Ways to score a rounded product's outputs against the exact ones. Lower is better.
 
-Columns are quantized independently, so each takes only a sample of them. Each is called with the
-outputs and, for a table, the weights that the rounded columns stand for. It gives a score and a
-relative error.
+Columns are quantized independently, so a scorer takes only a sample of them. It is called with the
+outputs and, for an embedding table, the dequantized columns. It returns a score and a relative
+error.
 """
 
 import numpy as np
@@ -31,7 +31,7 @@ def _without_offsets(matrix: np.ndarray) -> np.ndarray:
 
 
 class RowScore:
-    """Each row counts equally too, so that large rows cannot hide what happens to small ones."""
+    """Scores a dense product both overall and by row, so that large rows cannot hide small ones."""
 
     def __init__(self, kernel: np.ndarray, rows: np.ndarray) -> None:
         self._kernel, self.columns = kernel, _some_columns(kernel)
@@ -42,7 +42,7 @@ class RowScore:
         self._spread = spread if spread > 1e-10 * self._energies.sum() else np.inf
 
     def weight_sizes(self) -> np.ndarray:
-        """Of each input channel."""
+        """Returns the relative magnitude of each input channel's weights."""
         blocks = column_blocks(self._kernel, order="K")
         return relative(np.sqrt(sum(map(_squares_by_row, blocks))))
 
@@ -61,7 +61,7 @@ class RowScore:
 
 
 class FeatureScore:
-    """Each feature is judged against its own spread, as a BatchNorm after it would scale it."""
+    """Scores each convolution feature against its own spread, as a BatchNorm would scale it."""
 
     def __init__(self, kernel: np.ndarray, rows: np.ndarray, geometry: Filters) -> None:
         self._geometry = geometry
@@ -71,7 +71,7 @@ class FeatureScore:
         self._importance = 1 / (spreads + 0.1 * np.median(spreads) + 1e-3 * spreads.max() + 1e-30)
 
     def weight_sizes(self) -> np.ndarray:
-        """Of each input channel."""
+        """Returns the relative magnitude of each input channel's weights."""
         squares = self._geometry.by_group(np.square(self.columns * self._importance)).sum(2)
         return relative(np.sqrt(self._geometry.by_channel(squares).sum(0)))
 

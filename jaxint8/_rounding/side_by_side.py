@@ -23,7 +23,10 @@ def input_by_input(
     label: str,
     progress: bool | None,
 ) -> None:
-    """The products of one input share their remedies, so one thread takes them in turn."""
+    """Calls `work` on each plan, in parallel across inputs.
+
+    The products of one input share their remedies, so one thread takes them in turn.
+    """
     groups: dict[Hashable, list[ProductPlan]] = {}
     for plan in plans:
         groups.setdefault(plan.input_key or plan, []).append(plan)

@@ -1,4 +1,4 @@
-"""The forms of an embedding table that is only looked up.
+"""Builds the forms of an embedding table that is only looked up.
 
 Nothing multiplies by it, so it needs no headroom and no remedies, and each entry lies in one piece.
 """
@@ -17,7 +17,7 @@ from jaxint8._rounding.rounders import ROUNDERS
 
 
 def _rounded(table: np.ndarray, format: IntegerFormat) -> tuple[Product, float]:
-    """With the relative error of the weights."""
+    """Returns the rounded table, and the relative error of its weights."""
     blocks, moved, size = [], 0.0, 1e-300
     for block in column_blocks(table):
         blocks.append(tensors := ROUNDERS[format].round(block, headroom=False))

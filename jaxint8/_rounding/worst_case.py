@@ -1,8 +1,9 @@
-"""Smoothings that do little harm on inputs unlike the calibration data.
+"""Limits a smoothing, so that it adds little error on inputs unlike the calibration data.
 
-Smoothing moves a loud channel's size into its weights, which coarsens the weights beside them. That
-pays only while the channel is loud. So each output's expected error is worked out for the input
-that smoothing cannot help, whose channels are all equally loud, and it may not grow much.
+Smoothing moves an outlier channel's magnitude into its weights, which coarsens the weights beside
+them. That pays only while the channel is large. So each output's expected error is worked out for
+the input that smoothing cannot help, whose channels all have one magnitude, and it may not grow
+much.
 """
 
 from collections.abc import Iterator, Sequence
@@ -14,12 +15,12 @@ from jaxint8._numerics.filters import Filters
 from jaxint8._numerics.rotation import BLOCK, rotate
 from jaxint8._rounding.rounded import column_blocks
 
-# How far a factor may lie from the median one. Each is tried in turn.
+# These limits on a factor's ratio to the median factor are tried in turn.
 _SPREADS = (np.inf, 16, 8, 4, 2.8, 2, 1.4)
-_USUAL_ERROR = 0.012  # Relative. An output that starts with less may grow as if it had this much.
-_VERY_SMALL = 1 / 16  # Of the largest weight of each column.
-_LARGEST_WEIGHT = 100  # In steps. Headroom leaves about this much of 127.
-_LARGEST_ROTATED = 4  # Times the root mean square of its block.
+_USUAL_ERROR = 0.012  # An output with a lower relative error may grow as if it had this much.
+_VERY_SMALL = 1 / 16  # A weight is very small below this share of its column's largest.
+_LARGEST_WEIGHT = 100  # Headroom leaves the largest weight about this many of the 127 steps.
+_LARGEST_ROTATED = 4  # The largest rotated weight is taken as this many times its block's RMS.
 
 
 def _blocks(kernels: Sequence[np.ndarray], geometry: Filters) -> Iterator[np.ndarray]:
@@ -29,7 +30,7 @@ def _blocks(kernels: Sequence[np.ndarray], geometry: Filters) -> Iterator[np.nda
 def _squared_errors(
     matrix: np.ndarray, factors: np.ndarray, step: float, rotates: bool
 ) -> np.ndarray:
-    """Of each column, from rounding its weights and from rounding the input."""
+    """Returns each column's squared error from rounding its weights and rounding the input."""
     folded = matrix / factors
     np.square(folded, out=folded)
     whole = len(matrix) // BLOCK * BLOCK * rotates
@@ -41,7 +42,7 @@ def _squared_errors(
 
 
 class WorstCase:
-    """For the matrices that multiply one input."""
+    """Bounds the error that a smoothing can add to the matrices that multiply one input."""
 
     def __init__(self, kernels: Sequence[np.ndarray], geometry: Filters) -> None:
         self._kernels, self._geometry, channels = kernels, geometry, geometry.channels
@@ -69,7 +70,10 @@ class WorstCase:
         return self._growths[key]
 
     def limited(self, smoothing: np.ndarray, growth: float) -> np.ndarray | None:
-        """The smoothing itself if no error grows more, the nearest one that does so, or None."""
+        """Returns the smoothing, its factors clipped until no error grows over `growth` times.
+
+        That is the same object if it needs no clipping, and None if no clipping is enough.
+        """
         centres, factors = smoothing
         middle = np.median(sizes := np.abs(factors))
         for spread in _SPREADS:
@@ -80,7 +84,7 @@ class WorstCase:
 
 
 def for_unknown_inputs(kernel: np.ndarray, geometry: Filters) -> np.ndarray:
-    """A smoothing that scales each input by the size of its weights.
+    """Returns a smoothing that scales each input by the magnitude of its weights.
 
     The range then follows each input's effect on the outputs, whatever its units.
     """
@@ -93,9 +97,10 @@ def for_unknown_inputs(kernel: np.ndarray, geometry: Filters) -> np.ndarray:
 def caps_for_unseen_inputs(
     kernels: Sequence[np.ndarray], geometry: Filters, seen: Extremes
 ) -> np.ndarray | None:
-    """The same for the inputs that were always zero, where their weights are very small.
+    """Returns caps on the factors of inputs that were always zero and have very small weights.
 
-    That covers an expert whose weights are some rows of a larger matrix.
+    Each is capped at its `for_unknown_inputs` factor, and the result is None if there are no such
+    inputs. That covers an expert whose weights are some rows of a larger matrix.
     """
     unseen = (seen.lows == 0) & (seen.highs == 0)
     if not unseen.any():

@@ -1,1 +1,1 @@
-"""Ways to choose a static range from a stream of values."""
+"""Observers, which choose a static range from a stream of values."""

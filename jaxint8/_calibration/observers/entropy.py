@@ -1,4 +1,4 @@
-"""The range that loses the least information."""
+"""The entropy (KL divergence) observer, whose range loses the least information."""
 
 import numpy as np
 

@@ -1,10 +1,10 @@
-"""The range that clips nothing."""
+"""The min-max observer, whose range clips nothing."""
 
 import numpy as np
 
 
 class MinMax:
-    """The smallest and the largest value seen."""
+    """Chooses the range from the smallest to the largest value seen."""
 
     def __init__(self) -> None:
         self._low, self._high = np.inf, -np.inf

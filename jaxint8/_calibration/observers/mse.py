@@ -1,4 +1,4 @@
-"""The range with the least squared error."""
+"""The MSE observer, whose range has the least squared error."""
 
 import numpy as np
 

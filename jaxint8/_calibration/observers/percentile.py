@@ -1,10 +1,10 @@
-"""The range that clips a fixed share of the values."""
+"""The percentile observer, whose range clips a fixed share of the values."""
 
 from jaxint8._calibration.observers.from_histogram import FromHistogram
 
 
 class Percentile(FromHistogram):
-    """From the `100 - percentile`th value to the `percentile`th."""
+    """Chooses the range between the percentiles `100 - percentile` and `percentile`."""
 
     def __init__(self, percentile: float = 99.99) -> None:
         if not 50 < percentile <= 100:

@@ -1,4 +1,4 @@
-"""What an observer must do."""
+"""The protocol that every observer implements."""
 
 from typing import Protocol, runtime_checkable
 
@@ -13,4 +13,4 @@ class Observer(Protocol):
         """Takes in finite float32 `[rows, K]` values. It should keep a state of fixed size."""
 
     def range(self) -> tuple[float, float]:
-        """`(low, high)`. Values beyond it are clipped, and it is widened to hold zero."""
+        """Returns `(low, high)`. It is then widened to hold zero, and other values are clipped."""
