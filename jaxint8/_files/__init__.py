@@ -1,1 +1,1 @@
-"""Checked, atomic safetensors files."""
+"""Reads and writes safetensors files, with checked contents and atomic replacement."""

@@ -1,4 +1,4 @@
-"""What a model file's document must hold, and how it becomes a `Saved`."""
+"""Checks a model file's JSON document against its schema, and decodes it into a `Saved`."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -75,7 +75,7 @@ _DOCUMENT = {
     ),
     "notes?": {key: schema for key, schema in _RECORD.items() if key.endswith("?")},
 }
-# The rest describes trees, once they are decoded.
+# The schemas below describe trees after they are decoded.
 _LEAF = Is(
     "an array, a number or a string",
     lambda leaf: is_quantized(leaf) or isinstance(leaf, (jax.Array, np.ndarray, *_PLAIN)),
@@ -115,7 +115,7 @@ def _decode_call(node: Any) -> Any:
 
 
 def _check_places(specs: Sequence[LayerSpec], params: Any, call: Any) -> None:
-    """Each layer of a linen model has a place among the parameters, which holds none of its own."""
+    """Checks that each linen layer has a place in the parameters, free of its own weights."""
     for spec in specs:
         place = params
         for key in spec.path:
@@ -136,7 +136,7 @@ def _states(
     require(len(names) == len(specs) == len(weights), "two layers have one name")
     require(len(bundles) == len(specs), "'bundled' must have an entry for each layer")
     states, arena = {}, WeightArena()
-    # The largest first, as packing it takes several times its size for a moment.
+    # The largest layer goes first, as packing takes several times its size for a moment.
     pairs = sorted(zip(specs, bundles, strict=True), key=lambda own: -math.prod(own[0].shapes[0]))
     for spec, bundled in pairs:
         stored = trees.decode(nodes[spec.name], tensors, f"layers/{spec.name}")
@@ -152,7 +152,10 @@ def _states(
 
 
 def decode_model(model: Any, document: Any, tensors: Tensors, version: int) -> Saved:
-    """Raises `Malformed` unless every field fits its schema, the other fields and the tensors."""
+    """Decodes a model file's document and tensors.
+
+    Raises `Malformed` unless every field fits its schema, the other fields and the tensors.
+    """
     check(document, _DOCUMENT, "document")
     api, record = document["api"], decode_record(document)
     most_weights = 8 * tensors.nbytes // min(own.bits for own in FORMATS.values())

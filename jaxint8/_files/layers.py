@@ -54,7 +54,7 @@ LAYER = {
     "shapes": [(SIZE, SIZE)],
     "stack": _AXES,
     "dtype": FLOAT_DTYPE,
-    "arrangement": ANYTHING,  # One of the next two, or null, by the kind.
+    "arrangement": ANYTHING,  # By its kind, this is one of the next two schemas or null.
     "sources?": [([TEXT], [(COUNT, [[_RUN]])])],
     "folds?": [Nullable(([[TEXT]], SHAPE, TEXT, _SIGNATURE))],
     "only_looked_up?": FLAG,

@@ -1,4 +1,4 @@
-"""`save` and `load`. docs/file-format.md describes the file."""
+"""Defines `save` and `load`. docs/file-format.md describes the file."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""A layer's products in a file: their format's tensors, whatever the CPU packs them as."""
+"""Stores a layer's products as their format's tensors, which do not depend on the CPU."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -47,7 +47,7 @@ _MAY_ROTATE = _finite_and("with positive factors, or a rotation's signs", has_va
 
 
 def portable(spec: LayerSpec, state: State) -> dict[str, dict[str, Any]]:
-    """The arrays of each product, by the name of its input."""
+    """Returns each product's arrays as a file holds them, by the name of its input."""
 
     def arrays(product: Product) -> dict[str, Any]:
         return {**tensors_of(product.weights), **companions_of(unbundled(product))}
@@ -90,7 +90,7 @@ def _product_schema(spec: LayerSpec, number: int, format: WeightFormat) -> Schem
 
 
 def _check_stored(spec: LayerSpec, stored: Any, bundled: Sequence[str]) -> None:
-    """No key is ignored here, since each changes the results."""
+    """Checks a layer's stored arrays. Unknown keys are refused, as each would change results."""
     where = f"layers/{spec.name}"
     check(stored, dict.fromkeys(spec.kind.inputs, ByName(ANYTHING)), where)
     require(
@@ -116,7 +116,7 @@ def _check_stored(spec: LayerSpec, stored: Any, bundled: Sequence[str]) -> None:
 
 
 def packed(spec: LayerSpec, stored: Any, bundled: Sequence[str]) -> State:
-    """The inverse of `portable`, for the CPU at hand."""
+    """Checks a layer's stored arrays and packs them for this CPU, which undoes `portable`."""
     _check_stored(spec, stored, bundled)
 
     def product(arrays: Mapping[str, np.ndarray], shape: tuple[int, int]) -> Product:

@@ -23,7 +23,7 @@ Schema = Any
 
 
 class Malformed(ValueError):
-    """A file whose checksum holds has contents that no writer should give it."""
+    """A file passes its checksum, but has contents that no writer should give it."""
 
 
 def require(holds: Any, problem: str) -> None:
@@ -32,14 +32,14 @@ def require(holds: Any, problem: str) -> None:
 
 
 def shown(value: Any) -> str:
-    """Short, however large or deep the value is."""
+    """Returns a short text for a value in an error message, however large or deep it is."""
     is_array = isinstance(value, np.ndarray)
     return f"{value.dtype}{list(value.shape)}" if is_array else reprlib.repr(value)
 
 
 @dataclasses.dataclass(frozen=True)
 class Is:
-    """A value that passes a test, once it fits `given`."""
+    """The schema of a value that passes a test, once it fits `given`."""
 
     wanted: str
     test: Callable[[Any], Any]
@@ -48,21 +48,21 @@ class Is:
 
 @dataclasses.dataclass(frozen=True)
 class Nullable:
-    """None, or a value that fits."""
+    """The schema of a value that is None or fits `schema`."""
 
     schema: Schema
 
 
 @dataclasses.dataclass(frozen=True)
 class ByName:
-    """An object with any keys, whose values all fit."""
+    """The schema of an object with any keys, whose values all fit `schema`."""
 
     schema: Schema
 
 
 @dataclasses.dataclass(frozen=True)
 class Tensor:
-    """An array. Sizes that are given the same name must agree within one item of a list."""
+    """The schema of an array. Sizes with the same name must agree within one item of a list."""
 
     dtype: Any
     shape: tuple[int | str, ...]
@@ -107,7 +107,7 @@ def _of_annotation(annotation: Any) -> Schema:
 
 
 def fields_of(cls: Any, **narrower: Schema) -> dict[str, Schema]:
-    """The schema of a dataclass, from its annotations. A field with a default is optional."""
+    """Returns a dataclass's schema, from its annotations. A field with a default is optional."""
     return {  # With no default, both are `MISSING`.
         field.name + "?" * (field.default is not field.default_factory): (
             narrower.get(field.name) or _of_annotation(field.type)
@@ -159,7 +159,7 @@ def _check_object(value: Any, schema: Schema, where: str, sizes: dict[str, int])
 
 
 def check(value: Any, schema: Schema, where: str, sizes: dict[str, int] | None = None) -> None:
-    """Raises `Malformed`, naming the first place that does not fit."""
+    """Checks a value against a schema, raising `Malformed` at the first place that does not fit."""
     sizes = {} if sizes is None else sizes
     form = type(schema)  # A `match` on classes would take several times as long.
     if form is Is:

@@ -1,4 +1,4 @@
-"""Nested containers of arrays as JSON, with the arrays set aside as named tensors."""
+"""Encodes nested containers of arrays as JSON, with the arrays set aside as named tensors."""
 
 import contextlib
 from collections.abc import Mapping
@@ -70,7 +70,7 @@ _NODES = {frozenset(form): form for form in _FORMS}
 
 
 def _encode_custom(tree: Any, name: str, tensors: dict[str, np.ndarray]) -> Any:
-    """None unless it is a pytree whose static data is plain."""
+    """Encodes a pytree of a custom class, or returns None unless its static data is plain."""
     if not (registered := classes.registered_parts(tree)):
         return None
     data, children = registered
@@ -96,7 +96,10 @@ def _mesh_axes(node: Mapping[str, Any]) -> MeshAxes:
 
 
 def encode(tree: Any, name: str, tensors: dict[str, np.ndarray]) -> Any:
-    """Raises TypeError for anything that would need pickle."""
+    """Encodes a tree as JSON, and adds its arrays to `tensors`.
+
+    Raises TypeError for anything that would need pickle.
+    """
     if tree is None or isinstance(tree, bool | int | float | str):
         return tree
     if isinstance(tree, jax.ShapeDtypeStruct):
@@ -142,7 +145,7 @@ def _key(data: Any, generator: str, name: str) -> jax.Array:
 def decode(
     node: Any, tensors: Mapping[str, np.ndarray], name: str = "", stand_ins: bool = False
 ) -> Any:
-    """The inverse of `encode`, which checks every node. It may raise `UnknownClass`."""
+    """Rebuilds a tree that `encode` wrote, checking every node. It may raise `UnknownClass`."""
     builder = classes.Builder(stand_ins)
 
     def tree(node: Any, name: str, depth: int) -> Any:

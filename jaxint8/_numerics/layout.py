@@ -5,7 +5,7 @@ from typing import NamedTuple
 from jaxint8._numerics.arrays import Array, ArrayT, pad_axis, round_up
 
 PANEL_WIDTHS = (1, 8, 16, 64)
-DEPTHWISE = 4  # In place of a panel's width: one `[K, N]` panel, with N padded to 16.
+DEPTHWISE = 4  # This panel width means one `[K, N]` panel, with N padded to 16.
 MOST_DEPTH = 65536  # 255 * 128 * depth must fit int32.
 COLUMN_PADDING = 64
 _GATE_UNITS = 16

@@ -23,7 +23,8 @@ class UsualRange(NamedTuple):
     low: Array | float
     high: Array | float
     least_detail: Array | float = 0  # The least mean difference between neighbouring pixels.
-    faint_peak: Array | float = 0  # A pixel is faint if all its magnitudes are below this.
+    # A pixel counts as very small if all its magnitudes are below this.
+    faint_peak: Array | float = 0
 
 
 def is_image(sizes: tuple[int, ...]) -> bool:

@@ -1,4 +1,4 @@
-"""Batches of any accepted form, as the arguments of a call."""
+"""Reads batches in any accepted form, and turns them into the arguments of a call."""
 
 import contextlib
 import copy
@@ -34,7 +34,7 @@ def is_number(leaf: Any) -> bool:
 
 
 def _as_leaf(leaf: Any) -> Any:
-    """A copy, since a loader may refill its buffer and a user may donate theirs."""
+    """Copies a batch's leaf, since a loader may refill its buffer and a user may donate theirs."""
     if _is_torch(leaf):
         leaf = leaf.detach().cpu()
         if str(leaf.dtype) == "torch.bfloat16":
@@ -66,7 +66,7 @@ def _contents(leaf: Any) -> bytes | None:
 
 
 class _Identity:
-    """Keeps its object alive, so that no other takes its address."""
+    """A cache key by identity. It keeps its object alive, so that no other takes its address."""
 
     def __init__(self, value: Any) -> None:
         self.value = value
@@ -84,20 +84,20 @@ def _static_key(leaf: Any) -> Any:
 
 
 def _placement(array: Any) -> Any:
-    """The sharding that a compiled program would insist on, or None."""
+    """Returns the sharding that a compiled program would insist on, or None."""
     is_placed = isinstance(array, jax.Array) and not is_traced(array) and array.committed
     return array.sharding if is_placed else None
 
 
 def _shape_of(array: Any) -> jax.ShapeDtypeStruct:
-    """Along explicit axes a sharding is part of the type, which the model may depend on."""
+    """Returns an array's shape and dtype, and any explicit sharding, which is part of its type."""
     sharding = getattr(array, "sharding", None)
     is_typed = isinstance(sharding, NamedSharding) and sharding.mesh.explicit_axes
     return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding if is_typed else None)
 
 
 def _taken(array: Any, indices: np.ndarray, axis: int) -> Any:
-    """Sharded as the array is, if its devices can share so many examples evenly."""
+    """Takes some examples, sharded as the array is if its devices can share them evenly."""
     if not isinstance(sharding := _placement(array), NamedSharding):
         return array.take(indices, axis)
     is_key = jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
@@ -110,7 +110,7 @@ def _taken(array: Any, indices: np.ndarray, axis: int) -> Any:
 
 
 class Batch(NamedTuple):
-    """Arrays are traced, and everything else, such as `train=False`, is static."""
+    """The arguments of one call. Arrays are traced, and the rest, like `train=False`, is static."""
 
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -134,19 +134,19 @@ class Batch(NamedTuple):
         return not any(isinstance(array, jax.ShapeDtypeStruct) for array in self.arrays())
 
     def shapes(self) -> Any:
-        """Equal for batches that differ only in their values."""
+        """Returns a key that is equal for batches that differ only in their values."""
         leaves, structure = jax.tree.flatten(self)
         return structure, *((x.shape, x.dtype) if is_array(x) else type(x) for x in leaves)
 
     def signature(self) -> Any:
-        """Equal for batches that can share a compiled program."""
+        """Returns a key that is equal for batches that can share a compiled program."""
         return self.shapes(), *(
             (getattr(x, "weak_type", False), _placement(x)) if is_array(x) else _static_key(x)
             for x in jax.tree.leaves(self)
         )
 
     def examples(self, axis: int = 0) -> int:
-        """The length of the axis in the first array that has it."""
+        """Returns the length of the axis in the first array that has it."""
         return next((a.shape[axis] for a in self.arrays() if a.ndim > axis), 1)
 
     def cut(self, pieces: int, axis: int) -> list["Batch"]:
@@ -164,7 +164,7 @@ class Batch(NamedTuple):
         return [np.asarray(a) for a in self.arrays() if jnp.issubdtype(a.dtype, jnp.number)]
 
     def fingerprint(self) -> bytes:
-        """Of the contents, so that sampling does not depend on the order of the batches."""
+        """Hashes the contents, so that sampling does not depend on the order of the batches."""
         digest = hashlib.blake2b()
         for leaf in jax.tree.leaves(self):
             if not is_array(leaf):

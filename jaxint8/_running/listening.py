@@ -27,23 +27,24 @@ from jaxint8._ops.sharding import replicated
 
 _MOST_RESULT_VALUES, _FEWEST_RESULT_ROWS = 1 << 17, 64
 _ROWS_OF_AN_EXPERT = 8
-# Results hold a copy for each layer that reads an input. Beside larger ones, callbacks cost little.
+# A program's results hold a copy of an input for each layer that reads it. Beyond this size
+# callbacks are used, and cost little in comparison.
 _MOST_BYTES_RETURNED = 192 << 20
 
-Returned = dict[int, tuple[Any, Any]]  # For some sites, the position and the inputs.
+Returned = dict[int, tuple[Any, Any]]  # Maps a call site to its stack position and inputs.
 
 
 class Call(NamedTuple):
     """One call of a layer."""
 
     spec: LayerSpec
-    position: int  # In the stack, flattened.
+    position: int  # The flat index of its slice in the stack.
     rows: int
     steps: int
     inputs: tuple[np.ndarray, ...]  # For each product, the rows that count. A look-up has none.
     window: Window | None
     site: int  # Numbers the places in the traced programs that call a layer.
-    shard: int = 0  # Inside `shard_map`, whose devices send in any order.
+    shard: int = 0  # The device's index inside `shard_map`, whose devices send in any order.
 
 
 class _CallMark(NamedTuple):
@@ -53,7 +54,10 @@ class _CallMark(NamedTuple):
 
 
 def result_stride(rows: int, width: int) -> int:
-    """Thins a layer's results. It is odd, so that it lines up with few sequences and images."""
+    """Returns the stride by which to sample a layer's result rows.
+
+    It is odd, so that it lines up with few sequences and images.
+    """
     return max(rows // max(_MOST_RESULT_VALUES // width, _FEWEST_RESULT_ROWS), 1) | 1
 
 
@@ -64,7 +68,10 @@ def _result_rows(result: Any) -> Array:
 
 
 def _first_rows(y: Array, routing: Routing) -> Array:
-    """Of each expert. In rows that are sorted by expert, one changed choice shifts many others."""
+    """Returns each expert's first few rows.
+
+    They get fixed places, since in rows sorted by expert one changed choice shifts many others.
+    """
     y = as_matrix(y)
     kept = jnp.zeros((len(routing.sizes), _ROWS_OF_AN_EXPERT, y.shape[1]), y.dtype)
     return as_matrix(kept.at[routing.experts, routing.ranks].set(y, mode="drop"))
@@ -80,7 +87,7 @@ class Log:
 
     def __init__(self, pure: bool = False, of_results: bool = False) -> None:
         self.pure, self.of_results = pure, of_results
-        self.sites: list[Call] = []  # As they were traced, without values.
+        self.sites: list[Call] = []  # The calls as they were traced, without values.
         self._calls: list[Call] = []
         self._top_level: Any = None
         self._returned: Returned = {}
@@ -119,7 +126,7 @@ class Log:
         return np.asarray(x, copy=copy) if found is None else found
 
     def receive(self, call: Call, position: Any, inputs: Any, shard: Any, copy: bool = True) -> Any:
-        """Notes one call. A callback's arrays need a `copy`, as XLA reuses their buffers."""
+        """Records one call. A callback's arrays need a `copy`, as XLA reuses their buffers."""
         call = call._replace(shard=int(np.asarray(shard)))
         if inputs and (m := inputs[0][1]) is not None and m.dtype != bool:
             return self._receive_experts(call, np.asarray(inputs[0][0]), np.asarray(m))
@@ -131,7 +138,7 @@ class Log:
         return np.True_
 
     def _receive_experts(self, call: Call, x: np.ndarray, positions: np.ndarray) -> Any:
-        """Each expert that has rows counts as one call."""
+        """Records one call for each expert that has rows."""
         for position in np.unique(positions[positions >= 0]).tolist():
             own = x[positions == position]
             self._calls.append(call._replace(position=position, rows=len(own), inputs=(own,)))
@@ -147,7 +154,7 @@ class Log:
         return sorted(calls, key=lambda call: (call.site, call.shard))
 
     def site_of(self, equation: JaxprEqn) -> Call | None:
-        """The call that is sent where the equation stands, without its values."""
+        """Returns the call, without values, that this equation marks, or None."""
         site = label_of(equation, _CallMark)
         return self.sites[site.number] if site else None
 
@@ -177,13 +184,13 @@ class Probe:
         if not seen:
             return result
         (inputs, rows, steps, window, experts, is_sorted), position = seen(result), self.position
-        # XLA would log that it has to gather them for the callback.
+        # Otherwise XLA would log that it has to gather sharded arrays for the callback.
         inputs, experts, whole = jax.tree.map(replicated, (inputs, experts, result))
         routing = None if experts is None else Routing.of(experts.ravel(), len(position))
         if inputs and self.log.of_results:
             some = _first_rows(whole, routing) if routing and is_sorted else _result_rows(whole)
             inputs = ((some, None),)
-        elif routing:  # In place of a mask, each row's position.
+        elif routing:  # Each row's expert position is sent in place of a mask.
             inputs = ((inputs[0][0], jnp.append(position, -1)[routing.experts]),)
         position = position[0] if routing else position
         operands = jax.lax.stop_gradient((position, inputs))
@@ -196,7 +203,10 @@ class Probe:
         return jax.tree.map(lambda y: jnp.where(done, y, 0), result) if self.log.pure else result
 
     def _sender(self, call: Call) -> Callable[[Any, Any], Any]:
-        """Under `vmap`, the mapped rows go as one call, as they do through the operation."""
+        """Returns a function that sends this call's inputs to the log by a host callback.
+
+        Under `vmap`, the mapped rows go as one call, as they do through the operation.
+        """
         call = self.log.add_site(call)
         receive = functools.partial(self.log.receive, call)
 

@@ -1,4 +1,4 @@
-"""Words the failure of a model's call on a batch, with the remedy that suits its cause."""
+"""Explains why a model's call failed on a batch, with advice that suits the cause."""
 
 import contextlib
 import re

@@ -34,11 +34,11 @@ T = TypeVar("T")
 
 
 class Probed(NamedTuple):
-    calls: list[Call]  # In the model's order.
-    other_multiply_adds: int  # Outside those layers.
+    calls: list[Call]  # They are in the model's order.
+    other_multiply_adds: int  # The work outside the probed layers.
     outputs: Any  # None unless they may show a NaN among the model's arrays.
     output_shapes: Sequence[tuple[int, ...]]
-    ran: dict[tuple[str, int], bool]  # For the nth call of each layer in a branch or a loop.
+    ran: dict[tuple[str, int], bool]  # Whether each layer's nth call in a branch or a loop ran.
 
 
 @jax.tree_util.register_static
@@ -50,9 +50,10 @@ class _Shapes:
 def _results(
     log: Log, wanted: bool, model: Callable[[], Any]
 ) -> tuple[Any, _Shapes, Returned, int]:
-    """Runs the model. Unless its outputs are `wanted`, XLA leaves out its last matmul.
+    """Runs the model, and returns its outputs, their shapes, the probes' arrays and a dummy.
 
-    The last result is one to wait for.
+    Unless the outputs are `wanted` they are None, and XLA leaves out the last matmul. The dummy is
+    a result to wait for.
     """
     with log.returning() as returned:
         outputs = model()
@@ -61,19 +62,19 @@ def _results(
 
 
 def own_products(host: Host, spec: LayerSpec) -> Products:
-    """Those that the layer has in this model, for a hook to compute with."""
+    """Returns the products that the layer has in this model, for a hook to compute with."""
     if spec in host.frozen:
         return checked_products(spec, host.frozen_state(spec))
     return stacks.borrowed_products(spec, host.float_params(spec))
 
 
 def fitting(host: Host, method: Any) -> Callable[[Batch], bool]:
-    """Says whether the model's call takes a batch."""
+    """Returns a function that says whether the model's call accepts a batch."""
     return lambda batch: Runner(host, (), method).fits({}, batch)
 
 
 def _traced(host: Host, method: Any, function: Callable[..., T], batch: Batch) -> T:
-    """`function(method, args, kwargs)`, on arrays that have only shapes."""
+    """Returns `function(method, args, kwargs)`, called on tracers of the batch's arrays."""
     results = []
     with explaining_failure(host, method, 0, batch):
         jax.eval_shape(
@@ -83,11 +84,11 @@ def _traced(host: Host, method: Any, function: Callable[..., T], batch: Batch) -
 
 
 def survey_model(host: Host, method: Any, batch: Batch) -> Survey:
-    """Of its modules."""
+    """Finds the model's layers that are modules, by tracing it on the batch."""
     survey = _traced(host, method, host.api.survey, batch)
     for spec in list(survey.layers.values()):
         params = jax.tree.leaves(abstract(host.float_params(spec)))
-        # Its results would lose that sharding. A weight that is found by tracing keeps it.
+        # A replaced module's results would lose this sharding. A traced weight keeps it.
         if any(map(mesh_axes_of, params)) and spec.path not in survey.on_the_fly:
             survey.refuse(spec.path, spec.kind.name, "its parameters lie on explicit mesh axes")
     by_name(survey.layers | {spec.path: spec for spec in host.frozen})
@@ -95,7 +96,7 @@ def survey_model(host: Host, method: Any, batch: Batch) -> Survey:
 
 
 def survey_weights(host: Host, method: Any, batch: Batch, survey: Survey) -> None:
-    """Adds the layers that are no modules, once it is known which modules are refused."""
+    """Adds the layers that are not modules, once it is known which modules are refused."""
     _traced(host, method, functools.partial(find_weights, host, survey), batch)
     by_name(survey.layers)
 
@@ -126,7 +127,8 @@ class Probing:
             for spec in specs
         }
         self._sites = weakref.WeakKeyDictionary[Any, list[Call]]()
-        layers = {path for spec in specs for path in spec.stored_at}  # Theirs are checked anyway.
+        # Their arrays are checked for NaN anyway.
+        layers = {path for spec in specs for path in spec.stored_at}
         others = [x for path, x in self._host.arrays().items() if owner_of(path, layers) is None]
         # A pure callback runs only if the outputs are computed.
         wanted = self._log.pure or any(np.isnan(x).any() for x in float_leaves(others))
@@ -135,7 +137,7 @@ class Probing:
         )
 
     def _refuse_layers_that_fail(self, specs: Sequence[LayerSpec], batch: Batch) -> None:
-        """Finds the layers that the model cannot do without the float parameters of."""
+        """Refuses each layer whose replacement makes the model's call fail."""
 
         def trace(specs: Sequence[LayerSpec]) -> None:
             states = {spec.name: self._states[spec.name] for spec in specs}
@@ -155,7 +157,10 @@ class Probing:
         return self._runner.fits(self._states, batch)
 
     def outline(self, index: int, batch: Batch) -> Probed:
-        """From a trace alone. Every branch counts, and a `while_loop` counts once."""
+        """Returns the layers' calls from a trace alone, without values.
+
+        Every branch counts, and a `while_loop` counts once.
+        """
         with explaining_failure(self._host, self._method, index, batch):
             jaxpr = opened(self._runner.trace(self._states, batch).jaxpr)
         sites = ((self._log.site_of(own), repeats) for own, repeats in repeated_equations(jaxpr))
@@ -189,7 +194,7 @@ class _Borrowing:
 
 
 def float_reference(host: Host, survey: Survey, method: Any) -> Candidate:
-    """The model as it is, except that our own modules compute in float too.
+    """Returns the float model to compare with, in which our drop-in modules use float too.
 
     A large half-precision matrix is multiplied in pieces, since XLA would widen it whole.
     """

@@ -1,4 +1,4 @@
-"""Progress bars."""
+"""Shows progress bars."""
 
 import sys
 from collections.abc import Iterable
@@ -10,7 +10,10 @@ T = TypeVar("T")
 def track(
     items: Iterable[T], label: str, progress: bool | None, total: int | None = None
 ) -> Iterable[T]:
-    """By default a bar appears in a terminal or a notebook, once the work has taken a second."""
+    """Wraps `items` in a progress bar.
+
+    By default it appears only in a terminal or a notebook, once the work has taken a second.
+    """
     if progress is False or not (progress or sys.stderr.isatty() or "ipykernel" in sys.modules):
         return items
     from tqdm import tqdm

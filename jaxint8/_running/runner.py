@@ -27,7 +27,7 @@ _MANY_COMPILATIONS = 4
 class Compiled(NamedTuple):
     call: Any
     jaxpr: Any
-    other_multiply_adds: int  # Outside our operations: convolutions, attention scores and so on.
+    other_multiply_adds: int  # The work outside our operations, such as attention scores.
 
 
 class Shortcut(NamedTuple):
@@ -45,9 +45,10 @@ class Shortcut(NamedTuple):
 
 
 class Runner:
-    """`states` must have the same structure in every call.
+    """Compiles and caches the programs of a model in which the layers `specs` are replaced.
 
-    The programs return `around(model)`, where `model()` gives the model's outputs.
+    `states` must have the same structure in every call. The programs return `around(model)`, where
+    `model()` gives the model's outputs.
     """
 
     def __init__(
@@ -58,7 +59,7 @@ class Runner:
         around: Callable[[Callable[[], Any]], Any] = lambda model: model(),
     ) -> None:
         self._host, self._specs, self._method, self._around = host, tuple(specs), method, around
-        self._permits: Permits | None = None  # It is fused if it has any.
+        self._permits: Permits | None = None  # The model is fused unless this is None.
         self._shortcut: Shortcut | None = None
         self._variables = jax.tree.map(jnp.asarray, host.variables)
         self._traced: tuple[Any, Any] = None, None
@@ -92,7 +93,7 @@ class Runner:
         return self._variables, states, batch.arrays()
 
     def trace(self, states: States, batch: Batch) -> Any:
-        """The latest is kept, as a batch is often tried before it is compiled."""
+        """Traces the model, caching the latest trace, as a batch is often tried, then compiled."""
         key = batch.signature()
         if self._traced[0] != key:
             self._traced = key, self._trace(states, batch)
@@ -121,7 +122,7 @@ class Runner:
         return True
 
     def _with_traced_numbers(self, states: States, batch: Batch) -> Batch:
-        """A Python number that changes between batches becomes an array, if the model allows it."""
+        """Turns Python numbers that change between batches into arrays, if the model allows it."""
         leaves, structure = jax.tree.flatten(batch)
         numbers = {at: leaf for at, leaf in enumerate(leaves) if is_number(leaf)}
         if not numbers:
@@ -150,7 +151,7 @@ class Runner:
         return Compiled(call, traced.jaxpr, multiply_adds(opened(traced.jaxpr)))
 
     def program(self, states: States, batch: Batch) -> tuple[Compiled, Callable[[], Any]]:
-        """The program for the batch, and a function that runs it."""
+        """Returns the compiled program for the batch, and a function that runs it."""
         batch = self._with_traced_numbers(states, batch)
         key = batch.signature()
         if (program := self._programs.get(key)) is None:

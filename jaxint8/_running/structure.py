@@ -22,13 +22,14 @@ from jaxint8._running.runner import Runner
 
 
 class Structure(NamedTuple):
-    """Layers are given by name.
+    """What the model's data flow says about its layers, which are given by name.
 
     Attributes:
-        in_tolerance_loops, in_endless_loops: As in `Dependence`.
+        in_tolerance_loops: The layers whose float results decide when the loop around them ends.
+        in_endless_loops: The layers whose choices end their loop, which has no step limit.
         hidden: The last layers before each output, where that output is not simply theirs.
-        steady: Those behind a norm, in a model that reads only tokens. The weights then set the
-            size of their input and of its channels, whatever the data.
+        steady: The layers behind a norm, in a model that reads only tokens. The weights then set
+            the magnitude of their input and of its channels, whatever the data.
         is_causal: Whether a convolution over several axes is padded in front only.
     """
 
@@ -47,12 +48,12 @@ class _Marker:
 
     def run(self, compute: Callable[[Products], Any], seen: Any) -> Any:
         result = compute(self.products)
-        # A look-up adds no noise of its own to a loop, and has no inputs to be ruined by.
+        # A look-up is not marked: it adds no noise to a loop, and has no input to quantize.
         return marked(result, self.name) if seen and seen(result).inputs else result
 
 
 def _options(batch: Batch) -> Any:
-    """Equal for batches that differ only in their arrays and numbers."""
+    """Returns a key that is equal for batches that differ only in their arrays and numbers."""
     leaves, structure = jax.tree.flatten(batch)
     plain = [leaf for leaf in leaves if isinstance(leaf, bool | str)]
     return structure, *plain, sum(is_array(leaf) or is_number(leaf) for leaf in leaves)

@@ -15,12 +15,12 @@ _BY_DTYPE = {own.dtype: own for own in INTEGER_FORMATS.values()}
 
 
 def integer_format(dtype: Any) -> IntegerFormat | None:
-    """The format of packed arrays of this dtype, or None if they hold no integers."""
+    """Returns the format of packed arrays of this dtype, or None if it is no integer format."""
     return _BY_DTYPE.get(dtype)
 
 
 def format_named(name: Any) -> IntegerFormat:
-    """Checks a user's `weights` option."""
+    """Returns the integer format that a user's `weights` option names, or raises."""
     if not isinstance(name, str) or name not in INTEGER_FORMATS:
         hint = " To keep a layer in float, use Rule(pattern, skip=True)." * (str(name) == "float")
         raise ValueError(f"weights must be one of {tuple(INTEGER_FORMATS)}, but is {name!r}.{hint}")

@@ -1,4 +1,4 @@
-"""The stamp in the header of integer weights, and the arrays that are bundled at their end."""
+"""Reads and writes the stamp in packed weights' header, and the arrays bundled at their end."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -15,7 +15,7 @@ _STAMP_AT = 28
 
 
 def stamp_of(packed: Array) -> Array:
-    """One byte of the header, for each slice of a stack. 0 unless it was stamped."""
+    """Returns the header's stamp byte for each slice of a stack, which is 0 if never stamped."""
     return packed[..., _STAMP_AT // packed.shape[-1], _STAMP_AT % packed.shape[-1]].astype(np.int8)
 
 
@@ -25,14 +25,17 @@ def with_stamp(packed: Array, stamp: Array) -> jax.Array:
 
 
 class Bundles(NamedTuple):
-    """Those that one matrix can have. A smoothing has entries for so many `channels`."""
+    """The arrays that may be appended to one packed matrix, whose smoothing has `channels`."""
 
     format: IntegerFormat
     layout: Layout
     channels: int
 
     def _sizes(self) -> dict[str, int]:
-        """In order. No two sets have the same total, so an array's size tells which it has."""
+        """Returns the bytes that each array takes, in stored order.
+
+        No two sets have the same total, so a packed array's size tells which it has.
+        """
         smoothing, bias = round_up(8 * self.channels, HEADER_BYTES), 4 * self.layout.stored_columns
         smoothing += HEADER_BYTES * (smoothing == bias)
         usual, taken = HEADER_BYTES, (smoothing, bias, smoothing + bias, abs(smoothing - bias))
@@ -41,7 +44,7 @@ class Bundles(NamedTuple):
         return {"smoothing": smoothing, "bias": bias, "usual_range": usual}
 
     def stamped(self, packed: Array, stamp: int, bundle: Mapping[str, Array]) -> np.ndarray:
-        """A copy, with these arrays bundled."""
+        """Returns a copy of the packed weights, with this stamp and these arrays bundled."""
         sections = [np.asarray(packed).ravel()[: self.format.packed_bytes(self.layout)]]
         for name, size in self._sizes().items():
             if name in bundle:
@@ -51,7 +54,7 @@ class Bundles(NamedTuple):
         return flat.reshape(-1, packed.shape[-1])
 
     def names(self, shape: tuple[int, ...]) -> tuple[str, ...]:
-        """In a packed array of this shape, which may be a stack's. Empty if no bundle fits it."""
+        """Returns the names bundled in a packed array or stack of this shape, if any fit it."""
         bundles: dict[int, tuple[str, ...]] = {0: ()}
         for name, size in self._sizes().items():
             bundles |= {total + size: (*names, name) for total, names in bundles.items()}

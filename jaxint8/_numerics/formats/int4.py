@@ -1,4 +1,4 @@
-"""Four bits for each weight, with two levels of scales: 4.25 bits in all.
+"""The INT4 format: group-wise 4-bit weights with two levels of scales, 4.25 bits in all.
 
 Each group of 32 inputs of a column has an integer step from 1 to 16 and a zero point from 0 to 15,
 which share a byte. A weight's int8 value is `(code - zero point) * step`, and each column has a
@@ -34,7 +34,7 @@ def groups_in(depth: int) -> int:
 
 
 def by_group(matrix: Array) -> Array:
-    """`[K, N]` as `[groups, GROUP, N]`, padded with zeros."""
+    """Reshapes `[K, N]` to `[groups, GROUP, N]`, padding with zeros."""
     return pad_axis(matrix, 0, round_up(len(matrix), GROUP)).reshape(-1, GROUP, matrix.shape[1])
 
 
@@ -45,7 +45,7 @@ def column_scales(kernel: Array) -> Array:
 
 
 class Grid(NamedTuple):
-    """The levels of each group, as `[groups, N]` whole numbers of any dtype."""
+    """Each group's step and zero point, as `[groups, N]` whole numbers of any dtype."""
 
     steps: Array
     zero_points: Array
@@ -58,26 +58,26 @@ class Grid(NamedTuple):
         return self.zero_points.astype(np.uint8) << 4 | (self.steps.astype(np.uint8) - 1)
 
     def code_bounds(self) -> tuple[Array, Array]:
-        """The lowest and the highest code whose value fits int8, in float32."""
+        """Returns the lowest and the highest code whose value fits int8, as float32."""
         xp = namespace(*self)
         steps, zero_points = (own.astype(np.float32) for own in self)
         lowest, highest = zero_points - 128 // steps, zero_points + 127 // steps
         return xp.maximum(lowest, 0), xp.minimum(highest, TOP_CODE)
 
     def values(self, codes: Array) -> Array:
-        """From uint8 `[groups, GROUP, N]` to int8."""
+        """Decodes uint8 `[groups, GROUP, N]` codes to int8 values."""
         steps, zero_points = (own.astype(np.int8)[:, None] for own in self)
         return (codes.view(np.int8) - zero_points) * steps
 
 
 def as_tensors(codes: Array, grid: Grid, scales: Array) -> Tensors:
-    """`codes` is `[K, N]`, and within the grid's `code_bounds`."""
+    """Builds the format's tensors from `[K, N]` codes within the grid's `code_bounds`."""
     codes = pad_axis(codes.astype(np.uint8), 0, round_up(len(codes), 2))
     return {"nibbles": codes[1::2] << 4 | codes[::2], "groups": grid.as_bytes(), "scales": scales}
 
 
 def _codes(tensors: Tensors, depth: int) -> tuple[Array, Grid]:
-    """As `[groups, GROUP, N]`. Those past K are the zero point."""
+    """Returns `[groups, GROUP, N]` codes and their grid. Codes past K are the zero point."""
     nibbles, grid = tensors["nibbles"], Grid.of_bytes(tensors["groups"])
     xp, columns = namespace(nibbles, *grid), nibbles.shape[1]
     codes = xp.stack([nibbles & 15, nibbles >> 4], 1).reshape(-1, columns)[:depth]
@@ -87,7 +87,7 @@ def _codes(tensors: Tensors, depth: int) -> tuple[Array, Grid]:
 
 
 def _parts(columns: Array, layout: Layout) -> tuple[Array, Array]:
-    """From `[N, column_bytes]` to `[N, groups, GROUP]` codes in stored order, and group bytes."""
+    """Splits `[N, column_bytes]` into `[N, groups, GROUP]` codes, as stored, and group bytes."""
     count, groups = columns.shape[0], groups_in(layout.depth)
     blocks = round_up(groups, _BLOCK_GROUPS) // _BLOCK_GROUPS
     rows = pad_axis(columns, 1, blocks * _BLOCK_ROWS * 4).reshape(count, blocks, _BLOCK_ROWS, 4)
@@ -113,7 +113,7 @@ class Int4(IntegerFormat):
         }
 
     def quantize(self, kernel: Array, headroom: bool = True) -> Tensors:
-        """Each weight moves by at most half of its group's step. Nibbles need no headroom."""
+        """Rounds each weight by at most half of its group's step. Nibbles need no headroom."""
         xp, scales = namespace(kernel), column_scales(kernel)
         groups = by_group(kernel / scales[None])
         lows, highs = xp.minimum(groups.min(1), 0), xp.maximum(groups.max(1), 0)

@@ -1,4 +1,4 @@
-"""A byte for each weight. A lane holds four weights of a column, in stored order."""
+"""The INT8 format: a byte for each weight. A lane holds four of a column's, in stored order."""
 
 import numpy as np
 

@@ -1,10 +1,10 @@
-"""What the integer formats share. xla_ffi/gemm/weights.h describes and reads their bytes.
+"""The base of the integer formats. xla_ffi/gemm/weights.h describes and reads their bytes.
 
 Each stands for int8 values with a scale for each column, so sums are exact in all of them. Its
-packed array is `[rows, 4 * panel_width]`: a header, the panels, the scales and the column sums.
-The shape names the layout, and a jitted call pays for one argument. For the same reason a
-smoothing, a bias and a usual range may be bundled at the end. In a row of a panel, each column has
-a lane of four bytes.
+packed array is `[rows, 4 * panel_width]`: a header, the panels, the scales and the column sums. The
+shape names the layout, and a jitted call pays for one argument. For the same reason a smoothing, a
+bias and a checked static range may be bundled at the end. In a row of a panel, each column has a
+lane of four bytes.
 """
 
 import abc
@@ -32,29 +32,29 @@ _WORTH_THREADS, _MOST_THREADS = 1 << 20, 4
 
 
 def as_lanes(fours: Array) -> Array:
-    """Uint8 `[..., 2, 2, N]` as uint32 `[..., N]`, since moving single bytes is far slower."""
+    """Packs uint8 `[..., 2, 2, N]` into uint32 `[..., N]`, as moving single bytes is far slower."""
     pairs = fours[..., 1, :].astype(np.uint16) << 8 | fours[..., 0, :].astype(np.uint16)
     return pairs[..., 1, :].astype(np.uint32) << 16 | pairs[..., 0, :].astype(np.uint32)
 
 
 def as_panels(lanes: Array, layout: Layout) -> Array:
-    """From uint32 `[rows, N]`."""
+    """Cuts uint32 `[rows, N]` lanes into `[panels, rows, panel_width]`."""
     return lanes.reshape(len(lanes), -1, layout.panel_width).swapaxes(0, 1)
 
 
 def _sums_by_sign(values: Array) -> tuple[Array, Array]:
-    """The sizes of the positive and of the negative total in each aligned group of rows."""
+    """Returns the magnitudes of the positive and negative totals in each aligned group of rows."""
     groups = pad_axis(values, 0, round_up(len(values), GROUP)).reshape(-1, GROUP, values.shape[1])
     positive = (groups & ~(groups >> 7)).sum(1, dtype=np.int16)
     return positive, positive - groups.sum(1, dtype=np.int16)
 
 
 class IntegerFormat(WeightFormat):
-    """Its tensors include "scales".
+    """A format that stands for int8 values, with per-column scales in the tensor "scales".
 
     Attributes:
         magic: The header's first field.
-        last_fields: Those that follow the header's stamp.
+        last_fields: The header's fields after the stamp.
     """
 
     magic: int
@@ -62,19 +62,19 @@ class IntegerFormat(WeightFormat):
 
     @abc.abstractmethod
     def values(self, tensors: Tensors, depth: int) -> Array:
-        """The int8 matrix that the tensors stand for."""
+        """Returns the int8 matrix that the tensors stand for."""
 
     @abc.abstractmethod
     def column_bytes(self, layout: Layout) -> int:
-        """What one column takes of its panel."""
+        """Returns the bytes that one column takes of its panel."""
 
     @abc.abstractmethod
     def _panels(self, tensors: Tensors, layout: Layout) -> tuple[Array, Array]:
-        """The panels of some stored columns, and their int8 values."""
+        """Returns the panels of some stored columns, and their int8 values."""
 
     @abc.abstractmethod
     def _decoded(self, columns: Array, layout: Layout) -> Array:
-        """From the `[N, column_bytes]` of some columns to their int8 values, in stored order."""
+        """Decodes some columns' `[N, column_bytes]` to their int8 values, in stored order."""
 
     def matrix(self, tensors: Tensors, depth: int) -> Array:
         return self.values(tensors, depth).astype(np.float32) * tensors["scales"][None]
@@ -124,7 +124,7 @@ class IntegerFormat(WeightFormat):
         return (packed.ravel()[: 4 * len(expected)].view(np.int32) == expected).all()
 
     def _columns(self, packed: Array, layout: Layout) -> Array:
-        """The bytes of the panels, as `[stored columns, column_bytes]`."""
+        """Returns the bytes of the panels, as `[stored columns, column_bytes]`."""
         size = self.column_bytes(layout)
         panels = packed.ravel()[HEADER_BYTES:][: layout.stored_columns * size]
         if layout.panel_width == DEPTHWISE:
@@ -133,11 +133,11 @@ class IntegerFormat(WeightFormat):
         return lanes.swapaxes(1, 2).reshape(layout.stored_columns, size)
 
     def stored_values(self, packed: Array, layout: Layout) -> Array:
-        """Int8 `[stored columns, stored depth]`."""
+        """Returns the int8 values as `[stored columns, stored depth]`."""
         return self._decoded(self._columns(packed, layout), layout)
 
     def packed_values(self, packed: Array, layout: Layout) -> Array:
-        """The int8 `[K, N]` matrix."""
+        """Returns the int8 `[K, N]` matrix that a packed array holds."""
         columns = self.stored_values(packed, layout)
         if layout.panel_width != DEPTHWISE:
             columns = swap_depth_order(columns, columns.shape[1])[:, : layout.depth]
@@ -158,8 +158,9 @@ class IntegerFormat(WeightFormat):
         return packed.ravel()[self._scales_at(layout) :][:64].tobytes()
 
     def take_columns(self, packed: Array, layout: Layout, ids: Array) -> Array:
-        """Float32 columns `[len(ids), K]`, indexed as `jnp.take` does, unpacking nothing else."""
-        scales = jnp.take(self.scales_and_sums(packed, layout)[0], ids)  # NaN out of range.
+        """Returns float32 columns `[len(ids), K]` as `jnp.take` would, unpacking no others."""
+        # An id out of range gives NaN.
+        scales = jnp.take(self.scales_and_sums(packed, layout)[0], ids)
         ids = jnp.clip(jnp.where(ids < 0, ids + layout.units, ids), 0, layout.units - 1)
         width, rows = layout.panel_width, self.column_bytes(layout) // 4
         first_rows = HEADER_BYTES // (4 * width) + ids // width * rows

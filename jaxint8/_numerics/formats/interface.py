@@ -1,4 +1,4 @@
-"""What every weight format provides."""
+"""The interface that every weight format implements."""
 
 import abc
 import math
@@ -27,9 +27,9 @@ class WeightFormat(abc.ABC):
     The methods take NumPy's arrays or traced ones, and return the same kind.
 
     Attributes:
-        name: As in options and reports.
-        bits: The fewest that a weight takes, without its share of any scales.
-        dtype: Of the packed array. No two formats share one.
+        name: The format's name in options and reports.
+        bits: The fewest bits that a weight takes, without its share of any scales.
+        dtype: The packed array's dtype. No two formats share one.
         main_tensor: The tensor that tells this format from the others in a file.
     """
 
@@ -47,7 +47,7 @@ class WeightFormat(abc.ABC):
 
     @abc.abstractmethod
     def matrix(self, tensors: Tensors, depth: int) -> Array:
-        """The float32 matrix that the tensors stand for."""
+        """Returns the float32 matrix that the tensors stand for."""
 
     @abc.abstractmethod
     def packed_shape(self, layout: Layout) -> tuple[int, ...]: ...
@@ -66,9 +66,9 @@ class WeightFormat(abc.ABC):
         return math.prod(self.packed_shape(layout)) * self.dtype.itemsize
 
     def flaw(self, tensors: Tensors, depth: int) -> str | None:
-        """What is wrong with NumPy tensors of the right types, if their bits can be illegal."""
+        """Returns what is illegal in the bits of NumPy tensors of the right types, or None."""
         return None
 
     def profile_key(self, packed: np.ndarray, layout: Layout) -> bytes:
-        """As `ProfileKey` in xla_ffi/gemm/weights.h."""
+        """Returns the weights' key in a profile, as `ProfileKey` in xla_ffi/gemm/weights.h does."""
         return packed.ravel()[:16].tobytes()
