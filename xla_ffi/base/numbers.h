@@ -1,4 +1,4 @@
-// An attribute that describes a call, read from front to back.
+// Reads the int32 attribute that describes a custom call, from front to back.
 #pragma once
 
 #include <cstdint>
@@ -13,7 +13,7 @@ class Numbers {
   Numbers(const int32_t* first, const int32_t* end) : next_(first), end_(end) {}
   bool empty() const { return next_ == end_; }
 
-  // Those that are left.
+  // The numbers that have not been read yet.
   const int32_t* begin() const { return next_; }
   const int32_t* end() const { return end_; }
 
@@ -22,7 +22,7 @@ class Numbers {
     return *next_++;
   }
 
-  // The length of a list that follows.
+  // Reads the length of the list that follows.
   int64_t Count() {
     const int64_t count = Int();
     Require(count >= 0 && count <= end_ - next_, "the description of the call is cut short");

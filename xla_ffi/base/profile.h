@@ -19,7 +19,8 @@ Profile StopProfile();
 bool Profiling();
 void AddToProfile(std::string_view key, double seconds);
 
-// The times of a call's threads overlap, so they only say how its own time is shared out.
+// Splits a call's wall time `took` in proportion to `parts`, and calls credit(i, share) for each.
+// The parts are measured on threads that overlap, so only their ratios count.
 template <typename Credit>
 void ShareOut(double took, const std::vector<double>& parts, const Credit& credit) {
   const double total = std::accumulate(parts.begin(), parts.end(), 0.0);

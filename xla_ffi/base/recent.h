@@ -11,7 +11,7 @@ namespace jaxint8 {
 template <typename Key, typename Value, size_t kCapacity>
 class Recent {
  public:
-  // The reference lasts until the next call.
+  // Returns the cached value for `key`, or else make()'s. The reference lasts until the next call.
   template <typename Make>
   Value& Find(const Key& key, const Make& make) {
     if (const auto found = index_.find(key); found != index_.end()) {

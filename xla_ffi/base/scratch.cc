@@ -13,7 +13,8 @@ constexpr size_t kMostKeptBytes = 0;  // Reuse would hide overruns from the sani
 constexpr size_t kMostKeptBytes = 32 << 20;
 #endif
 
-// A stack: calls free their blocks in reverse order, so a repeated call finds the same sizes.
+// A thread's freed blocks, as a stack: calls free their blocks in reverse order, so a repeated call
+// finds the same sizes.
 struct FreeBlocks {
   struct Block {
     void* data;

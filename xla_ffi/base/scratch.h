@@ -9,7 +9,7 @@ namespace jaxint8 {
 
 class ScratchBlock {
  public:
-  // Uninitialised and 64-byte aligned. Throws std::bad_alloc.
+  // Allocates uninitialised, 64-byte aligned memory. Throws std::bad_alloc.
   explicit ScratchBlock(size_t bytes);
   ~ScratchBlock();
   ScratchBlock(const ScratchBlock&) = delete;

@@ -1,4 +1,5 @@
-// Some rows of an image, as the input of a convolution that reads packed weights as they are.
+// A band is some adjacent lines of a quantized image, from which oneDNN computes a convolution
+// without repacking the weights.
 //
 // Packed weights have the input channels inside each tap. So do those of oneDNN's BRGEMM
 // convolution, and a block of its bands is simply a pixel. Its AVX2 convolution wants the taps
@@ -14,11 +15,12 @@ constexpr int64_t kNarrowBlock = 8;
 
 struct BandAxis {
   int64_t size, taps, stride, outputs;
-  // Zeros, which are neither stored nor multiplied. There are fewer than `taps` on each side.
+  // The zero padding, which is neither stored nor multiplied. It is under `taps` on each side.
   int64_t before = 0, after = 0;
 };
 
-// A tile's codes are [lines.size][blocks.size][block], and its rows are the outputs.
+// The shape of a band. Its tile's codes (uint8 activations) are [lines.size][blocks.size][block],
+// and the tile's rows are the output pixels.
 struct Band {
   BandAxis lines, blocks;
   int64_t block;

@@ -10,7 +10,7 @@ namespace {
 
 class NativeEngine final : public Engine {
  public:
-  // A convolution's sums stay in L1. Cold weights are fetched ahead.
+  // The limits keep a convolution's sums in L1. Cold weights are prefetched, so nothing stalls.
   explicit NativeEngine(const Kernels& kernels)
       : Engine({"native", kernels.name, kernels.needs_headroom, /*rounds=*/false,
                 /*reads_int4=*/true,

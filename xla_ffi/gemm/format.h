@@ -17,17 +17,17 @@ struct Weights;
 
 struct WeightFormat {
   const char* name;
-  int32_t magic, group;  // As its header has them.
+  int32_t magic, group;  // The values of these fields in the packed header.
   // Whether its panels are the int8 values themselves, which convolutions and oneDNN read in place.
   bool is_plain;
   double weight_bytes;
 
   int64_t (*panel_bytes)(int64_t depth, int64_t width);
-  // Exactly, whatever the engine. The tile lies in `weights`.
+  // Multiplies a tile exactly, on any engine. The tile's weights are a part of `weights`.
   void (*multiply)(const Engine&, const Int8Tile&, const Weights& weights, const Band*);
   void (*multiply_floats)(const MixedTile&);
-  // The values of one column, in their natural order, from step `first` of depth on. That is a
-  // multiple of kColumnRun, and `count` is at most that. It may fill the rest of the run.
+  // Reads `count` values of one column in their natural order, from input `first` on. `first` is a
+  // multiple of kColumnRun, and `count` at most kColumnRun. It may write up to kColumnRun values.
   void (*read_column)(const Weights&, int64_t column, int64_t first, int64_t count, int8_t* values);
 };
 

@@ -24,7 +24,7 @@ int64_t PanelBytes(int64_t depth, int64_t width) {
   return (CeilDiv(depth, kBlock) + CeilDiv(depth, kInt4Group) * kGroupLines) * 4 * width;
 }
 
-// Calls use(tile) with the tile's weights as INT8 panels, for what reads no others.
+// Calls use(tile) with the tile's weights unpacked to INT8 panels, for kernels that need those.
 template <typename Tile, typename Use>
 void WithUnpacked(Tile tile, const Use& use) {
   const int64_t width = tile.panel_width, panel_bytes = kInt8Format.panel_bytes(tile.depth, width);

@@ -27,7 +27,8 @@ int UnroundedBits(const Engine& engine, const Weights& weights) {
   return engine.traits.rounds ? CodeBits(weights.column_bound, kExactInFloat) : 8;
 }
 
-// A sum is rounded only once it is complete, so one that comes back small is exact.
+// Whether float32 may have rounded a sum of the tile. A sum is rounded only once it is complete, so
+// one that comes back small is exact.
 bool MayBeRounded(const Int8Tile& tile) {
   const int32_t* const sums = tile.sums;
   int large = 0;

@@ -23,7 +23,7 @@ extern const Kernels kAvx2Kernels, kAvx512BwKernels, kAvx512VnniKernels, kNeonKe
 namespace {
 
 #if defined(JAXINT8_X86)
-// Older compilers have no builtin for these.
+// Reads CPUID directly, since older compilers have no builtin for the features below.
 unsigned CpuidEax(unsigned leaf, unsigned subleaf) {
   unsigned eax = 0, unused;
   __get_cpuid_count(leaf, subleaf, &eax, &unused, &unused, &unused);
@@ -67,7 +67,7 @@ std::vector<Isa> Built() { return {{&kNeonKernels, (getauxval(AT_HWCAP) & HWCAP_
 std::vector<Isa> Built() { return {}; }
 #endif
 
-// "avx512" will do for "avx512_vnni".
+// Whether the setting `cap` names an ISA. "avx512" will do for "avx512_vnni".
 bool Names(const char* cap, const std::string& name) {
   return !strcasecmp(cap, name.c_str()) || !strcasecmp(cap, name.substr(0, name.find('_')).c_str());
 }

@@ -10,11 +10,12 @@ namespace jaxint8 {
 struct Isa {
   const Kernels* kernels = nullptr;
   bool runs = false;
-  bool fast_bfloat16 = false;  // Whether the kernels multiply pairs of them, at twice float's rate.
+  // Whether the kernels multiply bfloat16 pairs, at twice float32's rate.
+  bool fast_bfloat16 = false;
   double lead = 1;  // How much faster our tile is than oneDNN's of the same instructions.
 };
 
-// Those that run, from the best down. Throws if JAXINT8_ISA names nothing in this build.
+// Returns the usable ISAs, best first. Throws if JAXINT8_ISA names nothing in this build.
 std::vector<Isa> AllowedIsas();
 
 }  // namespace jaxint8

@@ -1,4 +1,4 @@
-// One exact tile, of any weight format and on either engine.
+// Multiplies one tile exactly, for any weight format and on either engine.
 #pragma once
 
 #include <cstdint>
@@ -16,14 +16,14 @@ void MultiplyTile(const Engine& engine, const uint8_t* codes, int64_t rows, cons
                   int64_t first_column, int64_t columns, int32_t* sums,
                   Destination destination = {}, const Band* band = nullptr);
 
-// The same tile, for a kernel that is called directly. That needs a plain format, and
-// IsExactInOnePass.
+// Describes MultiplyTile's tile, for a kernel that is called directly. The weights must have a
+// plain format and pass IsExactInOnePass.
 Int8Tile TileOf(const uint8_t* codes, int64_t rows, const Weights& weights, int64_t first_column,
                 int64_t columns, int32_t* sums, Destination destination);
 bool IsExactInOnePass(const Engine& engine, const Weights& weights);
 
-// For inputs that are not quantized. With integer weights, their rows are padded to a multiple
-// of 8. The columns begin and end at multiples of kFloatPanel.
+// Multiplies a tile whose inputs are not quantized. With integer weights, the input rows are padded
+// to a multiple of 8. The columns begin and end at multiples of kFloatPanel.
 void MultiplyFloats(const float* inputs, int64_t rows, const Weights& weights, int64_t first_column,
                     int64_t columns, float* sums);
 

@@ -12,8 +12,8 @@
 namespace jaxint8::onednn {
 namespace {
 
-// Tiles come in few shapes whatever the batch or the sequence length, and scales are no part of
-// the key.
+// The key of a cached primitive. Tiles come in few shapes whatever the batch or the sequence
+// length, and scales are no part of the key.
 using Key = std::array<int64_t, 12>;
 
 Key KeyOf(const Int8Tile& tile, const Band* band) {
@@ -55,7 +55,7 @@ bool HasIsa(dnnl::cpu_isa wanted) {
   return (static_cast<unsigned>(dnnl::get_effective_cpu_isa()) & bits) == bits;
 }
 
-// The code that step `k` of a row's depth meets.
+// Returns the code (uint8 activation) that weight `k` multiplies in a row, or 0 for padding.
 int CodeAt(const Int8Tile& tile, const Band* band, int64_t row, int64_t k) {
   if (!band) return tile.codes[row * tile.depth + k];
   const BandAxis &lines = band->lines, &blocks = band->blocks;

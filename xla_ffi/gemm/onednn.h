@@ -18,22 +18,22 @@ namespace jaxint8::onednn {
 struct Route {
   std::string implementation;
   int64_t panel_width;
-  bool saturates;                   // Adds pairs of products in int16.
-  bool rounds;                      // Passes its sums through float32.
-  std::string band_implementation;  // Empty if there is none.
+  bool saturates;                   // Whether it adds pairs of products in int16.
+  bool rounds;                      // Whether it passes its sums through float32.
+  std::string band_implementation;  // The name of the convolution for bands, or empty if none.
 };
 
-// Empty in a build without oneDNN.
+// Returns oneDNN's version, or "" in a build without it.
 std::string Version();
 
 // The best instructions that ONEDNN_MAX_CPU_ISA allows. Our own kernels obey it too.
 enum class IsaLimit { kBelowAvx2, kAvx2, kAvx512, kNone };
 IsaLimit AllowedIsa();
 
-// Found on first use, by checking each candidate against an exact product.
+// Returns this CPU's route, if any. The first call checks each candidate against an exact product.
 const std::optional<Route>& FindRoute();
 
-// As in Engine.
+// These implement the methods of the same names in Engine.
 bool Takes(const Int8Tile& tile, const Band& band);
 std::string Prepare(const Int8Tile& tile, const Band* band);
 void Run(const Int8Tile& tile, const Band* band);

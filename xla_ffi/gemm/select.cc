@@ -68,7 +68,8 @@ double WindowMicroseconds(const Engine& engine, const WindowShape& shape) {
   return engine.Microseconds(shape.product, sums / columns, sums) + copied / kBytesPerMicrosecond;
 }
 
-// Even tiles balance better than full ones with a short last.
+// Returns a tile width, a multiple of `step`, that splits `columns` evenly. Even tiles balance
+// better than full ones with a short last.
 int64_t EvenColumns(int64_t columns, int64_t most, int64_t step) {
   most = std::max(most / step, int64_t{1}) * step;
   return RoundUp(CeilDiv(columns, CeilDiv(columns, most)), step);

@@ -18,7 +18,7 @@ constexpr double kOneDnnAllowance = 1.03;
 struct Tiling {
   int64_t rows, columns;
   const Engine* engine;
-  bool in_bands = false;  // Whether the engine gets bands. The rows are then whole rows of pixels.
+  bool in_bands = false;  // Whether the engine reads bands. A tile is then whole lines of pixels.
 };
 
 inline ProductShape ShapeOf(int64_t rows, const Weights& weights) {
@@ -26,13 +26,13 @@ inline ProductShape ShapeOf(int64_t rows, const Weights& weights) {
           weights.cold, weights.format};
 }
 
-// A rough time on one core, on the engine that it gets.
+// Estimates a product's time on one core, on the engine that is chosen for it.
 double Microseconds(Backend backend, ProductShape shape);
 
-// Tile columns come out as a multiple of `column_step`.
+// Chooses a product's engine and tile size. The tile's columns are a multiple of `column_step`.
 Tiling ChooseTiling(Backend backend, ProductShape shape, int64_t column_step, int threads);
 
-// The windows of one image.
+// The shape of a convolution or pool over one image, with a row for each window.
 struct WindowShape {
   ProductShape product;  // The depth is in bytes, and 0 where channels are not mixed.
   int64_t taps;
@@ -45,20 +45,22 @@ Tiling ChooseWindowTiling(Backend backend, const WindowShape& shape, int threads
 
 int ChooseThreads(Backend backend, ProductShape shape, int available);
 
-// `head` is queries by the depths of keys and values together by keys.
+// `head` has a row for each query and a column for each key. Its depth is that of the keys plus
+// that of the values.
 int ChooseAttentionThreads(int64_t heads, ProductShape head, int available);
 
-// For work that only reads so many bytes from memory.
+// Chooses the threads for work that only reads `bytes` from memory.
 int ChooseReadingThreads(int64_t bytes, int available);
 
-// The threads of a segment take blocks of rows of their own, or share the columns of every block.
+// How threads share a run of products over the same rows. With `by_rows`, each takes its own blocks
+// of rows. Otherwise they share the columns of every block.
 struct RowSplit {
   int threads;
   bool by_rows;
   int64_t block_rows;
 };
 
-// The products all have the same rows, and there is at least one.
+// `products` is not empty, and all of them have the same number of rows.
 RowSplit ChooseRowSplit(Backend backend, const std::vector<ProductShape>& products, int available);
 
 // What a recurrent layer's threads divide among themselves: whole sequences, the columns of the

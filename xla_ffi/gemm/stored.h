@@ -7,8 +7,9 @@
 
 namespace jaxint8 {
 
-// An array [outer][depth][inner], which has outer * inner columns. So [K, N] has an outer size of 1
-// and [N, K] an inner one. If neither is 1, `inner` is a multiple of kFloatPanel.
+// Float weights as an array [outer][depth][inner], which has outer * inner columns. So [K, N] has
+// an outer size of 1 and [N, K] an inner one. If neither is 1, `inner` is a multiple of
+// kFloatPanel.
 struct StoredWeights {
   void* data;
   FloatType type;
@@ -17,7 +18,8 @@ struct StoredWeights {
 
 Tiling ChooseStoredTiling(const StoredWeights& weights, int64_t rows, int64_t columns, int threads);
 
-// `first_column` and the stride of `sums` are multiples of kFloatPanel.
+// Multiplies float inputs by some columns of stored weights. `first_column` and the stride of
+// `sums` are multiples of kFloatPanel.
 void MultiplyStored(const float* inputs, int64_t rows, const StoredWeights& weights,
                     int64_t first_column, int64_t columns, float* sums, int64_t stride);
 

@@ -23,7 +23,8 @@ int64_t Columns(WeightShape shape) {
   return shape.gates == 1 ? shape.units : RoundUp(shape.units, kGateUnits) * shape.gates;
 }
 
-// As `Layout.bundle_bytes`: the sizes are such that no two sets of them have the same total.
+// Finds the optional arrays after the column sums from their total size, or returns false. As in
+// `Layout.bundle_bytes`, the sizes are such that no two sets of them have the same total.
 bool FindBundle(const int8_t* data, int64_t bytes, int64_t channels, int64_t stored_columns,
                 Weights& weights) {
   const int64_t bias = 4 * stored_columns;

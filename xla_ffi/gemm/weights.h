@@ -1,10 +1,11 @@
 // A checked view of packed weights. jaxint8/_numerics/layout.py writes them.
 //
-// INT8 weights are one array: a header, then the panels, then a float32 scale and an int32 sum
-// for each column. A panel is [depth / 4][width][4], which is oneDNN's own blocked layout, so
-// oneDNN and our tiles read the same bytes. Each eight steps of depth are stored in the order
-// 0 1 4 5 2 3 6 7. Two consecutive quads then hold matching halves of the same groups of four.
-// A smoothing, a bias and a usual range may be bundled after the sums. The size tells which.
+// INT8 weights are one array: a header, then the panels, then a float32 scale and an int32 sum for
+// each column. A panel is [depth / 4][width][4], which is oneDNN's own blocked layout, so oneDNN
+// and our tiles read the same bytes. Each eight steps of depth are stored in the order 0 1 4 5 2 3
+// 6 7. Two consecutive quads then hold matching halves of the same groups of four.
+// SmoothQuant-style smoothing, a bias and a usual range (a convolution's checked static range) may
+// be bundled after the sums. The size tells which.
 //
 // Depthwise weights are one panel of [depth][columns], with the columns padded to 16.
 //
@@ -24,12 +25,12 @@ enum Stamp : int32_t {
   kWithRange = 2,
   kWithSmoothing = 4,
   kStamped = 8,
-  kFloatSlice = 16  // A slice of a stack whose input is not quantized.
+  kFloatSlice = 16  // The weights are one layer of a stack, and its input is not quantized.
 };
 
 struct Weights {
   int64_t depth = 0;
-  int64_t columns = 0;            // With the padding between gates.
+  int64_t columns = 0;            // Includes the padding between gates.
   const float* floats = nullptr;  // Set for a product that stays in float, and then nothing below.
 
   const WeightFormat* format = &kInt8Format;
@@ -38,13 +39,13 @@ struct Weights {
   int64_t panel_bytes = 0;
   const float* scales = nullptr;
   const int32_t* sums = nullptr;
-  // Those that are bundled.
+  // The arrays that are bundled with the weights. Each may be null.
   const float *smoothing = nullptr, *bias = nullptr, *usual_range = nullptr;
   // The largest total of the weights of one sign: in a group of four, and in a column.
   int64_t group_bound = 0;
   int64_t column_bound = 0;
   bool cold = false;  // Whether they will have left L2 by their next use.
-  int32_t stamp = 0;  // 0 for weights that go with anything.
+  int32_t stamp = 0;  // Bits of `Stamp`, or 0 for weights that go with anything.
 
   bool TakesFloats() const { return floats || stamp & kFloatSlice; }
   const int8_t* ColumnAt(int64_t column) const {
@@ -66,7 +67,7 @@ struct WeightShape {
 
 constexpr int64_t kMostDepth = 65536;  // 255 * 128 * depth must fit int32.
 
-// Stands for the width of a panel in the header of depthwise weights.
+// The panel width that marks a header as that of depthwise weights.
 constexpr int64_t kDepthwisePanel = 4;
 
 Weights ViewPackedWeights(const WeightFormat& format, const int8_t* data, int64_t bytes,
