@@ -1,4 +1,4 @@
-// Attention with a running softmax, so that the scores are never stored.
+// Attention with an online softmax, so that the whole matrix of scores is never stored.
 //
 // Each lane is a query. Keys and values are then read where they lie, whatever the head size, the
 // softmax needs no sums across lanes, and one register tile serves both products.
@@ -99,7 +99,7 @@ struct Strip {
     }
   }
 
-  // Fetches a few more of the upcoming rows, and multiplies one block meanwhile.
+  // Prefetches a few more of the upcoming rows, and multiplies one block meanwhile.
   template <int kRows, int kVectors>
   [[gnu::always_inline]] void Multiply(Strided<const float> a, const float* b, int64_t steps,
                                        const float* factors, float* c) const {
@@ -279,7 +279,8 @@ float Attend(const AttentionJob& job) {
   return lowest;
 }
 
-// Compared as integers, a NaN is larger than any number.
+// Returns the largest magnitude in a matrix, or NaN if a value is not finite. Compared as integers,
+// a NaN is larger than any number.
 float Magnitude(Strided<const float> matrix, int64_t rows, int64_t columns) {
   Ints most{};
   for (int64_t row = 0; row < rows; ++row) {

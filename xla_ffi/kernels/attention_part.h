@@ -1,12 +1,12 @@
 // Attention of very few queries to one part of the keys, as in a step of decoding.
 //
 // There are too few queries to fill the lanes, so those hold features, and then keys. The time goes
-// to reading the cache, so later keys and values are fetched into L2 meanwhile.
+// to reading the KV cache, so later keys and values are prefetched into L2 meanwhile.
 
-// The keys that are scored together.
+// How many keys are scored together.
 constexpr int kKeysAtOnce = 4;
 
-// Spreads the fetching of the upcoming keys and values evenly over both products, so that it
+// Spreads the prefetching of the upcoming keys and values evenly over both products, so that it
 // overlaps the arithmetic. Two streams at once are faster than one after the other.
 class Fetcher {
  public:

@@ -18,7 +18,7 @@ inline Floats Load(const float* from) { return _mm256_loadu_ps(from); }
 inline Floats LoadFirst(const float* from, int64_t count) {
   return _mm256_maskload_ps(from, FirstLanes(count));
 }
-// The shuffle reads its places from memory. GCC would spill a sum to keep them in a register.
+// The shuffle reads its indices from memory. GCC would spill a sum to keep them in a register.
 inline Floats LoadBfloat16(const uint16_t* from) {
   static constexpr Bits kPlaces{0x01008080, 0x03028080, 0x05048080, 0x07068080,
                                 0x09088080, 0x0b0a8080, 0x0d0c8080, 0x0f0e8080};
@@ -89,7 +89,7 @@ inline Ints AddNeighbours(Shorts x) {
 inline void MulAddOneByte(Ints codes, Ints weights, Ints& sums) {
   sums += AddNeighbours(MulAddBytes(codes, weights));
 }
-// Within each 16 bytes. A place of 128 gives 0.
+// Shuffles the bytes within each 16 by the indices in `places`. An index of 128 gives 0.
 inline Bits ShuffleBytes(Bits x, Bits places) {
   return (Bits)_mm256_shuffle_epi8((__m256i)x, (__m256i)places);
 }
@@ -117,7 +117,7 @@ constexpr bool kHasPairs = false;
 inline Floats Pair(Floats, Floats) { __builtin_unreachable(); }
 inline Floats MulAddPairs(Floats, Floats, Floats) { __builtin_unreachable(); }
 
-// Four vectors as bytes, one after another, saturated once the zero point is added.
+// Packs four vectors into one of bytes, in order, saturating after the zero point is added.
 inline Ints PackCodes(const Ints (&x)[4], int32_t zero_point, bool in_depth_order) {
   const auto half = [&](Ints a, Ints b) {
     const __m256i shorts = _mm256_packs_epi32((__m256i)a, (__m256i)b);

@@ -32,7 +32,8 @@ inline bool Any(Ints x) { return _mm512_test_epi32_mask((__m512i)x, (__m512i)x) 
 inline float Largest(Floats x) { return _mm512_reduce_max_ps(x); }
 inline float Sum(Floats x) { return _mm512_reduce_add_ps(x); }
 
-// Writes only eight codes if no more are `wanted`: the next row may be another thread's.
+// Stores a vector as uint8 codes at row[k], in depth order. Writes only eight codes if no more are
+// `wanted`: the next row may be another thread's.
 inline void StoreCodes(uint8_t* row, int64_t k, Ints codes, int64_t wanted) {
   const __m128i order = _mm_setr_epi8(0, 1, 4, 5, 2, 3, 6, 7, 8, 9, 12, 13, 10, 11, 14, 15);
   const __m128i bytes = _mm_shuffle_epi8(_mm512_cvtepi32_epi8((__m512i)codes), order);
@@ -41,7 +42,7 @@ inline void StoreCodes(uint8_t* row, int64_t k, Ints codes, int64_t wanted) {
 }
 
 constexpr int kDepthwiseRows = 4;
-// The lanes of one half of a and b, in turn.
+// Interleaves the lanes of the lower (kHalf = 0) or upper halves of a and b.
 template <int kHalf>
 inline Ints Zip(Ints a, Ints b) {
   const Ints lanes = Ints{0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23} + 8 * kHalf;
@@ -61,7 +62,7 @@ inline Shorts MulAddBytes(Ints codes, Ints weights) {
   return (Shorts)_mm512_maddubs_epi16((__m512i)codes, (__m512i)weights);
 }
 
-// Within each 16 bytes. A place of 128 gives 0.
+// Shuffles the bytes within each 16 by the indices in `places`. An index of 128 gives 0.
 inline Bits ShuffleBytes(Bits x, Bits places) {
   return (Bits)_mm512_shuffle_epi8((__m512i)x, (__m512i)places);
 }
@@ -73,7 +74,7 @@ inline Ints LoadEvenAndOdd(const char* from) {
   return (Ints)_mm512_shuffle_epi8(_mm512_cvtepu8_epi16(bytes), order);
 }
 
-// Four vectors as bytes, one after another, saturated once the zero point is added.
+// Packs four vectors into one of bytes, in order, saturating after the zero point is added.
 inline Ints PackCodes(const Ints (&x)[4], int32_t zero_point, bool in_depth_order) {
   const auto half = [&](Ints a, Ints b) {
     return _mm512_adds_epi16(_mm512_packs_epi32((__m512i)a, (__m512i)b),
@@ -87,6 +88,7 @@ inline Ints PackCodes(const Ints (&x)[4], int32_t zero_point, bool in_depth_orde
 }
 
 constexpr int64_t kPanelWidth = 64;
-constexpr int64_t kStreamAhead = 4096;  // A page: the CPU's own prefetcher stops at each one's end.
+// The prefetch distance is a page, since the CPU's own prefetcher stops at each page's end.
+constexpr int64_t kStreamAhead = 4096;
 
 #include "kernels/x86.h"

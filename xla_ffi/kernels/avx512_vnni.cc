@@ -7,7 +7,7 @@ namespace {
 
 #include "kernels/avx512_vectors.h"
 
-// Each lane's unsigned codes times its signed weights, of which only one is not zero.
+// Adds each lane's uint8 codes times its four int8 weights, of which only one is not zero.
 inline void MulAddOneByte(Ints codes, Ints weights, Ints& sums) {
   asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(codes), "v"(weights));
 }
@@ -17,7 +17,8 @@ inline void MulAddQuads(Ints codes, Ints weights, Ints& sums) {
 inline void MulAddShorts(Ints a, Ints b, Ints& sums) {
   asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
 }
-// As assembly, so that this file still builds for CPUs without bfloat16, which never run it.
+// Products of bfloat16 pairs. They are assembly, so that this file still builds for CPUs without
+// bfloat16, which never run them.
 constexpr bool kHasPairs = true;
 inline Floats Pair(Floats a, Floats b) {
   __m512i halves;

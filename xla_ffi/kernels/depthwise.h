@@ -25,7 +25,7 @@ template <bool kSigned>
 
 void PairUp(const PairsJob& job) { job.is_signed ? PairUpLine<true>(job) : PairUpLine<false>(job); }
 
-// kSteps steps of two pixels, each of which gives kPhases outputs.
+// Computes kSteps steps along a line. Each step is two pixels, and gives kPhases outputs.
 template <int kPhases, int kSteps>
 [[gnu::noinline]] void SlideBlock(const SlideJob& shared, int64_t step) {
   const SlideJob job = shared;  // So that stores cannot alias its fields.

@@ -1,5 +1,5 @@
-// A square depthwise window over floats. Each value is loaded once for a line of taps, and added to
-// all the windows of a block that hold it. Padding is skipped.
+// A depthwise convolution of floats with a square window. Each value is loaded once for a line of
+// taps, and added to all the windows of a block that hold it. Padding is skipped.
 
 template <int kTaps, int kStride, int kBlock, bool kPartial>
 [[gnu::noinline]] void SlideFloatBlocks(const DepthwiseJob& shared, const Floats* weights,

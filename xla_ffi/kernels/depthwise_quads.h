@@ -1,10 +1,11 @@
-// A square depthwise window over codes, on AVX-512 with VNNI.
+// A depthwise convolution of codes (uint8 activations) with a square window, on AVX-512 with VNNI.
 //
 // A quad holds a channel's codes in four lines, so one instruction takes four taps of a column. The
 // quads of a window stay in registers as it slides. Where they have lines to spare, they also give
 // the next line of outputs, under weights that are moved down.
 
-// Its weights may be in memory, since those of a large window outnumber the registers.
+// Returns `sums` plus each lane's dot product of four bytes. The weights may be a memory operand,
+// since those of a large window outnumber the registers.
 inline Ints PlusQuads(Ints codes, Ints weights, Ints sums) {
   asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(codes), "vm"(weights));
   return sums;
@@ -16,7 +17,8 @@ inline __m512i Transposed(__m512i x) {
       (__m512i)Ints{0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15}, x);
 }
 
-// The quads of 16 channels, from `count` lines. Bytes without a bit in `places` are `otherwise`'s.
+// Loads the quads of 16 channels from `count` lines. Bytes whose bit in `places` is clear come from
+// `otherwise`.
 [[gnu::always_inline]] inline Ints LoadQuads(const uint8_t* const* lines, int count, int64_t offset,
                                              uint64_t places, Ints otherwise) {
   const auto load = [&](int line) {
@@ -30,7 +32,7 @@ inline __m512i Transposed(__m512i x) {
   return (Ints)_mm512_mask_shuffle_epi8((__m512i)otherwise, places, Transposed(all), order);
 }
 
-// Those of 64 channels, from three lines and one of zeros.
+// Returns the quads of 64 channels, from three lines and one of zeros.
 [[gnu::always_inline]] inline Several QuadsOfThree(Floats first, Floats second, Floats third) {
   const __m512i a = Transposed((__m512i)first), b = Transposed((__m512i)second);
   const __m512i c = Transposed((__m512i)third), zero{};

@@ -19,7 +19,8 @@ inline void WithActivation(Activation activation, const Body& body) {
       static_cast<int>(activation) + 1, [&](auto number) { body(Constant<number.value - 1>{}); });
 }
 
-// The job is copied so that stores cannot alias its fields.
+// Dequantizes a tile's sums, and applies the bias, activation and residual. The job is copied so
+// that stores cannot alias its fields.
 template <Activation kActivation>
 [[gnu::flatten]] void FinishRows(const FinishJob job) {
   for (int64_t row = 0; row < job.rows; ++row) {

@@ -36,7 +36,8 @@ void MultiplyFloat(const FloatTile& tile) {
   }
 }
 
-// Each lane of a panel holds four steps of depth, which shifts take out one at a time.
+// Multiplies float inputs by int8 weights. Each lane of a panel holds four steps of depth, which
+// shifts take out one at a time.
 template <int kRows, int kVectors>
 [[gnu::noinline]] void MixedBlock(const MixedTile& tile, int64_t row, int64_t column) {
   const int64_t depth = tile.depth, width = tile.panel_width;
@@ -75,7 +76,8 @@ template <int kRows, int kVectors>
   }
 }
 
-// Columns are a multiple of 64. One row takes more of them at once, to keep enough sums in flight.
+// The tile's columns are a multiple of 64. A single row takes more of them at once, to keep enough
+// sums in flight.
 void MultiplyMixed(const MixedTile& tile) {
   if (tile.rows == 1) {
     for (int64_t n = 0; n < tile.columns; n += 4 * kLanes) MixedBlock<1, 4>(tile, 0, n);

@@ -16,20 +16,21 @@ JAXINT8_EACH(Where(const Several& holds, const Several& a, const Several& b),
 JAXINT8_EACH(Root(const Several& a), Root(a[i]))
 JAXINT8_EACH(LowBitAsSign(const Several& a), (Floats)((Bits)a[i] << 31))
 
-// A program holds booleans as 0 and 1.
+// Turns a comparison's mask into 0 and 1, which is how a program holds booleans.
 inline Several Truth(const Several& holds) { return holds & 1.0f; }
 inline Several WithSignOf(const Several& size, const Several& x) { return size ^ (x & -0.0f); }
-// For a function whose value at a zero is that zero.
+// Returns y, or x where x is a zero, so that a function keeps the sign of zero.
 inline Several KeepingZeros(const Several& x, const Several& y) { return Where(x == 0.0f, x, y); }
 
-// The two orders differ only at a NaN or at unlike zeros. Their bits together keep NaN and -0.
+// JAX's minimum and maximum. The two operand orders differ only at a NaN or at zeros of unlike
+// sign. Their bits together keep NaN and -0.
 inline Several Smaller(const Several& a, const Several& b) { return Min(a, b) | Min(b, a); }
 inline Several Larger(const Several& a, const Several& b) {
   const Several one = Max(a, b), other = Max(b, a);
   return WithSignOf(one | other, one ^ other);
 }
 
-// The C library's value in the lanes that need it, one at a time.
+// Recomputes the lanes that `needs` marks with a scalar function of the C library.
 [[gnu::noinline]] void MendLanes(float* y, const float* needs, const float* a, const float* b,
                                  float (*function)(float, float)) {
   for (int lane = 0; lane < kSeveralLanes; ++lane) {
@@ -103,7 +104,7 @@ inline Several Log(const Several& x) {
   return Where(x < __FLT_MIN__, Where(x < 0.0f, kNotANumber, -kInfinity), y);
 }
 
-// The second term restores what rounding 1 + x lost.
+// Returns log(1 + x). The second term restores what rounding 1 + x lost.
 inline Several LogOnePlus(const Several& x) {
   const Several sum = x + 1.0f, lost = (x - (sum - 1.0f)) / sum;
   return Log(sum) + (lost & (lost == lost));
@@ -127,7 +128,7 @@ inline Several Erfc(const Several& x) {
   return Where(x < 0.0f, 2.0f - y, y);
 }
 
-// Near zero, 1 - erfc x would cancel, and the Taylor series is short.
+// Near zero, 1 - erfc x would cancel, so a short Taylor series is used there.
 inline Several Erf(const Several& x) {
   constexpr float kTerms[] = {1.0f / 216, -1.0f / 42, 1.0f / 10, -1.0f / 3, 1};
   Several p = -1.0f / 1320;
@@ -136,7 +137,8 @@ inline Several Erf(const Several& x) {
   return Where(size < 0.5f, p * x * 1.12837917f, WithSignOf(1.0f - Erfc(size), x));
 }
 
-// x less the nearest zero of the function is within a quarter turn, where the series is short.
+// Returns sin x or cos x. The distance from x to the function's nearest zero is within a quarter
+// turn, where the series is short.
 template <bool kCosine>
 inline Several Sine(const Several& x) {
   constexpr float kPi[] = {3.14159274f, -8.74227766e-8f, -3.43024902e-15f};

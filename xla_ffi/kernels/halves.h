@@ -9,7 +9,7 @@ inline Bits ToBfloat16(Floats x) {
   return (x == x ? bits + 0x7fff + (bits >> 16 & 1) : bits | 0x400000) >> 16;
 }
 
-// A subnormal float16 is an integer times 2^-24. XLA's threads flush float32's own to zero.
+// A subnormal float16 is an integer times 2^-24. XLA's threads flush float32's subnormals to zero.
 inline Floats FromFloat16(Bits half) {
   const Ints size = (Ints)half & 0x7fff;
   const Ints normal = (size << 13) + (size < 0x7c00 ? Splat(112 << 23) : Splat(224 << 23));
@@ -17,7 +17,7 @@ inline Floats FromFloat16(Bits half) {
   return (Floats)((Bits)(size < 0x400 ? small : normal) | (half & 0x8000) << 16);
 }
 
-// Adding a half rounds a small value to a multiple of 2^-24.
+// Adding 0.5 rounds a small value to a multiple of 2^-24.
 inline Bits ToFloat16(Floats x) {
   const Floats size = Absolute(x);
   const Bits bits = (Bits)size, small = (Bits)(size + 0.5f) - 0x3f000000;

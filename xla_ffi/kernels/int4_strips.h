@@ -1,7 +1,8 @@
 // 4-bit weights on an ISA with dot products of bytes, whose panels are four vectors wide.
 //
-// A few rows multiply bare nibbles. More rows would each pay for the steps, so their first group
-// unpacks the panel as it multiplies, and leaves a strip in cache for the INT8 tile.
+// A few rows multiply the bare nibbles. With more rows, each would pay for applying the groups'
+// steps. So the first group of rows unpacks the panel as it multiplies, and leaves it in cache as
+// an INT8 strip for the other rows.
 
 // The partial sums of int4_tile.h.
 struct Partial {
@@ -17,8 +18,8 @@ struct Partial {
 constexpr int kMostNibbleRows = 4;
 static_assert(2 * kMostNibbleRows >= kTileRows);  // So a first group is over half full.
 
-// Multiplies the first rows by a panel. If other rows follow, it fetches half a panel from
-// `upcoming` on.
+// Multiplies the first kRows rows by a panel, which it unpacks into `strip`. If other rows follow,
+// it prefetches half a panel from `upcoming` on.
 template <int kRows>
 [[gnu::noinline]] void UnpackingBlock(const Int8Tile& tile, int64_t column, int8_t* strip,
                                       const int8_t* upcoming) {

@@ -29,7 +29,7 @@ struct Costs {
   double epilogue_in_depth;  // Finishing a tile takes as long as this much more depth.
 };
 
-// For layers with few products for each output. Each is null where it is not known to pay.
+// Kernels for layers with few multiply-adds per output. Each is null where it is not known to pay.
 struct ThinKernels {
   // As `finish_pixels`, for a job with `thin` weights, and whether that beats a tile of sums.
   void (*multiply_pixels)(const PixelJob&) = nullptr;
@@ -39,7 +39,7 @@ struct ThinKernels {
 
 struct Kernels {
   const char* name;
-  int64_t panel_width;  // The one that multiply_int8 is fastest on. Only AVX2's reads others.
+  int64_t panel_width;  // The width that multiply_int8 is fastest on. Only AVX2's reads others.
   // Whether multiply_int8 adds four products in int16, and so needs weights with headroom.
   bool needs_headroom;
   TileTraits tile;
@@ -48,25 +48,26 @@ struct Kernels {
   ThinKernels thin;
 
   RowScale (*scale_of_range)(float low, float high);
-  RowScale (*scale_of_fixed_range)(const float* range);  // NaN unless it is finite and in order.
+  // Returns a scale of NaN unless the range is finite and in order.
+  RowScale (*scale_of_fixed_range)(const float* range);
   void (*quantize)(const QuantizeJob&);
-  void (*rotate)(float* row, int64_t depth);  // It is its own inverse.
+  void (*rotate)(float* row, int64_t depth);  // A Hadamard rotation, which is its own inverse.
   void (*quantize_windows)(const WindowCodesJob&);
   void (*multiply_int8)(const Int8Tile&);
   // Reads `windows` in place of the tile's codes. Their channels are a multiple of 8.
   void (*multiply_windows)(const Int8Tile&, const Windows& windows);
-  // For a tile whose weights are 4-bit. `spare` has room for an INT8 panel, and as well for
+  // Multiplies a tile whose weights are 4-bit. `spare` has room for an INT8 panel, and as well for
   // kCodeTotalsBytes for each row and block.
   void (*multiply_int4)(const Int8Tile&, void* spare);
   void (*unpack_int4)(const UnpackJob&);
   void (*multiply_float)(const FloatTile&);
   void (*multiply_mixed)(const MixedTile&);
-  void (*multiply_stored_rows)(const StoredTile&);     // By weights [depth][columns].
-  void (*multiply_stored_columns)(const StoredTile&);  // By weights [columns][depth].
+  void (*multiply_stored_rows)(const StoredTile&);     // For weights [depth][columns].
+  void (*multiply_stored_columns)(const StoredTile&);  // For weights [columns][depth].
   void (*finish)(const FinishJob&);
   void (*lstm_gates)(const GateJob&);
   void (*gru_gates)(const GateJob&);
-  // NaN if any value is.
+  // Returns the largest value, or NaN if any is NaN.
   float (*maximum)(const float* values, int64_t count);
   float (*sum_exp)(const float* values, int64_t count, float shift);
   const Operation *operations, *operations_end;
@@ -74,8 +75,8 @@ struct Kernels {
   void (*copy_rows)(const RowJob&);
   // Returns the lowest of the highest scores of the queries that are not blank.
   float (*attend)(const AttentionJob&);
-  // Each row of `out` is a partial result. Queries have a column stride of 1, and as many keys as
-  // values are upcoming.
+  // Attends to one part of the keys, and writes a partial result to each row of `out`. Queries have
+  // a column stride of 1, and `upcoming` has as many keys as values.
   void (*attend_part)(const AttentionJob&);
   // Returns the highest score.
   float (*combine_parts)(const CombineJob&);
@@ -88,7 +89,7 @@ struct Kernels {
   void (*slide)(const SlideJob&);
   void (*slide_floats)(const DepthwiseJob&);
   void (*finish_pixels)(const PixelJob&);
-  // Puts codes into depth order. It may go on for up to kRowSlack bytes more.
+  // Puts codes into the order of QuantizeJob. It may touch up to kRowSlack bytes past the end.
   void (*order_depth)(uint8_t* codes, int64_t count);
 };
 

@@ -33,7 +33,7 @@ template <typename V>
 
 constexpr float kLog2E = 1.44269504f;
 
-// For t <= 0. It gives zero from -126.5 down, where the exponent's bits are all clear.
+// Returns 2^t for t <= 0. It gives zero from -126.5 down, where the exponent's bits are all clear.
 template <typename V>
 [[gnu::always_inline]] inline V Exp2(V t) {
   const Exp2Parts<V> e = SplitExp2(Max(Splat(-127.0f), t));

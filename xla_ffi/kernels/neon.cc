@@ -13,7 +13,7 @@ using Floats = float __attribute__((vector_size(16)));
 using Ints = int32_t __attribute__((vector_size(16)));
 using Bits = uint32_t __attribute__((vector_size(16)));
 
-// Codes are read and written through these too, at any address.
+// Load and Store also move uint8 codes, so they accept any alignment.
 inline Floats Load(const float* from) {
   return (Floats)vld1q_u8(reinterpret_cast<const uint8_t*>(from));
 }
@@ -37,7 +37,7 @@ inline void StoreFirst(float* to, Floats x, int64_t count) {
   }
 }
 inline Floats MulAdd(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
-// NEON's own would not give the second operand for a NaN.
+// NEON's own minimum and maximum would not return the second operand for a NaN.
 inline Floats Min(Floats a, Floats b) { return vbslq_f32(vcltq_f32(a, b), a, b); }
 inline Floats Max(Floats a, Floats b) { return vbslq_f32(vcgtq_f32(a, b), a, b); }
 inline Floats Root(Floats x) { return vsqrtq_f32(x); }
@@ -46,7 +46,8 @@ inline bool Any(Ints x) { return vmaxvq_u32((uint32x4_t)x) != 0; }
 inline float Largest(Floats x) { return vmaxvq_f32(x); }
 inline float Sum(Floats x) { return vaddvq_f32(x); }
 
-// A vector is half of a group of eight, whose pairs alternate with the other half's.
+// Stores four codes in depth order. They are half of a group of eight, whose pairs alternate with
+// the other half's.
 inline void StoreCodes(uint8_t* row, int64_t k, Ints codes, int64_t /*wanted*/) {
   uint8_t* const to = row + k / 8 * 8 + k % 8 / 2;
   to[0] = codes[0], to[1] = codes[1], to[4] = codes[2], to[5] = codes[3];
@@ -64,7 +65,7 @@ template <int kHalf>
 inline Ints Zip(Ints a, Ints b) {
   return kHalf ? vzip2q_s32(a, b) : vzip1q_s32(a, b);
 }
-// A place of 128 gives 0.
+// Shuffles bytes by the indices in `places`. An index of 128 gives 0.
 inline Bits ShuffleBytes(Bits x, Bits places) {
   return (Bits)vqtbl1q_u8((uint8x16_t)x, (uint8x16_t)places);
 }
@@ -112,7 +113,7 @@ inline Floats Held(Floats x) { return x; }
 constexpr int64_t kPanelWidth = 16, kStreamAhead = 2048;
 constexpr int kTileRows = 4;
 
-// Four steps of depth, whose codes are one lane of each row's vector.
+// Multiplies four steps of depth, whose codes are lane kLane of each row's vector.
 template <int kLane, int kRows>
 [[gnu::always_inline]] inline void MultiplyQuad(const int8_t* weights,
                                                 const int8x16_t (&codes)[kRows],
@@ -189,7 +190,7 @@ inline void MulAddQuads(Ints codes, Ints weights, Ints& sums) {
 inline void MulAddNibbles(Ints codes, Ints nibbles, Ints& sums) {
   sums = (Ints)vdotq_u32((uint32x4_t)sums, (uint8x16_t)codes, (uint8x16_t)nibbles);
 }
-// As in x86.h.
+// The NEON version of the function of this name in x86.h.
 inline uint32x4_t SumHalvesOfGroups(const uint8_t* codes) {
   const auto pairs = [&](int group) {
     const uint8_t* const own = codes + group * kInt4Group;

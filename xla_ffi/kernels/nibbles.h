@@ -30,7 +30,7 @@ inline Bits SpreadByte(Bits x, int64_t byte) {
   return ShuffleBytes(x, LoadBits(kPlaces.of[byte]));
 }
 
-// What one group's nibbles stand for.
+// Turns one group's nibbles into their int8 values.
 struct Grid {
   using Bytes = uint8_t __attribute__((vector_size(sizeof(Bits))));
 
@@ -46,7 +46,7 @@ struct Grid {
   Ints Values(Bits nibbles) const { return (Ints)((Bytes)((HalfBits)nibbles * step) - offset); }
 };
 
-// Writes the INT8 panel of `columns` columns of a 4-bit one.
+// Unpacks `columns` columns of a 4-bit panel into an INT8 panel.
 inline void UnpackPanel(const int8_t* from, int64_t width, int64_t depth, int64_t columns,
                         int8_t* to) {
   const int64_t line = 4 * width;

@@ -8,7 +8,7 @@ constexpr int32_t CodeOf(const char* name) {
   return hash >> 1;
 }
 
-// For functions that are too rare in models to be worth vector code.
+// Applies a scalar function, for those that are too rare in models to be worth vector code.
 void MapOneByOne(const RowJob& job, int operands, float (*function)(float, float)) {
   for (int64_t row = 0; row < job.rows; ++row) {
     for (int64_t n = 0; n < job.columns; ++n) {

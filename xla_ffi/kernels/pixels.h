@@ -1,7 +1,8 @@
-// The epilogue between convolutions: from a tile of sums to the next layer's codes, in one pass.
+// The epilogue between convolutions: one pass from sums to the next layer's uint8 codes.
 
-// Four vectors that go together: side by side if they are wide, and otherwise one from each of four
-// rows, of which those after `last` repeat it. Each has `count` lanes.
+// The place in a tile of four vectors that are processed together. With kWide they are side by side
+// in one row. Otherwise each is from its own row, and those after row `last` repeat that one. Each
+// has `count` lanes.
 template <bool kWide>
 struct Four {
   int64_t row, last, column, count;
@@ -63,7 +64,7 @@ struct ColumnStrip {
     return Four<kWide>{0, 0, column, count}.Read(values, 0);
   }
 
-  // Whole ones have a loop of their own, in which their sizes are constants.
+  // Calls body(four) down the strip. Whole Fours have a loop of their own, with constant sizes.
   template <typename Body>
   [[gnu::always_inline]] void ForEachFour(int64_t rows, const Body& body) const {
     constexpr int64_t kRows = kWide ? 1 : Several::kCount;
@@ -81,12 +82,13 @@ struct ColumnStrip {
   Several scales, shifts, column_sums, zeros, smoothing;
 };
 
-// The sums of a tile that was multiplied before. thin_tile.h has another source of them.
+// Reads the sums of a tile that is already multiplied. thin_tile.h has another source of sums.
 template <bool kWide>
 struct StoredSums {
   StoredSums(const PixelJob&, const ColumnStrip<kWide>&) {}
 
-  // As floats, without the zero point's part. kPlain promises integers that share one scale.
+  // Returns the sums as floats, less the zero point's part. kPlain promises integers that share one
+  // scale.
   template <bool kPlain = false>
   [[gnu::always_inline]] Several At(const PixelJob& job, const ColumnStrip<kWide>& strip,
                                     Four<kWide> four) const {
@@ -138,8 +140,8 @@ template <Activation kActivation>
   return Activate<kActivation>(y);
 }
 
-// kRectifies promises integer sums that share one scale, a residual if any, then a ReLU, and codes
-// if any that begin at zero.
+// Runs the general epilogue on one strip of columns. kRectifies promises integer sums that share
+// one scale, then an optional residual, then a ReLU, and a zero point of 0 for any output codes.
 template <template <bool> class Source, Activation kActivation, bool kWide, bool kRectifies = false>
 [[gnu::flatten, gnu::noinline]] void FinishStrip(const PixelJob& shared, int64_t column) {
   const PixelJob job = shared;  // So that stores cannot alias its fields.
@@ -164,10 +166,10 @@ template <template <bool> class Source, Activation kActivation, bool kWide, bool
   measure.Widen(job.next.extent);
 }
 
-// The usual case, of integer sums that become only codes. Factors under which no sum can overflow
-// leave nothing to check for each value. Rounding keeps order, so the clamp can wait until the
-// codes are bytes, and the extent follows from each column's extremes. Without kSigned, the
-// clamp begins at zero, and so do the codes.
+// The epilogue for the usual case, of integer sums that become only codes. Factors under which no
+// sum can overflow leave nothing to check for each value. Rounding keeps order, so the clamp can
+// wait until the codes are bytes, and the extent follows from each column's extremes. Without
+// kSigned, the clamp begins at zero, and so do the codes.
 template <template <bool> class Source, Activation kActivation, bool kWide, bool kSigned>
 [[gnu::flatten, gnu::noinline]] void FinishCodes(const PixelJob& shared, int64_t column) {
   using Bytes = uint8_t __attribute__((vector_size(sizeof(Floats))));

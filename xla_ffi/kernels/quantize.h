@@ -1,4 +1,5 @@
-// Float rows to uint8. jaxint8/_numerics/activations.py does the same arithmetic, step for step.
+// Quantizes float rows to uint8 values, which are called codes. jaxint8/_numerics/activations.py
+// does the same arithmetic, step for step.
 
 inline RowScale ScaleOfRange(float low, float high) {
   low = low < 0 ? low : 0;
@@ -10,15 +11,16 @@ inline RowScale ScaleOfRange(float low, float high) {
   return {scale, zero_point < 255.0f ? static_cast<int32_t>(zero_point) : 255};
 }
 
-// Not zero in a lane where a value is not finite.
+// Returns a vector that is not zero in each lane where a value is not finite.
 [[gnu::always_inline]] inline Ints Faults(const Several& x) {
   const Floats zero{};
   return (Ints)MulAdd(x[0], zero, MulAdd(x[1], zero, MulAdd(x[2], zero, MulAdd(x[3], zero, zero))));
 }
 
-constexpr float kMostSteps = 512;  // A number too large for int32 would become the smallest one.
+// The bound on value / scale. A number too large for int32 would become the smallest one.
+constexpr float kMostSteps = 512;
 
-// The bytes of one vector, from values in steps of their scale, of at most kMostSteps.
+// Returns one vector of codes from `steps`, which are values / scale and at most kMostSteps.
 [[gnu::always_inline]] inline Floats BoundedCodesOf(const Several& steps, int32_t zero_point,
                                                     bool in_depth_order) {
   return (Floats)PackCodes({Round(steps[0]), Round(steps[1]), Round(steps[2]), Round(steps[3])},
@@ -30,7 +32,8 @@ constexpr float kMostSteps = 512;  // A number too large for int32 would become 
   return BoundedCodesOf(Min(steps, kMostSteps), zero_point, in_depth_order);
 }
 
-// One row, of `pieces` runs of `width` values. read(piece, k, load) gives the values from k on.
+// Returns the dynamic scale of one row, which is `pieces` runs of `width` values. read(piece, k,
+// load) gives the values from k on.
 template <typename Read>
 [[gnu::always_inline]] inline RowScale OwnScale(int64_t pieces, int64_t width, const Read& read) {
   Several lows(0.0f), highs(0.0f);
@@ -52,7 +55,7 @@ template <typename Read>
   return ScaleOfRange(-Largest(-low), Largest(high));
 }
 
-// Returns the scale, which becomes NaN if a value is not finite.
+// Quantizes one row. Returns its scale, which becomes NaN if a value is not finite.
 template <typename Read>
 [[gnu::always_inline]] inline RowScale WriteCodes(int64_t pieces, int64_t width, const Read& read,
                                                   RowScale scale, uint8_t* codes) {
@@ -78,7 +81,7 @@ template <typename Read>
   return scale;
 }
 
-// A traced range cannot be checked beforehand, so a bad one shows as NaN.
+// Returns a static range's scale. A traced range cannot be checked earlier, so a bad one gives NaN.
 inline RowScale ScaleOfFixedRange(const float* range) {
   RowScale scale = ScaleOfRange(range[0], range[1]);
   if (!(range[1] * 0 >= range[0] * 0 && range[1] >= range[0])) scale.scale = __builtin_nanf("");
@@ -104,7 +107,7 @@ template <bool kSmooth>
   }
 }
 
-// A row is rotated once and kept, unless it is too long for that.
+// Smooths, rotates and quantizes rows. Each is rotated once and kept, unless it is too long.
 [[gnu::flatten, gnu::noinline]] void QuantizeRotatedRows(const QuantizeJob job) {
   constexpr int64_t kMostKept = 8192;
   alignas(64) float kept[kMostKept];
@@ -120,7 +123,7 @@ template <bool kSmooth>
       const int64_t count = Least(job.depth - first, kMostKept);
       int64_t done = 0;
       for (; done + kRotatedChannels <= count; done += kRotatedChannels) {
-        Floats lowest, highest;  // Of this block, so that the next need not wait for them.
+        Floats lowest, highest;  // This block's own, so that the next need not wait for them.
         RotateBlock([&](int k) { return smoothed(done + k, [](auto at) { return Load(at); }); },
                     [&](int k, Floats x) {
                       lowest = k ? Min(lowest, x) : x, highest = k ? Max(highest, x) : x;
@@ -187,8 +190,9 @@ template <bool kScaled>
   }
 }
 
-// Pixels of up to kVectors vectors, each on its own range. Finding a scale would take most of their
-// time, so a vector of pixels does that at once, by the steps of ScaleOfRange.
+// Quantizes pixels of up to kVectors vectors, each with its own dynamic range. Finding a scale
+// would take most of their time, so a vector of pixels does that at once, by the steps of
+// ScaleOfRange.
 template <int kVectors>
 [[gnu::flatten, gnu::noinline]] void QuantizeShortPixels(const WindowCodesJob job) {
   const int64_t channels = job.windows.channels;

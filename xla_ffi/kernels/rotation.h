@@ -4,7 +4,7 @@
 
 constexpr int kRotatedVectors = kRotatedChannels / kLanes;
 
-// Each lane meets the one that is kApart from it, and then those further away.
+// Runs the butterflies within a vector: between lanes kApart apart, and then those further away.
 template <int kApart = 1>
 [[gnu::always_inline]] inline Floats RotateLanes(Floats x) {
   if constexpr (kApart == kLanes) {
@@ -23,7 +23,8 @@ template <int kApart = 1>
   }
 }
 
-// read(k) gives the block's values from k on, and write(k, values) takes the rotated ones.
+// Rotates one block. read(k) gives the block's values from k on, and write(k, values) takes the
+// rotated ones.
 template <typename Read, typename Write>
 [[gnu::always_inline]] inline void RotateBlock(const Read& read, const Write& write) {
   static_assert(kRotatedChannels == 8 * 8, "an eighth keeps the block's length");

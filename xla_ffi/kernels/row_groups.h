@@ -50,7 +50,8 @@ inline bool AreAllZeros(const Windows& windows, int64_t tap, int64_t row) {
   return true;
 }
 
-// Always inlined, or the compiler drops it as having no effect.
+// Prefetches the output and residual of some rows. It is always inlined, or the compiler drops it
+// as having no effect.
 [[gnu::always_inline]] inline void Fetch(const Destination& destination, int64_t row, int rows,
                                          int64_t column, int columns) {
   const auto fetch = [&](const float* data, int64_t stride) __attribute__((always_inline)) {
@@ -65,7 +66,7 @@ inline bool AreAllZeros(const Windows& windows, int64_t tap, int64_t row) {
     fetch(destination.residual, destination.residual_stride);
 }
 
-// Whether a group of rows should fetch all the weights ahead. More rows share that among them.
+// Whether this group of rows prefetches all the weights. In a taller tile, the groups share that.
 inline bool Streams(const Int8Tile& tile, int64_t row) {
   return tile.cold && row == 0 && tile.rows <= 12;
 }

@@ -1,6 +1,6 @@
 // The loops that take an operation of kernels/operations.h over some rows.
 
-// With zeros past `count`.
+// Loads `count` floats, and fills the other lanes with zeros.
 [[gnu::noinline]] void LoadSome(const float* from, int64_t count, Several& x) {
   for (int i = 0; i < Several::kCount; ++i, count -= kLanes) {
     x.parts[i] = count <= 0 ? Floats{} : LoadFirst(from + i * kLanes, Least(count, kLanes));
@@ -13,7 +13,8 @@
   }
 }
 
-// An operand that repeats is read from a vector of copies, so that one loop serves every case.
+// Applies an element-wise function. An operand that repeats is read from a vector of copies, so
+// that one loop serves every case.
 template <int kOperands, typename Function>
 [[gnu::flatten]] inline void MapElements(const RowJob& shared, const Function& function) {
   const RowJob job = shared;  // So that stores cannot alias its fields.
@@ -71,7 +72,7 @@ inline float SumOfRun(const float* a, int64_t count) {
   return Sum((sums[0] + sums[1]) + (sums[2] + sums[3]));
 }
 
-// A long row is summed in runs, so that the error does not grow with its length.
+// Sums a row in runs, so that the error does not grow with its length.
 inline float SumOf(const float* a, int64_t count) {
   constexpr int64_t kRun = 2048;
   double total = 0;
@@ -119,7 +120,7 @@ void TakeChannels(const RowJob& shared) {
   }
 }
 
-// Row after row, so that the result does not depend on how the rows are split among calls.
+// Reduces rows to one in order, so the result does not depend on how they are split among calls.
 template <typename Combine>
 [[gnu::flatten]] inline void CombineRows(const RowJob& job, const Combine& combine) {
   const RowOperand from = job.operands[0];

@@ -1,4 +1,4 @@
-// A few vectors that take each step together.
+// `Several` is four vectors that go through each arithmetic step together.
 //
 // An exponential is a long chain of dependent instructions, and a core looks only two or three such
 // chains ahead. Interleaving them in the source makes GELU and softmax about twice as fast.

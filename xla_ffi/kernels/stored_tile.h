@@ -36,7 +36,7 @@ void MultiplyStoredRows(const StoredTile& shared) {
   });
 }
 
-// Four columns, of which those past the end repeat the last.
+// Multiplies kRows rows by four columns. Columns past the end repeat the last.
 template <int kRows, typename Matrix>
 [[gnu::noinline]] void StoredColumnsBlock(const StoredTile& tile, const Matrix& matrix, int64_t row,
                                           int64_t column) {

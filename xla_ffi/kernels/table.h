@@ -1,4 +1,4 @@
-// The table of an ISA, from its own `MultiplyInt8` and `MultiplyInt4`, and the shared kernels.
+// Builds an ISA's `Kernels` from its own `MultiplyInt8` and `MultiplyInt4`, and the shared kernels.
 
 constexpr Kernels MakeKernels(const char* name, int64_t panel_width, bool needs_headroom,
                               TileTraits tile, Costs costs, const WinogradKernels* winograd,

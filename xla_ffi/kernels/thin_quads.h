@@ -1,5 +1,5 @@
-// As thin_tile.h, with VNNI. Products and the epilogue use different ports, so they overlap if they
-// take short turns.
+// The VNNI version of thin_tile.h: a small-K product that is multiplied inside its epilogue.
+// Products and the epilogue use different ports, so they overlap if they take short turns.
 
 template <bool kWide>
 class QuadSums {
@@ -13,7 +13,7 @@ class QuadSums {
     last_block_ = depth_ > kMostShallowDepth ? job.rows - kBlockRows : -1;
   }
 
-  // It is asked for each Four in turn.
+  // Returns the sums of a Four. It must be called for each Four in order.
   template <bool kPlain = true>
   [[gnu::always_inline]] Several At(const PixelJob&, const ColumnStrip<kWide>& strip,
                                     Four<kWide> four) const {
@@ -70,7 +70,8 @@ class QuadSums {
   mutable Floats block_[kBlock];
 };
 
-// A narrow strip loads codes for each product.
+// Whether QuadSums beats a separate tile. A narrow strip gains less, as it loads codes for each
+// multiplication.
 bool QuadSumsPay(int64_t depth, int64_t columns) {
   return depth <= (columns >= kSeveralLanes ? 192 : 64);
 }

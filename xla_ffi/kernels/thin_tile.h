@@ -1,4 +1,4 @@
-// A product of little depth, whose sums go from the registers into the epilogue. Storing them and
+// A thin (small-K) product, whose sums go from the registers into the epilogue. Storing them and
 // setting up a tile would take as long as multiplying. The arithmetic is that of headroom_tile.h.
 
 constexpr int64_t kMostThinDepth = 192;
@@ -55,5 +55,5 @@ class ThinSums {
   Ints weights_[kMostThinDepth / 4][kVectors];
 };
 
-// A single strip of the usual tile is faster.
+// Whether ThinSums beats the usual tile, which is faster for a single strip of 16 columns.
 bool ThinSumsPay(int64_t depth, int64_t columns) { return depth <= kMostThinDepth && columns > 16; }

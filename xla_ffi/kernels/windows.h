@@ -56,8 +56,9 @@ void WindowRows(const WindowJob& job, int64_t row) {
   }
 }
 
-// Four vectors of channels at once. Each 32-bit lane holds four channels, and the weights of three
-// are zeroed in turn, which costs less than widening the codes.
+// A depthwise convolution of codes, for four vectors of channels at once. Each 32-bit lane holds
+// four channels, and the weights of three are zeroed in turn, which costs less than widening the
+// codes.
 template <int kRows>
 [[gnu::noinline]] void DepthwiseBlock(const WindowJob& job, int64_t row, int64_t channel) {
   const Windows windows = job.windows;

@@ -23,7 +23,7 @@ template <typename Vector>
   Store(reinterpret_cast<float*>(to), (Floats)x);
 }
 
-// Each of these three calls put(index, value) for its results along one axis.
+// The next three functions each transform one axis, and call put(index, value) for each result.
 template <typename Put>
 [[gnu::always_inline]] inline void PointsOfCodes(const Words (&d)[kPatchSide], const Put& put) {
   const Words a = d[4] - (d[2] << 2), b = d[3] - (d[1] << 2);
@@ -32,7 +32,7 @@ template <typename Put>
   put(3, c + e), put(4, c - e), put(5, d[5] - d[3] - (e << 1));
 }
 
-// times(tap, factor) is a multiple of a weight.
+// times(tap, factor) returns the weight at `tap` times `factor`.
 template <typename Times, typename Put>
 [[gnu::always_inline]] inline void PointsOfWeights(const Times& times, const Put& put) {
   const Words near = times(0, 1) + times(2, 1), far = times(0, 1) + times(2, 4);
@@ -85,8 +85,9 @@ void TransformPatches(const char* const* pixels, const Patches& shared) {
   }
 }
 
-// out[point][quad][even or odd][kHalfStrip], for one line of points and some quads of channels.
-// Weights pair up as LoadEvenAndOdd pairs the codes, so that none leaves its lane.
+// Transforms weights into out[point][quad][even or odd][kHalfStrip], for one line of points and
+// some quads of channels. Weights pair up as LoadEvenAndOdd pairs the codes, so that none leaves
+// its lane.
 template <int kLine>
 [[gnu::noinline]] void TransformWeights(const PatchProduct& job, int64_t column, int64_t channel,
                                         int64_t quads, int32_t* out) {
@@ -126,7 +127,7 @@ template <int kLine>
   }
 }
 
-// sums[patch][kHalfStrip] of one point, for some groups of patches.
+// Computes sums[patch][kHalfStrip] of one point, for some groups of patches.
 template <int kRows>
 [[gnu::noinline]] void MultiplyPoint(const int32_t* codes, const int32_t* weights, int64_t quads,
                                      bool adds, int32_t* out, int64_t groups) {
@@ -219,7 +220,7 @@ void RestoreSums(const PatchSums& shared, int64_t first, int64_t count, int32_t*
   }
 }
 
-// A product is one instruction with VNNI, and two without.
+// kInstructions is the cost of a multiply-add: one instruction with VNNI, and two without.
 template <int kInstructions>
 constexpr WinogradKernels kWinograd{2 * kHalfStrip, 2.0 * kLanes / kInstructions, TransformPatches,
                                     MultiplyPatches, RestoreSums};

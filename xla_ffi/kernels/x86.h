@@ -1,4 +1,4 @@
-// What every x86 ISA does in the same way.
+// Vector helpers that all the x86 ISAs share.
 
 // to[column][row] = from[row][column], for eight of each.
 inline void TransposeEight(const float* from, int64_t from_stride, float* to, int64_t to_stride) {

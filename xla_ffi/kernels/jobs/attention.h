@@ -7,7 +7,7 @@
 
 namespace jaxint8 {
 
-// The queries of one attention job, which each have a bit in a word, and the keys taken at once.
+// The most queries of a job, which each have a bit in a word, and how many keys are taken at once.
 constexpr int64_t kQueryBlock = 64;
 constexpr int64_t kKeyBlock = 96;
 // The most queries and keys of `attend_part`.
@@ -26,12 +26,13 @@ struct Scoring {
   bool zeroes_masked;  // Whether a masked key gets no weight, though it counts towards the total.
 };
 
-// One query's own scale and cap, a score that has no value, and a factor of its result.
+// One query's own scale and cap, its attention sink (a score that has no value), and a factor of
+// its result.
 struct QueryNumbers {
   float scale, cap, sink, gain;
 };
 
-// Rows that will soon be needed, and are fetched a few at a time. Sizes are in bytes.
+// Rows that will soon be needed, and are prefetched a few at a time. Sizes are in bytes.
 struct Upcoming {
   const char* data;
   int64_t stride, rows, width;
@@ -41,7 +42,7 @@ constexpr int kUpcomingCount = 4;
 // out = softmax(scores) x values, for at most kQueryBlock queries.
 struct AttentionJob {
   Strided<const float> queries;
-  FloatMatrix keys, values;  // With a column stride of 1. `attend` takes only float32.
+  FloatMatrix keys, values;  // Both have a column stride of 1. `attend` takes only float32.
   Strided<float> out;
   int64_t query_count, key_count, depth, value_depth;
   Scoring scoring;
@@ -49,12 +50,13 @@ struct AttentionJob {
   const ScoreBias* biases;
   int64_t bias_count;
   const uint64_t* allowed;  // For each key, the queries that may see it. Null means all.
-  uint64_t blank;           // The queries whose result is zero.
-  bool skips;               // Leave out keys that none of a few queries may see.
-  float* scratch;           // (depth + value_depth + kKeyBlock + 2) * kQueryBlock, aligned.
-  // Keys hold pairs of columns j and j + depth / 2, and values pairs of neighbouring rows.
+  uint64_t blank;           // A bit for each query whose result is zero.
+  bool skips;               // Whether to skip keys that no query of a register tile may see.
+  float* scratch;  // Aligned room for (depth + value_depth + kKeyBlock + 2) * kQueryBlock floats.
+  // Whether keys and values are bfloat16 pairs. Keys then pair columns j and j + depth / 2, and
+  // values pair neighbouring rows.
   bool in_pairs;
-  Upcoming* upcoming;  // kUpcomingCount of them, which are used up.
+  Upcoming* upcoming;  // kUpcomingCount runs of rows to prefetch, which the kernel advances.
 };
 
 // A partial result has its weighted sums, padded to a multiple of this, and then as many floats

@@ -1,4 +1,4 @@
-// The arguments of the kernels of convolutions and pools, and of their epilogue.
+// The arguments of the convolution, pool and epilogue kernels. Codes are uint8 activations.
 #pragma once
 
 #include <cstdint>
@@ -9,11 +9,11 @@ namespace jaxint8 {
 
 // Where the rows of a tile lie, when each is a window of pixels that is read in place.
 struct Windows {
-  const char* const* pixels;  // [tap][stride]
+  const char* const* pixels;  // A pointer to each pixel, as [tap][stride].
   int64_t taps, stride;
-  int64_t offset;  // In bytes, of the first channel.
+  int64_t offset;  // The byte offset of the first channel within a pixel.
   int64_t channels;
-  const char* zeros = nullptr;  // The padding, if its codes are 0, so that it can be skipped.
+  const char* zeros = nullptr;  // The padding pixel, if its codes are 0, so that it can be skipped.
 };
 
 // A QuantizeJob whose rows are windows of floats. With several taps, channels are a multiple of 8.
@@ -27,7 +27,7 @@ struct WindowCodesJob {
   RowScale* scales;
 };
 
-// kWeightedSum has a weight for each tap of each row, as resizing needs.
+// How a window is reduced. kWeightedSum has a weight for each tap of each row, as resizing needs.
 enum class Reduction { kCodesTimesWeights, kFloatsTimesWeights, kMaximum, kSum, kWeightedSum };
 
 // out[row][channel] = each channel of a window, reduced alone. Codes give int32.
@@ -41,7 +41,7 @@ struct WindowJob {
   int64_t out_stride;
 };
 
-// The stride of pairs, and of their sums.
+// The channel stride of the pairs in a PairsJob, and of the sums in a SlideJob.
 constexpr int64_t kPairedChannels = 64;
 
 // out[i][channel] = the bytes of pixels first + 2i and first + 2i + 1 of a line, as two int16.
@@ -53,7 +53,7 @@ struct PairsJob {
   int64_t first, pairs, channels;
   bool is_signed;
   int32_t* out;
-  int64_t ahead = 0;  // How far the pixels that will be needed next lie from these, if any.
+  int64_t ahead = 0;  // The byte offset from these pixels to those to prefetch, or 0.
 };
 
 // sums[step][phase][channel] = the sum over taps of pairs[tap][step] . weights[phase][tap].
@@ -61,20 +61,21 @@ struct SlideJob {
   const int32_t* const* pairs;
   int64_t taps;
   const int32_t* weights;
-  int64_t phases, steps, channels;  // One phase or two.
+  int64_t phases, steps, channels;  // `phases` is 1 or 2.
   int32_t* sums;
 };
 
-// sums[line][output][channel], for a square window of 3, 5 or 7 taps and up to 64 channels. Codes
-// give int32, and may be read and written as if each pixel had 64. Floats give floats.
+// A depthwise convolution into sums[line][output][channel], for a square window of 3, 5 or 7 taps
+// and up to 64 channels. Codes give int32, and may be read and written as if each pixel had 64.
+// Floats give floats.
 struct DepthwiseJob {
   const void* image;
   int64_t height, width, stride;
   int32_t zero_point;   // Stands for the codes outside the image.
   const void* weights;  // [tap][weight_stride]
   int64_t weight_stride, taps;
-  int64_t step;       // From one window to the next, along both axes: 1 or 2.
-  int64_t top, left;  // Of the first window.
+  int64_t step;       // The convolution's stride along both axes: 1 or 2.
+  int64_t top, left;  // The position of the first window.
   int64_t lines, outputs, channels;
   void* sums;
   int64_t sums_stride;
@@ -82,25 +83,25 @@ struct DepthwiseJob {
   const float *scales, *smoothing;
 };
 
-// Of some values and zero. `fault` becomes NaN if a value is not finite.
+// The observed range of some values, which includes zero. `fault` becomes NaN if one is not finite.
 struct Extent {
   float low, high, fault;
 };
 
-// The codes that the next convolution reads, which are y * factors on `scale`.
+// Where an epilogue writes the next convolution's codes: y * factors, quantized with `scale`.
 struct CodeOutput {
   uint8_t* codes;        // Null for no output.
-  const float* factors;  // Or null.
+  const float* factors;  // The next layer's smoothing for each channel, or null.
   RowScale scale;
-  bool in_depth_order;  // That of QuantizeJob. Otherwise the channels keep theirs.
-  Extent* extent;       // Widened by y * factors.
+  bool in_depth_order;  // Whether channels are reordered as in QuantizeJob.
+  Extent* extent;       // Widened to include y * factors.
   int64_t stride;
 };
 
-// Weights, from a column on, that an epilogue multiplies by itself. In place of its sums it gets
-// dense rows of codes, whose stride still counts four bytes.
+// The weights, from `column` on, of a small-K product that the epilogue multiplies itself. The
+// job's `sums` are then dense rows of codes, and `sums_stride` still counts units of four bytes.
 struct ThinWeights {
-  const int8_t* panels;  // Or null.
+  const int8_t* panels;  // Null if the job has real sums.
   int64_t panel_width, panel_bytes, column;
 };
 
@@ -110,13 +111,13 @@ struct PixelJob {
   const void* sums;  // int32, or float without `column_sums`.
   int64_t sums_stride, rows, columns;
   RowScale input;
-  const RowScale* row_scales;  // One for each row, with an `input` of {1, 0}.
+  const RowScale* row_scales;  // A scale for each row, in which case `input` is {1, 0}.
   const float* column_scales;
   const int32_t* column_sums;
   const float *bias, *factors, *shifts;
   const float* residual;
   int64_t residual_stride;
-  bool residual_last;  // Added after the clamp instead.
+  bool residual_last;  // Whether the residual is added after the clamp instead.
   Activation activation;
   float slope, low, high;  // A leaky ReLU's slope is between 0 and 1.
   float* out;

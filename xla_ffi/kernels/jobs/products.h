@@ -1,4 +1,5 @@
-// The arguments of the kernels that quantize, multiply and finish the tiles of a product.
+// The arguments of the kernels that quantize, multiply and finish the tiles of a product. Codes are
+// uint8 activations, and depth is the contracted dimension, K.
 #pragma once
 
 #include <cstdint>
@@ -13,7 +14,7 @@ constexpr int64_t kFloatPanel = 64;
 constexpr int64_t kRowSlack = 64;
 // 4-bit weights have a step and a zero point for each group of inputs: see gemm/int4.cc.
 constexpr int64_t kInt4Group = 32, kInt4BlockGroups = 4;
-// What their tile keeps about one row's codes in one block.
+// The size of CodeTotals in int4_tile.h, which is kept for each row and block of groups.
 constexpr int64_t kCodeTotalsBytes = 24;
 
 // The functions that an epilogue has built in. Exported programs hold these numbers.
@@ -30,32 +31,35 @@ enum class Activation : int32_t {
   kLeakyRelu  // Only in a PixelJob, which has its slope.
 };
 
-// value = scale * (code - zero_point). The scale is NaN if the row held a NaN or an infinity.
+// One row's quantization: value = scale * (code - zero_point). The scale is NaN if the row held a
+// NaN or an infinity.
 struct RowScale {
   float scale;
   int32_t zero_point;
 };
 
-// A smoothing whose first factor is negative goes on to rotate each whole block of channels.
+// If a smoothing's first factor is negative, each whole block of this many channels also gets a
+// Hadamard rotation.
 constexpr int64_t kRotatedChannels = 64;
 [[gnu::always_inline]] inline bool Rotates(const float* smoothing, int64_t depth) {
   return smoothing && smoothing[depth] < 0;
 }
 
-// Codes are written in depth order 0 1 4 5 2 3 6 7, as the weights are: see gemm/weights.h.
+// Quantizes float rows. Codes are written in depth order 0 1 4 5 2 3 6 7, as the weights are: see
+// gemm/weights.h.
 struct QuantizeJob {
   const float* const* rows;
   int64_t count;
   int64_t depth;
-  const float* range;      // {low, high}, or null for each row's own.
+  const float* range;      // A static {low, high}, or null for per-token dynamic ranges.
   const float* smoothing;  // Centres then factors, `depth` of each, or null.
   uint8_t* codes;
   int64_t stride;
   RowScale* scales;
 };
 
-// Floats, laid out as a tile is, that its epilogue will touch. They are fetched as the tile is
-// multiplied. Either may be null.
+// The float output and residual that a tile's epilogue will touch, which are prefetched as the tile
+// is multiplied. Either may be null.
 struct Destination {
   const float *out, *residual;
   int64_t out_stride, residual_stride;
@@ -71,8 +75,9 @@ struct Int8Tile {
   int64_t rows, depth, columns;
   int32_t* sums;
   Destination destination;
-  const int32_t* column_sums = nullptr;  // Of the weights.
-  bool cold = false;  // Whether the weights come from memory. With few rows, that is all the time.
+  const int32_t* column_sums = nullptr;  // The sum of each column's weights.
+  // Whether the weights come from memory. With few rows, that wait is nearly all of the time.
+  bool cold = false;
 };
 
 // Writes some columns of 4-bit panels as INT8 panels, whose padding below `depth` becomes zeros.
@@ -85,7 +90,7 @@ struct UnpackJob {
   int64_t out_panel_bytes;
 };
 
-// An Int8Tile in float.
+// The counterpart of Int8Tile for float inputs and weights.
 struct FloatTile {
   const float* inputs;
   const float* weights;
@@ -124,20 +129,22 @@ struct FinishJob {
 // the update gate in `cell`, and kUpdate finishes the step.
 enum class GruPass { kWhole, kReset, kUpdate };
 
-// One step for `units` units of some rows. Both products are in gate order, biases included.
+// One step of an LSTM or GRU, for `units` units of some rows. Both products are in gate order,
+// biases included.
 struct GateJob {
   const float* from_input;
   int64_t input_stride;
   const float* from_hidden;
   int64_t hidden_stride;
   int64_t rows, units;
-  const float* previous;  // h
-  float* next;            // h
+  const float* previous;  // The hidden state h before the step.
+  float* next;            // The hidden state h after it.
   float* cell;            // An LSTM's c, updated in place.
   int64_t state_stride;
   GruPass pass = GruPass::kWhole;
-  int64_t hidden_gates = 3;  // In `from_hidden`, which starts at the first that the pass reads.
-  float update_sign = 1;     // -1 if the update gate weighs the candidate rather than h.
+  // How many gates `from_hidden` holds. It starts at the first that the pass reads.
+  int64_t hidden_gates = 3;
+  float update_sign = 1;  // -1 if the update gate weighs the candidate rather than h.
 };
 
 template <typename T>
@@ -146,10 +153,10 @@ struct Strided {
   int64_t row_stride, column_stride;
 };
 
-// Exported programs hold these numbers.
+// The element type of a float array. Exported programs hold these numbers.
 enum class FloatType : int32_t { kFloat32, kBfloat16, kFloat16 };
 
-// Its strides count elements.
+// A matrix of any FloatType, whose strides count elements.
 struct FloatMatrix {
   void* data;
   int64_t row_stride, column_stride;

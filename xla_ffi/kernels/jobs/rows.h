@@ -1,4 +1,4 @@
-// The arguments of the steps between products, and the lines of their table.
+// The arguments of the float steps between products, and the entries of their table.
 #pragma once
 
 #include <cstdint>
@@ -7,7 +7,8 @@
 
 namespace jaxint8 {
 
-// A stride of 0 gives every row the same values. `repeats` gives every column the row's one value.
+// An operand of a RowJob. A stride of 0 gives every row the same values. `repeats` gives every
+// column the row's one value.
 struct RowOperand {
   const float* data;
   int64_t stride;
@@ -25,8 +26,8 @@ struct RowJob {
   int64_t rows, columns;
   float* out;
   int64_t out_stride;
-  int64_t operand_columns = 0;                            // Of an operation that changes the width.
-  const ChannelRun *runs = nullptr, *runs_end = nullptr;  // Of one that takes channels.
+  int64_t operand_columns = 0;  // The operand's width, if the operation changes it.
+  const ChannelRun *runs = nullptr, *runs_end = nullptr;  // The channels to copy, for Reach::kTake.
 };
 
 // What one value of a result depends on.
@@ -38,17 +39,17 @@ enum class Reach {
   kItem     // All the rows are combined into the second operand, which gives one row.
 };
 
-// A line of the table in kernels/operations.h.
+// An entry of the table in kernels/operations.h.
 struct Operation {
   const char* name;
   int32_t code;  // A hash of the name, so that an exported program outlives changes to the table.
   int operands;
   Reach reach;
   void (*run)(const RowJob&);
-  Activation activation = Activation::kNone;  // If an epilogue has it built in.
+  Activation activation = Activation::kNone;  // Set if an epilogue has the operation built in.
 };
 
-// Copies between float32 and rows of 16-bit floats, whose strides count those.
+// Converts rows between float32 and a 16-bit float type. The 16-bit rows' strides count elements.
 struct HalfKernels {
   void (*widen)(const RowJob&);
   void (*narrow)(const RowJob&);

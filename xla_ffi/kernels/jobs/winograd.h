@@ -10,7 +10,7 @@ namespace jaxint8 {
 constexpr int64_t kPatchSide = 6, kPatchOutputs = 4;
 // Channels are taken so many at a time, so that their transformed weights stay in L1.
 constexpr int64_t kPatchChannels = 64;
-// The pairs of them that one point has room for. Without a gap, points would share the sets of L1.
+// The channel pairs that one point has room for. Without a gap, points would share the sets of L1.
 constexpr int64_t kPointPairs = kPatchChannels / 2 + 4;
 
 // Transformed patches, as pairs of int16:
@@ -20,8 +20,8 @@ struct Patches {
   int64_t count, stride, channels;
 };
 
-// lines[line of points][output across][column], where the outputs are those of one patch after
-// another. They have been transformed back across, and not yet down.
+// Sums that have been transformed back across, and not yet down. They are lines[line of
+// points][output across][column], with the outputs of one patch after another.
 struct PatchSums {
   int32_t* lines;
   int64_t line_stride, columns;  // Columns are a multiple of half a strip.
@@ -31,7 +31,7 @@ struct PatchProduct {
   Patches patches;
   const int8_t* panels;
   int64_t panel_width, panel_bytes, column;
-  int32_t* spare;  // For kPatchSide * (kPointPairs + patches.stride) * strip / 2 values.
+  int32_t* spare;  // Room for kPatchSide * (kPointPairs + patches.stride) * strip / 2 values.
   PatchSums out;
 };
 
