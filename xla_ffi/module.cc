@@ -49,7 +49,7 @@ nb::dict Handlers() {
   return capsules;
 }
 
-// Each one's code, its number of operands, and its number as an epilogue's activation.
+// Maps each operation's name to its code, operand count and number as an epilogue's activation.
 nb::dict Operations() {
   nb::dict table;
   if (const Kernels* const kernels = ThisMachine().kernels) {
@@ -66,7 +66,8 @@ std::string OneDnnKernel() {
   return ThisMachine().onednn ? ThisMachine().onednn->traits.kernel : "";
 }
 
-// `call_bytes` are those of all the weights in its call, or 0 for a product that is alone.
+// Names the kernel that would run a product. `call_bytes` is the size of all the weights in its
+// call, or 0 for a product that is alone.
 std::string ProductKernel(int32_t backend, int64_t rows, int64_t depth, int64_t columns,
                           int64_t call_bytes, int threads, const std::string& weights) {
   const bool cold = !StaysInL2({1, 1, call_bytes});

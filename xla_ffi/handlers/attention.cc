@@ -1,4 +1,5 @@
-// Updates some caches, and attends. jaxint8/_fusion/attention_call.py writes the description.
+// The handler that updates any KV caches and then computes attention.
+// jaxint8/_fusion/attention_call.py writes its description, a list of int32.
 //
 // It begins with the list of caches, which are the first operands and, in place, the results after
 // the first. Each is a list of writes: whether it drops, its target's runs, its source, and a list

@@ -20,14 +20,14 @@ class TensorReader {
   using Type = ffi::DataType;
   using Lacks = std::initializer_list<Axis>;
 
-  // Its elements, how many more may be added to its offset, and its array's type.
+  // A tensor that was found. `room` is how many elements may still be added to its offset.
   struct Found {
     FloatTensor tensor;
     int64_t room;
     Type type;
   };
 
-  // The tensors must agree on the size of each axis.
+  // Fills `sizes` as it reads. The tensors must agree on the size of each axis.
   TensorReader(Call& call, Numbers& description, PerAxis& sizes)
       : call_(call), description_(description), sizes_(sizes) {
     sizes_.fill(1);
@@ -39,7 +39,7 @@ class TensorReader {
     return high << 31 | low;
   }
 
-  // Takes `steps` times `stride` from the room.
+  // Subtracts `steps` times `stride` from `room`, or throws if that does not fit.
   static void Spend(int64_t& room, int64_t steps, int64_t stride, const char* name) {
     int64_t span;
     Require(steps >= 0 && !__builtin_mul_overflow(steps, stride, &span) && span <= room, "the ",
@@ -103,7 +103,8 @@ class TensorReader {
     return {static_cast<const T*>(found.tensor.data), found.tensor.strides};
   }
 
-  // A constant, a list of axes with their steps, and a factor. Unless that is 0, a tensor follows.
+  // Reads `Integers`: a constant, a list of axes with their steps, and a factor. Unless that is 0,
+  // a tensor follows.
   Integers Counted(const char* name, Lacks lacks) {
     Integers integers;
     integers.constant = description_.Int();
@@ -140,7 +141,7 @@ class TensorReader {
   Call& call_;
   Numbers& description_;
   PerAxis& sizes_;
-  int32_t known_ = 0;  // A bit for each axis.
+  int32_t known_ = 0;  // A bit for each axis whose size is known.
 };
 
 }  // namespace jaxint8

@@ -20,7 +20,7 @@ using Dimensions = std::initializer_list<int64_t>;
 
 enum class Panels { kForThisCpu, kDepthwise, kAny };
 
-// One of so many slices of an array, whose dtype names their format.
+// Returns a checked view of one slice of stacked weights, whose dtype names their format.
 Weights ViewWeights(const ffi::AnyBuffer& stack, int64_t slice, int64_t slices, WeightShape shape,
                     int64_t panel_width);
 
@@ -32,7 +32,8 @@ class Call final : public Pool {
   int PoolThreads() const { return static_cast<int>(pool_.num_threads()); }
   int Threads() override { return WithinLimit(PoolThreads()); }
   void Schedule(std::function<void()> work) override { pool_.Schedule(std::move(work)); }
-  // JAX takes about a microsecond for each array, once a call has flushed the caches.
+  // Estimates JAX's time to dispatch a call. It takes about a microsecond for each array, once a
+  // call has flushed the caches.
   std::chrono::microseconds DispatchTime() override {
     return std::chrono::microseconds(operands_.size());
   }
@@ -42,17 +43,17 @@ class Call final : public Pool {
 
   Backend backend() const { return backend_; }
 
-  // Any operand may be a slice of a stack, which jaxint8/_ops/slices.py describes.
+  // Returns the next operand. It may be a slice of a stack: see jaxint8/_ops/slices.py.
   ffi::AnyBuffer Next(const char* name);
-  // A traced index, as `dynamic_slice` clamps it. `wrap` is added to a negative one first.
+  // Reads a traced index, clamped as in `dynamic_slice`. `wrap` is added to a negative one first.
   int64_t Start(int64_t highest, int64_t wrap);
   ffi::AnyBuffer Operand(const char* name, size_t rank);
   const float* Floats(const char* name, Dimensions shape, bool optional = false);
   const int32_t* Ints(const char* name, Dimensions shape, bool optional = false);
-  // x, then scales and zero points for an x that is already quantized.
+  // Reads x, then the scales and zero points of an x that is already quantized.
   Rows InputRows();
   Weights PackedWeights(WeightShape shape, Panels panels = Panels::kForThisCpu);
-  // Weights, bias, range and smoothing.
+  // Reads a product's weights, bias, range and smoothing.
   Product ProductOperands(WeightShape shape, Panels panels = Panels::kForThisCpu);
 
   ffi::AnyBuffer Result(size_t result) const;

@@ -99,7 +99,8 @@ auto BindRecurrent() {
   return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().RemainingRets().Attrs();
 }
 
-// Its result is its operand, in place. It only keeps XLA from merging the work on either side.
+// Does nothing: its result is its operand, in place. The call only keeps XLA from merging the work
+// on either side.
 void HandleHold(Call&) {}
 
 void HandleThreads(Call& call) { *call.IntResult(0, {}) = call.PoolThreads(); }

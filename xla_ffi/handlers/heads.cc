@@ -1,6 +1,7 @@
-// The description of adjusted logits is the first column that is kept and the number of those, and
-// then each step: the code of its operation, and the kind of each operand. The operands' arrays
-// follow those of the product. jaxint8/_ops/heads.py writes it.
+// The handlers of an output layer that is fused with log-softmax or top-k. The description of
+// adjusted logits is the first column that is kept and the number of those, and then each step: the
+// code of its operation, and the kind of each operand. The operands' arrays follow those of the
+// product. jaxint8/_ops/heads.py writes it.
 #include "operators/heads.h"
 
 #include "base/numbers.h"

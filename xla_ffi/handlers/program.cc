@@ -1,4 +1,4 @@
-// Gives XLA's buffers to the reader of programs.
+// The handler of fused programs, which passes XLA's buffers to program/read.h.
 #include "handlers/call.h"
 #include "handlers/handlers.h"
 #include "program/read.h"
@@ -42,7 +42,7 @@ void HandleProgram(Call& call, ffi::Span<const int32_t> numbers) {
   ReadAndRunProgram({numbers.begin(), numbers.end()}, arguments, call.backend(), call);
 }
 
-// Earlier releases exported calls that this one cannot read.
+// Rejects the calls that earlier releases exported and this one cannot read.
 ffi::Error HandleRetired(ffi::RemainingArgs, ffi::RemainingRets, ffi::Dictionary) {
   return ffi::Error::InvalidArgument(
       "jaxint8: this program was exported by an earlier release. Load its model with jaxint8.load, "

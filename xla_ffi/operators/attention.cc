@@ -20,7 +20,7 @@ int64_t KernelFloats(const Attention& a) {
   return (a.sizes[kDepthAxis] + a.sizes[kValueAxis] + kKeyBlock + 2) * kQueryBlock;
 }
 
-// With room for a block of queries and its results in float32.
+// The kernel's scratch in floats, plus room for a block of queries and its results in float32.
 int64_t BlockFloats(const Attention& a) {
   return KernelFloats(a) + (a.sizes[kDepthAxis] + a.sizes[kValueAxis]) * kQueryBlock;
 }
@@ -38,7 +38,7 @@ class alignas(64) Member {
         keys_(a, kDepthAxis, scratch + BlockFloats(a)),
         values_(a, kValueAxis, scratch + BlockFloats(a) + HeadRows::Room(a, kDepthAxis)) {}
 
-  // `next` is the task that this member is likely to get after this one.
+  // Runs the block of queries at `at`. `next` is this thread's likely next task, to prefetch.
   void Run(const Position& at, const Position& next) {
     AttentionJob job = JobAt(a_, at, biases_);
     job.scratch = scratch_;
@@ -70,14 +70,14 @@ class alignas(64) Member {
   }
 
  private:
-  // The job must skip the keys before the first.
+  // Loads the keys and values from `first` on, and runs the kernel. The job must skip earlier keys.
   float AttendLoaded(AttentionJob job, int64_t first = 0) {
     job.keys = keys_.Load(job.keys, {first, job.key_count});
     job.values = values_.Load(job.values, {first, job.key_count});
     return ThisMachine().kernels->attend(job);
   }
 
-  // Returns the queries that see any of these keys, or need none.
+  // Gives the job its mask. Returns the queries that see any of these keys, or need none.
   uint64_t AddMask(const Position& at, KeyRange keys, AttentionJob& job) {
     const uint64_t everyone = EveryQuery(job.query_count);
     std::fill_n(allowed_, keys.begin, 0);
@@ -88,8 +88,9 @@ class alignas(64) Member {
     return sight.anywhere | job.blank;
   }
 
-  // Skipping masked keys must change nothing: not a fully masked row, nor a NaN behind the mask,
-  // unless that is in a cache. Returns whether the result stands.
+  // Attends without the masked keys where it can. Skipping masked keys must change nothing: not a
+  // fully masked row, nor a NaN behind the mask, unless that is in a cache. Returns whether the
+  // result stands.
   bool AttendSkipping(const Position& at, KeyRange in_use, AttentionJob job) {
     if (AddMask(at, in_use, job) != EveryQuery(job.query_count)) return false;
     const bool is_cut = in_use.size() < job.key_count;

@@ -28,7 +28,8 @@ struct FloatTensor {
   FloatType type = FloatType::kFloat32;
 };
 
-// factor * stored + constant + the sum of each axis's position times its step. It wraps around.
+// An int32 tensor whose values are factor * stored + constant + the sum of each axis's position
+// times its step. The arithmetic wraps around.
 struct Integers {
   Tensor<const int32_t> stored{nullptr, {}};  // May be absent.
   int32_t factor = 1, constant = 0;
@@ -41,7 +42,7 @@ struct BiasTerm {
   bool after_mask;
 };
 
-// It allows a key where its value is `wanted`.
+// A boolean mask, which allows a key where its value is `wanted`.
 struct Mask {
   Tensor<const uint8_t> values;
   bool wanted = true;
@@ -61,14 +62,15 @@ struct Comparison {
   int32_t relations;
 };
 
-// A key is masked unless every mask and every comparison allows it.
+// One attention problem. A key is masked unless every mask and every comparison allows it.
 struct Attention {
   PerAxis sizes;
   FloatTensor queries, keys, values, out;
   Scoring scoring;
   // From this many keys on, the operands of both products may be rounded to bfloat16.
   int64_t rounded_from = INT64_MAX;
-  // Then the slots before and after those that a query sees may hold anything, and are not read.
+  // Whether the keys and values are a KV cache. Then the slots before and after those that a query
+  // sees may hold anything, and are not read.
   bool reads_a_cache = false;
   std::vector<BiasTerm> biases;
   std::vector<QueryTerm> query_terms;

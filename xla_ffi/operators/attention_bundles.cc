@@ -37,7 +37,8 @@ Bundle BundleAt(const Attention& a, const Part* first, const Part* end) {
   return bundle;
 }
 
-// From the row `first` on, as four streams. The CPU would drop prefetches that come all at once.
+// Pulls a bundle's rows from `first` on into cache, as four streams of loads. The CPU would drop
+// prefetches that come all at once.
 void LoadRows(const Bundle& bundle, int64_t first) {
   const int64_t rows = bundle.rows[0].rows, half = (rows - first) / 2;
   for (int64_t row = first; row + half < rows; ++row) {
@@ -50,7 +51,7 @@ void LoadRows(const Bundle& bundle, int64_t first) {
 
 }  // namespace
 
-// Each part fetches its share of the next bundle.
+// Each part prefetches its share of the next bundle.
 void AttendToParts(const Attention& a, const Part* begin, const Part* end) {
   if (begin == end) return;
   std::vector<ScoreBias> biases;

@@ -1,6 +1,6 @@
-// Takes one thread through its parts of the keys, so that memory is read in its own order.
+// Runs one thread's parts of the keys (see attention_parts.h), reading them in memory order.
 //
-// A cache usually has all the heads of a slot side by side. Read head by head, it comes half as
+// A KV cache usually has all the heads of a slot side by side. Reading it head by head is half as
 // fast.
 #pragma once
 
@@ -11,10 +11,10 @@ namespace jaxint8 {
 
 struct PartedHead {
   Position at;
-  KeyRange keys;                      // Those that are read.
-  const uint64_t* allowed = nullptr;  // From `keys.begin` on. Null without masks.
+  KeyRange keys;                      // The keys that are read.
+  const uint64_t* allowed = nullptr;  // The mask's words from `keys.begin` on, or null.
   uint64_t blank = 0;
-  float* partials = nullptr;  // Of the part that holds `keys.begin`, and those after it.
+  float* partials = nullptr;  // The partial results, from the part that holds `keys.begin` on.
   Strided<const float> queries{};
   FloatMatrix key_rows{}, value_rows{};
   QueryNumbers numbers[kMostPartQueries] = {};
@@ -29,7 +29,7 @@ struct Part {
   int64_t work_before = 0;
 };
 
-// Of one query's partial result.
+// The number of floats in one query's partial result.
 inline int64_t RowFloats(const Attention& a) {
   return RoundUp(a.sizes[kValueAxis], kPartTail) + kPartTail;
 }

@@ -15,8 +15,8 @@ Position HeadPosition(const Attention& attention, int64_t head);
 void FindNumbers(const Attention& attention, const Position& at, int64_t queries,
                  QueryNumbers* numbers);
 
-// For the queries and keys from `at` on, with the keys and values where they lie. The caller gives
-// it its queries, their numbers, a mask and a result. It points into `biases`.
+// Returns the job for the queries and keys from `at` on, with the keys and values in place. The
+// caller adds the queries, their numbers, a mask and a result. The job points into `biases`.
 AttentionJob JobAt(const Attention& attention, const Position& at, std::vector<ScoreBias>& biases);
 
 }  // namespace jaxint8

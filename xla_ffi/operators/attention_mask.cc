@@ -6,7 +6,8 @@
 namespace jaxint8 {
 namespace {
 
-// Models add -1e4 or less, which bfloat16 rounds to -9984. Float16 holds nothing below -65504.
+// A fill or bias below minus this counts as masking. Models add -1e4 or less, which bfloat16 rounds
+// to -9984. Float16 holds nothing below -65504.
 constexpr float kBeyondAnyScore = 9e3;
 
 // Drops keys from both ends, some at a time, while `any_in(begin, end)` says that none is seen.

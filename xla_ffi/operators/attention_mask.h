@@ -19,16 +19,17 @@ inline bool IsMasked(const Attention& a) { return !a.masks.empty() || !a.compari
 
 // Whether a bias or the key's own score changes a masked score.
 bool MaskedScoresVary(const Attention& attention);
-// Whether masked keys may be left out without a look at them.
+// Whether masked keys may be skipped without reading them.
 bool SkipsUnread(const Attention& attention);
 // The scores of the keys that were left unread are taken to stay below this.
 float UnreadCeiling(const Attention& attention);
 
-// Outside them, a mask or a bias hides a cache's slots from all the queries. Where positions are
-// counted, finding them takes the same time at any capacity.
+// Returns the range of keys to read. Outside it, a mask or a bias hides a cache's slots from all
+// the queries. Where positions are computed rather than stored, this takes the same time at any
+// cache size.
 KeyRange KeysInUse(const Attention& attention, const Position& at, int64_t queries);
 
-// The first word is that of `keys.begin`.
+// Writes a word for each key from `keys.begin` on, with a bit for each query that may see it.
 void FindAllowed(const Attention& attention, Position at, int64_t queries, KeyRange keys,
                  uint64_t* allowed);
 bool HaveOneMask(const Attention& attention, const Position& one, const Position& other);
@@ -39,7 +40,7 @@ struct Sight {
 };
 Sight SightOf(const uint64_t* allowed, int64_t keys);
 
-// From the first key that any query may see to the last.
+// Returns the range from the first key that any query may see to the last.
 KeyRange SeenKeys(const uint64_t* allowed, int64_t keys);
 
 }  // namespace jaxint8

@@ -8,7 +8,7 @@
 namespace jaxint8 {
 namespace {
 
-// Scattered columns are taken so many rows at a time, which often share a line of memory.
+// Scattered columns are taken in tiles of this size, whose rows often share a cache line.
 constexpr int64_t kTileRows = 32, kTileColumns = 64;
 
 template <int kBytes>

@@ -41,25 +41,25 @@ inline FloatMatrix RowsOf(float* data, int64_t stride) {
   return {data, stride, 1, FloatType::kFloat32};
 }
 
-// For a matrix of that type.
+// Views a matrix whose type is float32.
 inline Strided<float> Float32(const FloatMatrix& matrix) {
   return {static_cast<float*>(matrix.data), matrix.row_stride, matrix.column_stride};
 }
 
-// Scattered rows are not worth fetching.
+// Describes a matrix's rows for prefetching. Scattered rows are not worth it, and are left out.
 inline Upcoming UpcomingRows(const FloatMatrix& matrix, int64_t rows, int64_t columns) {
   const int64_t bytes = BytesOf(matrix.type);
   return {static_cast<const char*>(matrix.data), matrix.row_stride * bytes,
           matrix.column_stride == 1 ? rows : 0, columns * bytes};
 }
 
-// Rounds to the nearest even. Between matrices of one type it copies the bits.
+// Converts a matrix, rounding to the nearest even. Within one type it copies the bits.
 void Convert(const FloatMatrix& from, const FloatMatrix& to, int64_t rows, int64_t columns);
 
 // The matrix itself if it is float32, and otherwise a copy in `room`.
 Strided<const float> Widened(const FloatMatrix& matrix, int64_t rows, int64_t columns, float* room);
 
-// Some `Integers` along one axis.
+// The values of an `Integers` along one axis.
 struct Line {
   int32_t operator[](int64_t i) const {
     return factor * data[i * stride] + constant + step * static_cast<uint32_t>(i);

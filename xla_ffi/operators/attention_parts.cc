@@ -25,7 +25,8 @@ int64_t QueryFloats(const Attention& a) {
   return RoundUp(a.sizes[kQueryAxis] * a.sizes[kDepthAxis], 16);
 }
 
-// Its queries in float32, and its partial results. Even a head without keys has one of those.
+// The scratch floats of a head: its queries in float32, and its partial results. Even a head
+// without keys has one of those.
 int64_t HeadFloats(const Attention& a, const PartedHead& head) {
   return QueryFloats(a) + std::max<int64_t>(PartCount(head.keys), 1) * PartFloats(a);
 }
@@ -37,10 +38,10 @@ int64_t Total(const std::vector<PartedHead>& heads, const Measure& measure) {
   return total;
 }
 
-// In keys. Setting a part up takes about as long as eight.
+// The cost of a part, counted in keys. Setting a part up takes about as long as eight.
 int64_t WorkOf(const Part& part) { return part.keys.size() + 8; }
 
-// Some heads, from their masks to their results.
+// Computes the attention of some heads, from their masks to their results.
 class Group {
  public:
   Group(const Attention& a, std::vector<PartedHead> heads, bool skips)
@@ -70,7 +71,7 @@ class Group {
     }
   }
 
-  // Halves are read faster, but take as much arithmetic.
+  // Counts four bytes an element, since 16-bit floats are read faster but take as much arithmetic.
   int64_t BytesRead() const { return work_ * (a_.sizes[kDepthAxis] + a_.sizes[kValueAxis]) * 4; }
 
   void Run(Team& team) {
@@ -151,7 +152,8 @@ class Group {
     parts_.push_back(part);
   }
 
-  // Returns the lowest of the highest scores of the queries that are not blank.
+  // Combines a head's parts into its result. Returns the lowest of the highest scores of the
+  // queries that are not blank.
   float Combine(const PartedHead& head) const {
     const int64_t depth = a_.sizes[kValueAxis];
     float lowest = INFINITY;

@@ -20,10 +20,10 @@ inline bool InPairs(const Attention& a) {
          !IsScattered(a, a.values, kValueAxis);
 }
 
-// One head's keys or values in float32, which a member keeps for its next block of queries.
+// One head's keys or values in float32, which a thread keeps for its next block of queries.
 class HeadRows {
  public:
-  // The floats that it needs.
+  // Returns how many floats of scratch it needs.
   static int64_t Room(const Attention& a, Axis columns) {
     const int64_t rows = a.sizes[kKeyAxis] + kWidenedRows;
     return FormOf(a, columns) == Form::kInPlace ? 0 : RoundUp(rows * a.sizes[columns], 16);
@@ -35,7 +35,7 @@ class HeadRows {
         form_(FormOf(a, columns)),
         room_(room) {}
 
-  // Only these rows are made ready.
+  // Returns the matrix in the kernel's form. Only `rows` are made ready.
   FloatMatrix Load(const FloatMatrix& source, KeyRange rows) {
     if (source.data != source_) source_ = source.data, magnitude_ = -1, ready_ = {};
     if (form_ == Form::kInPlace) return RowsOf(Float32(source).data, source.row_stride);
@@ -79,7 +79,7 @@ class HeadRows {
  private:
   enum class Form { kInPlace, kCopied, kPairedColumns, kPairedRows };
 
-  // The room starts with this many rows, where halves are widened on their way into pairs.
+  // The room starts with this many rows, where 16-bit floats are widened on their way into pairs.
   static constexpr int64_t kWidenedRows = 32;
 
   static Form FormOf(const Attention& a, Axis columns) {

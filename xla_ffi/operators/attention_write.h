@@ -1,6 +1,6 @@
 // Writes new keys or values into their cache, as `dynamic_update_slice` and `scatter` do.
 //
-// XLA would run a kernel of its own for it, and widen a whole cache of halves to float32 and back.
+// XLA would run its own kernel for it, and widen a whole 16-bit cache to float32 and back.
 #pragma once
 
 #include "operators/attention.h"
@@ -10,13 +10,15 @@ namespace jaxint8 {
 // Each matrix along these two axes is copied at once, so no index varies along them.
 constexpr Axis kWrittenRows{0}, kWrittenColumns{1};
 
-// Moves the target by `stride` for each unit. `wrap` is added to a negative one first.
+// An index that moves the target by `stride` for each unit. `wrap` is added to a negative one
+// first.
 struct WriteIndex {
   Integers numbers;
   int64_t wrap, highest, stride;
 };
 
-// The other axes are walked in row-major order, so the last write to a place wins.
+// One update of a cache. The axes other than the two above are walked in row-major order, so the
+// last write to a place wins.
 struct CacheWrite {
   PerAxis sizes;
   FloatTensor source, target;

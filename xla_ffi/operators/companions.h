@@ -6,7 +6,8 @@
 
 namespace jaxint8 {
 
-// Adds those that are bundled with the weights, and checks that none is missing or stale.
+// Adds the bias and smoothing that are bundled with the weights, and checks that no companion is
+// missing or stale.
 inline Product WithCompanions(Product product) {
   const Weights& weights = product.weights;
   if (!product.bias) product.bias = weights.bias;

@@ -9,7 +9,7 @@ namespace jaxint8 {
 void Dense(const Rows& rows, const Product& product, Activation activation, const float* residual,
            float* out, Backend backend, Pool& pool);
 
-// The exact integer product of rows of codes.
+// Computes the exact integer product of rows that are already quantized.
 void Matmul(const Rows& rows, const Weights& weights, int32_t* out, Backend backend, Pool& pool);
 
 }  // namespace jaxint8

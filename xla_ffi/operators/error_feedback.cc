@@ -12,7 +12,7 @@ namespace jaxint8 {
 namespace {
 
 constexpr int64_t kWidth = kFloatPanel, kGroup = 4;
-constexpr int64_t kRun = 24;  // Inputs that receive the others' errors in one matrix product.
+constexpr int64_t kRun = 24;  // How many inputs receive the others' errors in one matrix product.
 using Row = float[kWidth];
 
 float Nearest(float x) {
@@ -20,7 +20,7 @@ float Nearest(float x) {
   return (x + kRounder) - kRounder;
 }
 
-// Never NaN.
+// Clamps x, and never returns NaN.
 float Clamp(float x, float lowest, float highest) {
   const float above = x > lowest ? x : lowest;
   return above < highest ? above : highest;
@@ -44,7 +44,7 @@ void AddProduct(const float* shares, const Row* rows, int64_t count, const Row s
   for (int64_t n = 0; n < kWidth; ++n) sum[n] = start[n] + product[n];
 }
 
-// What `count` inputs from `first` on receive from the errors of those before them.
+// Computes what `count` inputs from `first` on receive from the errors of those before them.
 void FromEarlier(const float* feedback, int64_t depth, int64_t first, int64_t count,
                  const Row* errors, Row* received) {
   const Scratch<float> shares(count * depth);
@@ -54,7 +54,8 @@ void FromEarlier(const float* feedback, int64_t depth, int64_t first, int64_t co
   Multiply({shares.data(), errors[0], count, first, kWidth, received[0]});
 }
 
-// Columns are independent, so a few go through all the sweeps while they are in cache.
+// Rounds kWidth columns. Columns are independent, so these go through all the sweeps while they are
+// in cache.
 class Panel {
  public:
   Panel(const FeedbackJob& job, int64_t first)
@@ -65,7 +66,7 @@ class Panel {
     }
   }
 
-  // In the first sweep, later inputs have no errors yet.
+  // Rounds every input once. In the first sweep, later inputs have no errors yet.
   void Sweep(const float* feedback, bool is_first) const {
     Row targets[kRun], changes[kRun];
     for (int64_t first = 0; first < job_.depth; first += kRun) {

@@ -11,10 +11,11 @@ namespace {
 
 constexpr int64_t kColumnStep = 64;  // Every layout starts a panel there.
 constexpr int64_t kPiecesPerThread = 6;
-constexpr int64_t kReadingInRows = 8;  // Fetching weights takes as long as multiplying so many.
-constexpr int64_t kFewestRows = 48;    // Each cut between rows costs another pass over the weights.
+// Reading the weights takes as long as multiplying this many rows.
+constexpr int64_t kReadingInRows = 8;
+constexpr int64_t kFewestRows = 48;  // Each cut between rows costs another pass over the weights.
 
-// `first` counts in the rows once they are sorted by expert.
+// The rows that chose one expert. `first` is an index into the rows sorted by expert.
 struct Group {
   Product product;
   int64_t first, rows;
@@ -81,7 +82,7 @@ Product SomeColumns(Product product, int64_t first, int64_t columns) {
   return product;
 }
 
-// The nth of the rows goes to row places[n] of `out`.
+// Multiplies rows by one expert, on this thread. Row n goes to row places[n] of `out`.
 void Multiply(const Rows& rows, const Product& product, const int64_t* places, float* out,
               int64_t stride, Backend backend) {
   Team alone;

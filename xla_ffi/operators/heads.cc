@@ -8,7 +8,8 @@
 namespace jaxint8 {
 namespace {
 
-// Fixed, so that a row is summed in the same order whatever the batch and the thread count.
+// The width of a tile. It is fixed, so that a row is summed in the same order whatever the batch
+// and the thread count.
 constexpr int64_t kStripColumns = 256;
 // Rows go through in passes, whose partial results fit this.
 constexpr int64_t kPassBytes = 4 << 20;
@@ -23,7 +24,7 @@ int ThreadsFor(const Rows& rows, const Weights& weights, Backend backend, Pool& 
   return ChooseThreads(backend, ShapeOf(rows.count, weights), pool.Threads());
 }
 
-// The columns of a tile that are kept, counted from the first of all those.
+// A tile's logits that are kept. `first_column` counts from Logits::first_column.
 struct Kept {
   const float* values;
   int64_t first_column, columns;
@@ -65,7 +66,7 @@ bool Beats(Candidate a, Candidate b) {
 
 constexpr Candidate kNobody{-kInfinity, std::numeric_limits<int32_t>::max()};
 
-// `heap` holds the best k so far, with the worst of them on top.
+// Adds a candidate to `heap`, which holds the best k so far, with the worst of them on top.
 void Offer(Candidate candidate, Candidate* heap, int64_t k) {
   if (!Beats(candidate, heap[0])) return;
   std::pop_heap(heap, heap + k, Beats);

@@ -14,7 +14,8 @@ struct LogitStep {
   RowOperand operands[3];
 };
 
-// What a head reduces: some columns of a product, after some steps. Indices count from the first.
+// The logits to reduce: some columns of a product, after some element-wise steps. Indices count
+// from `first_column`.
 struct Logits {
   Product product;
   int64_t first_column = 0, columns = product.weights.columns;

@@ -25,7 +25,8 @@ int64_t RowBytes(const Weights& weights) {
   return RoundUp(weights.depth, 8) * (weights.TakesFloats() ? sizeof(float) : 1);
 }
 
-// Signed codes become unsigned by adding 128 to them and to their zero point.
+// Copies rows that are already quantized into depth order. Signed codes become unsigned by adding
+// 128 to them and to their zero point.
 void CopyCodes(const Rows& block, int64_t depth, uint8_t* codes, RowScale* scales) {
   const int32_t offset = block.type == Rows::Type::kInt8 ? 128 : 0;
   const uint64_t flip = offset * uint64_t{0x0101010101010101};

@@ -1,8 +1,8 @@
 // A matrix product cut into tiles, which every operator is built on.
 //
-// A task is a block of rows by a strip of columns. A member quantizes a block when it first needs
-// it and keeps it for its next strips, so there is one parallel loop and no shared buffer, and
-// the working memory depends on neither the number of rows nor the number of columns.
+// A task is a block of rows by a strip of columns. A thread quantizes a block when it first needs
+// it and keeps it for its next strips, so there is one parallel loop and no shared buffer, and the
+// working memory depends on neither the number of rows nor the number of columns.
 #pragma once
 
 #include <algorithm>
@@ -24,16 +24,16 @@ struct Product {
   const float* smoothing = nullptr;  // See QuantizeJob.
 };
 
-// One row for MultiplyFloats: smoothed and padded. An infinity becomes NaN, as in a quantized row.
+// Smooths and pads one row for MultiplyFloats. An infinity becomes NaN, as in a quantized row.
 void PrepareFloats(const Product& product, const float* from, float* to);
 
-// Dense rows of floats, or of codes that are already quantized.
+// Dense rows of floats, or of codes (activations that are already quantized).
 struct Rows {
   enum class Type { kFloat, kUint8, kInt8 };
   Type type = Type::kFloat;
   const void* data = nullptr;
   int64_t count = 0;
-  const float* scales = nullptr;  // For each row of codes. Null means 1.
+  const float* scales = nullptr;  // A scale for each row of codes. Null means 1.
   const int32_t* zero_points = nullptr;
   // Float rows can lie anywhere instead: then this holds an address for each.
   const float* const* addresses = nullptr;
@@ -70,7 +70,7 @@ class TiledProduct {
   // Dequantizes a tile and adds the bias. `out` and `residual` point at the tile's corner.
   void Finish(const Tile& tile, float* out, int64_t stride,
               Activation activation = Activation::kNone, const float* residual = nullptr) const;
-  // The same, in place.
+  // Finishes a tile in place, and returns its floats.
   float* Finish(const Tile& tile) const;
 
  private:

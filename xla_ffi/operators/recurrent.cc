@@ -16,7 +16,7 @@ constexpr int64_t kMostBlockRows = 96;
 // Copying the weights takes about as long as multiplying them by this many rows.
 constexpr int64_t kRowsWorthACopy = 4;
 
-// Where a row's step reads its input, as Flax's flip_sequences orders them.
+// Returns the time index that a row reads at a step, in the order of Flax's flip_sequences.
 int64_t InputTime(const Recurrence& r, int64_t row, int64_t step) {
   if (!r.reverse) return step;
   return Modulo(int64_t{r.lengths ? r.lengths[row] : 0} - 1 - step, r.steps);
@@ -86,7 +86,8 @@ class SomeGates {
     char bytes[4];
   };
 
-  // Both arrays are [panel][lines][width]. The copy's padding is zero.
+  // Copies `count` gates from gate `first` on. Both arrays are [panel][lines][width], and the
+  // copy's padding is zero.
   void Gather(const Word* from, Word* to, int64_t width, int64_t lines, int64_t first,
               int64_t count) const {
     constexpr int64_t kPiece = 8;  // The narrowest panel.

@@ -27,8 +27,8 @@ struct Recurrence {
   float* final_h;
   float* final_c;
   const int32_t* mask = nullptr;  // [batch][steps] in any layout of x. 0 leaves a step out.
-  bool resets_first = false;      // A GRU's reset gate scales h rather than its product.
-  bool update_writes = false;     // A GRU's update gate weighs the candidate rather than h.
+  bool resets_first = false;      // Whether a GRU's reset gate scales h, not its product.
+  bool update_writes = false;     // Whether a GRU's update gate weighs the candidate, not h.
 };
 
 void Recur(const Recurrence& recurrence, Backend backend, Pool& pool);
