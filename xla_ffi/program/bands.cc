@@ -9,12 +9,14 @@
 namespace jaxint8 {
 namespace {
 
-// In bytes. On Zen 3 a line of 192 runs at full speed, and one of 384 a sixth slower.
+// Byte limits for a line of the window, and for the pieces of a longer one. On Zen 3 a line of 192
+// runs at full speed, and one of 384 a sixth slower.
 constexpr int64_t kLongestLine = 192, kLongestPiece = 128, kShortestPiece = 32;
-// In outputs. A narrow row leaves registers idle, and the sums of a wide one leave the cache.
+// Limits on the outputs in a row of the image. A narrow row leaves registers idle, and the sums of
+// a wide one leave the cache.
 constexpr int64_t kNarrowestRow = 4, kWidestRow = 512;
 
-// A whole line of the window, or an equal part of a pixel.
+// Returns the bytes in a piece, which is a whole line of the window or an equal part of a pixel.
 int64_t PieceBytes(const WindowAxis& width, int64_t channels) {
   if (width.taps * channels <= kLongestLine) return width.taps * channels;
   int64_t bytes = std::min(channels, kLongestPiece);
@@ -139,7 +141,8 @@ char* Bands::WriteRow(const char* row, const char* padding, char* to) const {
   return to + span * channels_;
 }
 
-// Bytes are written in order, so what spills over is soon overwritten.
+// Writes one row of the image as pieces. Bytes are written in order, so what spills over is soon
+// overwritten.
 char* Bands::WritePieces(const char* row, const char* padding, char* to) const {
   const WindowAxis width = width_;  // So that the copies cannot alias them.
   const int64_t channels = channels_, bytes = piece_bytes_;

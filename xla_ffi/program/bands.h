@@ -1,4 +1,4 @@
-// Lays out an image's codes as bands, for an engine that slides the window itself.
+// Lays out a quantized image as bands (gemm/band.h), for an engine that slides the window itself.
 //
 // A band of pixels is just some rows of the image. It is read in place if the padding is code 0,
 // and otherwise copied with its padding. So is a band of narrow blocks, if a line of the window is
@@ -17,29 +17,30 @@ namespace jaxint8 {
 
 class Bands {
  public:
-  // Whether a convolution with one group can be laid out so, for this machine's oneDNN.
+  // Whether a convolution with one group can be laid out as bands, for this machine's oneDNN.
   static bool Suit(const Window& window, int64_t channels, int64_t features);
 
   // With `pads_with_zeros`, the engine skips what it can of the padding.
   Bands(const Window& window, int64_t channels, bool pads_with_zeros);
 
-  // The tiling, with bands low enough for its engine to have a kernel for each, if any are. At some
-  // sizes oneDNN prefers another order of the weights, and then has none for ours.
+  // Returns the tiling with bands short enough for its engine to have a kernel for each, or nothing
+  // if none are. At some sizes oneDNN prefers another order of the weights, and then has no kernel
+  // for ours.
   std::optional<Tiling> Fit(Tiling tiling) const;
 
-  // For outputs [first, first + count), which are whole rows.
+  // Returns the band for outputs [first, first + count), which are whole rows.
   Band Of(int64_t first, int64_t count) const;
-  // The most that a band of so many outputs takes.
+  // Returns the most bytes that a band of `count` outputs takes.
   int64_t Bytes(int64_t count) const;
   // The codes of the band that begins at output `first`, or null if they must be written.
   const char* InPlace(const Band& band, int64_t first, const Pixels& image) const;
-  // It may read and write kRowSlack bytes too many.
+  // Copies a band into `codes`. It may read and write kRowSlack bytes too many.
   void Write(const Band& band, int64_t first, const Pixels& image, char* codes) const;
 
  private:
   bool AreTaken(const Tiling& tiling) const;
   int64_t TopOf(int64_t first) const;
-  // With the padding above and below the image skipped or not.
+  // Returns a band's vertical axis. With `skips`, padding above and below the image is not stored.
   BandAxis LinesOf(int64_t first, int64_t rows, bool skips) const;
   BandAxis WrittenBlocks() const;
   char* WriteRow(const char* row, const char* padding, char* to) const;

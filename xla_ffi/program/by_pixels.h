@@ -5,8 +5,8 @@
 
 namespace jaxint8 {
 
-// `follower` is null, or finishes a copy or a pool that reads what `finisher` stores. The extents
-// of their targets are widened.
+// Runs the stage of `finisher`. `follower` is null, or finishes a copy or a pool that reads what
+// `finisher` stores. The extents (observed ranges) of both their targets are widened.
 void RunByPixels(const Finisher& finisher, const Finisher* follower, const Frame& frame,
                  const HeadInput& input, Backend backend, Team& team);
 

@@ -14,13 +14,13 @@ struct Stages {
   const Stage* end() const { return last; }
 };
 
-// The work of some stages, for choosing threads. It adds to `shapes`.
+// Appends the work of some stages to `shapes`, for choosing the number of threads.
 void AddShapes(Stages stages, int64_t items, std::vector<ProductShape>& shapes);
 
-// `seconds` gets the time of each stage.
+// Runs a segment of stages. `seconds` gets the time of each.
 void RunByRows(Stages segment, const Frame& frame, Backend backend, Team& team, double* seconds);
 
-// A stage that reduces over each item's pixels, in parts that do not depend on the threads.
+// Runs a stage that reduces over each item's pixels, in parts that do not depend on the threads.
 void RunTotals(const Stage& stage, const Frame& frame, Team& team);
 
 }  // namespace jaxint8

@@ -10,7 +10,7 @@ namespace jaxint8 {
 namespace {
 
 constexpr int64_t kMostStages = 6, kFewestLinesOfAPart = 3;
-constexpr double kMostLinesMadeTwice = 0.6;  // For each line of the image.
+constexpr double kMostLinesMadeTwice = 0.6;  // The most recomputed lines, as a share of an image's.
 
 std::atomic<int64_t> chains_run[2];
 
@@ -66,13 +66,14 @@ class Lines {
   const WindowAxis& height(int64_t at) const { return heights_[at]; }
   int64_t OfResult() const { return heights_[count_ - 1].outputs; }
   int64_t Pixels(int64_t at) const { return stages_[at].pixels / heights_[at].outputs; }
-  // Of a line that goes on to the next stage.
+  // The bytes in a line that stage `at` passes to the next.
   int64_t Bytes(int64_t at) const {
     return Pixels(at) * stages_[at].out->width * (stages_[at + 1].codes ? 1 : sizeof(float));
   }
 
-  // The input's lines for a stage's from `line` on, and for those before it. Lines that no window
-  // reaches count too, since they are judged with the rest.
+  // Begin is the first input line that stage `at` needs for its lines from `line` on. End is the
+  // end of those that it needs for the lines before `line`. Lines that no window reaches count too,
+  // since the range check covers them.
   int64_t Begin(int64_t at, int64_t line) const {
     return line ? std::max<int64_t>(line * heights_[at].stride - heights_[at].before, 0) : 0;
   }
@@ -82,7 +83,7 @@ class Lines {
     return std::min((line - 1) * own.stride - own.before + Span(own), own.size);
   }
 
-  // The result's lines in a band.
+  // Returns how many lines of the result one band has.
   int64_t OfABand() const {
     int64_t bytes = 0;
     for (int64_t at = 0; at + 1 < count_; ++at) bytes += Bytes(at) * heights_[at].outputs;
@@ -99,7 +100,7 @@ class Lines {
 // Some lines of a stage, as a stage of its own whose buffers all have addresses.
 class BandStage {
  public:
-  // It reads the input's lines [top, bottom). Its final floats go to `floats`, unless that is null.
+  // The band reads the input's lines [top, bottom). Its final floats go to `floats`, unless null.
   BandStage(const Stage& whole, const Frame& frame, Area area, int64_t lines, int64_t first_line,
             int64_t top, int64_t bottom, float* floats)
       : stage_(whole) {
@@ -144,13 +145,14 @@ class BandStage {
   std::vector<Buffer> buffers_;
 };
 
-// What a part has seen of the codes of one write.
+// What one thread has measured of the codes of one CodeWrite, for the range check.
 struct alignas(64) Seen {
   Extent extent{};
   Tally tally;
 };
 
-// Several stages may each write a part of some codes. Their reader then judges them.
+// Whether a write covers all of its reader's channels. If several stages each write a part, the
+// reader checks the range itself.
 bool IsWhole(const CodeWrite& write, const Stage& reader) {
   return write.count == reader.codes->width;
 }
@@ -163,7 +165,7 @@ struct ChainCall {
   Backend backend;
 };
 
-// One thread's part of the result.
+// Computes one thread's share of the result's lines.
 class Part {
  public:
   Part(const ChainCall& call, int64_t first, int64_t end)
@@ -195,7 +197,8 @@ class Part {
   }
 
  private:
-  // The lines [first, end) of a stage that are at hand. Those before `own` are another part's too.
+  // The lines [first, end) of a stage that are at hand. Those before `own` are also computed by
+  // another thread.
   struct Made {
     int64_t first, end, own, offset = 0, first_write = 0;
   };
@@ -215,7 +218,7 @@ class Part {
     return memory_ + made_[at].offset + (line - made_[at].first) * lines_.Bytes(at);
   }
 
-  // Makes sure of the lines [top, bottom) of what the stage reads.
+  // Returns the lines [top, bottom) of the input of stage `at`, and computes any that are missing.
   HeadInput InputOf(int64_t at, int64_t top, int64_t bottom) {
     const Stage& stage = call_.chain.first[at];
     const int64_t channels = stage.input->width;
@@ -236,7 +239,7 @@ class Part {
     return {nullptr, {}, {reinterpret_cast<const float*>(line), channels, false}};
   }
 
-  // The stage's next lines, up to `end`.
+  // Computes the next lines of stage `at`, up to `end`.
   void Make(int64_t at, int64_t end) {
     const Stage& stage = call_.chain.first[at];
     Made& made = made_[at];

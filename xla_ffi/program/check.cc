@@ -1,4 +1,4 @@
-// A program that passes reads and writes only within its buffers, however it was made.
+// Validates a program. One that passes stays within its buffers, however it was made.
 #include <cstdlib>
 
 #include "base/require.h"
@@ -55,7 +55,7 @@ class StageCheck {
     Require(condition, "stage ", at_, " of the program does not fit its buffers");
   }
 
-  // With a row for each of the stage's, or one that they share.
+  // Checks an operand, which must have a row for each of the stage's, or one that they share.
   void Reads(const Buffer* b, bool may_be_half = false) {
     Fits(b && (b->pixels == s_.pixels || b->pixels == 1) && (b->shared || !s_.once));
     Fits(b->type == Type::kFloat32 || (may_be_half && b->type <= Type::kFloat16));

@@ -5,7 +5,7 @@
 
 namespace jaxint8 {
 
-// `spare` is as large as `sums`.
+// Computes a tile's sums. `spare` is scratch as large as `sums`.
 void ConvolveTile(const TilePlan& plan, const TileSource& source, const PixelTile& tile, int member,
                   Destination destination, int32_t* sums, int32_t* spare);
 

@@ -9,11 +9,11 @@
 namespace jaxint8 {
 namespace {
 
-constexpr int64_t kMostTaps = 9;  // Along an axis.
-// The outputs that are taken from a line, and that are finished, at once. Fewer would fit
-// L1 better, but pay more for the epilogue's setup.
+constexpr int64_t kMostTaps = 9;  // The most taps along one axis.
+// The most outputs that are taken from a line at once, and that are finished at once. Fewer would
+// fit L1 better, but pay more for the epilogue's setup.
 constexpr int64_t kMostSpan = 64, kMostFinished = 112;
-// Each band pairs up its first lines again.
+// The most output lines in a task. Each task pairs up its first input lines again.
 constexpr int64_t kBandLines = 28;
 
 class LineRun {
@@ -66,7 +66,7 @@ class LineRun {
     }
   }
 
-  // The input's line `y`, from the first tap of output `x` on.
+  // Widens the input's line `y` into pairs, from the first tap of output `x` on.
   void PairUpLine(int64_t y, int64_t x, int64_t steps, int64_t column, int64_t columns,
                   int32_t* out) const {
     const bool is_inside = y >= 0 && y < height_.size;
@@ -76,7 +76,7 @@ class LineRun {
                       out, 2 * height_.stride * width_.size * channels_});
   }
 
-  // The outputs of lines [first, end), for one strip of channels.
+  // Computes the outputs of lines [first, end), for one strip of channels.
   void RunBand(int64_t first, int64_t end, int64_t column, int member) const {
     const int64_t columns = std::min(kPairedChannels, channels_ - column), taps = height_.taps;
     int32_t* const weights = &memory_[member * member_values_];
@@ -116,7 +116,7 @@ class LineRun {
   const HeadInput input_;
   Team& team_;
   const Endings endings_;
-  const int64_t phases_, line_taps_;  // The taps are pairs.
+  const int64_t phases_, line_taps_;  // `line_taps_` counts pairs of taps.
   const int64_t span_, lines_at_once_;
   const int64_t weight_values_, line_values_, member_values_;
   const Scratch<int32_t> memory_;

@@ -1,4 +1,4 @@
-// A depthwise convolution of codes, a line at a time.
+// A depthwise convolution of codes (uint8 activations), a line at a time.
 //
 // Each line of the input is widened once, into pairs of neighbouring pixels, and stays in L1 for
 // all the windows that cross it. One instruction then multiplies two taps. With a stride of 1, odd

@@ -9,7 +9,7 @@ namespace {
 constexpr int64_t kStrip = 64, kMostSums = 112 * kStrip;
 static_assert(kStrip == kFloatPanel);
 
-// For the channels of a strip, in one of the frame's images.
+// Returns the job for the strip of channels at `column`, in one of the frame's images.
 DepthwiseJob JobOf(const Stage& stage, const HeadInput& input, int64_t item, int64_t column) {
   const WindowAxis &height = stage.window.axes[1], &width = stage.window.axes[2];
   const Weights& weights = stage.product.weights;

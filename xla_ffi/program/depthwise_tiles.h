@@ -6,7 +6,7 @@
 
 namespace jaxint8 {
 
-// Of a stage that is otherwise fit to run by lines.
+// Whether SlideInPlace has a kernel for a stage that meets the other conditions of RunsByLines.
 bool SlidesInPlace(const Stage& stage, const HeadInput& input);
 
 void SlideInPlace(const Finisher& finisher, const Finisher* follower, const Frame& frame,

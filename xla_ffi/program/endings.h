@@ -1,4 +1,5 @@
-// Takes the tiles of a head through its epilogue and tail, and those of the copy that follows it.
+// Runs each tile of a stage through its epilogue and tail, and then through those of a copy stage
+// that follows it.
 #pragma once
 
 #include "base/scratch.h"
@@ -12,7 +13,7 @@ class Endings {
   Endings(const Finisher& finisher, const Finisher* follower, const Frame& frame, int members);
 
   void Finish(Area area, const Sums& sums, int member) const;
-  // By what each member has seen. Call it once, when all have finished.
+  // Widens the targets' extents by what each thread has seen. Call it once, when all have finished.
   void WidenExtents() const;
 
  private:

@@ -14,7 +14,8 @@ inline int64_t TailRows(int64_t columns) {
 
 inline int64_t TileFloats(int64_t columns) { return RoundUp(TailRows(columns) * columns, 16) + 16; }
 
-// Rows are numbered from the first pixel of the frame's first item.
+// One thread's view of a program's memory. Rows are numbered from the first pixel of the frame's
+// first item.
 struct Frame {
   const Program* program;
   char *shared, *call;
@@ -25,7 +26,8 @@ struct Frame {
   float* tiles = nullptr;
   int64_t tile_floats = 0;
 
-  // The buffer from a row on, for a stage of so many pixels. A tile begins at every row.
+  // Returns a buffer from `row` on, for a stage with `pixels` pixels. A buffer whose home is a tile
+  // begins at its start, whatever the row.
   RowOperand At(const Buffer& b, int64_t pixels, int64_t row) const {
     const bool moves = b.pixels == pixels && (pixels > 1 || !b.shared);
     int64_t pixel = b.shared ? (moves ? row % pixels : 0) : moves ? row : row / pixels;

@@ -1,4 +1,5 @@
-// The codes that a convolution reads: where they lie, their scale, and what is known of them.
+// The codes (uint8 activations) that a convolution reads: where they lie, their scale, and whether
+// they passed the range check.
 #pragma once
 
 #include <memory>
@@ -12,7 +13,7 @@ namespace jaxint8 {
 struct KnownCodes {
   Extent extent{};
   std::optional<bool> accepted;
-  // If the codes were declined, and the program does not store their floats.
+  // The input as floats, if the codes failed the check and the program does not store it.
   std::shared_ptr<const Scratch<float>> floats;
 };
 
@@ -21,7 +22,7 @@ inline uint8_t* CodesOf(const Stage& reader, const Frame& frame) {
   return reinterpret_cast<uint8_t*>(const_cast<float*>(codes));
 }
 
-// On its static or its usual range.
+// Returns the scale of a stage's codes, from its static range or else its checked static range.
 inline RowScale ScaleOf(const Stage& reader) {
   const Kernels& kernels = *ThisMachine().kernels;
   return reader.product.range
@@ -33,7 +34,7 @@ inline ImageCodes ImageOf(const Stage& reader) {
   return {reader.window, reader.input->width, ScaleOf(reader)};
 }
 
-// `codes` are the reader's, from the writer's first pixel on.
+// Returns where a write puts its codes. `codes` are the reader's, from the writer's first pixel on.
 inline CodeTarget TargetOf(const CodeWrite& write, const Stage& reader, uint8_t* codes,
                            Extent* extent) {
   const float* const smoothing = reader.Smoothing();

@@ -19,7 +19,7 @@ void Check(ProductShape shape) {
           "no kernel takes a product of ", shape.rows, " x ", shape.depth, " x ", shape.columns);
 }
 
-// That of the first tile.
+// Names the kernel of the first tile.
 std::string NameOf(const Tiling& tiling, ProductShape shape, const Band* band = nullptr) {
   Int8Tile tile{};
   tile.panel_width = ThisMachine().panel_width;

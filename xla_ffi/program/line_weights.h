@@ -13,7 +13,7 @@ namespace jaxint8 {
 
 class LineWeights {
  public:
-  // Whether a convolution of codes with one group can be read so, and is faster for it.
+  // Whether a convolution of codes with one group can be read this way, and is faster for it.
   static bool Suit(const Window& window, int64_t channels);
 
   LineWeights(const Weights& packed, const Window& window, int64_t channels);

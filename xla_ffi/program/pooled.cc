@@ -59,7 +59,7 @@ class RollingBand {
   int64_t made_ = 0;
 };
 
-// Outputs [first, end) of a pool, on one member.
+// Computes outputs [first, end) of a pool, on one thread.
 void Reduce(const TilePlan& plan, int64_t first, int64_t end, const Endings& endings, int member) {
   const TileSums sums(plan, 1);
   for (int64_t row = first, block = 0; row < end; row += plan.tiling.rows, ++block) {
@@ -71,7 +71,7 @@ void Reduce(const TilePlan& plan, int64_t first, int64_t end, const Endings& end
   }
 }
 
-// Each makes the lines that it shares with the next again, so they are few.
+// The number of tasks. Each recomputes the lines that it shares with the next, so they are few.
 int64_t Tasks(int threads) { return threads > 1 ? 2 * threads : 1; }
 
 }  // namespace

@@ -8,10 +8,10 @@
 
 namespace jaxint8 {
 
-// Otherwise the two stages run one after the other.
+// Whether RunPooled can take the two stages. Otherwise they run one after the other.
 bool PoolsInBands(const Stage& convolution, const Stage& pool, int64_t items, int threads);
 
-// As RunByPixels for both, but that the convolution's floats are not stored.
+// Runs both stages as RunByPixels would, except that the convolution's floats are not stored.
 void RunPooled(const Stage& convolution, const Finisher& pool, const Frame& frame,
                const HeadInput& input, Backend backend, Team& team);
 

@@ -1,13 +1,16 @@
-// Products, convolutions and the work between them, as one call. jaxint8/_program/ writes it.
+// A fused program: products, convolutions and the work between them, as one call. jaxint8/_program/
+// writes it.
 //
 // An array holds `pixels` rows of `width` channels for each item. An item is an image or a
-// sequence, and a dense layer's row is an image of one pixel. A stage is a head, an epilogue and a
-// tail of any other steps, and all three run on a tile while it is in cache.
+// sequence, and a dense layer's row is an image of one pixel. A stage is a head (such as a product
+// or a pool), an epilogue and a tail of any other steps, and all three run on a tile while it is in
+// cache.
 //
-// An epilogue may write the codes that a later convolution reads, so activations stay in uint8.
-// That needs a range beforehand, so it quantizes on the one that is usual for that input, and
-// measures as it goes. Where an image does not suit it, or there is none, the convolution reads
-// floats and gives each window its own range: see window_codes.h.
+// An epilogue may write the codes (uint8 activations) that a later convolution reads, so no floats
+// pass between them. That needs a range beforehand, so it quantizes on that input's usual range
+// (its checked static range), and measures the values as it goes. If an image fails the check, or
+// there is no such range, the convolution reads floats and gives each window a dynamic range: see
+// window_codes.h.
 #pragma once
 
 #include <algorithm>
@@ -21,7 +24,7 @@
 
 namespace jaxint8 {
 
-// jaxint8/_program/program.py numbers the next four too.
+// Where a buffer lives. jaxint8/_program/program.py numbers this enum and the next three too.
 enum class Home : int32_t {
   kOperand,
   kResult,
@@ -60,11 +63,12 @@ constexpr int64_t kLineBytes = 64;
 struct Buffer {
   Home home;
   Type type;
-  bool shared;  // The same for every item.
-  // In scratch: cache lines for each item, or for each row of a block, or a tile's number.
+  bool shared;  // Whether every item has the same values.
+  // An operand's or a result's number. In scratch, it is an offset in cache lines for each item or
+  // for each row of a block, or else a tile's number.
   int64_t place;
   int64_t pixels, width, stride, first;
-  char* data = nullptr;  // Of an operand, a result or a constant.
+  char* data = nullptr;  // Set for an operand, a result or a constant.
 
   int64_t ElementBytes() const {
     return type == Type::kCodes ? 1 : type == Type::kBfloat16 || type == Type::kFloat16 ? 2 : 4;
@@ -75,7 +79,7 @@ struct Step {
   const Operation* operation;
   const Buffer* out;
   const Buffer* operands[3];
-  std::vector<ChannelRun> runs = {};  // Of a step that takes channels.
+  std::vector<ChannelRun> runs = {};  // The channels to copy, for Reach::kTake.
 };
 
 // An operation with one value for each channel, or one for all.
@@ -85,7 +89,8 @@ struct AffineStep {
   const Buffer* vector;
 };
 
-// See PixelJob. A product takes only one shared shift, an activation and a last residual.
+// The steps that are fused into a head: see PixelJob. A product takes only one shared shift, an
+// activation and a residual that is added last.
 struct Epilogue {
   std::vector<AffineStep> affine;
   const Buffer* residual = nullptr;
@@ -102,8 +107,9 @@ struct CodeWrite {
 struct Stage {
   Head head = Head::kNone;
   Joins joins = Joins::kNothing;
-  int64_t pixels = 1;  // That it makes for each item, or that it reduces.
-  // A head's. An input or a final result whose home is a tile is not stored: only its codes are.
+  int64_t pixels = 1;  // How many pixels it makes for each item, or reduces.
+  // The head's input and output. An input or a final result whose home is a tile is not stored:
+  // only its codes are.
   const Buffer *input = nullptr, *out = nullptr;
 
   Window window;
@@ -111,29 +117,30 @@ struct Stage {
   Resampling resampling;
   int64_t groups = 1;
   Product product;            // A convolution's smoothing has no centres: padding must stay zero.
-  std::vector<int64_t> taps;  // Those of the product's kernel that the window has, if not all.
-  // In place of the product's weights, those of a layer in float: see gemm/stored.h. Its width is
-  // their inner size.
+  std::vector<int64_t> taps;  // The taps of the weights that the window uses, if not all.
+  // The weights of a layer that stays in float, in place of the product's: see gemm/stored.h. The
+  // buffer's width is their inner size.
   const Buffer* matrix = nullptr;
   std::optional<UsualRange> usual_range;
-  const Buffer* codes = nullptr;  // Of the input, which it tries first.
-  int64_t codes_of = 0;           // The first stage that reads those.
+  const Buffer* codes = nullptr;  // The quantized input, which is tried before the floats.
+  int64_t codes_of = 0;           // The first stage that reads those codes.
 
   Epilogue epilogue;
   std::vector<Step> tail;
   std::vector<CodeWrite> writes;
 
   // CheckProgram sets these.
-  bool once = false;     // It makes only what the items share.
-  bool totals = false;   // It reduces over each item's pixels.
-  bool by_item = false;  // An operand's rows do not simply go on from one item to the next.
+  bool once = false;     // Whether it makes only what the items share.
+  bool totals = false;   // Whether it reduces over each item's pixels.
+  bool by_item = false;  // Whether some operand's rows do not run on from one item to the next.
   int64_t widest = 1;
 
   bool IsInt8() const { return product.weights.panels; }
   bool HasFloatInput() const { return !IsInt8() || product.weights.stamp & kFloatSlice; }
   bool RunsByRows() const { return head == Head::kNone || head == Head::kProduct; }
   const Buffer& Final() const { return tail.empty() ? *out : *tail.back().out; }
-  // Only then may a schedule skip some of its pixels, or make them on two threads.
+  // Whether the stage stores no intermediate result. Only then may a schedule skip some of its
+  // pixels, or make them on two threads.
   bool StoresOnlyFinal() const {
     const auto is_stored = [&](const Buffer* b) { return b != &Final() && b->home != Home::kTile; };
     return !is_stored(out) &&
@@ -144,7 +151,8 @@ struct Stage {
   }
 };
 
-// The last part of a concatenation may be stored in `joined` only if its reader declines the codes.
+// Whether `maker` is the last part of a concatenation, whose floats are stored in `joined` only if
+// the codes fail their range check.
 inline bool IsUnstoredPart(const Stage& maker, const CodeWrite& write, const Buffer& joined) {
   return maker.Final().home == Home::kTile && write.count < joined.width;
 }
@@ -154,14 +162,15 @@ struct Program {
   std::vector<Buffer> buffers;
   std::vector<Stage> stages;
 
-  // CheckProgram sets these. They are in the units of `Buffer::place`.
+  // The sizes of the scratch memory, in the units of `Buffer::place`. CheckProgram sets them.
   int64_t shared_lines = 0, call_lines = 0, item_lines = 0, block_lines = 0, tiles = 0;
 };
 
 // Throws unless every stage stays within its buffers.
 void CheckProgram(Program& program);
 
-// A program is run again with other arguments, so this may leave changes only in its products.
+// Runs a checked program. It will be run again with other arguments, so this may leave changes only
+// in its products.
 void RunProgram(Program& program, Backend backend, Pool& pool);
 
 }  // namespace jaxint8

@@ -11,7 +11,8 @@ namespace jaxint8 {
 namespace {
 
 constexpr const char* kExportAgain = ". If it was exported by another release, export it again.";
-// What a thread keeps beside its latest program. A number takes about 20 bytes once it is read.
+// Limits on the programs that a thread caches beside its latest. A number takes about 20 bytes once
+// it is read.
 constexpr size_t kMostPrograms = 64, kMostNumbers = 1 << 17;
 
 UsualRange NextUsualRange(Arguments& call, const float* bundled) {
@@ -43,7 +44,7 @@ class ReadProgram {
 
   const std::vector<int32_t>& source() const { return source_; }
 
-  // Replaces all that came from an earlier call's arguments.
+  // Binds the program to a call's arguments, in place of an earlier call's.
   Program& BoundTo(Arguments& call) {
     const int64_t items = call.Result(0).items;
     is_checked_ &= std::exchange(program_.items, items) == items;
@@ -203,7 +204,7 @@ class ReadProgram {
 using Programs = std::list<ReadProgram>;
 thread_local Programs recent;
 
-// A call takes its program out of the list, so one that throws leaves nothing half bound.
+// Takes a program out of the cache, or reads it. So a call that throws leaves nothing half bound.
 Programs Take(Numbers numbers) {
   const auto found = std::find_if(recent.begin(), recent.end(), [&](const ReadProgram& own) {
     return std::equal(own.source().begin(), own.source().end(), numbers.begin(), numbers.end());

@@ -8,12 +8,12 @@
 
 namespace jaxint8 {
 
-// In place of a product's number, where the buffer of a stage's matrix follows.
+// Stands in place of a product's number if the weights stay in float. Their buffer follows it.
 constexpr int32_t kStoredProduct = -1;
 
 struct Argument {
   void* data;
-  std::optional<Type> type;   // Unless no buffer can have it.
+  std::optional<Type> type;   // Empty for a dtype that no buffer can have.
   int64_t rank, items, size;  // `items` is the first axis and `size` the last.
 };
 
@@ -28,8 +28,8 @@ class Arguments {
   ~Arguments() = default;
 };
 
-// Throws unless the numbers are a program that fits its arguments. A thread reads and checks a
-// program once, and on later calls only the arguments.
+// Runs the program in `numbers`, and throws if it does not fit its arguments. A thread reads and
+// checks a program once, and on later calls only the arguments.
 void ReadAndRunProgram(Numbers numbers, Arguments& arguments, Backend backend, Pool& pool);
 
 }  // namespace jaxint8

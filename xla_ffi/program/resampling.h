@@ -21,7 +21,7 @@ struct Resampling {
 
   int64_t Outputs() const { return axes[0].outputs * axes[1].outputs; }
   int64_t Taps() const { return axes[0].taps * axes[1].taps; }
-  // Throws unless it stays within an image of so many pixels.
+  // Throws unless the resampling stays within an image of `inputs` pixels.
   void Check(int64_t inputs) const;
 };
 

@@ -1,4 +1,5 @@
-// Takes items through the sections of a program, and decides between codes and floats as it goes.
+// Runs items through the sections of a program. As it goes, it decides whether each convolution
+// reads codes (uint8 activations) or floats.
 #include <cmath>
 #include <memory>
 
@@ -20,7 +21,7 @@ constexpr int64_t kWaryStages = 4;
 // A stage with fewer multiply-adds is over before another thread could join in.
 constexpr int64_t kLeastSharedWork = 200'000;
 
-// The stages from `first` on that join at least so closely.
+// Returns the stages from `first` on that are joined by `joins` or something closer.
 Stages Joined(const Stage* first, const Stage* end, Joins joins) {
   return {first, std::find_if(first + 1, end, [&](const Stage& s) { return s.joins < joins; })};
 }
@@ -74,8 +75,8 @@ class SectionRun {
 
   HeadInput InputOf(const Stage& stage) {
     if (stage.codes && Accepts(stage)) return {CodesOf(stage, frame_), ScaleOf(stage), {}};
-    // An image that is faint, or unusual twice running, is likely to be so again. Its floats cost
-    // far less than running a stage twice.
+    // An image of low magnitude or contrast, or one that fails twice running, is likely to fail
+    // again. Its floats cost far less than running a stage twice.
     if (const int64_t at = NumberOf(stage); stage.codes && at > last_declined_) {
       const bool is_faint =
           stage.usual_range && Holds(*stage.usual_range, inputs_[stage.codes_of].extent);
@@ -132,7 +133,8 @@ class SectionRun {
     return {stage, frame_, std::move(targets), kept ? kept->data() : nullptr};
   }
 
-  // Calls again(floats) if a reader declines the stage's codes, and its floats were not kept.
+  // Gives the stage's floats to each reader whose range check fails. If they were not kept, it
+  // calls again(floats) to recompute them.
   template <typename Again>
   void ServeReaders(const Stage& stage, Floats& kept, const Again& again) {
     for (const CodeWrite& write : stage.writes) {
@@ -176,8 +178,8 @@ class SectionRun {
     }
   }
 
-  // Returns whether it did. Floats that are kept round their codes differently, so it never does
-  // while any would be.
+  // Runs a chain depth first if it can, and returns whether it did. Floats that are kept round
+  // their codes differently, so it never does while any would be.
   bool ComputeInBands(Stages chain, double* seconds) {
     if (!RunsInBands(chain, frame_, team_.size())) return false;
     const HeadInput input = InputOf(*chain.first);
@@ -202,7 +204,8 @@ class SectionRun {
   int64_t last_declined_ = -1 - kWaryStages, wary_until_ = 0;  // Numbers of stages.
 };
 
-// A segment of rows that keeps nothing for its items takes them all, a block at a time.
+// Whether a section needs scratch for each item. A segment of rows that needs none takes all the
+// items, a block at a time.
 bool NeedsItemScratch(Stages section) {
   const auto is_there = [](const Buffer* b) { return b && b->home == Home::kItem; };
   for (const Stage& s : section) {
@@ -219,7 +222,8 @@ bool NeedsItemScratch(Stages section) {
   return false;
 }
 
-// That changes no result, since a stage that shares a range across an image takes only one.
+// Returns how many items go through a section together. That changes no result, since a stage that
+// shares a range across an image takes only one.
 int64_t ItemsAtOnce(Stages section, int64_t items) {
   int64_t pixels = 1;
   for (const Stage& stage : section) {

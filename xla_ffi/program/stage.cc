@@ -17,7 +17,7 @@ T* From(T* array, int64_t offset) {
   return array ? array + offset : nullptr;
 }
 
-// Behind a head, a tile holds only the area's columns.
+// Returns a buffer as an operand for an area. Behind a head, a tile holds only the area's columns.
 RowOperand OperandOf(const Stage& stage, const Buffer& buffer, const Frame& frame, Area area) {
   RowOperand operand = frame.At(buffer, stage.pixels, area.row);
   if (stage.head == Head::kNone) return operand;
@@ -28,8 +28,8 @@ RowOperand OperandOf(const Stage& stage, const Buffer& buffer, const Frame& fram
   return operand;
 }
 
-// Rows that would leave vectors part empty are taken several as one, if they touch. A row that they
-// share is then repeated.
+// Runs an element-wise operation. Adjacent rows that would leave vectors partly empty are joined
+// into longer ones. An operand row that they share is then repeated.
 void RunJoined(const Operation& operation, RowJob job) {
   constexpr int64_t kMostFloats = 256;
   const int64_t joined = kJoined / std::gcd(job.columns, kJoined), width = joined * job.columns;
@@ -239,7 +239,8 @@ void Finisher::RunKernel(const PixelJob& job) const {
   if (rest) kernels_.finish_pixels(own);
 }
 
-// One pass for each target. The floats go last, since they may overwrite the residual.
+// Runs the epilogue once for each target of codes. The floats go last, since they may overwrite the
+// residual.
 void Finisher::Emit(PixelJob& job, Area area, Extent* extents) const {
   float* const out = std::exchange(job.out, nullptr);
   const auto codes_from = [&](size_t i, int64_t column) {

@@ -1,4 +1,5 @@
-// What both schedules do with a tile: the epilogue, the tail, and the codes of later stages.
+// Finishes a tile, for both schedules. It runs the epilogue and the tail, and writes the codes
+// (uint8 activations) that later stages read.
 #pragma once
 
 #include <vector>
@@ -11,17 +12,18 @@ struct Area {
   int64_t row, rows, column, columns;
 };
 
-// What a head leaves in a tile.
+// The sums that a stage's head leaves in a tile.
 struct Sums {
   const void* data;
   int64_t stride;
   bool are_integers = false;
-  RowScale scale = {1, 0};           // Of the input, for integers.
-  const RowScale* scales = nullptr;  // Or one for each row.
-  ThinWeights thin = {};             // If the sums are still to be made.
+  RowScale scale = {1, 0};           // The input's scale, for integer sums.
+  const RowScale* scales = nullptr;  // A scale for each row instead, or null.
+  ThinWeights thin = {};             // Set if the epilogue must still multiply.
 };
 
-// Channels [first, first + count) of a stage. The pointers of `output` are those of the first.
+// Where channels [first, first + count) of a stage go as codes. The pointers of `output` are those
+// of the first channel.
 struct CodeTarget {
   int64_t first, count;
   CodeOutput output;
@@ -39,11 +41,11 @@ class Finisher {
   Finisher(const Stage& stage, const Frame& frame, std::vector<CodeTarget> targets = {},
            float* kept = nullptr);
 
-  // For the tile to fetch.
+  // Returns the floats that a tile at this place will touch, for prefetching.
   Destination DestinationOf(const Frame& frame, int64_t row, int64_t column) const;
-  // `extents` has one for each target, which the tile widens.
+  // Finishes one tile. `extents` has an entry for each target, which the tile widens.
   void Finish(const Frame& frame, Area area, const Sums& sums, Extent* extents = nullptr) const;
-  // How many pixels it takes as one row. Those of a few channels would not fill the vectors.
+  // How many pixels are taken as one row, since pixels of few channels would not fill the vectors.
   int64_t joined() const { return joined_; }
   const Stage& stage() const { return stage_; }
   const std::vector<CodeTarget>& targets() const { return targets_; }
@@ -64,10 +66,13 @@ class Finisher {
   float* const kept_;
   const int64_t joined_;
   const float* bias_;
-  // Factors and then shifts, for each item if they differ. Or a product's shifted bias.
+  // The folded factors and then shifts, for each item if they differ. For a product, it is the bias
+  // plus the shift.
   std::vector<float> affine_;
   int64_t affine_stride_ = 0;
-  std::vector<bool> unfolded_;  // Beside those: an infinite factor does not distribute over a sum.
+  // For each set in `affine_`, whether the steps must run one by one. An infinite factor does not
+  // distribute over a sum.
+  std::vector<bool> unfolded_;
   std::vector<float> joined_smoothing_;
 };
 

@@ -22,7 +22,8 @@ int64_t ColumnBytes(const Stage& stage) {
 
 int64_t Columns(const Stage& stage) { return RoundUp(stage.product.weights.columns, kStrip); }
 
-// The panels, and then each column's sum. Tiles fetch ahead, but only as a hint.
+// The bytes of a stage's copy: the panels, and then each column's sum. Tiles prefetch beyond it,
+// but only as a hint.
 int64_t Bytes(const Stage& stage) {
   return stage.taps.empty() ? 0 : Columns(stage) * (ColumnBytes(stage) + 4);
 }
@@ -33,7 +34,8 @@ int64_t Bytes(const Program& program) {
   return bytes;
 }
 
-// With a multiple of eight channels, a tap is one run of bytes in each panel.
+// Copies the stage's taps for one strip of columns. With a multiple of eight channels, a tap is one
+// run of bytes in each panel.
 void CopyStrip(const Stage& stage, int64_t first, char* memory) {
   const Weights& all = stage.product.weights;
   const int64_t width = all.floats ? kFloatPanel : all.panel_width, size = all.floats ? 4 : 1;

@@ -29,7 +29,8 @@ bool IsThin(const TilePlan& plan, const Finisher& finisher, Backend backend) {
          IsExactInOnePass(*ThisMachine().native, plan.weights);
 }
 
-// No sums have to stay in L1, so tiles grow for as long as the threads have plenty of them.
+// Returns a thin product's tiling. No sums have to stay in L1, so tiles grow for as long as the
+// threads have plenty of them.
 Tiling Taller(const TilePlan& plan, Tiling tiling, int threads) {
   const int64_t strips = CeilDiv(plan.features, tiling.columns);
   const int64_t fewest = threads > 1 ? CeilDiv(8 * threads, strips) : 1;

@@ -5,20 +5,21 @@
 
 namespace jaxint8 {
 
-// A head reads one or the other.
+// The input of a stage's head: `codes` (uint8 activations) with their `scale`, or else `floats`.
 struct HeadInput {
   const uint8_t* codes;
   RowScale scale;
   RowOperand floats;
 };
 
-// Whether the stage reads its codes in depth order.
+// Whether the stage reads its codes in depth order, as packed weights are: see gemm/weights.h.
 bool ReadsInDepthOrder(const Stage& stage);
 
 // Whether dense rows of codes are multiplied inside their epilogue, and not by an engine's tile.
 bool IsThinProduct(Backend backend, int64_t depth, int64_t columns);
 
-// Of an INT8 convolution. Without `has_codes` it reads floats, and ranges each window.
+// Chooses an INT8 convolution's engine and tile size. Without `has_codes` it reads floats, and
+// gives each window a dynamic range.
 Tiling ChooseConvolutionTiling(Backend backend, const Window& window, int64_t channels,
                                int64_t features, int64_t groups, bool has_codes, int threads,
                                bool pads_with_zeros = true);
@@ -45,7 +46,8 @@ struct TilePlan {
   }
 
   bool RangesEachWindow() const { return weights.panels && !input.codes; }
-  // The epilogue knows one scale for each row, so these sums become floats before it.
+  // Whether each group of a window has its own scale. The epilogue knows one scale for each row, so
+  // these sums become floats before it.
   bool ScalesEachGroup() const { return RangesEachWindow() && stage.groups > 1; }
 
   const Stage& stage;

@@ -28,7 +28,8 @@ TileSource::TileSource(const TilePlan& plan, int members)
   for (int member = 0; member < members; ++member) LoadedBy(member) = {-1, -1};
 }
 
-// A table points at one pixel of padding. The others copy or read a line of it.
+// Returns how many values the padding has. A table points at one pixel of it. The other kinds of
+// access copy or read a line of it.
 int64_t TileSource::PaddingValues() const {
   return plan_.channels * (plan_.access == Access::kTable ? 1 : plan_.window.axes[2].taps);
 }

@@ -1,4 +1,4 @@
-// Gives each member of a team the windows of its tile: as rows, behind a table, or as a band.
+// Gives each thread the windows of its tile: as dense rows, a table of pointers, or a band.
 #pragma once
 
 #include <optional>
@@ -12,7 +12,7 @@
 
 namespace jaxint8 {
 
-// What it returns lasts until the member's next tile, and serves again if that has the same block.
+// What it returns lasts until the thread's next tile, and is reused if that has the same block.
 class TileSource {
  public:
   TileSource(const TilePlan& plan, int members);
@@ -20,13 +20,13 @@ class TileSource {
   const char* RowsOf(const PixelTile& tile, int64_t group, int member) const;
   Windows TableOf(const PixelTile& tile, int64_t channel, int64_t channels, int member) const;
   std::pair<Band, const char*> BandOf(const PixelTile& tile, int member) const;
-  // Those that go with a convolution's table.
+  // The weights that go with a convolution's table.
   const Weights& TableWeights() const {
     return line_weights_ ? line_weights_->weights() : plan_.weights;
   }
-  // Those that go with a resampling's table.
+  // The weights that go with a resampling's table.
   float* SampleWeights(int member) const;
-  // Those of the rows, if each window has its own range.
+  // The scales of the rows, if each window has its own range.
   const RowScale* Scales(int member) const { return window_codes_->Scales(member); }
 
  private:

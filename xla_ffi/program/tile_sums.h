@@ -1,4 +1,4 @@
-// What the head of a stage that reads windows leaves in each tile, for its epilogue.
+// Computes each tile's sums for a stage that reads windows, ready for its epilogue.
 #pragma once
 
 #include "program/tile_source.h"
@@ -9,7 +9,7 @@ class TileSums {
  public:
   TileSums(const TilePlan& plan, int members);
 
-  // They last until the member's next tile.
+  // Returns a tile's sums, which last until the same thread's next tile.
   Sums Of(const PixelTile& tile, Destination destination, int member) const;
 
  private:

@@ -7,9 +7,11 @@ namespace jaxint8 {
 namespace {
 
 constexpr int64_t kSampledCodes = 4096, kFewestSamples = 16, kFirstLook = 64;
-constexpr float kLeastUse = 0.25f;  // Of the range, where no least detail is known.
+// The least share of the range that an image must span, if `least_detail` is unknown.
+constexpr float kLeastUse = 0.25f;
 
-// Multiples of the golden ratio spread evenly, and line up with no image's rows.
+// Returns a sample's first pixel. Multiples of the golden ratio spread evenly, and line up with no
+// image's rows.
 int64_t SampledPixel(uint32_t sample, int64_t samples, int64_t pairs) {
   return samples == pairs ? sample : uint64_t{sample * 2654435769u} * pairs >> 32;
 }
@@ -25,7 +27,7 @@ int64_t SampleCount(const ImageCodes& image) {
                   std::clamp(kSampledCodes / image.channels, kFewestSamples, Samples::kMost));
 }
 
-// -1 in the margins.
+// Turns a pixel's index with the margins into its index without, or -1 if it lies in them.
 int64_t WithoutMargins(const Window& window, uint32_t pixel) {
   int64_t own = 0, stride = 1;
   for (auto axis = window.axes.rbegin(); axis != window.axes.rend(); ++axis) {
@@ -41,7 +43,8 @@ bool HasDetail(const UsualRange& usual, const ImageCodes& image, int64_t samples
   return detail * image.scale.scale >= usual.least_detail * (samples * image.channels);
 }
 
-// Each of its two counts stops once its answer is certain.
+// Adds one sample, a pixel and its neighbour, to the tally. Each of the two counts stops once its
+// answer is certain.
 void Count(const UsualRange& usual, const ImageCodes& image, int64_t samples, const uint8_t* own,
            const uint8_t* next, Tally& tally) {
   const int64_t channels = image.channels;

@@ -77,8 +77,8 @@ inline const char* PixelAt(const Window& window, const Pixels& image, const char
   return input < 0 ? image.padding : line + input * image.stride;
 }
 
-// The pixels of a line of a window that crosses an edge, which touch. It may read and write
-// kRowSlack bytes too many.
+// Copies a line of a window that crosses an edge, and whose pixels are contiguous. It may read and
+// write kRowSlack bytes too many.
 inline void CopyAcrossEdge(const Window& window, const Pixels& image, const char* line,
                            int64_t output, char* to) {
   const WindowAxis& axis = window.axes[2];

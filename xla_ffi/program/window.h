@@ -32,7 +32,7 @@ struct Window {
   void Check() const;
 };
 
-// As `Window.encoded` writes it, unchecked.
+// Reads a window as Python's `Window.encoded` writes it, without checking it.
 Window ReadWindow(Numbers& numbers);
 
 // One image with its channels last, and its padding, which is as long as a line of the window.
@@ -46,13 +46,14 @@ struct Pixels {
 void FindPixels(const Window& window, const Pixels& image, int64_t first, int64_t count,
                 const char** table);
 
-// The same for each line of the window, whose pixels must touch. A line that crosses an edge is
-// put together in `copies`, which needs room for all the windows and kRowSlack bytes.
+// As FindPixels, with an entry for each line of the window, whose pixels must be contiguous. A line
+// that crosses an edge is put together in `copies`, which needs room for all the windows and
+// kRowSlack bytes.
 void FindLines(const Window& window, const Pixels& image, int64_t first, int64_t count,
                const char** table, char* copies);
 
-// Copies `bytes` from `offset` of each of those pixels, a window to a row. With `has_slack`, it
-// may read and write kRowSlack bytes too many.
+// The arguments of GatherWindows (im2col), which copies `bytes` from `offset` of each pixel, a
+// window to a row. With `has_slack`, it may read and write kRowSlack bytes too many.
 struct Gather {
   int64_t offset, bytes;
   char* rows;

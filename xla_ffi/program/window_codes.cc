@@ -31,7 +31,8 @@ std::vector<uint8_t> InputsRead(const Weights& weights) {
   return read;
 }
 
-// What a mask hides gets a factor of zero, so that it cannot widen the window's range.
+// Returns the factor for each value of a window, or none if all are 1. An input whose weights are
+// all zero, as under a mask, gets a factor of zero so that it cannot widen the window's range.
 std::vector<float> WindowFactors(const Stage& stage) {
   const std::vector<uint8_t> read = InputsRead(stage.product.weights);
   const float* const smoothing = stage.Smoothing();

@@ -1,5 +1,6 @@
-// How an INT8 convolution reads floats. Each window gets its own range, as a dense layer's row
-// does, so an output depends only on the values that it reads.
+// Quantizes a convolution's float input to codes (uint8 activations). Each window gets its own
+// dynamic range, as a dense layer's token does, so an output depends only on the values that it
+// reads.
 #pragma once
 
 #include <optional>
@@ -15,9 +16,9 @@ class WindowCodes {
   WindowCodes(const Stage& stage, const Window& window, const Pixels& image, int64_t rows,
               int members);
 
-  // One group's windows [first, first + count), as the rows of a tile.
+  // Quantizes one group's windows [first, first + count), as the rows of a tile.
   void Write(int64_t first, int64_t count, int64_t group, int member, uint8_t* codes) const;
-  // Of the rows that the member wrote last.
+  // The scales of the rows that a thread wrote last.
   RowScale* Scales(int member) const { return &scales_[member * rows_]; }
 
  private:
@@ -25,7 +26,7 @@ class WindowCodes {
   const Window& window_;
   const Pixels image_;
   const int64_t rows_, taps_, channels_;  // The channels are those of one group.
-  const bool in_place_;                   // Or each window's floats are first copied to one place.
+  const bool in_place_;  // If false, each window's floats are first copied together.
   const Scratch<RowScale> scales_;
   const Scratch<const char*> tables_;
   const Scratch<float> copies_;

@@ -10,12 +10,15 @@ namespace jaxint8 {
 namespace {
 
 constexpr int64_t kPoints = kPatchSide * kPatchSide, kOutputs = kPatchOutputs * kPatchOutputs;
-// Sums come out 64 times too large, which leaves them 26 bits.
+// The largest Weights::column_bound for exact sums. They come out 64 times too large, which leaves
+// them 26 bits.
 constexpr int64_t kMostColumnBound = ((1 << 25) - 1) / 255;
 
-// The patches of a block. With fewer, the weights would cost more than spilling from L2 does.
+// Bounds on the most patches in a block. With fewer, the weights would cost more than spilling from
+// L2 does.
 constexpr int64_t kFewestPatches = 32, kMostPatches = 64;
-constexpr int64_t kMostFinishedPatches = 16;  // At once, of a full strip.
+// The most patches of a full strip that are finished at once.
+constexpr int64_t kMostFinishedPatches = 16;
 
 // Transforming the codes takes as long as this many more columns, the sums as this many more
 // channels, and the weights as this many more patches.

@@ -16,12 +16,12 @@ namespace jaxint8 {
 std::optional<int64_t> ChooseWinogradBlock(Backend backend, const Window& window, int64_t channels,
                                            int64_t features, int threads);
 
-// The same for any stage. It also declines weights whose sums could be too large to be exact.
+// The same choice for any stage. It also declines weights whose sums could be too large to be
 // exact.
 std::optional<int64_t> ChooseWinogradBlock(Backend backend, const Stage& stage,
                                            const HeadInput& input, int threads);
 
-// As RunByPixels.
+// Runs a stage as RunByPixels does, with `block` patches at a time.
 void RunByWinograd(const Finisher& finisher, const Finisher* follower, const Frame& frame,
                    const HeadInput& input, int64_t block, Team& team);
 
