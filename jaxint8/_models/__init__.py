@@ -1,1 +1,1 @@
-"""Whole linen and NNX models, behind one interface."""
+"""Puts whole models and functions behind one interface, whichever API they are written in."""

@@ -1,4 +1,4 @@
-"""What differs between the APIs that a model may be written in."""
+"""The interface that hides the differences between the APIs that a model may be written in."""
 
 import abc
 from collections.abc import Callable, Mapping, Sequence
@@ -11,7 +11,7 @@ from jaxint8._models.settings import Settings
 from jaxint8._models.survey import Survey
 from jaxint8._numerics.arrays import Array
 
-# The states of some layers, by name, and a pytree. Their specs travel beside them.
+# A pytree of some layers' states, by name. Their specs are passed beside it.
 States = Mapping[str, State]
 # The positional and the keyword arguments of a call.
 Arguments = tuple[Sequence[Any], Mapping[str, Any]]
@@ -50,38 +50,38 @@ class Api(abc.ABC):
     @staticmethod
     @abc.abstractmethod
     def record_of(model: Any) -> str | None:
-        """The record of a quantized model, which can be read without its variables."""
+        """Returns a quantized model's record, which can be read without its variables."""
 
     @classmethod
     @abc.abstractmethod
     def restore(cls, model: Any, saved: Saved, like: Any) -> Any:
-        """What `load` returns, given the float definition. It may raise `Mismatch`."""
+        """Builds what `load` returns from the float definition. It may raise `Mismatch`."""
 
     @abc.abstractmethod
     def other_variables(self) -> Any:
-        """The variables outside the quantized modules, as a file holds them."""
+        """Returns the variables outside the quantized modules, as a file holds them."""
 
     def take_names_of(self, other: "Api") -> None:  # noqa: B027
         """Names the arrays as another instance of the model does, where instances may differ."""
 
     def settings(self) -> Settings:
-        """What the model holds that is neither a variable nor part of its definition."""
+        """Returns what the model holds that is neither a variable nor part of its definition."""
         return {}
 
     @abc.abstractmethod
     def arrays(self) -> dict[Path, Array]:
-        """Every array of the model, by the path of its module and then its own name."""
+        """Returns every array of the model, by the path of its module and then its own name."""
 
     @abc.abstractmethod
     def map_arrays(self, function: Callable[[Path, Any], Any], variables: Any) -> Any:
         """Maps the arrays, each with its path. A quantized one is a leaf."""
 
     def parameters(self) -> set[Path]:
-        """The arrays that may be weights."""
+        """Returns the paths of the arrays that may be weights."""
         return set(self.arrays())
 
     def state(self) -> set[Path]:
-        """The arrays that the API sets apart as changing between calls."""
+        """Returns the paths of the arrays that the API sets apart as changing between calls."""
         return set()
 
     def readings(self, method: Any, batch: Any) -> Sequence[Arguments]:
@@ -107,7 +107,7 @@ class Api(abc.ABC):
         """Runs the model, under a trace, with `states` in place of those modules' parameters."""
 
     def call_and_writes(self, variables: Any, *call: Any) -> tuple[Any, dict[Path, Array]]:
-        """The float model's results, and the new values of the arrays that it sets in place.
+        """Returns the float model's results, and the new values of the arrays it sets in place.
 
         The empty path is among them if the call changes more of the model than its variables.
         """
@@ -115,7 +115,7 @@ class Api(abc.ABC):
 
     @abc.abstractmethod
     def build(self, variables: Any, specs: Sequence[LayerSpec], states: States, record: str) -> Any:
-        """What `quantize` returns."""
+        """Builds what `quantize` returns."""
 
     def float_params(self, spec: LayerSpec) -> Params:
         raise KeyError(spec.name)

@@ -17,7 +17,7 @@ def _distinct(tree: Any) -> dict[int, Any]:
 
 
 def size_of(tree: Any) -> int:
-    """In bytes. An array that is shared counts once."""
+    """Returns the bytes of a tree's arrays. An array that is shared counts once."""
     return sum(getattr(leaf, "nbytes", 0) for leaf in _distinct(tree).values())
 
 
@@ -28,7 +28,10 @@ def float_leaves(tree: Any) -> list[np.ndarray]:
 
 
 def unshared(variables: Any, original: Any) -> Any:
-    """On the device, and with no buffer of `original`, which its owner may donate or overwrite."""
+    """Returns the variables on the device, sharing no buffer with `original`.
+
+    The owner of `original` may donate or overwrite its buffers.
+    """
     theirs = _distinct(original)
 
     def own(leaf: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The one way into a quantized model, which every API's calls take."""
+"""The entry point for every call of a quantized model, whatever its API."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence

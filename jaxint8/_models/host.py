@@ -1,4 +1,4 @@
-"""What calibration, reports and files need from a model, whichever API it is written in."""
+"""Gives calibration, reports and files one view of a model, whichever API it is written in."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -17,7 +17,7 @@ from jaxint8._weights.quantized import is_quantized
 
 
 def _with_new_refs(arguments: Any) -> Any:
-    """So that every run of a batch starts from the same state, and the user's is left alone."""
+    """Copies the arguments' Refs, so that every run starts alike and the user's are left alone."""
     leaves, rebuild = flatten(arguments)
     if not any(isinstance(leaf, jax.Ref) for leaf in leaves):
         return arguments
@@ -28,7 +28,7 @@ class Host:
     """A model, float or quantized: an adapter for its API, and layers that each have a `Place`.
 
     Attributes:
-        traced: The place of the layers that are no modules.
+        traced: The `Place` of the layers that are not modules, which tracing found.
         frozen: The layers that are already quantized.
     """
 
@@ -36,7 +36,7 @@ class Host:
         self.api, self.traced = api, Arrays(api)
         self.model_name, self.record, self.variables = api.model_name, api.record, api.variables
         self.frozen = (*api.frozen, *self.traced.frozen)
-        self._has_checks: bool | None = None  # Known after the first trace.
+        self._has_checks: bool | None = None  # This is None until the first trace.
 
     def _place(self, spec: LayerSpec) -> Place:
         return self.api if spec.is_module else self.traced
@@ -80,7 +80,7 @@ class Host:
     def call_and_writes(
         self, variables: Any, method: Any, *arguments: Any
     ) -> tuple[Any, dict[Path, Array]]:
-        """As `Api.call_and_writes`, for the arrays that are not yet quantized."""
+        """Runs `Api.call_and_writes`, keeping only writes to arrays that are not yet quantized."""
 
         def call(variables: Any, *arguments: Any) -> Any:
             result, writes = self.api.call_and_writes(variables, method, *arguments)
@@ -110,9 +110,9 @@ class Host:
         return checkify.checkify(run, frozenset())()[1] if self._has_checks else run()
 
     def variables_with(self, specs: Sequence[LayerSpec], states: States) -> Any:
-        """The variables that `build` would give."""
+        """Returns the variables that `build` would give."""
         return self.api.installed(*self._for_api(self.variables, specs, states))
 
     def build(self, specs: Sequence[LayerSpec], states: States, record: str) -> Any:
-        """What `quantize` returns."""
+        """Builds what `quantize` returns."""
         return self.api.build(*self._for_api(self.variables, specs, states), record)

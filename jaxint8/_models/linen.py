@@ -33,7 +33,7 @@ _STOCK_METHODS = {name for name in dir(nn.Module) if not name.startswith("_")}
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Mark:
-    """A pytree with no leaves, which every transformation passes on."""
+    """A marker among a layer's parameters. It has no leaves, so every transform passes it on."""
 
     value: Any
 
@@ -48,7 +48,7 @@ def mark_of(module: nn.Module) -> Any:
 
 
 def edited(tree: Mapping[str, Any], path: Path, edit: Callable[[Params], Params]) -> Any:
-    """A copy with `edit` applied at the path. It shares the rest."""
+    """Returns a copy of the tree with `edit` applied at the path. It shares the rest."""
     return {**tree, path[0]: edited(tree[path[0]], path[1:], edit)} if path else edit(tree)
 
 
@@ -104,7 +104,8 @@ def apply_quantized(
 class QuantizedModel:
     """A linen model whose quantized layers run in INT8. Other attributes are the model's own."""
 
-    _has_weights = False  # Whether any lie outside its layers. Older pickles do not say.
+    # Whether any quantized weights lie outside its modules. Older pickles do not say.
+    _has_weights = False
 
     def __init__(
         self, model: nn.Module, specs: Sequence[LayerSpec], record: str, has_weights: bool
@@ -113,7 +114,7 @@ class QuantizedModel:
         self._has_weights = has_weights
 
     def apply(self, variables: Any, *args: Any, **kwargs: Any) -> Any:
-        """As `nn.Module.apply`, on the variables that came with this model."""
+        """Runs the model as `nn.Module.apply` does, on the variables that came with it."""
         if self._has_weights and not self._specs:
             check_quantized(variables)
 
@@ -123,12 +124,12 @@ class QuantizedModel:
         return call_quantized(apply, variables, args, kwargs, self._record, self._has_weights)
 
     def bind(self, variables: Any, **options: Any) -> Any:
-        """As `nn.Module.bind`. The layers of the result run in INT8."""
+        """Binds variables as `nn.Module.bind` does. The layers of the result run in INT8."""
         binding = _Binding(self._model, with_marks(variables, self._specs), options, self._record)
         return _Bound(binding, lambda module: module)
 
     def clone(self, **updates: Any) -> "QuantizedModel":
-        """As `nn.Module.clone`, for fields that leave the parameters alone, such as `decode`."""
+        """Clones the model with new fields that leave its parameters alone, such as `decode`."""
         model = self._model.clone(**updates)
         return QuantizedModel(model, self._specs, self._record, self._has_weights)
 
@@ -151,7 +152,10 @@ class QuantizedModel:
 
 
 def _for_setup(weight: QuantizedWeight) -> Any:
-    """A folded parameter has no values. Calls do not use what `setup` makes of these NaNs."""
+    """Returns a weight's values for `setup`, or placeholders for a folded one, which has none.
+
+    Calls do not use what `setup` makes of those NaNs.
+    """
     if weight.has_values:
         return weight.unpacked()
     return jnp.full(weight.shape, jnp.nan if is_float(weight) else 0, weight.dtype)
@@ -165,7 +169,7 @@ class _Binding:
     ) -> None:
         self._model, self._variables, self._options = model, variables, options
         self._record, self._has_weights = record, bool(quantized_in(variables))
-        # This one holds the state and the attributes. `setup` may need the weights' values.
+        # This binding holds the state and the attributes. `setup` may need the weights' values.
         params = map_quantized(_for_setup, variables["params"]) if self._has_weights else None
         arrays = variables if params is None else {**variables, "params": params}
         self.module: Any = model.bind(arrays, **options)
@@ -200,7 +204,7 @@ class _Binding:
 
 
 def _merge_into(counters: dict[Any, Any], new: Mapping[Any, Any]) -> None:
-    """In place, since the scopes of submodules share the inner dictionaries."""
+    """Merges RNG counters in place, since submodules' scopes share the inner dictionaries."""
     for key, value in new.items():
         if isinstance(value, dict):
             _merge_into(counters.setdefault(key, {}), value)

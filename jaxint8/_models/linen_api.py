@@ -1,4 +1,4 @@
-"""The API of linen models."""
+"""Implements `Api` for linen models."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -21,7 +21,7 @@ from jaxint8._weights.quantized import is_quantized, quantized_in
 
 
 def _with_states(variables: Any, specs: Sequence[LayerSpec], states: States) -> Any:
-    """A copy in which each state stands in place of its layer's parameters."""
+    """Returns a copy of the variables, with each state in place of its layer's parameters."""
     for spec in specs:
 
         def replace(params: Params, spec: LayerSpec = spec) -> Params:
@@ -37,7 +37,7 @@ def _is_parameter(leaf: Any) -> bool:
 
 
 def _array_path(keys: Sequence[Any]) -> Path:
-    """It begins with the collection, unless that is "params"."""
+    """Returns an array's path, which begins with its collection unless that is "params"."""
     path = key_path(keys)
     return path[1:] if path[0] == "params" else path
 

@@ -27,7 +27,7 @@ _NOT_RUN = "calibration did not run it"
 class _StoredAt(NamedTuple):
     """Marks where a dictionary of parameters is stored."""
 
-    survey: object  # A new one each time, so that an `nn.jit` inside must trace again.
+    survey: object  # This is new for each survey, so that an `nn.jit` inside must trace again.
     path: Path
 
 
@@ -57,7 +57,7 @@ def _trains(module: nn.Module, args: Any, kwargs: Any) -> bool:
 
 
 def _declared(module: nn.Module) -> Iterator[nn.Module]:
-    """It and the submodules that `setup` and fields declare, whether or not they run."""
+    """Yields the module and the submodules that `setup` and fields declare, run or not."""
     hasattr(module, "any_name")  # A failed look-up runs `setup`.
     yield module
     for child in jax.tree.leaves(list(vars(module).values())):

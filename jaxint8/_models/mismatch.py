@@ -1,5 +1,5 @@
-"""What `load` turns into its refusal of a file that is for another model."""
+"""Defines the exception that `load` turns into its refusal of a file for another model."""
 
 
 class Mismatch(Exception):
-    """How a model differs from a file's."""
+    """A model differs from the one in a file. The message says how."""

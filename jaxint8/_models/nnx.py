@@ -1,4 +1,4 @@
-"""NNX models, converted by changing the classes of a copy's layers, so shared ones stay shared."""
+"""Quantizes NNX models by changing the classes of a copy's layers, so shared ones stay shared."""
 
 import dataclasses
 import inspect
@@ -61,7 +61,7 @@ def _finish(model: Any, variables: Any, record: str) -> None:
 
 
 def _unstacked(module: Any, params: Params, arrangement: Description) -> Params:
-    """The shapes that a layer sees inside a scan or a map over layers."""
+    """Returns the parameters' shapes as a layer sees them inside a scan or a map over layers."""
     if arrangement:
         kernel, expected = params.get("kernel", params.get("embedding")), arrangement.shape
     else:
@@ -75,7 +75,7 @@ def _unstacked(module: Any, params: Params, arrangement: Description) -> Params:
 
 
 def _array_path(keys: Sequence[Any]) -> Path:
-    """The path of a leaf of `nnx.State`, without the attribute that holds a variable's value."""
+    """Returns the path of a leaf of `nnx.State`, less the attribute that holds its value."""
     return key_path([key for key in keys if not isinstance(key, jax.tree_util.GetAttrKey)])
 
 
@@ -89,7 +89,7 @@ def _is_abstract(leaf: Any) -> bool:
 
 
 def _split(model: nnx.Module) -> tuple[Any, Any]:
-    """As `nnx.split`, but a quantized weight that no variable holds is a leaf of the state too."""
+    """Splits as `nnx.split` does, but the state also gets quantized weights outside variables."""
     bare = attributes_in(model, is_quantized)
     graph, state = nnx.split(with_attributes(model, is_quantized, {at: np.zeros(0) for at in bare}))
     if bare:
@@ -192,7 +192,10 @@ class NnxApi(Api):
         return survey
 
     def _really_training(self, suspects: Sequence[Path], *call: Any) -> list[str]:
-        """The call's own arguments can switch training off, so this looks at what it does."""
+        """Returns the names of the suspect modules that this call does run in training mode.
+
+        The call's own arguments can switch training off, so this looks at what it does.
+        """
         updated: list[Path] = []
 
         def run(variables: Any) -> None:

@@ -54,7 +54,8 @@ def _combined(original: type, replacement: type) -> type:
         return replacement
     # A user's subclass comes first, so that it keeps its own methods.
     bases, options = (original, replacement), {}
-    if not getattr(original, "_pytree__is_pytree", True):  # Flax does not inherit this.
+    # Flax does not let a subclass inherit this.
+    if not getattr(original, "_pytree__is_pytree", True):
         options["pytree"] = False
     if replacement is Fused:
         methods = _fused_methods(original) | {"__doc__": original.__doc__}

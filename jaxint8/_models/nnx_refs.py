@@ -1,4 +1,4 @@
-"""NNX variables that are changed in place: they hold a Ref, or are of a high-level JAX type.
+"""Handles NNX variables that change in place: they hold a Ref, or have a high-level JAX type.
 
 A model is quantized on plain arrays. Its state then goes back into such variables, so that a
 cache or a counter is still updated under a plain `jax.jit`.
@@ -17,7 +17,7 @@ _PLAIN = {"ref": False, "hijax": False}
 
 
 def with_holders(model: Any, holders: Holders) -> Any:
-    """A copy whose variables have these options. Quantized weights never change, and stay plain."""
+    """Returns the model with these variable options. Quantized weights, being fixed, get none."""
     if not holders:
         return model
     graph, state = nnx.split(model)
@@ -31,7 +31,7 @@ def with_holders(model: Any, holders: Holders) -> Any:
 
 
 def with_arrays(model: Any) -> tuple[Any, Holders]:
-    """The model with plain variables, and what `with_holders` needs to undo that."""
+    """Returns the model with plain variables, and what `with_holders` needs to undo that."""
     options = {
         path: {name: getattr(variable, name) for name in _PLAIN}
         for path, variable in nnx.to_flat_state(nnx.state(model))

@@ -23,7 +23,10 @@ def _visible_remedies(smoothing: Array | None) -> tuple[str, ...]:
 
 
 def frozen_rows(host: Host, spec: LayerSpec, rows: int | None = None) -> list[Row]:
-    """`rows` go through the layer in an average batch, if that is known."""
+    """Returns the report's rows for a layer that was quantized earlier.
+
+    `rows` is how many rows go through it in an average batch, if that is known.
+    """
     products = from_state(spec, host.frozen_state(spec))
     described = []
     for name, shape, product in zip(spec.kind.inputs, spec.shapes, products, strict=True):
@@ -47,7 +50,7 @@ def frozen_rows(host: Host, spec: LayerSpec, rows: int | None = None) -> list[Ro
 
 
 def record_of_parts(host: Host) -> Record:
-    """For a model that was put together from quantized parts, and never measured as a whole."""
+    """Builds a record for a model made of quantized parts, which was never measured as a whole."""
     rows = tuple(row for spec in host.frozen for row in frozen_rows(host, spec))
     quantized = [row for row in rows if row.mode != "float"]
     replaced = 4 * sum(row.weight_count or 0 for row in quantized)

@@ -20,16 +20,16 @@ class Place(Protocol):
     frozen: tuple[LayerSpec, ...]  # Its layers that are already quantized.
 
     def float_params(self, spec: LayerSpec) -> Params:
-        """The layer's parameters, in the form that a stock layer of its kind has them."""
+        """Returns the layer's parameters, in the form that a stock layer of its kind has them."""
 
     def frozen_state(self, spec: LayerSpec) -> State: ...
 
     def installed(self, variables: Any, specs: Sequence[LayerSpec], states: States) -> Any:
-        """A copy of the variables, with the states in place of those layers' parameters."""
+        """Returns a copy of the variables, with the states in place of those layers' parameters."""
 
 
 def _moved(path: Path, weight: Any) -> Any:
-    """A module may have become part of another since it was quantized."""
+    """Updates a quantized weight's paths, as its module may since have become part of another."""
     if not is_quantized(weight) or weight.path == path:
         return weight
     old, new = weight.path, path

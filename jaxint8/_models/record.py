@@ -1,4 +1,4 @@
-"""The account of a quantization that travels with the model, and its form as JSON.
+"""The record of a quantization that is stored with the model, and its form as JSON.
 
 Files hold that JSON, so every key is spelt out here: a new field changes no file by itself.
 """
@@ -34,7 +34,7 @@ class LayerReport:
     reason: str | None
 
     def __post_init__(self) -> None:
-        """Earlier releases stored only the mode."""
+        """Marks a float layer's weights as float, since earlier releases stored only the mode."""
         if self.mode == "float":
             vars(self)["weights"] = "float"
 
@@ -45,7 +45,7 @@ class LayerReport:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Row(LayerReport):
-    """As it is stored. The kernel depends on the machine, so `report` finds it from the shape."""
+    """A `LayerReport` as stored, with the shape from which `report` finds this machine's kernel."""
 
     product_shape: tuple[int, int, int] | None = None
     weight_count: int | None = None
@@ -85,7 +85,7 @@ class Record:
 
     @property
     def bits_per_weight(self) -> float | None:
-        """Of all the layers together. None if a release that counted no weights made the record."""
+        """The mean bits per weight over all layers, or None if the record has no weight counts."""
         counts = [row.weight_count for row in self.layers if row.bytes]
         if not all(counts) or not counts:
             return None
@@ -120,7 +120,7 @@ def _values(fields: Mapping[str, Any], keys: tuple[str, ...]) -> dict[str, Any]:
 
 
 def encode_record(record: Record) -> dict[str, Any]:
-    """The keys of a file's document."""
+    """Returns the "record" and "notes" entries of a file's document."""
     rows = [_values(vars(row), _ROW_KEYS) for row in record.layers]
     return {
         "record": {"layers": rows, **_values(vars(record), _KEYS), "call": record.call},
@@ -141,6 +141,9 @@ def decode_record(document: Mapping[str, Any]) -> Record:
 
 @functools.lru_cache(maxsize=32)
 def permits_in(record: str | None) -> Permits | None:
-    """None if the model has only the defaults. Cached, since every eager call asks."""
+    """Returns a record's fusion permits, or None for the defaults.
+
+    It is cached, since every eager call asks.
+    """
     permits = Record.loads(record).permits if record else None
     return None if permits == Permits() else permits

@@ -24,19 +24,22 @@ T = TypeVar("T")
 
 
 class Saved(NamedTuple):
-    """What a file holds, packed for this CPU."""
+    """The contents of a model file, packed for this CPU."""
 
     model: Any  # The definition that it is loaded into.
     model_name: str
-    specs: Sequence[LayerSpec]  # Of modules. The other layers are in the variables.
+    specs: Sequence[LayerSpec]  # These are the modules. The other layers are in the variables.
     states: Mapping[str, State]
-    variables: Any  # From `Host.other_variables`.
-    settings: Settings | None  # None if the file is older than those.
+    variables: Any  # They come from `Api.other_variables`.
+    settings: Settings | None  # This is None if the file's version has no settings.
     record: Record
-    call: Any  # The record's, decoded.
+    call: Any  # The record's `call`, decoded.
 
     def replay(self, function: Callable[..., T], variables: Any) -> T:
-        """As `on_shapes`. The file is blamed for a failure only if the model alone fails too."""
+        """Runs `on_shapes` on the recorded call.
+
+        A failure raises `Mismatch` only if the model alone fails on the file's variables too.
+        """
         try:
             return on_shapes(function, variables, self.call)
         except Warning:
@@ -47,7 +50,10 @@ class Saved(NamedTuple):
             raise Mismatch(f"the model does not run on the file's variables: {error}") from error
 
     def _runs_alone(self, variables: Any) -> bool:
-        """Only a linen model is replayed with code of ours inside it."""
+        """Whether a linen model runs on the variables without our code. False for other models.
+
+        Only a linen model is replayed with code of ours inside it.
+        """
 
         def apply(variables: Any, method: Any, args: Any, kwargs: Any) -> bool:
             self.model.apply(variables, *args, method=method, **kwargs)
@@ -87,7 +93,7 @@ def on_shapes(function: Callable[..., T], variables: Any, call: Any) -> T:
 
 
 def _type_of(leaf: Any) -> str:
-    """A definition may have other floats than the file, but not integers or keys in their place."""
+    """Names a leaf's kind of dtype, which a definition and a file must share. Widths may differ."""
     if not hasattr(leaf, "dtype"):
         return "a string" if isinstance(leaf, str) else "a number"
     kinds = {

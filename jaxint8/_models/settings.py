@@ -1,4 +1,4 @@
-"""The plain attributes of NNX modules, which `eval()` changes and no variable holds."""
+"""Saves and restores NNX modules' plain attributes, such as those that `eval()` changes."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,9 +8,9 @@ from flax import nnx
 from jaxint8._models.mismatch import Mismatch
 from jaxint8._runtime.warning import warn
 
-# By module, then by attribute.
+# Settings are keyed by module, then by attribute.
 Settings = Mapping[str, Mapping[str, Any]]
-# What `eval()` sets to True.
+# `eval()` sets these attributes to True.
 _MODES = ("deterministic", "use_running_average")
 
 
@@ -27,7 +27,7 @@ def settings_of(modules: Mapping[str, nnx.Module]) -> Settings:
 
 
 def restore_settings(modules: Mapping[str, nnx.Module], saved: Settings | None) -> None:
-    """Evaluation mode comes back. Any other difference may be deliberate, so it is only named."""
+    """Restores evaluation mode, and only warns of other differences, which may be deliberate."""
     if saved is None:
         return
     for name in (name for name, module in modules.items() if trains(module)):

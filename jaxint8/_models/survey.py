@@ -1,4 +1,4 @@
-"""Which layers a model has, and which of them must stay in float."""
+"""Lists the layers that a model has, and which of them must stay in float."""
 
 import dataclasses
 import functools
@@ -29,12 +29,13 @@ class Survey:
     """The layers of a model.
 
     Attributes:
-        refused: Maps those that must stay in float to (kind, reason).
-        on_the_fly: The drop-ins, which compute in INT8 even on float parameters.
+        refused: Maps the layers that must stay in float to (kind, reason).
+        on_the_fly: The drop-in modules, which compute in INT8 even on float parameters.
         unread: The parameters that the call does not use, where the host can tell.
         training: The modules that ran in training mode.
         off_limits: The refused layers whose weights are not looked for in the traced program.
-        transformed: Those of them that a module around them transforms. They can be folded.
+        transformed: The off-limits layers whose parameters a module around them transforms. They
+            can be folded.
         notes: What the report says of a layer in INT8.
         readers: For the layers whose weights are also read as values, what reads them.
         closed_over: The types of the constants that a function multiplies by.
@@ -68,7 +69,7 @@ class Survey:
             self.transformed.add(path)
 
     def outermost(self) -> "Survey":
-        """Without the layers inside other layers, such as the `Dense` children of a cell."""
+        """Returns the survey without layers inside other layers, such as a cell's `Dense` ones."""
         paths = {*self.layers, *self.refused}
         outer = {p for p in paths if not any(p[:depth] in paths for depth in range(len(p)))}
         return dataclasses.replace(
@@ -80,12 +81,15 @@ class Survey:
 
 
 def owner_of(path: Path, owners: Container[Path]) -> Path | None:
-    """The outermost that is the path or leads to it."""
+    """Returns the outermost of `owners` that is the path or a prefix of it, or None."""
     return next((path[:n] for n in range(len(path) + 1) if path[:n] in owners), None)
 
 
 def by_name(items: Mapping[Path, T]) -> dict[str, T]:
-    """Reports, rules and files know a path by its name, so two must not share one."""
+    """Returns the items keyed by their paths' names, and raises if two share one.
+
+    Reports, rules and files know a path only by its name.
+    """
     paths: dict[str, Path] = {}
     for path in items:
         if (other := paths.setdefault(path_name(path), path)) != path:
@@ -106,7 +110,10 @@ def _product_shapes(kind: Kind, arrangement: Description, structure: Any, sizes:
 def layer_spec(
     path: Path, adapter: Adapter, arrangement: Description, inner: Params, outer: Params
 ) -> LayerSpec:
-    """`inner` are the parameters as the layer sees them, and `outer` as the model stores them."""
+    """Builds a layer's spec from its parameters.
+
+    `inner` are the parameters as the layer sees them, and `outer` as the model stores them.
+    """
     leaves = list(zip(jax.tree.leaves(inner), jax.tree.leaves(outer), strict=True))
     stack = leaves[0][1].shape[: leaves[0][1].ndim - leaves[0][0].ndim]
     if any(stored.shape != (*stack, *seen.shape) for seen, stored in leaves):

@@ -32,7 +32,7 @@ class _Finder:
         return Traced(function, self._arrays)
 
     def _other_calls(self, method: Any, *arguments: Any) -> Iterator[Traced]:
-        """For each size and number in the arguments, the first change that the model accepts."""
+        """Yields a trace for each size and number in the arguments, with its first valid change."""
         for choices in variations(arguments):
             for own in choices:
                 try:
@@ -48,7 +48,7 @@ class _Finder:
         plain = traced.survey(matrices, sees_constants=isinstance(api, FunctionApi))
         if not plain.readers:
             return plain
-        # The products that a norm makes with its kernel are no layers.
+        # The products that a weight norm makes with its kernel are not layers.
         weights = [
             at for at in matrices if at not in transformed or (at, None) not in plain.readers
         ]

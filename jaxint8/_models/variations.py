@@ -12,7 +12,7 @@ Axes = frozenset[tuple[int, int]]  # Each is the number of a leaf, and an axis o
 
 
 def _tied_axes(leaves: Sequence[Any]) -> dict[Axes, int]:
-    """The sets of axes that may have to change together, each with its size."""
+    """Returns the sets of axes that may have to change together, each with its size."""
     groups: dict[Any, set[tuple[int, int]]] = {}
     for at, leaf in enumerate(leaves):
         for axis, size in enumerate(leaf.shape if is_traced(leaf) else ()):
@@ -38,7 +38,7 @@ def _other_numbers(leaf: Any) -> list[Any]:
 
 
 def variations(arguments: Any) -> Iterator[Iterator[Any]]:
-    """For each thing that can vary, some changed arguments. The model may refuse any of them."""
+    """Yields, for each size or number, some changed arguments. The model may refuse any of them."""
     leaves, rebuild = flatten(arguments)
     for axes, size in _tied_axes(leaves).items():
         sizes = dict.fromkeys(own for own in (2 * size, size // 2, size - 1) if own > 0)

@@ -1,1 +1,1 @@
-"""The entry point, and the account that it gives."""
+"""The `quantize` entry point, and the record and warnings that it produces."""

@@ -1,4 +1,4 @@
-"""Writes the account of a quantization."""
+"""Builds the record of a quantization, which `report` shows."""
 
 import collections
 import dataclasses
@@ -36,7 +36,7 @@ _ON_THE_FLY = ", so it keeps its float weights and quantizes them on every call"
 
 
 def leftovers(host: Host, survey: Survey) -> dict[Path, Row]:
-    """A row for each layer that was refused, and for each other matrix of weights."""
+    """Returns a report row for each refused layer, and for each other matrix of weights."""
     rows: dict[Path, Row] = {}
     specs = [*survey.layers.values(), *host.frozen]
     accounted = {path for spec in specs for path in spec.stored_at}
@@ -72,7 +72,7 @@ def _product_row(plan: ProductPlan, survey: Survey, found: Findings, states: Sta
         ends = [found.ranges[n] if static else found.statistics[n].extent() for n in names]
         bounds = min(low for low, _ in ends), max(high for _, high in ends)
     if plan.site.geometry.is_depthwise:
-        depth = 0  # No engine but ours is asked.
+        depth = 0  # A depth of 0 marks a depthwise layer, which only our own kernels run.
     notes = _TABLE * spec.only_looked_up, survey.notes.get(spec.path)
     reasons = (
         *([plan.reason] if plan.reason else notes),
@@ -118,7 +118,7 @@ def _float_work_rows(fusion: Summary) -> list[Row]:
 
 
 def _replayable_call(host: Host, specs: Sequence[LayerSpec], found: Findings) -> Any:
-    """The shapes of a call and of the replaced parameters, which `load` checks a model against."""
+    """Encodes the shapes of a call and of the replaced parameters, for `load` to check against."""
     parameters = {spec.name: abstract(host.float_params(spec)) for spec in specs if spec.is_module}
     try:
         return trees.encode((found.method, tuple(found.first_shapes), parameters), "", {})
@@ -136,7 +136,7 @@ def build(
     fusion: Summary,
     left_out: dict[str, str],
 ) -> Record:
-    """All but what the judge says."""
+    """Builds the record, except for the measured error and scores, which `with_verdict` adds."""
     workload = found.workload
     earlier = [
         row

@@ -1,4 +1,4 @@
-"""What the user must be told about a quantization, beyond its figures."""
+"""Writes the warnings and caveats that the user must see about a quantization."""
 
 from collections.abc import Iterator, Sequence
 
@@ -37,7 +37,7 @@ def about_the_measurement(
 def about_rules(
     rules: Sequence[Rule], plans: Sequence[ProductPlan], host: Host, survey: Survey
 ) -> Iterator[str]:
-    """The rules that were obeyed nowhere."""
+    """Yields a warning for each rule that had no effect on any layer."""
     for rule in rules:
         obstacles = []
         for plan in plans:
@@ -69,7 +69,7 @@ def about_rules(
 
 
 def about_ranges(found: Findings, plans: Sequence[ProductPlan], activations: str) -> Iterator[str]:
-    """Ranges that the user chose, and that nothing uses."""
+    """Yields a warning for ranges that the user chose and that nothing uses."""
     for plan in plans:
         edited = found.edited & set(input_names(plan.spec, plan.site.number))
         if edited and plan.forms[0].mode != "static" and not plan.skipped:

@@ -19,7 +19,7 @@ def _fits(seen: InputStatistics, geometry: Filters) -> bool:
 
 
 def _refuse_idle_layers(survey: Survey, found: Findings) -> set[str]:
-    """Returns the names of the inputs that the calibration has."""
+    """Refuses the layers that calibration did not run, and returns the input names it covers."""
     names: set[str] = set()
     for spec in list(survey.layers.values()):
         # A slice of a stack may never have run, as an expert that nothing was routed to.
@@ -43,7 +43,7 @@ def _refuse_idle_layers(survey: Survey, found: Findings) -> set[str]:
 
 
 def surveyed_again(host: Host, found: Findings) -> Survey:
-    """For a calibration that was made earlier, and perhaps of another model."""
+    """Surveys the model for a calibration that was made earlier, perhaps of another model."""
     runner = Runner(host, (), found.method)
     for index, batch in enumerate(found.sample):
         with explaining_failure(host, found.method, index, batch):
@@ -57,7 +57,7 @@ def surveyed_again(host: Host, found: Findings) -> Survey:
 
 
 def keep_calibrated_layers(host: Host, survey: Survey, found: Findings) -> None:
-    """Leaves those that the calibration covers, in the order that they ran."""
+    """Keeps in the survey only the layers that calibration covers, in the order that they ran."""
     names = _refuse_idle_layers(survey, found)
     if strangers := [name for name in found.ranges if name not in names]:
         raise ValueError(

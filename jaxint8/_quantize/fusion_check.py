@@ -27,7 +27,10 @@ _TRACED = object()
 
 
 class _UsersCall(NamedTuple):
-    """The program takes the weights, then a batch's arrays. `rebuild` nests its outputs."""
+    """The traced call that the user will make.
+
+    The program takes the weights, then a batch's arrays. `rebuild` nests its outputs.
+    """
 
     program: Any
     weights: list[Any]
@@ -58,7 +61,7 @@ def _users_call(built: Any, method: Any, batch: Batch) -> _UsersCall:
         given = iter(outputs)
         return jax.tree.map(lambda y: next(given) if y is _TRACED else y, results[0])
 
-    with warnings.catch_warnings(action="ignore"):  # That call will give them.
+    with warnings.catch_warnings(action="ignore"):  # The user's own call will give these warnings.
         program = jax.make_jaxpr(call)(arrays, batch.arrays())
     return _UsersCall(program, list(arrays.values()), rebuild)
 
@@ -85,7 +88,7 @@ class FusionCheck:
 
     Attributes:
         left_out: The rules that failed or disagreed with the unfused model, and why.
-        summary: Of the latest candidate, with its work scaled to that of an average batch.
+        summary: How the latest candidate is fused, with its work scaled to an average batch.
     """
 
     summary: Summary

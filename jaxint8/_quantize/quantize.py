@@ -1,4 +1,4 @@
-"""`quantize`."""
+"""Defines `quantize`, which calibrates a model, rounds its weights and guards its accuracy."""
 
 import dataclasses
 import inspect
@@ -72,15 +72,16 @@ def quantize(
             needs `lambda net, x: jax.vmap(net)(x)`.
         weights: "int8", or "int4" for dense products and tables, with a step for each 32 inputs.
             Convolutions and recurrent layers stay in "int8", and activations always have 8 bits.
-        activations: "dynamic" gives each row, or window of a convolution, its own range. "static"
-            uses calibrated ranges, and clips what lies beyond them. "auto" is dynamic, but for
-            ranges that you edited, and for images that suit a convolution's calibrated range.
+        activations: "dynamic" gives each row (per-token), or window of a convolution, its own
+            range. "static" uses calibrated ranges, and clips what lies beyond them. "auto" is
+            dynamic, except for ranges that you edited, and for images that suit a convolution's
+            calibrated range.
         observer: Chooses the static ranges. `observers.MinMax()` by default.
         rules: Exceptions for some layers. See `Rule`.
-        remedies: Apply smoothing, error feedback and bias correction where they help on rows
-            that they were not fitted to.
-        tolerance: The largest relative error of the model's outputs. Products move to safer forms
-            until it is met. None quantizes whatever the error.
+        remedies: Apply SmoothQuant-style smoothing, QuaRot-style rotation, GPTQ-style error
+            feedback and bias correction where they help on rows that they were not fitted to.
+        tolerance: The largest relative error of the model's outputs. Products move to higher
+            precision until it is met. None quantizes whatever the error.
         metric: `metric(predict) -> score`, where higher is better and `predict` takes the
             arguments of the model's call. It replaces `tolerance`.
         max_drop: How far the score may fall below the float model's.

@@ -1,4 +1,4 @@
-"""`compare`."""
+"""Defines `compare`, which measures a quantized model against its float original."""
 
 import dataclasses
 import functools
@@ -54,7 +54,7 @@ class Comparison(Tabular):
     left_to_xla: tuple[FusionEnd, ...] = ()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A pickle of an earlier release lacks the later fields."""
+        """Unpickles a comparison, with defaults for the fields that an earlier release lacked."""
         vars(self).update({"worst_output": None, "clipped": {}} | state)
 
     @property
@@ -62,7 +62,7 @@ class Comparison(Tabular):
         return self.float_seconds / self.seconds
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain data, as JSON would hold it."""
+        """Returns the comparison as plain data that JSON can hold."""
         return json.loads(json.dumps(dataclasses.asdict(self))) | {"speedup": self.speedup}
 
     def _table(self) -> Table:
@@ -80,7 +80,7 @@ class Comparison(Tabular):
         return grouped_table(header, named, _own_row, self._cells, header[1:], summary)
 
     def _cells(self, layers: Sequence[LayerProfile]) -> list[str]:
-        """Of a group: the sums, and the largest share that is clipped."""
+        """Returns a group's table cells, with its summed times and its largest clipped share."""
         calls, float_seconds, float_share, seconds, share = (
             sum(value or 0 for value in column)
             for column in zip(*(dataclasses.astuple(layer)[1:] for layer in layers), strict=True)
@@ -96,7 +96,7 @@ class Comparison(Tabular):
 
 
 def _own_row(layer: LayerProfile) -> str | None:
-    """What is not a layer is never grouped."""
+    """Returns a key that gives an entry that is not a layer a table row of its own, or None."""
     return None if layer.calls else layer.name
 
 

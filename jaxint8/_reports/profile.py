@@ -1,4 +1,4 @@
-"""Where the time goes.
+"""Profiles each layer's time in the float and the quantized model.
 
 The quantized model's own calls are timed inside its real, fused program. XLA's work cannot be, so a
 layer that XLA runs is timed alone, at its own shapes.
@@ -29,7 +29,7 @@ from jaxint8._runtime.backend import tuned_extension
 
 _SECONDS_FOR_A_LAYER, _SECONDS_FOR_THE_PROGRAM = 0.04, 0.2
 _STOCK_CELLS: dict[str, Any] = {"lstm": nn.OptimizedLSTMCell, "gru": nn.GRUCell}
-# By the keys that the handlers use.
+# Names for fused work, by the profile keys that the handlers use.
 _FUSED_WORK = {
     b"attention": "(fused attention)",
     b"steps": "(fused norms and gates)",
@@ -53,7 +53,10 @@ class LayerProfile:
 def _time_stock_layer(
     kind: Kind, shape: tuple[int, int], dtype: str, sliding: Any, rows: int, steps: int
 ) -> float:
-    """Less the cost of dispatching any call. `sliding` is a convolution's window and filters."""
+    """Times a float layer alone, less the cost of dispatching any call.
+
+    `sliding` is a convolution's window and filters.
+    """
     rng = np.random.default_rng(0)
 
     def random(*shape: int) -> jax.Array:
@@ -77,7 +80,7 @@ def _time_stock_layer(
 
 
 def _shares_inside(run: Callable[[], Any]) -> dict[bytes, float]:
-    """Of the program's whole time, for each key of the handlers."""
+    """Returns each profile key's share of the program's time, as the handlers measure it."""
     native = tuned_extension()
     if native is None:
         return {}
@@ -105,7 +108,7 @@ def _keys(quantized: Host, spec: LayerSpec) -> set[bytes]:
 def profile_layers(
     calls: Sequence[Call], quantized: Host, run: Callable[[], Any], totals: Sequence[float]
 ) -> tuple[LayerProfile, ...]:
-    """`totals` are the latencies of the float model and of `run`, the quantized one."""
+    """Returns each layer's profile. `totals` are the float model's latency and `run`'s."""
     time_alone = functools.cache(_time_stock_layer)
     in_float: dict[str, float] = collections.defaultdict(float)
     calls = [call for call in calls if call.inputs]  # Look-ups count as everything else.

@@ -21,10 +21,11 @@ def _if_known(option: str, value: Any) -> dict[str, Any]:
 
 
 def compiled_in_little_memory(traced: Any, runs_once: bool = False) -> Any:
-    """On a CPU, XLA widens half-precision weights to float32 to multiply by them.
+    """Compiles a traced program with options that keep its peak memory low.
 
-    Its usual schedule widens those of all the layers first, and it moves the widening of a whole
-    stack out of a scan over layers.
+    On a CPU, XLA widens half-precision weights to float32 to multiply by them. Its usual schedule
+    widens those of all the layers first, and it moves the widening of a whole stack out of a scan
+    over layers.
     """
     options = _if_known("xla_cpu_scheduler_type", "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED")
     if any(own.dtype in (jnp.bfloat16, jnp.float16) for own in jax.tree.leaves(traced.args_info)):
@@ -37,7 +38,10 @@ def compiled_in_little_memory(traced: Any, runs_once: bool = False) -> Any:
 
 
 def release_freed_memory() -> None:
-    """glibc keeps freed arrays of up to 32 MB, which larger ones and other threads cannot reuse."""
+    """Returns freed memory to the system, and drops the resident pages of temporary files.
+
+    glibc keeps freed arrays of up to 32 MB, which larger ones and other threads cannot reuse.
+    """
     unload_shelves()
-    with contextlib.suppress(AttributeError, OSError, TypeError):  # Another C library.
+    with contextlib.suppress(AttributeError, OSError, TypeError):  # Only glibc has `malloc_trim`.
         ctypes.CDLL(None).malloc_trim(0)

@@ -1,4 +1,4 @@
-"""Keeps the arrays that `quantize` seldom reads of a large model in a temporary file.
+"""Keeps the large arrays that `quantize` seldom reads in a temporary file, called a shelf.
 
 The system reads them back on demand, and may drop them again whenever memory is short.
 """
@@ -10,14 +10,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-_FEWEST_BYTES = 1 << 27  # Fewer are not worth a file.
+_FEWEST_BYTES = 1 << 27  # Fewer bytes are not worth a file.
 _shelves = weakref.WeakSet[mmap.mmap]()
 
 
 def shelved(arrays: Sequence[np.ndarray]) -> list[np.ndarray] | None:
-    """Read-only copies, or None if the arrays are few or no file can be written.
+    """Returns read-only copies in a temporary file, or None if they are small or writing fails.
 
-    The file has no name, and is gone with the last of them.
+    The file has no name, and is gone with the last of the copies.
     """
     if sum(array.nbytes for array in arrays) < _FEWEST_BYTES:
         return None
@@ -40,6 +40,6 @@ def shelved(arrays: Sequence[np.ndarray]) -> list[np.ndarray] | None:
 
 
 def unload_shelves() -> None:
-    """Takes what was read of them out of this process's memory. They stay readable."""
+    """Drops the temporary files' pages from this process's memory. They stay readable."""
     for shelf in list(_shelves) if hasattr(mmap, "MADV_DONTNEED") else ():
         shelf.madvise(mmap.MADV_DONTNEED)

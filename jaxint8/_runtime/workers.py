@@ -20,7 +20,8 @@ from jaxint8._runtime.threads import own_threads
 S = TypeVar("S")
 T = TypeVar("T")
 MOST_WORKERS = 4  # Each has temporaries of its own, and they share the interpreter's lock.
-_FEWEST_VALUES = 1 << 16  # Of an average item. NumPy holds that lock for most of a smaller one.
+# Items of fewer values, on average, run on one thread: NumPy holds that lock for most of each.
+_FEWEST_VALUES = 1 << 16
 _threads_each: contextvars.ContextVar[int | None] = contextvars.ContextVar("threads", default=None)
 
 
@@ -36,7 +37,7 @@ def threads_for_one_item() -> int:
 
 @functools.cache
 def _blas() -> Any:
-    lapack()  # It has a BLAS of its own.
+    lapack()  # SciPy loads a BLAS of its own, which must be limited too.
     return threadpoolctl.ThreadpoolController().select(user_api="blas")
 
 
@@ -52,7 +53,10 @@ def in_parallel(
     values: int,
     tracked: Callable[[Sequence[Any]], Iterable[Any]] = iter,
 ) -> list[T]:
-    """As `map`, for items that hold about so many `values` in all. `tracked` may show progress."""
+    """Maps `function` over the items, on several threads if they are large enough.
+
+    `values` is about how many values they hold in all. `tracked` may show progress.
+    """
     workers = min(own_threads(), MOST_WORKERS, len(items))
     if workers < 2 or values < _FEWEST_VALUES * len(items):
         with _one_blas_thread():
