@@ -74,7 +74,7 @@ def one_of(choices: Iterable[str]) -> Is:
 
 
 def whole(least: int, bits: int) -> Is:
-    wanted = f"a whole number from {least} to 2^{bits}"
+    wanted = f"a whole number from {least} to 2^{bits} - 1"
     return Is(wanted, lambda value: type(value) is int and least <= value < 2**bits)
 
 

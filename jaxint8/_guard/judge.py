@@ -92,7 +92,7 @@ class Judge:
         if 0 < examples < _FEWEST_EXAMPLES:
             lack = f"{examples} example{'s' * (examples > 1)}"
         elif max(rows, examples) < _FEWEST_ROWS:
-            lack = f"{rows} row{'s' * (rows > 1)} of output"
+            lack = f"{rows} row{'s' * (rows != 1)} of output"
         elif self.limit and not self._metric and 0 < integers * self.limit < 1:
             lack = f"{integers} integer outputs, where one change exceeds the tolerance"
         else:

@@ -84,7 +84,7 @@ class Search:
     def _fit_closer(self) -> bool:
         """Adds the products' fitted forms, and returns whether any product gained one."""
         before = [len(plan.forms) for plan in self._plans]
-        input_by_input(ProductPlan.add_fitted_form, self._plans, "Fitting closer", self._progress)
+        input_by_input(ProductPlan.add_fitted_form, self._plans, "Refitting", self._progress)
         return before != [len(plan.forms) for plan in self._plans]
 
     def _new_trials(self) -> Trials:
@@ -181,7 +181,7 @@ class Search:
                 # INT8 errs more than its stand-in, and each attempt compiles, so it looks ahead.
                 count = min(count + (count // 2 + attempt) * 4**attempt, len(path) - 1)
                 leaving = [plan for plan, level in path[count].items() if level and plan.widen]
-                input_by_input(ProductPlan.add_wider_forms, leaving, "Widening", self._progress)
+                input_by_input(ProductPlan.add_wider_forms, leaving, "Trying int8", self._progress)
             elif not (floated and self._fit_closer()):
                 return
             for plan, form in first_forms.items():
@@ -239,7 +239,7 @@ class Search:
         if (count := _fewest(is_enough, 1, most + 1)) <= most:
             plan.float_slices = sorted(worst[:count])
             spared = ", ".join(names[at] for at in plan.float_slices)
-            return f"; only slice {spared} of the stack multiplies in float, by INT8 weights"
+            return f"; only slice {spared} of the stack keeps a float input, with INT8 weights"
         plan.chosen, plan.float_slices = in_float, ()
         return (
             f"; slice {names[worst[0]]} is the worst, but the slices of a stack share one type of "

@@ -86,7 +86,7 @@ def _add(survey: Survey, found: Found, matrices: Sequence[Path]) -> None:
         survey.refused.pop(owner_of(path, survey.refused), None)  # type: ignore[arg-type]
     for path in matrices:
         if path not in used and (reader := found.readers.get((path, None))):
-            reason = f"it is read by {reader}, and is neither multiplied as it is stored nor folded"
+            reason = f"it is read by {reader}, and no matmul uses it as it is stored or folded"
             survey.refuse(path, "other", reason)
     survey.notes, survey.closed_over = dict(found.notes), found.closed_over
     survey.experts = found.experts

@@ -57,9 +57,8 @@ def about_rules(
                 why = plan.note or plan.reason
                 obstacles.append(f"'{plan.spec.name}' is in {plan.form.weights} ({why})")
             else:
-                obstacles.append(
-                    f"'{plan.spec.name}' is {plan.form.mode} ({plan.reason or 'it is a table'})"
-                )
+                why = plan.reason or "an embedding table has no activations to quantize"
+                obstacles.append(f"'{plan.spec.name}' is {plan.form.mode} ({why})")
         else:
             others = [row for at, row in leftovers(host, survey).items() if matches(rule, at, None)]
             if not (rule.skip and any(row.mode == "float" for row in others)):

@@ -167,7 +167,7 @@ def _findings_in(
     if not isinstance(calibration, Calibration):
         raise TypeError("calibration must come from jaxint8.calibrate or Calibration.load.")
     if any(option is not None for option in unwanted):
-        raise ValueError("With a calibration, pass data, observer and max_batches to calibrate.")
+        raise ValueError("With calibration=, pass data, observer and max_batches to calibrate.")
     found = findings_of(calibration)
     if method is not None:
         found = dataclasses.replace(found, method=method_name(model, variables, method))

@@ -28,7 +28,7 @@ _COSTS = {"static": 0.0, "safe": 0.03, "fitted": 0.06, "by window": 0.3}
 # It then gets no range, and its input is not rounded.
 _MOST_DEPTHWISE_ERROR = 0.03
 _DIFFERENCES = {
-    "fitted": "its remedies now assume inputs like the calibration data",
+    "fitted": "its smoothing and bias correction now assume inputs like the calibration data",
     "by window": "each window now gets its own range",
 }
 

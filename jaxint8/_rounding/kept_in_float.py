@@ -38,13 +38,13 @@ def for_its_meaning(spec: LayerSpec, structure: Structure, is_causal: bool) -> s
     """Returns why quantizing a layer could break the model whatever the tolerance, or None."""
     if spec.name in structure.in_tolerance_loops:
         return (
-            "its floats decide when the loop around it ends, and rounding noise could keep that "
-            "loop from converging"
+            "its float results decide when the loop around it ends, and rounding noise could keep "
+            "that loop from converging"
         )
     if spec.name in structure.in_endless_loops:
-        return "its choices decide when the loop around it ends, and that loop has no step limit"
+        return "tokens chosen from its results decide when a loop ends, which has no step limit"
     if is_causal and (mask := spec.mask) is not None and (mask.any(2) != mask.all(2)).any():
-        return "its mask hides an input from only some outputs, which would still share its range"
+        return "its mask hides an input from only some outputs, and a shared range would leak it"
     return None
 
 

@@ -247,4 +247,4 @@ def read_batches(
             spread = not whole[type(batch)]
         yield Batch.of(batch if spread else (batch,), {})
     if empty:
-        raise ValueError("data has no batches. Pass at least one, and a generator that is unused.")
+        raise ValueError("data has no batches. Pass at least one. A generator may be exhausted.")

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from pathlib import Path
 
 import keras
 import numpy as np
@@ -84,3 +85,18 @@ def test_what_keras_cannot_do_with_it_is_refused_before_a_file_is_written(saved,
             attempt()
     with pytest.raises(ValueError, match="cannot be assigned"):
         qnet.layers[1].kernel.assign(np.zeros((48, 48)))
+
+
+def stored_definition():
+    reads = layers.Bidirectional(layers.GRU(8, reset_after=False))
+    inputs = keras.Input((6,), dtype="int32")
+    return keras.Sequential(
+        [inputs, layers.Embedding(12, 16, mask_zero=True), reads, layers.Dense(8)]
+    )
+
+
+def test_a_stored_file_opens():
+    folder = Path(__file__).parents[1] / "files" / "version3"
+    loaded = jaxint8.load(folder / "keras.safetensors", stored_definition())
+    outputs = loaded(np.arange(24).reshape(4, 6) % 11)
+    np.testing.assert_allclose(outputs, np.load(folder / "keras_outputs.npy"), atol=2e-3)

@@ -90,7 +90,7 @@ def test_one_quantization_serves_with_and_without_a_mask(
     name, options = CELLS[case]
     q = quantize(*as_function(getattr(layers, name)(20, **options), normal(5, 6, 12)))
     calls, start = {name.lower(): 1}, list(normal(1 + (name == "LSTM"), 5, 20) / 2)
-    assert list(q.int8.values()) == [name.lower()]
+    assert list(q.int8.values()) == [name.lower()] and jaxint8.report(q.function).int8_share == 1
     check(q, calls, normal(1, 4, 12))
     check(q, calls, normal(5, 6, 12), MASK, start)
 

@@ -1,6 +1,7 @@
 """Callable pytrees that go in and come out alone, against the float model."""
 
 import pickle
+from pathlib import Path
 
 import equinox as eqx
 import jax
@@ -201,3 +202,10 @@ def test_mistakes(net, qnet):
         jaxint8.report(net)
     with pytest.raises(TypeError, match="Pass those next"):
         jaxint8.quantize(lambda x: net(x), data=X)
+
+
+def test_a_stored_file_opens():
+    folder = Path(__file__).parents[1] / "files" / "version3"
+    loaded = jaxint8.load(folder / "equinox.safetensors", eqx.nn.MLP(32, 8, 16, 1, key=KEY))
+    outputs = batched(loaded, np.linspace(-2, 2, 128, dtype="f").reshape(4, 32))
+    np.testing.assert_allclose(outputs, np.load(folder / "equinox_outputs.npy"), atol=2e-3)
