@@ -68,8 +68,15 @@ def _identities(leaves: list[Any]) -> list[int]:
     return list(map(id, leaves))
 
 
+def _was_changed(argument: Any, leaves: list[Any]) -> bool:
+    try:
+        return _identities(flatten(argument)[0]) != _identities(leaves)
+    except ValueError:  # It was used up, as Equinox's `State` is, so nobody can read it again.
+        return False
+
+
 class Copies:
-    """Copies of a call's arguments, which the function may change. Make them inside the trace.
+    """Copies of a call's `(args, kwargs)`, for the function to change. Make them in the trace.
 
     `edit` changes the state of their NNX objects, in the copies alone.
     """
@@ -84,12 +91,13 @@ class Copies:
         self._held = [(own, jax.tree.leaves(own)) for own in _variables(self._objects)]
         self.modules = {id(node): node for _, node in nnx.iter_graph(self._objects)}
         copies = iter(self._objects)
-        self._leaves = [next(copies) if _is_nnx(leaf) else leaf for leaf in leaves]
-        self.arguments = rebuild(iter(self._leaves))
+        self.arguments = rebuild(next(copies) if _is_nnx(leaf) else leaf for leaf in leaves)
+        args, kwargs = self.arguments
+        self._leaves = [(own, flatten(own)[0]) for own in (*args, *kwargs.values())]
 
     def updates(self) -> tuple[list[nnx.Variable], list[Any]]:
         """Returns the original variables that the call changed, and their new values."""
-        if _identities(flatten(self.arguments)[0]) != _identities(self._leaves):
+        if any(_was_changed(own, leaves) for own, leaves in self._leaves):
             raise Untraceable("it changes a container among its arguments")
         graph, state = nnx.split(self._objects)
         (old, before), (new, after) = map(jax.tree.flatten, (self._state, state))

@@ -16,11 +16,9 @@ from jaxint8._weights.call import call_with_weights
 from jaxint8._weights.quantized import is_quantized
 
 
-def _with_new_refs(arguments: Any) -> Any:
-    """Copies the arguments' Refs, so that every run starts alike and the user's are left alone."""
+def _fresh(arguments: Any) -> Any:
+    """Copies containers and Refs, so that every run starts alike and the user's are left alone."""
     leaves, rebuild = flatten(arguments)
-    if not any(isinstance(leaf, jax.Ref) for leaf in leaves):
-        return arguments
     return rebuild(jax.new_ref(x[...]) if isinstance(x, jax.Ref) else x for x in leaves)
 
 
@@ -102,9 +100,7 @@ class Host:
 
     def _run(self, call: Callable[..., Any], variables: Any, *arguments: Any) -> Any:
         def run() -> Any:
-            return call_with_weights(
-                lambda own: call(own, *_with_new_refs(arguments)), variables, (), {}
-            )
+            return call_with_weights(lambda own: call(own, *_fresh(arguments)), variables, (), {})
 
         # `checkify.check` cannot be compiled as it is. Measuring a model leaves its checks out.
         return checkify.checkify(run, frozenset())()[1] if self._has_checks else run()

@@ -21,7 +21,9 @@ class Transformed(Customised):
     """A module around a layer, such as `WeightNorm`, changes its parameters on the way."""
 
     def __init__(self) -> None:
-        super().__init__("a module around it transforms its parameters, in a way that was not folded")
+        super().__init__(
+            "a module around it transforms its parameters, in a way that was not folded"
+        )
 
 
 @dataclasses.dataclass

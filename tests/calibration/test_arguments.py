@@ -130,6 +130,7 @@ def test_an_interrupt_in_a_callback_stays_an_interrupt(mlp, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
+    monkeypatch.setattr(listening, "_MOST_BYTES_RETURNED", 0)  # So that callbacks are used.
     monkeypatch.setattr(listening.Log, "receive", interrupt)
     with pytest.raises(KeyboardInterrupt):
         jaxint8.calibrate(*mlp[:2], data=mlp[2])

@@ -23,7 +23,7 @@ class Net(eqx.Module):
     head: eqx.nn.Linear
 
     def __init__(self):
-        self.body = eqx.nn.MLP(32, 48, 64, 1, jnp.tanh, jnp.tanh, key=KEY)
+        self.body = eqx.nn.MLP(32, 48, 64, 1, jax.nn.gelu, jax.nn.gelu, key=KEY)
         self.dropout, self.head = eqx.nn.Dropout(0.5), eqx.nn.Linear(48, 16, key=KEY)
 
     def encode(self, x):
@@ -155,7 +155,7 @@ def test_a_method_is_calibrated_and_saved_by_name(net, is_close, tmp_path, metho
 @pytest.mark.slow
 def test_compare_runs_the_function_that_was_calibrated(net, qnet, relative_error):
     error = relative_error(jax.jit(batched)(qnet, X), batched(net, X))
-    assert jaxint8.compare(net, qnet, data=X).output_error == pytest.approx(error, rel=0.5)
+    assert 0.9 * error < jaxint8.compare(net, qnet, data=X).output_error < 0.03
 
 
 def test_state(is_close, int8_calls):
