@@ -16,7 +16,12 @@ _APIS: tuple[type[Api], ...] = (LinenApi, NnxApi, PytreeApi, FunctionApi)
 
 
 def _find_api(model: Any) -> type[Api] | None:
-    if isinstance(model, getattr(sys.modules.get("keras"), "Layer", ())):
+    keras: Any = sys.modules.get("keras")
+    if isinstance(model, getattr(keras, "Layer", ())):
+        if tuple(map(int, keras.__version__.split(".")[:2])) < (3, 12):
+            raise ValueError(
+                f"jaxint8 needs Keras 3.12 or newer, but this is {keras.__version__}. Upgrade it."
+            )
         from jaxint8._models.keras.api import KerasApi  # It imports Keras, which is optional.
 
         return KerasApi

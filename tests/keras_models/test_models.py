@@ -259,3 +259,5 @@ def test_models_that_cannot_be_quantized_say_why(monkeypatch):
     net = sequential()
     monkeypatch.setattr(keras.backend, "backend", lambda: "torch")
     refused(net, "KERAS_BACKEND=jax")
+    monkeypatch.setattr(keras, "__version__", "3.8.0")
+    refused(net, "needs Keras 3.12 or newer")

@@ -78,8 +78,12 @@ def _with_values(model: Any, names: Sequence[str], values: Mapping[str, Any]) ->
     return copy_model(model, variables)
 
 
-def _constant(penalty: float) -> Callable[[Any], Array]:
-    return lambda _: jnp.asarray(penalty)
+class _ConstantPenalty(keras.Regularizer):
+    def __init__(self, penalty: float) -> None:
+        self.penalty = penalty
+
+    def __call__(self, weight: Any) -> Array:
+        return jnp.asarray(self.penalty)
 
 
 def _refresh(model: Any) -> None:
@@ -98,7 +102,7 @@ def _finished(copy: Any, record: str) -> Any:
     # The loss of `evaluate` includes the weights' penalties, which can no longer change.
     for own in filter(is_quantized_variable, copy.weights):
         if own.regularizer and record and own.quantized.has_values:
-            own.regularizer = _constant(float(own.regularizer(own.quantized.unpacked())))
+            own.regularizer = _ConstantPenalty(float(own.regularizer(own.quantized.unpacked())))
         else:
             own.regularizer = None
     return copy

@@ -148,8 +148,11 @@ class _Copier:
         while self._unfilled:
             self._filled.append(self._unfilled.popleft())
             self._fill(*self._filled[-1])
-        for _, new in self._filled:
+        for old, new in self._filled:
             _renew_ids(new)
+            if isinstance(old, keras.Operation):
+                nodes = (self.copies.get(id(node)) for node in old._outbound_nodes)
+                new._outbound_nodes.extend(filter(None, nodes))
 
 
 def copy_model(model: Any, variables: Mapping[int, Any]) -> Any:
