@@ -252,8 +252,8 @@ class Reader:
             return [self._selected(node, inputs)]
         if node.name in _ARITHMETIC:
             operands = self._operands(node.inputs, inputs)
-            items = map(_ARITHMETIC[node.name], *(x.items for x in operands))
-            return [operands[0]._replace(items=tuple(items))]
+            items = tuple(map(_ARITHMETIC[node.name], *(x.items for x in operands)))
+            return [operands[0]._replace(items=items)]
         if node.name == "gather" and isinstance(inputs[0], Blocks):
             return [_moved(inputs[0], _as_a_slice(node), node.outputs[0])]
         require(all(isinstance(x, Blocks) for x in inputs))
