@@ -136,3 +136,9 @@ def test_an_interrupt_in_a_callback_stays_an_interrupt(mlp, monkeypatch):
         jaxint8.calibrate(*mlp[:2], data=mlp[2])
     monkeypatch.undo()
     assert len(jaxint8.calibrate(*mlp[:2], data=mlp[2])) == 2
+
+
+def test_a_warning_points_at_the_callers_line(mlp):
+    with pytest.warns(jaxint8.QuantizationWarning) as caught:
+        jaxint8.quantize(*mlp[:2], data=mlp[2][0][:2])
+    assert {warning.filename for warning in caught} == {__file__}
