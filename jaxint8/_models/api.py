@@ -114,8 +114,10 @@ class Api(abc.ABC):
         return self.call(variables, (), {}, *call), {}
 
     @abc.abstractmethod
-    def build(self, variables: Any, specs: Sequence[LayerSpec], states: States, record: str) -> Any:
-        """Builds what `quantize` returns."""
+    def build(
+        self, variables: Any, specs: Sequence[LayerSpec], states: States, record: str, foreign: Any
+    ) -> Any:
+        """Builds what `quantize` returns, with copies of any arrays that are in `foreign`."""
 
     def float_params(self, spec: LayerSpec) -> Params:
         raise KeyError(spec.name)

@@ -171,7 +171,7 @@ class FunctionApi(Api):
     def _restored(self, saved: Saved) -> Any:
         if saved.call is not None:
             saved.check_all_read(saved.replay(self._survey, self.variables))
-        return self.build(self.variables, (), {}, saved.record.dumps())
+        return self.build(self.variables, (), {}, saved.record.dumps(), ())
 
     def arrays(self) -> dict[Path, Array]:
         pairs = zip(self._paths, self.variables, strict=True)
@@ -203,6 +203,8 @@ class FunctionApi(Api):
     ) -> Any:
         return self._function(self._params(variables), *args, **kwargs)
 
-    def build(self, variables: Any, specs: Sequence[LayerSpec], states: States, record: str) -> Any:
+    def build(
+        self, variables: Any, specs: Sequence[LayerSpec], states: States, record: str, foreign: Any
+    ) -> Any:
         function = QuantizedFunction(self._function, record, bool(quantized_in(variables)))
-        return function, self._params(unshared(variables, variables))
+        return function, self._params(unshared(variables, foreign))

@@ -11,6 +11,7 @@ from jaxint8._layers.kind import LayerSpec, Params, Path
 from jaxint8._layers.layer import State
 from jaxint8._models.api import Api, States
 from jaxint8._models.places import Arrays, Place
+from jaxint8._numerics.arena import belongs_in_arena
 from jaxint8._numerics.arrays import Array
 from jaxint8._weights.call import call_with_weights
 from jaxint8._weights.quantized import is_quantized
@@ -110,5 +111,12 @@ class Host:
         return self.api.installed(*self._for_api(self.variables, specs, states))
 
     def build(self, specs: Sequence[LayerSpec], states: States, record: str) -> Any:
-        """Builds what `quantize` returns."""
-        return self.api.build(*self._for_api(self.variables, specs, states), record)
+        """Builds what `quantize` returns, which shares no array with the float model."""
+        variables, modules, states = self._for_api(self.variables, specs, states)
+        packed = set(map(id, filter(belongs_in_arena, jax.tree.leaves(states))))
+        foreign = [leaf for leaf in jax.tree.leaves(variables) if id(leaf) not in packed]
+        return self.api.build(variables, modules, states, record, foreign)
+
+    def draft(self, specs: Sequence[LayerSpec], states: States) -> Any:
+        """Builds a quantized model that has no report, and borrows the float model's arrays."""
+        return self.api.build(*self._for_api(self.variables, specs, states), "", ())

@@ -77,7 +77,7 @@ class LinenApi(Api):
         elif type(model).__name__ != saved.model_name:
             raise Mismatch("the classes differ")
         api = cls(model, saved.variables)
-        return api.build(api.variables, saved.specs, saved.states, saved.record.dumps())
+        return api.build(api.variables, saved.specs, saved.states, saved.record.dumps(), ())
 
     def other_variables(self) -> Any:
         return _with_states(self.variables, self.frozen, {spec.name: {} for spec in self.frozen})
@@ -128,7 +128,9 @@ class LinenApi(Api):
     def installed(self, variables: Any, specs: Sequence[LayerSpec], states: States) -> Any:
         return _with_states(variables, specs, states)
 
-    def build(self, variables: Any, specs: Sequence[LayerSpec], states: States, record: str) -> Any:
-        variables = unshared(_with_states(variables, specs, states), variables)
+    def build(
+        self, variables: Any, specs: Sequence[LayerSpec], states: States, record: str, foreign: Any
+    ) -> Any:
+        variables = unshared(_with_states(variables, specs, states), foreign)
         model = QuantizedModel(self.model, specs, record, bool(quantized_in(variables)))
         return model, freeze(variables) if self._is_frozen_dict else variables

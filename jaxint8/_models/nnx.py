@@ -267,8 +267,10 @@ class NnxApi(Api):
     def installed(self, variables: Any, specs: Sequence[LayerSpec], states: States) -> Any:
         return nnx.state(self._copy(variables, specs, states))
 
-    def build(self, variables: Any, specs: Sequence[LayerSpec], states: States, record: str) -> Any:
+    def build(
+        self, variables: Any, specs: Sequence[LayerSpec], states: States, record: str, foreign: Any
+    ) -> Any:
         graph, state = nnx.split(self._copy(variables, specs, states))
-        model = nnx.merge(graph, unshared(state, variables))
+        model = nnx.merge(graph, unshared(state, foreign))
         _finish(model, state, record)
         return with_holders(model, self._holders)

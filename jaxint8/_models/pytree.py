@@ -62,5 +62,7 @@ class PytreeApi(FunctionApi):
             return method(model, *args, **kwargs)
         return getattr(model, method or "__call__")(*args, **kwargs)
 
-    def build(self, variables: Any, specs: Sequence[LayerSpec], states: States, record: str) -> Any:
-        return flattened(self._params(unshared(variables, variables)), record, True, self.method)
+    def build(
+        self, variables: Any, specs: Sequence[LayerSpec], states: States, record: str, foreign: Any
+    ) -> Any:
+        return flattened(self._params(unshared(variables, foreign)), record, True, self.method)

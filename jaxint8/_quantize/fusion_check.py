@@ -116,7 +116,7 @@ class FusionCheck:
     def candidate(self, specs: Sequence[LayerSpec], states: States) -> Candidate:
         found, workload = self._found, self._found.workload
         batch = (*found.sample, found.first_shapes)[0]
-        call = _users_call(self._host.build(specs, states, ""), found.method, batch)
+        call = _users_call(self._host.draft(specs, states), found.method, batch)
         release_freed_memory()
         fused = self._fused(call.program, [*call.weights, *batch.arrays()])
         release_freed_memory()

@@ -157,7 +157,7 @@ def quantize(
     elif host.frozen:
         caveats.append("The error leaves out that of the layers that were quantized earlier.")
     record = account.with_verdict(record, judge, candidate, caveats)
-    del candidate, judge  # They hold a copy of the weights that stay in float.
+    del candidate, judge  # They hold compiled programs and the float model's outputs.
     return host.build(specs, WeightArena().taking(states), record.dumps())
 
 

@@ -15,7 +15,7 @@ from jax.experimental import checkify
 
 import jaxint8
 from jaxint8._calibration.scatter import CompactScatter
-from jaxint8._numerics.arena import WeightArena
+from jaxint8._numerics.arena import WeightArena, belongs_in_arena
 from jaxint8._running.probe import Probing
 from jaxint8._running.runner import Runner
 from jaxint8._runtime import shelf, workers
@@ -98,6 +98,24 @@ def test_covariances_keep_a_quarter_of_their_bytes(rng):
         assert (errors <= 2e-5 * np.outer(spreads[span], spreads[span])).all()
     assert compact.levels.nbytes + compact.diagonal.nbytes < scatter.nbytes / 4
     np.testing.assert_array_equal(CompactScatter(found), found)
+
+
+@pytest.mark.parametrize("is_loaded", [False, True])
+def test_a_functions_weights_stay_side_by_side_and_its_floats_are_copies(rng, tmp_path, is_loaded):
+    def function(params, x):
+        return x @ params["a"] @ params["b"] + params["bias"]
+
+    shapes = {"a": (256, 256), "b": (256, 256), "bias": (256,)}
+    params = {name: jnp.asarray(rng.standard_normal(own, "f")) for name, own in shapes.items()}
+    rows = jax.ShapeDtypeStruct((4, 256), "float32")
+    quantized = jaxint8.quantize(function, params, data=rows, tolerance=None)
+    if is_loaded:
+        jaxint8.save(tmp_path / "model", *quantized)
+        quantized = jaxint8.load(tmp_path / "model", function)
+    first, second = filter(belongs_in_arena, jax.tree.leaves(quantized[1]))
+    gap = abs(second.unsafe_buffer_pointer() - first.unsafe_buffer_pointer())
+    assert gap == -(-first.size // 64) * 64
+    assert quantized[1]["bias"].unsafe_buffer_pointer() != params["bias"].unsafe_buffer_pointer()
 
 
 def test_the_arena_frees_what_it_takes(rng):

@@ -244,6 +244,8 @@ class KerasApi(Api):
     ) -> Any:
         return self.call_and_writes(variables, method, args, kwargs)[0]
 
-    def build(self, variables: Any, specs: Sequence[LayerSpec], states: States, record: str) -> Any:
-        values = unshared(variables, self.variables)
+    def build(
+        self, variables: Any, specs: Sequence[LayerSpec], states: States, record: str, foreign: Any
+    ) -> Any:
+        values = unshared(variables, foreign)
         return _finished(_with_values(self._model, self._names, values), record)
