@@ -23,10 +23,12 @@ cmake -S tests/native -B build/arm --log-level=WARNING "${for_arm[@]/#/-D}" \
   -DCMAKE_BUILD_TYPE=Release -DPython_EXECUTABLE="$(command -v python)" >/dev/null
 cmake --build build/arm --parallel 2 >/dev/null
 on_arm() { qemu-aarch64 -L /usr/aarch64-linux-gnu -cpu "$1" "build/arm/test_$2"; }
-on_arm neoverse-n1 base
 for source in tests/native/test_*.cc; do
   name=$(basename "${source/test_/}" .cc)
-  [[ $name == base ]] || on_arm neoverse-n1 "$name" | grep '^ok: .* neon$'
+  case $name in
+    base | engines | winograd) on_arm neoverse-n1 "$name" ;; # These run no NEON kernel.
+    *) on_arm neoverse-n1 "$name" | grep '^ok: .* neon$' ;;
+  esac
 done
 on_arm cortex-a72 operators | grep 'no tuned kernels' # It has no dot products.
 
